@@ -1,0 +1,106 @@
+"""One shape, a cloud or a mesh, and how points are drawn from it."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import UserError
+
+MAX_POINTS = 200_000_000
+MAX_COORDINATE = 1e18  # Squared distances must stay finite in float32.
+
+
+def check_count(name: object, count: int) -> None:
+    """Refuses a file from the number that its header gives, before anything is allocated."""
+    if count > MAX_POINTS:
+        raise UserError(
+            f"{name}: claims {count:,} points or faces, and the limit is {MAX_POINTS:,} a file. "
+            "If that is right, thin or divide the file; otherwise its header is damaged."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """A checked cloud or triangle mesh. Build one with `from_points` or `from_mesh`."""
+
+    name: str
+    _stored: np.ndarray
+    faces: np.ndarray | None = None
+    _cumulative_area: np.ndarray | None = None
+
+    @classmethod
+    def from_points(cls, name: str, points: ArrayLike) -> Self:
+        return cls(name, _checked(name, points))
+
+    @classmethod
+    def from_mesh(cls, name: str, vertices: ArrayLike, triangles: ArrayLike) -> Self:
+        stored, faces = _checked(name, vertices), np.asarray(triangles)
+        if faces.min() < 0 or faces.max() >= len(stored):
+            raise UserError(
+                f"{name}: a face uses a vertex that is not among its {len(stored)}. "
+                "Export the mesh again."
+            )
+        a, b, c = (stored[corner].astype(np.float64) for corner in faces.T)
+        cumulative = np.cumsum(np.linalg.norm(np.cross(b - a, c - a), axis=1) / 2)
+        if cumulative[-1] == 0:
+            raise UserError(f"{name}: its faces have no area to draw points from. Remove the file.")
+        return cls(name, stored, faces.astype(np.int32), cumulative)
+
+    @property
+    def points(self) -> np.ndarray:
+        """A cloud's points or a mesh's vertices, as float64 (n, 3)."""
+        return self._stored.astype(np.float64)
+
+    @property
+    def is_mesh(self) -> bool:
+        return self.faces is not None
+
+    @property
+    def area(self) -> float:
+        return 0.0 if self._cumulative_area is None else float(self._cumulative_area[-1])
+
+    def sample(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """Draws float64 (n, 3): by area from a mesh; from a cloud, repeating as little as it can."""
+        if self.faces is None or self._cumulative_area is None:
+            size = len(self._stored)
+            slots = size * -(-n // size)
+            rows = rng.choice(slots, n, replace=False) % size
+            return self._stored.take(rows, axis=0).astype(np.float64, copy=False)
+        chosen = self._cumulative_area[:-1].searchsorted(rng.random(n) * self.area, side="right")
+        corners = self.faces.take(chosen, axis=0).T
+        a, b, c = self._stored.take(corners, axis=0).astype(np.float64, copy=False)
+        along, across = np.sqrt(rng.random((n, 1))), rng.random((n, 1))
+        return a + along * (b - a + across * (c - b))
+
+    def halves(self, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Two disjoint draws of n points each, or of half the cloud where it has fewer than 2n."""
+        if not self.is_mesh:
+            if len(self._stored) < 2:
+                raise UserError(f"{self.name}: one point cannot be halved. Remove the shape.")
+            n = min(n, len(self._stored) // 2)
+        both = self.sample(2 * n, rng)
+        return both[:n], both[n:]
+
+
+def _checked(name: str, points: ArrayLike) -> np.ndarray:
+    """A copy of valid points: in float32 where that changes none of them, else in float64."""
+    array = np.asarray(points)
+    if array.size == 0:
+        raise UserError(f"{name}: holds no points. Remove it or export it again.")
+    if array.ndim != 2 or array.shape[1] != 3 or array.dtype.kind not in "fiu":
+        raise UserError(
+            f"{name}: expected numbers of shape (n, 3), not {array.dtype} {array.shape}."
+        )
+    with np.errstate(invalid="ignore"):  # Damaged binary files hold signalling NaNs.
+        wide = np.array(array, np.float64, order="C")
+        valid = np.abs(wide) <= MAX_COORDINATE
+    if not valid.all():
+        bad = np.flatnonzero(~valid.all(axis=1))
+        raise UserError(
+            f"{name}: {len(bad)} of {len(wide)} points are NaN, infinite or past {MAX_COORDINATE:g}"
+            f"; the first is point {bad[0] + 1}, {wide[bad[0]].tolist()}. Remove those points."
+        )
+    narrow = wide.astype(np.float32)
+    return narrow if np.array_equal(narrow, wide) else wide
