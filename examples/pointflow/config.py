@@ -7,11 +7,13 @@ Presets are free to change, because a run stores all of its values.
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from .errors import UserError
 
+Options = TypeVar("Options")
 Preset = Literal["small", "paper"]
 Objective = Literal["likelihood", "matching"]
 Solver = Literal["jax", "dopri5", "tsit5", "bosh3", "rk4", "midpoint", "euler"]
@@ -74,3 +76,15 @@ class Config(_Checked):
     """All that defines a run."""
 
     model: ModelConfig = ModelConfig()
+
+
+def updated(options: Options, changes: Mapping[str, Any]) -> Options:
+    """A copy of a dataclass with the values in a nested mapping, such as one read from JSON."""
+    values = {}
+    for name, value in changes.items():
+        if not hasattr(options, name):
+            raise UserError(f"this release has no option {name!r}. Upgrade hk_ode.")
+        if isinstance(value, Mapping):
+            value = updated(getattr(options, name), value)
+        values[name] = tuple(value) if isinstance(value, list) else value
+    return dataclasses.replace(options, **values)  # type: ignore[type-var]
