@@ -1,16 +1,47 @@
-"""One file to its shapes."""
+"""One file to its shapes, or to an error that names it."""
 
 from pathlib import Path
 
-import numpy as np
-
+from ..errors import UserError
+from . import arrays, meshes, text
 from .shape import Shape
 
-READERS = {".npy": np.load}
+MAX_BYTES = 32 * 2**30
+
+READERS = {
+    ".npy": arrays.read_npy,
+    ".npz": arrays.read_npz,
+    ".h5": arrays.read_hdf5,
+    ".hdf5": arrays.read_hdf5,
+    ".pcd": arrays.read_pcd,
+    ".ply": meshes.read_ply,
+    ".obj": meshes.read_obj,
+    ".off": meshes.read_off,
+    ".stl": meshes.read_stl,
+    **dict.fromkeys([".xyz", ".pts", ".txt", ".csv", ".tsv"], text.read_text),
+}
+FORMATS = " ".join(READERS)
 
 
 def read_file(path: Path) -> list[Shape]:
-    array = np.load(path)
-    if array.ndim == 3:
-        return [Shape.from_points(f"{path}[{i}]", cloud) for i, cloud in enumerate(array)]
-    return [Shape.from_points(str(path), array)]
+    suffix = path.suffix.lower()
+    if suffix not in READERS:
+        raise UserError(f"{path}: is not a known format. Convert it to one of: {FORMATS}")
+    try:
+        size = path.stat().st_size
+        if size == 0:
+            raise UserError(f"{path}: is empty. Remove it or copy it again.")
+        if size > MAX_BYTES:
+            raise UserError(f"{path}: is past the limit of {MAX_BYTES >> 30} GiB. Divide it.")
+        return READERS[suffix](path)
+    except UserError:
+        raise
+    except MemoryError as error:
+        raise UserError(f"{path}: does not fit in memory. Use fewer points or shapes.") from error
+    except (PermissionError, FileNotFoundError) as error:
+        raise UserError(f"{path}: cannot be opened ({error.strerror}).") from error
+    except Exception as error:  # The libraries report damage with errors of every type.
+        raise UserError(
+            f"{path}: is cut short, damaged or not a {suffix} file ({error}). "
+            "Copy or export it again."
+        ) from error

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from ..errors import UserError
 
-MAX_POINTS = 200_000_000
+MAX_POINTS = 500_000_000
 MAX_COORDINATE = 1e18  # Squared distances must stay finite in float32.
 
 
@@ -37,6 +37,8 @@ class Shape:
     @classmethod
     def from_mesh(cls, name: str, vertices: ArrayLike, triangles: ArrayLike) -> Self:
         stored, faces = _checked(name, vertices), np.asarray(triangles)
+        if faces.shape[1:] != (3,) or faces.size == 0 or faces.dtype.kind not in "iu":
+            raise UserError(f"{name}: its faces are not triangles. Export it with triangles.")
         if faces.min() < 0 or faces.max() >= len(stored):
             raise UserError(
                 f"{name}: a face uses a vertex that is not among its {len(stored)}. "
@@ -62,7 +64,7 @@ class Shape:
         return 0.0 if self._cumulative_area is None else float(self._cumulative_area[-1])
 
     def sample(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        """Draws float64 (n, 3): by area from a mesh; from a cloud, repeating as little as it can."""
+        """Float64 (n, 3): by area from a mesh; from a cloud, with repeats only if it has fewer."""
         if self.faces is None or self._cumulative_area is None:
             size = len(self._stored)
             slots = size * -(-n // size)
