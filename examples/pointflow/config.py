@@ -19,6 +19,7 @@ Objective = Literal["likelihood", "matching"]
 Solver = Literal["jax", "dopri5", "tsit5", "bosh3", "rk4", "midpoint", "euler"]
 Layer = Literal["concatsquash", "concatscale", "squash", "scale", "concat", "ignore"]
 Activation = Literal["tanh", "relu", "softplus", "elu", "silu"]
+Schedule = Literal["linear", "cosine", "exponential", "step", "constant"]
 Precision = Literal["default", "high", "highest", "bfloat16"]
 
 
@@ -54,6 +55,7 @@ class ModelConfig(_Checked):
     head_widths: tuple[int, ...] = _option((256, 128), "Hidden layers of the encoder's heads.")
     encoder_norm: bool = _option(True, "Batch norm in the encoder.")
     deterministic: bool = _option(False, "An encoder without variance, as in an auto-encoder.")
+    code_std: float = _option(1.0, "Scale of the deviation that the encoder gives a code.")
     point_widths: tuple[int, ...] = _option((512, 512, 512), "Hidden layers of the point field.")
     point_blocks: int = _option(1, "CNFs in the point flow.")
     latent_flow: bool = _option(True, "Learn the prior over codes; otherwise it is normal.")
@@ -61,7 +63,11 @@ class ModelConfig(_Checked):
     latent_blocks: int = _option(1, "CNFs in the latent flow.")
     layer: Layer = _option("concatsquash", "How time and code enter a field's layers.")
     activation: Activation = _option("tanh", "Between a field's layers.")
+    open_gates: bool = _option(False, "Gates' biases start higher by one, as concatscale needs.")
+    octaves: int = _option(0, "Sines of a point's position that its field sees.", zero=True)
+    embedding: int = _option(0, "Width of a layer between time and code, and the gates.", zero=True)
     flow_norm: bool = _option(True, "Moving batch norm around each CNF.")
+    norm_decay: float = _option(0.9, "Of those norms' running statistics.", below=1)
     end_time: float = _option(0.5, "A CNF's end time T, or its first value.")
     train_end_time: bool = _option(True, "Learn T.")
     solver: Solver = _option("dopri5", "The integrator; jax is jax.experimental.ode.odeint.")
@@ -72,10 +78,108 @@ class ModelConfig(_Checked):
 
 
 @dataclass(frozen=True)
+class DatasetConfig(_Checked):
+    """Which shapes are used, and how they are prepared."""
+
+    categories: tuple[str, ...] = _option((), "Category folders to use; none means all.")
+    split_seed: int = _option(0, "Divides data that has no split folders.", zero=True)
+    per_shape: bool = _option(False, "Centre and scale each shape by itself.")
+    per_axis: bool = _option(False, "Scale each axis by its own deviation.")
+    rotate: Literal["none", "x", "y", "z"] = _option("none", "Turn shapes at random about this.")
+
+
+@dataclass(frozen=True)
+class TrainingConfig(_Checked):
+    """The batches, the loss and the optimiser."""
+
+    batch_size: int = _option(16, "Shapes in a step, over all devices.")
+    points: int = _option(2048, "Points of each shape that the point flow sees in a step.")
+    encoder_points: int = _option(2048, "Points of each shape that the encoder sees in a step.")
+    recon_weight: float = _option(1.0, "Weight of the points' term.", zero=True)
+    prior_weight: float = _option(1.0, "Weight of the codes' term.", zero=True)
+    entropy_weight: float = _option(1.0, "Weight of the encoder's entropy.", zero=True)
+    kinetic_weight: float = _option(0.0, "Likelihood: penalty on kinetic energy.", zero=True)
+    jacobian_weight: float = _option(0.0, "Likelihood: penalty on the Jacobian's norm.", zero=True)
+    times: int = _option(8, "Matching: times for each shape, which share out its points.")
+    time_power: float = _option(2.0, "Matching: above 1, times crowd towards the data.")
+    kl_weight: float = _option(0.01, "Matching: pull of the codes towards a normal.", zero=True)
+    optimizer: Literal["adam", "muon", "sgd"] = _option("adam", "Muon suits small networks.")
+    learning_rate: float = _option(2e-3, "At its peak.")
+    schedule: Schedule = _option("linear", "How the learning rate falls.")
+    decay_start: float = _option(0.5, "Share of the run before it falls.", zero=True, below=1)
+    warmup_steps: int = _option(0, "Steps over which the learning rate rises.", zero=True)
+    weight_decay: float = _option(0.0, "Decoupled decay of weight matrices.", zero=True)
+    clip_norm: float = _option(0.0, "Largest gradient norm; 0 for no limit.", zero=True)
+    average: float = _option(0.0, "Decay of the weights' moving average.", zero=True, below=1)
+
+
+@dataclass(frozen=True)
 class Config(_Checked):
     """All that defines a run."""
 
+    preset: Preset = "paper"
+    objective: Objective = "likelihood"
+    data: str | None = None  # None for the built-in shapes
+    init: str | None = None  # the run whose weights this one began with
+    seed: int = _option(0, "Of the first weights and of every batch.", zero=True, below=2**32)
+    length: float = _option(4000, "Of the run, in `unit`.")
+    unit: Literal["epochs", "steps", "minutes"] = "epochs"
     model: ModelConfig = ModelConfig()
+    dataset: DatasetConfig = DatasetConfig()
+    training: TrainingConfig = TrainingConfig()
+
+
+def preset(name: Preset, objective: Objective | None = None) -> Config:
+    """The paper's settings, or those that learn most in minutes on a CPU."""
+    if name == "paper":
+        return Config(objective=objective or "likelihood")
+    model = ModelConfig(
+        code_size=32,
+        encoder_widths=(32, 64, 128),
+        head_widths=(128,),
+        encoder_norm=False,
+        point_widths=(128, 128, 128),
+        latent_widths=(128, 128),
+        code_std=0.05,
+        layer="concatscale",
+        activation="silu",
+        open_gates=True,
+        octaves=3,
+        embedding=64,
+        norm_decay=0.99,
+        end_time=1.0,
+        train_end_time=False,
+        tolerance=1e-3,
+    )
+    training = TrainingConfig(
+        points=128,
+        encoder_points=256,
+        times=4,
+        optimizer="muon",
+        learning_rate=3e-3,
+        warmup_steps=50,
+        average=0.995,
+    )
+    return Config(
+        "small", objective or "matching", length=10, unit="minutes", model=model, training=training
+    )
+
+
+def check_trainable(config: Config) -> None:
+    """Refuses options that are each valid but do not go together."""
+    model, training = config.model, config.training
+    if not model.encoder_widths:
+        raise UserError("--model.encoder-widths needs at least one width.")
+    if training.batch_size < 2 and (model.encoder_norm or (model.flow_norm and model.latent_flow)):
+        raise UserError("one shape has no batch statistics. Use --training.batch-size 2 or more.")
+    if config.objective == "likelihood":
+        return
+    if model.point_blocks > 1 or (model.latent_flow and model.latent_blocks > 1):
+        raise UserError("matching trains flows of one block. Use --objective likelihood.")
+    if training.kinetic_weight or training.jacobian_weight:
+        raise UserError("penalties are integrated along a solve. Use --objective likelihood.")
+    if training.points % training.times:
+        raise UserError("for matching, --training.points must be a multiple of --training.times.")
 
 
 def updated(options: Options, changes: Mapping[str, Any]) -> Options:

@@ -4,6 +4,7 @@ Clouds are `(shapes, points, 3)` in normalised units and codes `(shapes, code_si
 is computed in the dtype of the inputs and parameters.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import hk_ode
 
 from .config import ModelConfig
+from .fields import RELU_GAIN, linear, make_cnf
 
 Result = TypeVar("Result")
 
@@ -29,25 +31,42 @@ class Encoder(hk.Module):
         self, clouds: jax.Array, is_training: bool = False
     ) -> tuple[jax.Array, jax.Array | None]:
         """The codes' mean and log-variance; the latter is None for a deterministic encoder."""
+        return self.heads(self.pool(clouds, is_training), is_training)
+
+    @hk.transparent
+    def pool(self, clouds: jax.Array, is_training: bool = False) -> jax.Array:
+        return self._stack("point", clouds, self.config.encoder_widths, is_training).max(axis=-2)
+
+    @hk.transparent
+    def heads(
+        self, pooled: jax.Array, is_training: bool = False
+    ) -> tuple[jax.Array, jax.Array | None]:
         config = self.config
+        if not config.encoder_norm:
+            pooled = jax.nn.standardize(pooled)
+        widths = (*config.head_widths, config.code_size)
+        mean = self._stack("mean", pooled, widths, is_training)
+        if config.deterministic:
+            return mean, None
+        return mean, self._stack("logvar", pooled, widths, is_training) + 2 * math.log(
+            config.code_std
+        )
 
-        def stack(name: str, x: jax.Array, widths: Sequence[int], norm_last: bool) -> jax.Array:
-            for i, width in enumerate(widths):
-                bound = x.shape[-1] ** -0.5
-                init = hk.initializers.RandomUniform(-bound, bound)
-                x = hk.Linear(width, w_init=init, b_init=init, name=f"{name}_{i}")(x)
-                last = i == len(widths) - 1
-                if config.encoder_norm and (norm_last or not last):
-                    x = hk.BatchNorm(
-                        True, True, 0.9, cross_replica_axis=self.axis_name, name=f"{name}_norm_{i}"
-                    )(x, is_training)
-                x = x if last else jax.nn.relu(x)
-            return x
-
-        pooled = stack("point", clouds, config.encoder_widths, True).max(axis=-2)
-        head = (*config.head_widths, config.code_size)
-        mean = stack("mean", pooled, head, False)
-        return mean, None if config.deterministic else stack("logvar", pooled, head, False)
+    @hk.transparent
+    def _stack(
+        self, name: str, x: jax.Array, widths: Sequence[int], is_training: bool
+    ) -> jax.Array:
+        for i, width in enumerate(widths):
+            last = i == len(widths) - 1
+            hidden = name == "point" or not last
+            gain = RELU_GAIN if hidden and not self.config.encoder_norm else 1.0
+            x = linear(x, width, f"{name}_{i}", gain)
+            if hidden and self.config.encoder_norm:
+                x = hk.BatchNorm(
+                    True, True, 0.9, cross_replica_axis=self.axis_name, name=f"{name}_norm_{i}"
+                )(x, is_training)
+            x = x if last else jax.nn.relu(x)
+        return x
 
 
 class Flowed(NamedTuple):
@@ -69,13 +88,16 @@ class Flow:
         config: ModelConfig,
         widths: Sequence[int],
         blocks: int,
+        octaves: int,
         axis_name: str | None,
         name: str,
     ):
         with hk.name_scope(name):
-            self.cnfs = [_cnf(config, widths, i) for i in range(blocks)]
+            self.cnfs = [make_cnf(config, widths, octaves, i) for i in range(blocks)]
             self.norms = [
-                hk_ode.MovingBatchNorm(cross_replica_axis=axis_name, name=f"norm_{i}")
+                hk_ode.MovingBatchNorm(
+                    config.norm_decay, cross_replica_axis=axis_name, name=f"norm_{i}"
+                )
                 if config.flow_norm and blocks
                 else hk_ode.SequentialFlow([])
                 for i in range(blocks + 1)
@@ -144,6 +166,31 @@ class Flow:
             path=jnp.concatenate(path, axis=1) if path else None,
         )
 
+    def matching_loss(
+        self, x: jax.Array, context: jax.Array | None, keys: jax.Array, time_power: float
+    ) -> jax.Array:
+        """The flow-matching loss of each row of `x`, `(shapes, times, ..., d)`, in training.
+
+        The second axis is spread over stratified times. The norms only follow the statistics of
+        `x`: with a gradient, their scales would lower this loss by shrinking data and noise.
+        """
+        (cnf,), (first, last) = self.cnfs, self.norms
+        count = x.shape[1]
+
+        def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            for_noise, for_times = jax.random.split(key)
+            offsets = jax.random.uniform(for_times, (count,), x.dtype)
+            times = ((jnp.arange(count) + offsets) / count) ** time_power
+            return jax.random.normal(for_noise, x.shape[1:], x.dtype), times
+
+        def at_time(x: jax.Array, noise: jax.Array, time: jax.Array, context: Any) -> jax.Array:
+            return cnf.matching_loss(x, context=context, noise=noise, times=time[None])
+
+        noise, times = jax.vmap(draw)(keys)
+        ends = jax.lax.stop_gradient((first(x, is_training=True), last(noise, reverse=True)))
+        each_time = hk.vmap(at_time, (0, 0, 0, None), split_rng=False)
+        return hk.vmap(each_time, split_rng=False)(*ends, times, context)
+
 
 class PointFlow:
     """The three parts. Build it inside a Haiku transform, or use `apply`.
@@ -155,9 +202,14 @@ class PointFlow:
     def __init__(self, config: ModelConfig, axis_name: str | None = None):
         self.encode = Encoder(config, axis_name)
         blocks = config.latent_blocks if config.latent_flow else 0
-        self.latent_flow = Flow(config, config.latent_widths, blocks, axis_name, "latent_flow")
+        self.latent_flow = Flow(config, config.latent_widths, blocks, 0, axis_name, "latent_flow")
         self.point_flow = Flow(
-            config, config.point_widths, config.point_blocks, axis_name, "point_flow"
+            config,
+            config.point_widths,
+            config.point_blocks,
+            config.octaves,
+            axis_name,
+            "point_flow",
         )
 
 
@@ -170,7 +222,10 @@ def init(config: ModelConfig, key: jax.Array) -> tuple[hk.Params, hk.State]:
         model.latent_flow(codes)
         model.point_flow(clouds, codes)
 
-    return jax.jit(hk.transform_with_state(build).init)(key)
+    params, state = jax.jit(hk.transform_with_state(build).init)(key)
+    if config.open_gates:
+        params = hk.data_structures.map(lambda _, name, p: p + (name == "gate_b"), params)
+    return params, state
 
 
 def apply(
@@ -190,34 +245,3 @@ def _each_shape(f: Callable[..., Result], keys: jax.Array | None, salt: int, *ar
             return f(*args)
 
     return hk.vmap(lane, split_rng=False)(keys, *args)
-
-
-def _cnf(config: ModelConfig, widths: Sequence[int], block: int) -> "hk_ode.CNF":
-    half = config.precision == "bfloat16"
-    field = hk_ode.ODEnet(
-        widths,
-        layer=config.layer,
-        activation=getattr(jax.nn, config.activation),
-        precision=None if half else config.precision,
-        compute_dtype=jnp.bfloat16 if half else None,
-        name=f"field_{block}",
-    )
-    solvers = {
-        "jax": hk_ode.JaxDopri5(),
-        "dopri5": hk_ode.Dopri5(),
-        "tsit5": hk_ode.Tsit5(),
-        "bosh3": hk_ode.Bosh3(),
-        "rk4": hk_ode.RK4(config.fixed_steps),
-        "midpoint": hk_ode.Midpoint(config.fixed_steps),
-        "euler": hk_ode.Euler(config.fixed_steps),
-    }
-    return hk_ode.CNF(
-        hk_ode.ODEfunc(field),
-        T=config.end_time,
-        train_T=config.train_end_time,
-        solver=solvers[config.solver],
-        rtol=config.tolerance,
-        atol=config.tolerance,
-        mxstep=config.max_steps,
-        name=f"cnf_{block}",
-    )

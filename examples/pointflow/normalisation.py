@@ -8,7 +8,7 @@ import numpy as np
 from .data import Shape
 from .errors import UserError
 
-_POINTS = 2048  # of each shape, to estimate the training set's statistics
+_MESH_POINTS = 2048
 _FLAT = 1e-6  # an axis this much thinner than the whole has no scale of its own
 
 
@@ -48,12 +48,17 @@ def fit(shapes: Sequence[Shape], per_shape: bool, per_axis: bool) -> Normalisati
     rng = np.random.default_rng(0)
     means, variances = np.empty((2, len(shapes), 3))
     for i, shape in enumerate(shapes):
-        points = shape.sample(_POINTS, rng) if shape.is_mesh else shape.points
+        points = measured_points(shape, rng)
         means[i], variances[i] = points.mean(0), points.var(0)
         if per_shape and not np.ptp(points, axis=0).any():
             raise UserError(f"{shape.name} is a single point, so it has no scale. Remove it.")
     variance = variances.mean(0) + (0 if per_shape else means.var(0))
     return _from_moments(means.mean(0), variance, per_shape, per_axis)
+
+
+def measured_points(shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """The points that stand for a shape in its statistics; a mesh's vertices would not."""
+    return shape.sample(_MESH_POINTS, rng) if shape.is_mesh else shape.points
 
 
 def _from_moments(

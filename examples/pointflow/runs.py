@@ -41,7 +41,7 @@ class Settings(NamedTuple):
 
     config: Config
     normalisation: Normalisation
-    data_summary: list[float] | None  # recognises the training set; None for an imported run
+    training_shapes: int | None  # None for an imported run
 
 
 def load(path: Path) -> Trained:
@@ -49,8 +49,7 @@ def load(path: Path) -> Trained:
     settings, arrays = read_settings(path), restore(path)
     if arrays is None:
         raise UserError(f"{path} has no checkpoint yet. Run its train command again.")
-    params, state = (_unpack(arrays, part) for part in ("params", "state"))
-    return Trained(settings.config, params, state, settings.normalisation)
+    return Trained(settings.config, *unpack(arrays), settings.normalisation)
 
 
 def create(path: Path, trained: Trained) -> None:
@@ -102,7 +101,7 @@ def read_settings(path: Path) -> Settings:
         return Settings(
             updated(Config(), stored["config"]),
             updated(Normalisation(), stored["normalisation"]),
-            stored["data_summary"],
+            stored["training_shapes"],
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{file} is damaged ({error!r}). Restore it from a copy.") from error
@@ -132,6 +131,15 @@ def pack(params: hk.Params, state: hk.State) -> Arrays:
     }
 
 
+def unpack(arrays: Arrays) -> tuple[hk.Params, hk.State]:
+    trees: dict[str, dict[str, dict[str, Any]]] = {"params": {}, "state": {}}
+    for key, value in arrays.items():
+        part, *names = key.split(":")
+        if part in trees:
+            trees[part].setdefault(names[0], {})[names[1]] = np.asarray(value)
+    return trees["params"], trees["state"]
+
+
 def save(path: Path, step: int, arrays: Arrays, keep: int | None = None) -> None:
     """Writes a checkpoint, and only then removes all others but that of step `keep`."""
     folder = Path(path, _CHECKPOINTS).resolve()
@@ -151,10 +159,15 @@ def save(path: Path, step: int, arrays: Arrays, keep: int | None = None) -> None
             shutil.rmtree(entry, ignore_errors=True)
 
 
+def checkpoint_steps(path: Path) -> list[int]:
+    names = (entry.name for entry in Path(path, _CHECKPOINTS).glob("*"))
+    return sorted(int(name) for name in names if name.isdigit())
+
+
 def restore(path: Path) -> Arrays | None:
     """The arrays of the newest sound checkpoint, or None if none was ever completed."""
     folder = Path(path, _CHECKPOINTS).resolve()
-    steps = sorted(int(entry.name) for entry in folder.glob("*") if entry.name.isdigit())
+    steps = checkpoint_steps(path)
     for step in reversed(steps):
         try:
             with _checkpointer() as checkpointer:
@@ -167,15 +180,6 @@ def restore(path: Path) -> Arrays | None:
     if steps:
         raise UserError(f"every checkpoint in {folder} is damaged. Restore one from a copy.")
     return None
-
-
-def _unpack(arrays: Arrays, part: str) -> dict[str, dict[str, Any]]:
-    tree: dict[str, dict[str, Any]] = {}
-    for key, value in arrays.items():
-        if key.startswith(f"{part}:"):
-            _, module, name = key.split(":")
-            tree.setdefault(module, {})[name] = np.asarray(value)
-    return tree
 
 
 def _checkpointer() -> ocp.Checkpointer:
