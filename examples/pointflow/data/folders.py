@@ -67,7 +67,7 @@ def load_split(
         present = " and ".join(name for name in _SPLITS if name in splits.values())
         raise UserError(
             f"{root}: has no {split} shapes, only {present}. "
-            f"Choose another split, or move some shapes into a folder named {split}."
+            f"Choose another split, or give a folder that has a {split} folder in it."
         )
     return list(_read(root, [file for file in splits if splits[file] == split]))
 
@@ -138,6 +138,10 @@ def _named_splits(root: Path, files: list[Path]) -> dict[Path, str]:
     by_folder = {file: last_split(file.relative_to(root).parts[:-1]) for file in files}
     if any(by_folder.values()):
         return {file: split for file, split in by_folder.items() if split}
+    here = root.absolute()
+    own = last_split([here.stem])  # The path may be one split of a set, as in chairs/val.
+    if own and any(here.with_stem(other).exists() for other in _SPLITS if other != own):
+        return dict.fromkeys(files, own)
     by_name = {file: last_split(re.findall("[A-Za-z]+", file.stem)) for file in files}
     # Lists like shape_names.txt lie beside ModelNet's HDF5 files.
     by_name = {f: split for f, split in by_name.items() if split or f.suffix.lower() != ".txt"}

@@ -9,7 +9,8 @@ import codecs
 import io
 import re
 import struct
-from itertools import islice
+from collections.abc import Iterator
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,12 @@ def _trimesh_ply(header: str, body: bytes) -> dict[str, Any]:
 def _ascii_ply(header: str, rows: list[bytes], counts: dict[str, int]) -> dict[str, Any]:
     if len(rows) != (total := sum(counts.values())):
         raise ValueError(f"its header announces {total:,} rows and it holds {len(rows):,}")
+    for index, (properties, row) in enumerate(zip(_ply_layouts(header), rows, strict=True), 1):
+        words, width = row.split(), 0
+        for kind, *_ in properties:
+            width += 1 + (int(words[width]) if kind == "list" else 0)
+        if width != len(words):
+            raise ValueError(f"row {index} after its header has {len(words)} values, not {width}")
     header = re.sub(r"format \S+", "format ascii", header)
     header = re.sub(r"property float(32)? ", "property double ", header)  # Keep every digit.
     return _trimesh_ply(header, b"\n".join(rows))
@@ -77,15 +84,19 @@ def _binary_ply_rows(header: str, body: bytes) -> list[bytes]:
         layout = f"{order}{count}{_PLY_CODES[kind]}"
         return struct.unpack(layout, stream.read(struct.calcsize(layout)))
 
-    for count, block in re.findall(r"element \S+ (\d+)\n((?:property .*\n)+)", header):
-        properties = [line.split()[1:] for line in block.splitlines()]
-        for _ in range(int(count)):
-            row: list[Any] = []
-            for kind, *rest in properties:
-                row += take(rest[0] if kind == "list" else kind)
-                row += take(rest[1], row[-1]) if kind == "list" else ()
-            rows.append(" ".join(map(repr, row)).encode())
+    for properties in _ply_layouts(header):
+        row: list[Any] = []
+        for kind, *rest in properties:
+            row += take(rest[0] if kind == "list" else kind)
+            row += take(rest[1], row[-1]) if kind == "list" else ()
+        rows.append(" ".join(map(repr, row)).encode())
     return rows
+
+
+def _ply_layouts(header: str) -> Iterator[list[list[str]]]:
+    """For each row of the body, its properties as the header declares them."""
+    for count, block in re.findall(r"element \S+ (\d+)\n((?:property .*\n)+)", header):
+        yield from repeat([line.split()[1:] for line in block.splitlines()], int(count))
 
 
 def read_stl(path: Path) -> list[Shape]:

@@ -13,7 +13,9 @@ import numpy as np
 from ..errors import UserError
 from .shape import Shape, check_count
 
-_COMMENT = ("#", "//", "%")
+# A spreadsheet's #DIV/0!, #N/A or ##### in the first column is a damaged point, not a comment.
+_COMMENT = re.compile(r'[\t"]*(//|%|#(?![A-Z/0]+[!?]|N/A|#+[,;\t]))')
+_SUMMARY = re.compile(r"\b((sub)?totals?|sum|mean|average)\b", re.I)
 _AXES = [
     re.compile(rf"((pos|position|point|coord|vertex)s?)?({names})(coord|coordinate|pos|[cm]?m|ft)?")
     for names in (
@@ -73,6 +75,7 @@ class _Table:
         self.header = self.title = ""  # The last lines above the points with and without x, y, z.
         self.declared = self.count_line = 0
         self.first_line = self.width = 0
+        self.last_row = (0, "")
         self.separator = " "
         self.columns = [0, 1, 2]
         self.marks: dict[str, int] = {}  # Each decimal mark seen, and its first line.
@@ -80,11 +83,13 @@ class _Table:
         self.whole_pairs = False  # Every row would also read as 1,5,2,5,3,5 for 1.5 2.5 3.5.
 
     def add(self, number: int, line: str) -> None:
-        if line.lstrip('\t"').startswith(_COMMENT):
+        if _COMMENT.match(line):
             if not self.first_line and _names_axes(line.lstrip("#/% ")):
                 self.header = line.lstrip("#/% ")
             return
-        line = line.partition(" #")[0]
+        line = line.partition(" # ")[0]
+        if line[0] == line[-1] == '"' and line.count('"') == 2:  # A row pasted into one cell.
+            line = line[1:-1]
         count = line.strip('\t ,;|"')
         if count.isdecimal() and len(count) < 20 and len(self.values) == 3 * self.declared:
             self.declared, self.count_line = self.declared + int(count), number
@@ -97,13 +102,14 @@ class _Table:
         separator = max(";|\t ,", key=lambda s: min(3, _count_numbers(_split(line, s), s)))
         cells = _split(line, separator)
         numbers = _count_numbers(cells, separator)
-        if 2 * numbers <= sum(map(bool, cells)) and not (self.header and numbers > 1):
+        mostly = 2 * numbers > sum(map(bool, cells))
+        if not (mostly or (numbers > 1 and _plain(cells[0])) or (numbers and self.header)):
             if _names_axes(line):
                 self.header = line
             self.title = line
             return False
-        if separator == "\t" and not self.header and not any(" " in cell for cell in cells):
-            separator, cells = " ", _split(line, " ")
+        if separator == "\t" and not self.header and not re.search("[ ,]", "".join(cells)):
+            separator, cells = " ", _split(line, " ")  # Tabs that may only line the columns up.
         self.first_line, self.separator, self.width = number, separator, len(cells)
         names = _names(self.header or self.title, separator)
         if self.header and len(names) < 3:
@@ -113,7 +119,7 @@ class _Table:
             self.width = len(names) if separator != " " else 3
         elif columns:
             self.columns, self.width = columns, len(names)
-        elif self.header or (len(names) == len(cells) and (len(cells) > 3 or _any_axis(names))):
+        elif self.header or (len(names) == len(cells) and (len(names) > 3 or {*"xyz"} & {*names})):
             cause = f"cannot tell x, y and z from the heading {(self.header or self.title)[:80]!r}."
             raise line_error(self.path, number, f"{cause} {_NAME_COLUMNS}")
         self.whole_pairs = not self.header
@@ -131,6 +137,7 @@ class _Table:
                 "Mend the line or the header, or put # before the line if it is not a point.",
             )
         self.whole_pairs = self.whole_pairs and bool(_MAYBE_DECIMAL_COMMAS.match(line))
+        self.last_row = number, line
         for column in self.columns:
             self.values.append(self._coordinate(number, cells[column]))
 
@@ -162,6 +169,8 @@ class _Table:
             )
         elif self.title and not self.header and not self.first_line:
             raise NotATable(f"{self.path}: has no row of numbers. Write x y z, one point a line.")
+        elif _SUMMARY.search(self.last_row[1]):
+            line, cause = self.last_row[0], "looks like a summary row, not a point. Remove it."
         elif len(self.marks) == 2:
             line = max(self.marks.values())
             cause = (
@@ -211,8 +220,8 @@ def _count_numbers(cells: list[str], separator: str) -> int:
 
 
 def _names(line: str, separator: str) -> list[str]:
-    """Column names in lower case, without units in brackets or punctuation."""
-    cells = _split(re.sub(r"\([^()]*\)|\[[^][]*\]", "", line), separator)
+    """Column names in lower case, without a lead like "columns: ", units or punctuation."""
+    cells = _split(re.sub(r"^[\w ]+: |\([^()]*\)|\[[^][]*\]", "", line), separator)
     return [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
 
 
@@ -226,10 +235,6 @@ def _columns(names: list[str]) -> list[int]:
             return []
         columns += found
     return columns
-
-
-def _any_axis(names: list[str]) -> bool:
-    return any(axis.fullmatch(name) for axis in _AXES for name in names)
 
 
 def _names_axes(line: str) -> bool:
