@@ -1,0 +1,56 @@
+"""Neural ODEs and continuous normalizing flows for Haiku. The names below are the whole public API."""
+
+from ._odeint import odeint, solve
+from .flows import (
+    CNF,
+    Evaluation,
+    FlowSolution,
+    MovingBatchNorm,
+    ODEfunc,
+    ODELayer,
+    ODEnet,
+    SequentialFlow,
+    jacobian_norm,
+    kinetic_energy,
+)
+from .solvers import (
+    RK4,
+    Bosh3,
+    Diffrax,
+    Dopri5,
+    Euler,
+    JaxDopri5,
+    Midpoint,
+    Solution,
+    SolveError,
+    Solver,
+    Status,
+    Tsit5,
+)
+
+__all__ = [
+    "CNF",
+    "RK4",
+    "Bosh3",
+    "Diffrax",
+    "Dopri5",
+    "Euler",
+    "Evaluation",
+    "FlowSolution",
+    "JaxDopri5",
+    "Midpoint",
+    "MovingBatchNorm",
+    "ODELayer",
+    "ODEfunc",
+    "ODEnet",
+    "SequentialFlow",
+    "Solution",
+    "SolveError",
+    "Solver",
+    "Status",
+    "Tsit5",
+    "jacobian_norm",
+    "kinetic_energy",
+    "odeint",
+    "solve",
+]

@@ -1,0 +1,57 @@
+"""The user's state pytree, and the check that a derivative fits it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import keystr
+
+
+class StateTree:
+    """`y0` taken apart into floating-point leaves."""
+
+    def __init__(self, y0: Any):
+        entries, self.structure = jax.tree.flatten_with_path(y0)
+        if not entries:
+            raise ValueError(f"y0 must hold at least one array, but it is {y0!r}.")
+        self.paths = [keystr(path) for path, _ in entries]
+        self.leaves = [_floating(leaf, f"y0{keystr(path)}") for path, leaf in entries]
+
+    def derivative(self, dy: Any) -> list[jax.Array]:
+        """The leaves of `dy` in the state's shapes. Lists and tuples count as the same."""
+        entries, structure = jax.tree.flatten_with_path(dy)
+        if [keystr(path) for path, _ in entries] != self.paths:
+            got = ", ".join(f"dy{keystr(path)} {jnp.shape(leaf)}" for path, leaf in entries)
+            wanted = ", ".join(
+                f"y{p} {y.shape}" for p, y in zip(self.paths, self.leaves, strict=True)
+            )
+            raise TypeError(
+                f"The derivative must have the structure of the state, {self.structure}: {wanted}. "
+                f"func returned {structure}: {got or 'no arrays'}. Return one derivative for each "
+                "leaf of the state (jnp.stack joins components into one array)."
+            )
+        leaves = []
+        for path, y, (_, leaf) in zip(self.paths, self.leaves, entries, strict=True):
+            leaf = _floating(leaf, f"dy{path}")
+            if [n for n in leaf.shape if n != 1] != [n for n in y.shape if n != 1]:
+                raise ValueError(
+                    f"The derivative dy{path} has shape {leaf.shape}, but the state y{path} has "
+                    f"shape {y.shape}. func must return the state's shapes, in the state's order."
+                )
+            if jnp.iscomplexobj(leaf) and not jnp.iscomplexobj(y):
+                raise TypeError(
+                    f"The derivative dy{path} is complex, but the state y{path} is {y.dtype}. "
+                    "Make y0 complex."
+                )
+            leaves.append(leaf.reshape(y.shape))
+        return leaves
+
+
+def _floating(leaf: Any, name: str) -> jax.Array:
+    try:
+        array = jnp.asarray(leaf)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of numbers, not {leaf!r}.") from error
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"{name} is a random key, which cannot be integrated. Pass it in *args.")
+    return array.astype(array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float)

@@ -1,0 +1,126 @@
+"""What all flows share: the call protocol, densities, sampling and chaining."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def row_sum(x: jax.Array, event_ndims: int) -> jax.Array:
+    return x.sum(tuple(range(x.ndim - event_ndims, x.ndim)))
+
+
+def read_rows(x: Any, logpx: Any, event_ndims: int) -> tuple[jax.Array, Any, tuple[int, ...]]:
+    """Returns `x` as floats, `logpx` (or `None`) with one entry a row, and the shape of the rows."""
+    x = jnp.asarray(x)
+    if jnp.iscomplexobj(x):
+        raise TypeError("A flow needs real x. Stack the real and imaginary parts.")
+    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
+    if x.ndim < event_ndims:
+        raise ValueError(f"x has shape {x.shape}, too few axes for event_ndims={event_ndims}.")
+    rows = x.shape[: x.ndim - event_ndims]
+    if logpx is None:
+        return x, None, rows
+    logpx = jnp.asarray(logpx)
+    if logpx.shape not in (rows, (*rows, 1)):
+        raise ValueError(
+            f"logpx has shape {logpx.shape}, but x of shape {x.shape} with event_ndims="
+            f"{event_ndims} needs {rows} or {(*rows, 1)}. Pass a context by name: context=..."
+        )
+    return x, logpx.reshape(rows), rows
+
+
+class Flow(hk.Module):
+    """An invertible map from data to standard normal noise."""
+
+    event_ndims: int
+
+    def __call__(
+        self,
+        x: Any,
+        logpx: Any = None,
+        *,
+        context: Any = None,
+        reverse: bool = False,
+        is_training: bool = False,
+        divergence: str | None = None,
+    ) -> Any:
+        raise NotImplementedError
+
+    def log_prob(
+        self,
+        x: Any,
+        *,
+        context: Any = None,
+        is_training: bool = False,
+        divergence: str | None = None,
+    ) -> jax.Array:
+        """The log-density of each row of `x`: an estimate, unless the divergence is exact."""
+        x, _, rows = read_rows(x, None, self.event_ndims)
+        zeros = jnp.zeros(rows, jnp.promote_types(x.dtype, jnp.float32))
+        z, change = self(x, zeros, context=context, is_training=is_training, divergence=divergence)
+        base = -0.5 * (z.astype(change.dtype) ** 2 + math.log(2 * math.pi))
+        return row_sum(base, self.event_ndims) - change
+
+    def sample(self, shape: Sequence[int], *, context: Any = None, dtype: Any = float) -> jax.Array:
+        """Draws an array of `shape`, event axes included."""
+        noise = jax.random.normal(hk.next_rng_key(), tuple(shape), dtype)
+        return self(noise, context=context, reverse=True)
+
+
+class SequentialFlow(Flow):
+    """Flows applied one after another, and in the opposite order in reverse.
+
+    >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
+    >>> @hk.transform_with_state
+    ... def log_prob(x):
+    ...     cnf = hk_ode.CNF(hk_ode.ODEfunc(hk_ode.ODEnet([16])))
+    ...     return hk_ode.SequentialFlow([hk_ode.MovingBatchNorm(), cnf]).log_prob(x)
+    >>> params, state = log_prob.init(jax.random.key(0), jnp.ones((5, 2)))
+    >>> sorted(state["moving_batch_norm"])
+    ['mean', 'var']
+    """
+
+    def __init__(self, flows: Sequence[Any], name: str | None = None):
+        super().__init__(name=name)
+        self._flows = tuple(flows)
+        ndims = {flow.event_ndims for flow in self._flows if hasattr(flow, "event_ndims")}
+        if len(ndims) > 1:
+            raise ValueError(f"All flows need the same event_ndims, but they have {sorted(ndims)}.")
+        self.event_ndims = ndims.pop() if ndims else 1
+
+    def __call__(
+        self,
+        x: Any,
+        logpx: Any = None,
+        *,
+        context: Any = None,
+        reverse: bool = False,
+        is_training: bool = False,
+        divergence: str | None = None,
+    ) -> Any:
+        """Returns `z`, or `(z, logpz)` if `logpx` is given, as `CNF` does."""
+        x, logpx, _ = read_rows(x, logpx, self.event_ndims)
+        options = {"context": context, "reverse": reverse, "is_training": is_training}
+        if divergence is not None:
+            options["divergence"] = divergence
+        for flow in self._flows[::-1] if reverse else self._flows:
+            if logpx is None:
+                x = flow(x, **options)
+            else:
+                x, logpx = flow(x, logpx, **options)
+        return x if logpx is None else (x, logpx)

@@ -1,0 +1,187 @@
+"""The continuous normalizing flow."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from .._odeint import StateUpdates, solve
+from ..solvers import Dopri5, Solution, Solver
+from . import matching
+from .base import Flow, check_choice, check_count, read_rows
+from .odefunc import DIVERGENCES, ODEfunc
+from .penalties import Penalty
+
+
+class FlowSolution(NamedTuple):
+    """The result of `CNF.solve`.
+
+    Attributes:
+        x: the rows at the far end of the flow.
+        logp: their log-densities there, or `None` if none were given.
+        penalties: each penalty's integral, for each row.
+        solution: the status and counts. `solution.ys[0]` is the path of `x`.
+    """
+
+    x: jax.Array
+    logp: jax.Array | None
+    penalties: tuple[jax.Array, ...]
+    solution: Solution
+
+
+class CNF(Flow):
+    """Carries data at time 0 to noise at time `T` (Chen et al. 2018; Grathwohl et al. 2019).
+
+    `log p(x) = log N(z; 0, I) + integral of div f dt`. One call is one solve over all rows of `x`;
+    `vmap` the call to give each shape or point its own steps.
+
+    >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
+    >>> @hk.transform
+    ... def log_prob(x):
+    ...     return hk_ode.CNF(hk_ode.ODEfunc(hk_ode.ODEnet([16, 16]))).log_prob(x)
+    >>> x, key = jnp.ones((5, 2)), jax.random.key(0)
+    >>> log_prob.apply(log_prob.init(key, x), key, x).shape
+    (5,)
+
+    Args:
+        func: an `ODEfunc`. Its field gets a call's `context`, if there is one, as third argument.
+        T: the end time.
+        train_T: learn the end time, as the square of the parameter `sqrt_end_time`.
+        solver: `Dopri5()` unless given. The next six options are those of `odeint` too.
+        event_ndims: how many trailing axes of `x` make one row; 3 for images.
+        name: the module's name.
+    """
+
+    def __init__(
+        self,
+        func: ODEfunc,
+        T: float = 1.0,
+        train_T: bool = False,
+        solver: Solver | None = None,
+        rtol: float | None = 1e-5,
+        atol: float | None = 1e-5,
+        *,
+        mxstep: float = 4096,
+        hmax: float = math.inf,
+        state_updates: StateUpdates = "error",
+        solve_at_init: bool = False,
+        event_ndims: int = 1,
+        name: str | None = None,
+    ):
+        super().__init__(name=name)
+        if not isinstance(func, ODEfunc):
+            raise TypeError(f"CNF takes an ODEfunc, not {func!r}: write CNF(ODEfunc(field)).")
+        if not isinstance(T, jax.core.Tracer) and not 0 < T < math.inf:
+            raise ValueError(
+                f"T must be positive and finite, not {T}. A call can set reverse=True."
+            )
+        self.event_ndims = check_count("event_ndims", event_ndims, 0)
+        self._func, self._T, self._train_T = func, T, train_T
+        self._solve = partial(
+            solve,
+            solver=Dopri5() if solver is None else solver,
+            rtol=rtol,
+            atol=atol,
+            mxstep=mxstep,
+            hmax=hmax,
+            state_updates=state_updates,
+            solve_at_init=solve_at_init,
+        )
+
+    def __call__(
+        self,
+        x: Any,
+        logpx: Any = None,
+        *,
+        context: Any = None,
+        reverse: bool = False,
+        is_training: bool = False,
+        divergence: str | None = None,
+    ) -> Any:
+        """Returns `z`, or `(z, logpz)` if `logpx` is given. Only then is a divergence computed.
+
+        Args:
+            x: `(*rows, *event)`.
+            logpx: `rows` or `(*rows, 1)`. `logpz` is `logpx` less the integral of the divergence,
+                and has the shape `rows`.
+            context: any pytree, for the field.
+            reverse: go from noise to data.
+            is_training: unused; all flows take it.
+            divergence: `"hutchinson"` or `"exact"`, in place of the `ODEfunc`'s choice.
+
+        Raises:
+            SolveError: as `odeint` does.
+        """
+        result = self.solve(x, logpx, context=context, reverse=reverse, divergence=divergence)
+        result.solution.check()
+        return result.x if logpx is None else (result.x, result.logp)
+
+    def solve(
+        self,
+        x: Any,
+        logpx: Any = None,
+        *,
+        context: Any = None,
+        reverse: bool = False,
+        divergence: str | None = None,
+        penalties: Sequence[Penalty] = (),
+        times: Any = None,
+    ) -> FlowSolution:
+        """Like a call, but returns a `FlowSolution`, and a failure does not raise.
+
+        Args:
+            penalties: functions such as `kinetic_energy`, to integrate along the way.
+            times: where to record the path, as shares of the way that rise from 0 to 1.
+        """
+        x, logpx, rows = read_rows(x, logpx, self.event_ndims)
+        check_choice("divergence", divergence, (None, *DIVERGENCES))
+        dtype = jnp.promote_types(x.dtype, jnp.float32)
+        shares = jnp.asarray([0, 1] if times is None else times, dtype)
+        t = self._end_time(dtype) * (1 - shares if reverse else shares)
+        # The integrals start at 0, so that their tolerance does not depend on logpx.
+        zeros = jnp.zeros(rows, dtype) if logpx is not None or penalties else None
+        solution = self._solve(
+            partial(self._func, divergence=divergence, penalties=tuple(penalties)),
+            (x, zeros, *[zeros] * len(penalties)),
+            t,
+            *(() if context is None else (context,)),
+        )
+        z, change, *totals = jax.tree.map(lambda path: path[-1], solution.ys)
+        totals = [-total if reverse else total for total in totals]
+        return FlowSolution(z, None if logpx is None else logpx + change, tuple(totals), solution)
+
+    def matching_loss(
+        self, x: Any, *, context: Any = None, noise: Any = None, times: Any = 8
+    ) -> jax.Array:
+        """The flow-matching loss of each row (Lipman et al. 2023). It needs no solve.
+
+        It is the mean square difference between the field and the velocity of a straight line from
+        the row to its noise. It trains the parameters that `log_prob` and `sample` use, apart from
+        the end time.
+
+        Args:
+            x: `(*rows, *event)`.
+            context: any pytree, for the field.
+            noise: of the shape of `x`, or with one more leading axis for the times. Standard
+                normal unless given.
+            times: how many to draw, evenly spread, or an array of shares of the way from data (0)
+                to noise (1). Every row is evaluated at each.
+        """
+        x, _, _ = read_rows(x, None, self.event_ndims)
+        args = () if context is None else (context,)
+        end = jax.lax.stop_gradient(self._end_time(jnp.promote_types(x.dtype, jnp.float32)))
+
+        def velocity(y: jax.Array, share: jax.Array) -> jax.Array:
+            return end * self._func((y, None), end * share, *args)[0]
+
+        return matching.loss(velocity, x, noise, times, self.event_ndims)
+
+    def _end_time(self, dtype: Any) -> jax.Array:
+        if not self._train_T:
+            return jnp.asarray(self._T, dtype)
+        init = hk.initializers.Constant(self._T**0.5)
+        return hk.get_parameter("sqrt_end_time", (), dtype, init) ** 2

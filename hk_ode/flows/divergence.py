@@ -1,0 +1,65 @@
+"""The divergence of a field that treats rows independently, from products with its Jacobian."""
+
+import math
+from collections.abc import Callable
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .base import row_sum
+
+Product = Callable[[jax.Array], jax.Array]
+
+_AT_ONCE = 16  # Most products held in memory together.
+
+
+def linearize(field: Product, y: jax.Array) -> tuple[jax.Array, Product]:
+    """Calls `field` once. Returns its value and the product with its Jacobian.
+
+    Forward mode is the cheaper one to differentiate again. A field with a `custom_vjp` lacks it
+    and gets the transposed Jacobian, which has the same trace and norm.
+    """
+    dy, product = jax.linearize(field, y)
+    if "custom_lin" not in str(jax.make_jaxpr(product)(y)):
+        return dy, product
+    transposed = jax.linear_transpose(product, y)
+    return dy, lambda v: transposed(v)[0]
+
+
+def hutchinson(
+    product: Product, y: jax.Array, event_ndims: int, noise: str, num_probes: int
+) -> tuple[jax.Array, jax.Array]:
+    """Unbiased estimates of each row's trace and squared Frobenius norm: `e . J e` and `|J e|^2`."""
+    draw = jax.random.rademacher if noise == "rademacher" else jax.random.normal
+    probes = draw(hk.next_rng_key(), (num_probes, *y.shape), y.dtype)
+    trace, norm = _sum_over(lambda probe: _measure(product, probe, y, event_ndims), probes)
+    return trace / num_probes, norm / num_probes
+
+
+def exact(product: Product, y: jax.Array, event_ndims: int) -> tuple[jax.Array, jax.Array]:
+    """Each row's trace and squared Frobenius norm, with one product for each dimension."""
+    event = y.shape[y.ndim - event_ndims :]
+    size = math.prod(event)
+
+    def measure(i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        unit = jax.nn.one_hot(i, size, dtype=y.dtype).reshape(event)
+        return _measure(product, unit, y, event_ndims)
+
+    return _sum_over(measure, jnp.arange(size))
+
+
+def _measure(
+    product: Product, probe: jax.Array, y: jax.Array, event_ndims: int
+) -> tuple[jax.Array, jax.Array]:
+    # Adding zeros gives the probe the type of y: its shape, and how it lies on devices.
+    image = product(probe + jnp.zeros_like(y)).astype(jnp.promote_types(y.dtype, jnp.float32))
+    return row_sum(probe * image, event_ndims), row_sum(image**2, event_ndims)
+
+
+def _sum_over(measure: Callable, items: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if len(items) == 1:
+        return measure(items[0])
+    traces, norms = lax.map(measure, items, batch_size=_AT_ONCE)
+    return traces.sum(0), norms.sum(0)

@@ -1,0 +1,166 @@
+"""Fields made of linear layers that time and a context modulate."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from .base import check_choice, check_count
+
+# For each kind: how it gates, and whether it shifts.
+_KINDS: dict[str, tuple[Callable[[jax.Array], jax.Array] | None, bool]] = {
+    "concatsquash": (jax.nn.sigmoid, True),
+    "concatscale": (lambda gate: gate, True),
+    "squash": (jax.nn.sigmoid, False),
+    "scale": (lambda gate: gate, False),
+    "concat": (None, True),
+    "ignore": (None, False),
+}
+
+
+class ODELayer(hk.Module):
+    """`(x w + b) * gate(u gate_w + gate_b) + u shift_w` with `u = [t, context]`, or a part of it.
+
+    Args:
+        width: the size of the output's last axis.
+        kind: `"concatsquash"` gates by a sigmoid, and `"concatscale"` without one. `"squash"` and
+            `"scale"` are those two without the shift. `"concat"` only shifts, and `"ignore"` is
+            a plain linear layer.
+        precision: of the matmuls, as in `jax.lax.Precision`; JAX's default unless given.
+        compute_dtype: a dtype such as `jnp.bfloat16` to round the operands of `x w` to. The sum
+            and the parameters keep the dtype of `x`.
+        name: the module's name.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        kind: str = "concatsquash",
+        *,
+        precision: Any = None,
+        compute_dtype: Any = None,
+        name: str | None = None,
+    ):
+        super().__init__(name=name or "ode_layer")
+        check_choice("The kind of layer", kind, tuple(_KINDS))
+        self._width = check_count("width", width, 1)
+        self._kind, self._precision, self._compute_dtype = kind, precision, compute_dtype
+
+    def __call__(self, x: jax.Array, t: Any, context: Any = None) -> jax.Array:
+        """The leaves of `context` are `(..., C)`; their leading axes match `x` from the left."""
+        gating, shifts = _KINDS[self._kind]
+        fan_in = x.shape[-1]
+        w = self._parameter("w", (fan_in,), fan_in, x.dtype)
+        b = self._parameter("b", (), fan_in, x.dtype)
+        features = _features(context, x) if gating or shifts else []
+        size = 1 + sum(leaf.shape[-1] for leaf in features)
+        t = jnp.asarray(t, x.dtype)
+
+        gate = None
+        if gating:
+            gate_w = self._parameter("gate_w", (size,), size, x.dtype)
+            gate_b = self._parameter("gate_b", (), size, x.dtype)
+            gate = gating(self._project(gate_w, t, features, gate_b))
+            b = b * gate
+        if shifts:
+            shift_w = self._parameter("shift_w", (size,), size, x.dtype)
+            b = b + self._project(shift_w, t, features, jnp.zeros((), x.dtype))
+        if gate is None:
+            return self._matmul(x, w) + b
+        # Where many rows share a gate, it is cheaper to scale the weights than the rows.
+        if x.ndim > 1 and x.shape[-2] >= fan_in and gate.shape[-2:-1] in ((), (1,)):
+            gate = gate.reshape(-1) if gate.size == self._width else gate
+            return self._matmul(x, w * gate) + b
+        return self._matmul(x, w) * gate + b
+
+    def _parameter(self, name: str, rows: tuple[int, ...], fan_in: int, dtype: Any) -> jax.Array:
+        bound = 1 / math.sqrt(max(fan_in, 1))
+        init = hk.initializers.RandomUniform(-bound, bound)
+        return hk.get_parameter(name, (*rows, self._width), dtype, init)
+
+    def _project(
+        self, w: jax.Array, t: jax.Array, features: list[jax.Array], total: jax.Array
+    ) -> jax.Array:
+        """`total + [t, *features] w`. The time comes last, so a solve can do the rest just once."""
+        start = 1
+        for leaf in features:
+            rows = w[start : start + leaf.shape[-1]]
+            total = total + jnp.matmul(leaf, rows, precision=self._precision)
+            start += len(rows)
+        return total + t * w[0]
+
+    def _matmul(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(x, w)
+        if self._compute_dtype is not None:
+            x, w = x.astype(self._compute_dtype), w.astype(self._compute_dtype)
+        return jnp.matmul(x, w, precision=self._precision, preferred_element_type=dtype)
+
+
+def _features(context: Any, x: jax.Array) -> list[jax.Array]:
+    """The leaves of the context, each with as many axes as `x`."""
+    features = []
+    for leaf in jax.tree.leaves(context):
+        leaf = jnp.atleast_1d(jnp.asarray(leaf, x.dtype))
+        *leading, size = leaf.shape
+        if leaf.ndim > x.ndim or any(
+            n not in (1, m) for n, m in zip(leading, x.shape, strict=False)
+        ):
+            raise ValueError(
+                f"A context of shape {leaf.shape} does not fit y, whose rows are {x.shape[:-1]}. Its "
+                "leading axes must match those from the left, as (B, C) does for (B, N, d)."
+            )
+        features.append(leaf.reshape(*leading, *[1] * (x.ndim - leaf.ndim), size))
+    return features
+
+
+class ODEnet(hk.Module):
+    """A field of `ODELayer`s: the hidden widths with an activation, then back to the state's size.
+
+    >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
+    >>> net = hk.transform(lambda y, c: hk_ode.ODEnet([8])(y, 0.5, c))
+    >>> list(net.init(jax.random.key(0), jnp.ones((4, 100, 3)), jnp.ones((4, 16))))
+    ['ode_net/layer_0', 'ode_net/layer_1']
+
+    Args:
+        hidden: the widths of the hidden layers.
+        layer: the kind of `ODELayer`.
+        activation: applied between layers. A smooth one keeps solves short.
+        precision: as for `ODELayer`.
+        compute_dtype: as for `ODELayer`, for the layers between two hidden ones.
+        name: the module's name.
+    """
+
+    def __init__(
+        self,
+        hidden: Sequence[int],
+        layer: str = "concatsquash",
+        activation: Callable[[jax.Array], jax.Array] = jnp.tanh,
+        *,
+        precision: Any = None,
+        compute_dtype: Any = None,
+        name: str | None = None,
+    ):
+        super().__init__(name=name or "ode_net")
+        check_choice("layer", layer, tuple(_KINDS))
+        if not hasattr(hidden, "__iter__"):
+            raise TypeError(f"hidden is a list of widths, such as [64, 64], not {hidden!r}.")
+        self._hidden = [check_count("A hidden width", width, 1) for width in hidden]
+        self._layer, self._activation = layer, activation
+        self._precision, self._compute_dtype = precision, compute_dtype
+
+    def __call__(self, y: jax.Array, t: Any, context: Any = None) -> jax.Array:
+        """The leaves of `context` are `(..., C)`; their leading axes match `y` from the left."""
+        x = jnp.asarray(y)
+        for i, width in enumerate([*self._hidden, x.shape[-1]]):
+            layer = ODELayer(
+                width,
+                self._layer,
+                precision=self._precision,
+                compute_dtype=self._compute_dtype if 0 < i < len(self._hidden) else None,
+                name=f"layer_{i}",
+            )
+            x = layer(self._activation(x) if i else x, t, context)
+        return x

@@ -1,0 +1,78 @@
+"""Support for `jax.shard_map`, which tracks the mesh axes that each value varies over."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+
+from .._graph import Graph
+
+T = TypeVar("T")
+Axes = frozenset[Any]
+
+
+def varying_axes(tree: Any) -> Axes:
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return frozenset()
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
+
+
+def may_vary_further(axes: Axes) -> bool:
+    """Whether a value that a function captures could vary over more than `axes`."""
+    manual = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+    return bool(manual) and axes != varying_axes(vary(0.0, manual))
+
+
+def vary(tree: T, axes: Axes) -> T:
+    def cast(x: Any) -> Any:
+        missing = tuple(axes - varying_axes(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree) if axes else tree
+
+
+def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
+    """`lax.while_loop` for a carry that varies wherever any part of it does."""
+    axes = varying_axes(carry)
+    return lax.while_loop(cond, lambda carry: vary(body(carry), axes), vary(carry, axes))
+
+
+def unchecked(fn: Callable[..., T], *args: Any) -> T:
+    """Calls code whose loops do not keep track of varying axes. It must not communicate."""
+    axes = varying_axes(args)
+    if not axes:
+        return fn(*args)
+    from jax._src.config import _check_vma  # JAX has no public switch inside a shard_map.
+
+    with _check_vma(False):
+        result = fn(*args)
+    return vary(result, axes)
+
+
+def lift_casts(graph: Graph, consts: list[Any], axes: Axes) -> tuple[Graph, list[Any]]:
+    """Takes the casts of replicated constants out of the graph of a field.
+
+    The transpose of such a cast is a sum over devices. In a solver's loop, which devices leave at
+    different times, it would wait for ever.
+    """
+    if all(varying_axes(const) == axes for const in consts):
+        return graph, consts
+    graph, captured = Graph.trace(graph.call_inlined, *(var.aval for var in graph.inputs))
+    values = dict(zip(graph.inputs, [*captured, *consts], strict=False))
+    late = [var for var in graph.inputs if var.aval.manual_axis_type.varying == axes]
+    before, after = graph.split(late)
+    early = before(*(values[var] for var in before.inputs))
+    return after, [*early, *(values[var] for var in late[:-2])]
+
+
+def require_varying(consts: Sequence[Any], y0: jax.Array) -> None:
+    """Refuses to differentiate by a constant whose cast `lift_casts` could not reach."""
+    axes = varying_axes(y0)
+    if any(varying_axes(const) != axes for const in consts):
+        raise ValueError(
+            "Inside shard_map, the ODE function uses a replicated value within its own control "
+            "flow, so the gradient would need communication at every step. Cast the value before "
+            f'the solve: value = jax.lax.pcast(value, {tuple(axes)}, to="varying").'
+        )
