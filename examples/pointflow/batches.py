@@ -24,7 +24,7 @@ def batch(
     step: int,
     rows: range | None = None,
 ) -> Batch:
-    """Some rows of a step's batch, or all. Batches are cut from one shuffled epoch after another."""
+    """Some rows of a step's batch, or all. Batches are cut from successive shuffled epochs."""
     size = config.training.batch_size
     points = max(config.training.points, config.training.encoder_points)
     clouds, keys = [], []

@@ -5,6 +5,8 @@ lacks an option gets its default, so a new option must default to the behaviour 
 Presets are free to change, because a run stores all of its values.
 """
 
+# ruff: noqa: RUF009 (_option makes a dataclass field)
+
 import dataclasses
 import math
 from collections.abc import Mapping

@@ -14,6 +14,10 @@ from .config import ModelConfig
 # A flow sharpens a shape just before it reaches the data, at t = 0, so time is seen on a log scale.
 _TIME_FLOOR = 0.02
 _TIME_FREQUENCIES = (0.5, 1.0, 2.0, 4.0)
+_PRECISIONS = {name: (name, None) for name in ("default", "high", "highest")} | {
+    "bfloat16": ("highest", jnp.bfloat16)
+}
+RELU_GAIN = 6**0.5  # keeps the scale of activations through a rectifier
 
 
 def linear(x: jax.Array, width: int, name: str, gain: float = 1.0, precision: Any = None) -> Any:
@@ -24,9 +28,6 @@ def linear(x: jax.Array, width: int, name: str, gain: float = 1.0, precision: An
     return hk.Linear(width, w_init=w_init, b_init=b_init, name=name)(x, precision=precision)
 
 
-RELU_GAIN = 6**0.5  # keeps the scale of activations through a rectifier
-
-
 class FeatureField(hk.Module):
     """`ODEnet` for one shape, with sines of the position and an embedding of time and code."""
 
@@ -35,30 +36,36 @@ class FeatureField(hk.Module):
         self.config, self.widths, self.octaves = config, widths, octaves
 
     def __call__(self, y: jax.Array, t: jax.Array, context: jax.Array | None = None) -> jax.Array:
-        config, options = self.config, _precision(self.config)
+        config, (precision, inner_dtype) = self.config, _PRECISIONS[self.config.precision]
         activation = getattr(jax.nn, config.activation)
         if config.embedding:
             time = jnp.reshape(t, 1).astype(y.dtype) / config.end_time
             inputs = [time, *_waves(jnp.log(jnp.abs(time) + _TIME_FLOOR), _TIME_FREQUENCIES)]
             joined = jnp.concatenate(inputs if context is None else [*inputs, context])
             context = jax.nn.silu(
-                linear(joined, config.embedding, "embedding", RELU_GAIN, options["precision"])
+                linear(joined, config.embedding, "embedding", RELU_GAIN, precision)
             )
         x = jnp.concatenate([y, *_waves(y, [2.0**k for k in range(self.octaves)])], axis=-1)
         for i, width in enumerate([*self.widths, y.shape[-1]]):
-            layer = hk_ode.ODELayer(width, config.layer, name=f"layer_{i}", **options)
+            dtype = inner_dtype if 0 < i < len(self.widths) else None
+            layer = hk_ode.ODELayer(
+                width, config.layer, precision=precision, compute_dtype=dtype, name=f"layer_{i}"
+            )
             x = layer(activation(x) if i else x, t, context)
         return x
 
 
-def make_cnf(config: ModelConfig, widths: Sequence[int], octaves: int, block: int) -> Any:
+def make_cnf(config: ModelConfig, widths: Sequence[int], octaves: int, block: int) -> hk_ode.CNF:
     name = f"field_{block}"
     field: hk.Module
     if octaves or config.embedding:
         field = FeatureField(config, widths, octaves, name)
     else:
         activation = getattr(jax.nn, config.activation)
-        field = hk_ode.ODEnet(widths, config.layer, activation, name=name, **_precision(config))
+        precision, dtype = _PRECISIONS[config.precision]
+        field = hk_ode.ODEnet(
+            widths, config.layer, activation, precision=precision, compute_dtype=dtype, name=name
+        )
     solvers = {
         "jax": hk_ode.JaxDopri5(),
         "dopri5": hk_ode.Dopri5(),
@@ -78,12 +85,6 @@ def make_cnf(config: ModelConfig, widths: Sequence[int], octaves: int, block: in
         mxstep=config.max_steps,
         name=f"cnf_{block}",
     )
-
-
-def _precision(config: ModelConfig) -> dict[str, Any]:
-    if config.precision == "bfloat16":
-        return {"precision": None, "compute_dtype": jnp.bfloat16}
-    return {"precision": config.precision}
 
 
 def _waves(x: jax.Array, frequencies: Sequence[float]) -> list[jax.Array]:

@@ -92,7 +92,7 @@ def _likelihood(
 def _matching(
     flow: Flow, x: jax.Array, context: jax.Array | None, keys: jax.Array, time_power: float
 ) -> Term:
-    total = _per_shape(flow.matching_loss(x, context, keys, time_power))
+    total = _per_shape(flow.matching_loss(x, context, keys, time_power)) * x.shape[-1]
     return Term(total, jnp.zeros_like(total), jnp.full(len(x), hk_ode.Status.OK))
 
 

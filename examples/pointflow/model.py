@@ -33,11 +33,11 @@ class Encoder(hk.Module):
         """The codes' mean and log-variance; the latter is None for a deterministic encoder."""
         return self.heads(self.pool(clouds, is_training), is_training)
 
-    @hk.transparent
+    @hk.name_like("__call__")
     def pool(self, clouds: jax.Array, is_training: bool = False) -> jax.Array:
         return self._stack("point", clouds, self.config.encoder_widths, is_training).max(axis=-2)
 
-    @hk.transparent
+    @hk.name_like("__call__")
     def heads(
         self, pooled: jax.Array, is_training: bool = False
     ) -> tuple[jax.Array, jax.Array | None]:

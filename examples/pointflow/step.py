@@ -90,11 +90,6 @@ def make_step(config: Config, mesh: Mesh) -> Callable[..., tuple[Learner, Report
 
     def step(old: Learner, batch: Batch, done: jax.Array) -> tuple[Learner, Report]:
         grads, state, figures, status = gradient(config, mesh, old.params, old.state, batch)
-        if config.objective == "matching":  # a longer time would only make velocities smaller
-            grads = hk.data_structures.map(
-                lambda _, name, grad: jnp.zeros_like(grad) if name == "sqrt_end_time" else grad,
-                grads,
-            )
         rate, norm = learning_rate(options, old.updates, done), optax.tree.norm(grads)
         direction, optimizer = _optimizer(options).update(grads, old.optimizer, old.params)
         params = optax.tree.add_scale(old.params, -rate, direction)

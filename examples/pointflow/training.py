@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from hk_ode import Status
+import hk_ode
 
 from . import batches, devices, runs
 from .config import Config
@@ -28,11 +28,11 @@ MAX_SKIPPED_IN_A_ROW = 10
 _RECORD_EVERY = 1.0  # seconds
 _GENTLER = "a lower --training.learning-rate"
 _CAUSES = {
-    Status.STEP_LIMIT: ("a solve ran out of steps", "a larger --model.max-steps or tolerance"),
-    Status.STEP_UNDERFLOW: ("a solver's step shrank to nothing", "a larger --model.tolerance"),
-    Status.NON_FINITE: ("a solve met a non-finite value", _GENTLER),
-    Status.BAD_TIMES: ("a flow's end time is not finite", _GENTLER),
-    Status.OK: ("the loss or its gradient is not finite", _GENTLER),
+    "STEP_LIMIT": ("a solve ran out of steps", "a larger --model.max-steps or tolerance"),
+    "STEP_UNDERFLOW": ("a solver's step shrank to nothing", "a larger --model.tolerance"),
+    "NON_FINITE": ("a solve met a non-finite value", _GENTLER),
+    "BAD_TIMES": ("a flow's end time is not finite", _GENTLER),
+    "OK": ("the loss or its gradient is not finite", _GENTLER),
 }
 
 
@@ -119,7 +119,7 @@ def run(
     devices.largest(0)  # no host leaves before the checkpoint is whole
 
     if stuck:
-        cause, remedy = _CAUSES[Status(int(report.status))]
+        cause, remedy = _CAUSES[hk_ode.Status(int(report.status)).name]
         if progress.skipped < progress.step:
             remedy += f", and with --init {path} to keep what this one learnt"
         raise UserError(
