@@ -1,11 +1,12 @@
 """Times the Chamfer metrics against the dense distance-matrix method, and checks that they agree.
 
-python benchmarks/metrics.py [--data DIR] [--shapes 100] [--points 2048]
+python benchmarks/metrics.py [--data DIR] [--shapes 100] [--points 2048] [--emd]
 """
 
 import argparse
 import itertools
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -45,20 +46,27 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a data set; default: the synthetic shapes")
     parser.add_argument("--shapes", type=int, default=100, help="clouds on each side")
     parser.add_argument("--points", type=int, default=2048)
+    parser.add_argument("--emd", action="store_true", help="time the EMD metrics instead")
     args = parser.parse_args()
 
     shapes, rng = load_split(args.data, "train"), np.random.default_rng(0)
     chosen = rng.choice(len(shapes), 2 * args.shapes, replace=False)
     clouds = [shapes[i].sample(args.points, rng) for i in chosen]
-    seconds, results = {}, {}
-    for name, method in {"ours": metrics.chamfer_metrics, "dense": dense_metrics}.items():
+
+    def timed(method: Callable[..., dict[str, float]]) -> tuple[float, dict[str, float]]:
         start = time.perf_counter()
-        results[name] = method(clouds[: args.shapes], clouds[args.shapes :])
-        seconds[name] = time.perf_counter() - start
-        print(f"{name:6}{seconds[name]:7.1f} s  {results[name]}")
-    print(f"ours / dense: {seconds['ours'] / seconds['dense']:.3f}")
-    for key, value in results["dense"].items():
-        np.testing.assert_allclose(results["ours"][key], value, rtol=1e-4, err_msg=key)
+        figures = method(clouds[: args.shapes], clouds[args.shapes :])
+        seconds = time.perf_counter() - start
+        print(f"{method.__name__:16}{seconds:7.1f} s  {figures}")
+        return seconds, figures
+
+    if args.emd:
+        timed(metrics.emd_metrics)
+        return
+    (fast, ours), (slow, dense) = timed(metrics.chamfer_metrics), timed(dense_metrics)
+    print(f"share of the dense time: {fast / slow:.3f}")
+    for key, value in dense.items():
+        np.testing.assert_allclose(ours[key], value, rtol=1e-4, err_msg=key)
 
 
 if __name__ == "__main__":

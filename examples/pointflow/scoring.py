@@ -1,0 +1,117 @@
+"""The commands that print figures. Their docstrings are their help."""
+
+import logging
+from json import dumps
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from tqdm import tqdm
+from tyro.conf import OmitArgPrefixes
+
+from . import metrics, runs
+from .arguments import POINTS, Flag, as_cloud, check_positive, generator
+from .data import describe, load_split, read_shapes
+from .errors import UserError
+from .inference import USUAL, Accuracy, Clouds, Inference
+
+
+def _report(figures: dict[str, Any], json: bool) -> None:
+    if json:
+        print(dumps(figures, allow_nan=False))
+        return
+    for name, value in figures.items():
+        print(f"{name:10} {format(value, '.6g') if isinstance(value, float) else value}")
+
+
+def _generation_metrics(samples: Clouds, references: Clouds, emd: bool) -> dict[str, float]:
+    if len(samples) != len(references):
+        logging.warning("The two sets differ in size, so the ideal 1-NNA is not 0.5.")
+    if np.mean([np.mean(np.abs(cloud).max(axis=1) > 0.5) for cloud in references]) > 0.1:
+        logging.warning("Many points lie outside JSD's grid, [-0.5, 0.5]^3, so it says little.")
+    figures = metrics.emd_metrics(samples, references) if emd else {}
+    figures = metrics.chamfer_metrics(samples, references) | figures
+    return figures | {"jsd": metrics.jsd(samples, references)}
+
+
+def evaluate(
+    run: Path,
+    /,
+    data: Path | None = None,
+    split: Literal["train", "val", "test"] = "val",
+    categories: tuple[str, ...] | None = None,
+    shapes: int | None = None,
+    points: int = POINTS,
+    emd: Flag = False,
+    json: Flag = False,
+    seed: int = 0,
+    accuracy: OmitArgPrefixes[Accuracy] = USUAL,
+) -> None:
+    """Scores a run's reconstructions, likelihood and new shapes on a split.
+
+    Args:
+        data: The data set. Default: the one that the run was trained on.
+        categories: Default: those that the run was trained on.
+        shapes: Use only this many of the split's shapes, drawn at random.
+        points: Points of a shape to encode, and other points to score against.
+        emd: Add the EMD figures, which are slow.
+        json: Print JSON.
+    """
+    check_positive(shapes=shapes, points=points)
+    trained, rng = runs.load(run), generator(seed)
+    net, dataset = Inference(trained, accuracy), trained.config.dataset
+    if data is None and runs.read_settings(run).training_shapes is None:
+        raise UserError(f"{run} was imported, so its data set is unknown. Give --data.")
+    categories = dataset.categories if categories is None else categories
+    source = data or trained.config.data
+    chosen = load_split(source, split, categories=categories, seed=dataset.split_seed)
+    if shapes is not None and shapes < len(chosen):
+        chosen = [chosen[i] for i in rng.choice(len(chosen), shapes, replace=False)]
+    seen, unseen = zip(*(shape.halves(points, rng) for shape in chosen), strict=True)
+    references = [as_cloud(shape, rng, points) for shape in chosen]
+    if emd:
+        for clouds in unseen, references:
+            metrics.check_emd([len(cloud) for cloud in clouds])
+
+    decoded = net.reconstruct(seen, [len(cloud) for cloud in unseen], rng)
+    figures = {"recon_cd": float(np.mean(list(map(metrics.chamfer, decoded, unseen))))}
+    if emd:
+        gaps = tqdm(map(metrics.emd, decoded, unseen), "EMD", len(unseen), leave=False, delay=1)
+        figures["recon_emd"] = float(np.mean(list(gaps)))
+    figures["nll"] = -float(np.mean([row.mean() for row in net.log_prob(unseen, seen)])) / 3
+    samples = net.sample([len(cloud) for cloud in references], rng)
+    _report(figures | _generation_metrics(samples, references, emd), json)
+
+
+def compare(
+    samples: Path,
+    references: Path,
+    /,
+    points: int | None = None,
+    emd: Flag = False,
+    json: Flag = False,
+    seed: int = 0,
+) -> None:
+    """Scores one set of shapes against another: MMD, COV, 1-NNA and JSD.
+
+    Args:
+        points: Draw at most this many from each shape. Default: all of a cloud, 2048 of a mesh.
+        emd: Add the EMD figures, which are slow and need equally many points in every cloud.
+        json: Print JSON.
+    """
+    check_positive(points=points)
+    rng = generator(seed)
+    ours, theirs = (
+        [as_cloud(shape, rng, points) for shape in read_shapes(path)]
+        for path in (samples, references)
+    )
+    _report(_generation_metrics(ours, theirs, emd), json)
+
+
+def inspect(path: Path, /, json: Flag = False) -> None:
+    """Shows what the reader sees in a file or folder.
+
+    Args:
+        json: Print JSON.
+    """
+    _report(describe(path), json)

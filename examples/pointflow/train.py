@@ -1,0 +1,11 @@
+"""Runs the `hk-ode-pointflow` command line from a checkout, installed or not."""
+
+import importlib
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    # Python put this folder first on the path, where its modules would hide others of their names.
+    here = Path(__file__).resolve().parent
+    sys.path[:1] = [str(here.parent.parent), str(here.parent)]
+    sys.exit(importlib.import_module(f"{here.name}.cli").main())
