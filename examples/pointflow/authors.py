@@ -122,7 +122,7 @@ def convert(
         tensors = dict(_split_joined_layers(tensors, config.code_size))
     unused = set(tensors)
 
-    def fill(module: str, name: str, like: Any) -> np.ndarray:
+    def fill(module: str, name: str, like: Any) -> Any:
         if name == "counter":
             return np.asarray(_SETTLED, like.dtype)
         theirs = _their_name(config, module, name)

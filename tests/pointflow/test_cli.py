@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import haiku as hk
 import jax
 import numpy as np
 import pytest
@@ -26,10 +27,16 @@ CLOUDS = MEAN + STD * np.random.default_rng(0).normal(size=(3, 40, 3))
 
 @pytest.fixture(scope="module")
 def trained():
-    params, state = model.init(TINY, jax.random.key(0))
-    for name in state:
-        if name.endswith("var_ema"):
-            state[name]["average"] += 0.05
+    rng = np.random.default_rng(0)
+
+    def fill(module, name, like):
+        if "norm" in module or name == "sqrt_end_time":  # The norms are close to the identity.
+            one = name in ("scale", "var", "sqrt_end_time") or "var_ema" in module.split("/")
+            return np.full(like.shape, one, like.dtype)
+        return rng.uniform(-0.6, 0.6, like.shape).astype(like.dtype)
+
+    templates = jax.eval_shape(lambda: model.init(TINY, jax.random.key(0)))
+    params, state = (hk.data_structures.map(fill, template) for template in templates)
     units = Normalisation(tuple(MEAN), tuple(STD), per_axis=True)
     return runs.Trained(Config(model=TINY), params, state, units)
 
