@@ -111,10 +111,8 @@ def _primitive(name: str, body: Callable[..., list[Any]]) -> Primitive:
     def abstract(*avals: Any, problem: Problem) -> tuple[Any, Any]:
         if body is _tangent:  # It is usually transposed and never run, so spare tracing it.
             (y0, times, *_), _, _ = _split(avals, problem)
-            ys = jax.eval_shape(
-                lambda y, t: y[..., None, :] * t[..., None].astype(y.dtype), y0, times
-            )
-            return [y0.update(shape=ys.shape, sharding=None)], set()
+            shape = (*times.shape, y0.shape[-1])
+            return [y0.update(shape=shape, sharding=y0.sharding.update(spec=jax.P()))], set()
         closed = trace(avals, problem, jax.default_backend() == "cpu")
         return closed.out_avals, closed.effects
 
