@@ -7,10 +7,12 @@ from typing import Any
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 def check_count(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+    whole = hasattr(value, "__index__") and not isinstance(value, bool) and np.ndim(value) == 0
+    if not whole or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(value)
 
@@ -42,6 +44,22 @@ def read_rows(x: Any, logpx: Any, event_ndims: int) -> tuple[jax.Array, Any, tup
             f"{event_ndims} needs {rows} or {(*rows, 1)}. Pass a context by name: context=..."
         )
     return x, logpx.reshape(rows), rows
+
+
+def read_shares(times: Any, dtype: Any, whole_way: bool) -> jax.Array:
+    """Checks shares of the way along a flow. Bad ones raise, or become NaN if they are traced."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(times))
+    xp: Any = jnp if traced else np
+    shares = xp.asarray(times, dtype)
+    if shares.ndim != 1 or shares.size == 0:
+        raise ValueError(f"times must have one axis and some entries, not shape {shares.shape}.")
+    valid = ((shares >= 0) & (shares <= 1 + 1e-6)).all()
+    if whole_way:
+        valid &= (shares[0] == 0) & (shares[-1] >= 1 - 1e-6) & (xp.diff(shares) >= 0).all()
+    if not traced and not valid:
+        rule = "rise from 0 to 1" if whole_way else "lie between 0 and 1"
+        raise ValueError(f"times are shares of the way, whatever T is, and must {rule}: {shares}.")
+    return jnp.where(valid, shares, jnp.nan) if traced else jnp.asarray(shares)
 
 
 class Flow(hk.Module):

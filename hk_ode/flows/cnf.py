@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import haiku as hk
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from .._odeint import StateUpdates, solve
 from ..solvers import Dopri5, Solution, Solver
 from . import matching
-from .base import Flow, check_choice, check_count, read_rows
+from .base import Flow, check_choice, check_count, read_rows, read_shares
 from .odefunc import DIVERGENCES, ODEfunc
 from .penalties import Penalty
 
@@ -81,6 +81,8 @@ class CNF(Flow):
             )
         self.event_ndims = check_count("event_ndims", event_ndims, 0)
         self._func, self._T, self._train_T = func, T, train_T
+        check_choice("state_updates", state_updates, get_args(StateUpdates))
+        self._state_updates = state_updates
         self._solve = partial(
             solve,
             solver=Dopri5() if solver is None else solver,
@@ -139,8 +141,13 @@ class CNF(Flow):
         """
         x, logpx, rows = read_rows(x, logpx, self.event_ndims)
         check_choice("divergence", divergence, (None, *DIVERGENCES))
+        if not isinstance(penalties, Sequence) or not all(map(callable, penalties)):
+            raise TypeError(
+                "penalties must be a list of functions, such as [hk_ode.kinetic_energy], "
+                f"not {penalties!r}."
+            )
         dtype = jnp.promote_types(x.dtype, jnp.float32)
-        shares = jnp.asarray([0, 1] if times is None else times, dtype)
+        shares = read_shares([0, 1] if times is None else times, dtype, whole_way=True)
         t = self._end_time(dtype) * (1 - shares if reverse else shares)
         # The integrals start at 0, so that their tolerance does not depend on logpx.
         zeros = jnp.zeros(rows, dtype) if logpx is not None or penalties else None
@@ -161,7 +168,7 @@ class CNF(Flow):
 
         It is the mean square difference between the field and the velocity of a straight line from
         the row to its noise. It trains the parameters that `log_prob` and `sample` use, apart from
-        the end time.
+        the end time. With `state_updates="start"`, the field's writes at the first time are kept.
 
         Args:
             x: `(*rows, *event)`.
@@ -178,7 +185,7 @@ class CNF(Flow):
         def velocity(y: jax.Array, share: jax.Array) -> jax.Array:
             return end * self._func((y, None), end * share, *args)[0]
 
-        return matching.loss(velocity, x, noise, times, self.event_ndims)
+        return matching.loss(velocity, x, noise, times, self.event_ndims, self._state_updates)
 
     def _end_time(self, dtype: Any) -> jax.Array:
         if not self._train_T:

@@ -1,13 +1,15 @@
 """Flow matching along straight lines from data to noise."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from .base import check_count
+from .. import _lift
+from .base import check_count, read_shares
 
 
 def loss(
@@ -16,11 +18,12 @@ def loss(
     noise: Any,
     times: Any,
     event_ndims: int,
+    state_updates: str,
 ) -> jax.Array:
-    """The mean of `(velocity((1 - s) x + s z, s) - (z - x))^2` over times `s` and a row's entries."""
+    """The mean of `(velocity(x + s (z - x), s) - (z - x))^2` over times `s` and row entries."""
     dtype = jnp.promote_types(x.dtype, jnp.float32)
     if jnp.ndim(jnp.asarray(times)) == 1:
-        shares = jnp.asarray(times, dtype)
+        shares = read_shares(times, dtype, whole_way=False)
     else:
         count = check_count("times, unless it is a 1-D array,", times, 1)
         offsets = jax.random.uniform(hk.next_rng_key(), (count,), dtype)
@@ -28,11 +31,18 @@ def loss(
     shape = (len(shares), *x.shape)
     if noise is None:
         noise = jax.random.normal(hk.next_rng_key(), shape, x.dtype)
-    elif jnp.shape(noise) not in (x.shape, shape):
-        raise ValueError(f"noise must have shape {x.shape} or {shape}, not {jnp.shape(noise)}.")
+    noise = jnp.asarray(noise)
+    if noise.shape not in (x.shape, shape):
+        raise ValueError(f"noise must have shape {x.shape} or {shape}, not {noise.shape}.")
+    noise = jnp.broadcast_to(noise, shape)
 
     def error(z: jax.Array, share: jax.Array) -> jax.Array:
         return velocity((x + share * (z - x)).astype(x.dtype), share) - (z - x)
 
-    errors = hk.vmap(error, split_rng=False)(jnp.broadcast_to(noise, shape), shares)
+    # As in a solve, the field runs once: its names, keys and writes are those of one call.
+    if _lift.running_init():
+        errors = error(noise[0], shares[0])[None]
+    else:
+        graph, consts = _lift.lift(error, (noise[0], shares[0]), state_updates)
+        (errors,) = jax.vmap(partial(graph, *consts))(noise, shares)
     return jnp.square(errors).mean((0, *range(errors.ndim - event_ndims, errors.ndim)))

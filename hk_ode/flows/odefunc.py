@@ -81,6 +81,8 @@ class ODEfunc(hk.Module):
             return dy.astype(y.dtype)
 
         if logp is None:
+            if penalties:
+                raise ValueError("Penalties need a logp in the state. Pass zeros, one a row.")
             return field(y), None
         divergence = divergence or self._divergence
         check_choice("divergence", divergence, DIVERGENCES)
