@@ -154,6 +154,7 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
         tolerance=1e-3,
     )
     training = TrainingConfig(
+        batch_size=32,
         points=128,
         encoder_points=256,
         times=4,

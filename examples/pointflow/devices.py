@@ -68,6 +68,16 @@ def make_mesh(batch_size: int, devices: int | None = None) -> Mesh:
     )
 
 
+def compiler_options() -> dict[str, Any]:
+    """On a CPU, XLA's own kernels beat its YNNPACK ones on the small arrays of a training step."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    try:
+        jax.jit(abs, compiler_options=options).lower(0).compile()
+    except jax.errors.JaxRuntimeError:  # a version of XLA without the option
+        return {}
+    return options if jax.default_backend() == "cpu" else {}
+
+
 def own_rows(batch_size: int) -> range:
     """The rows of a batch that this host prepares."""
     share = batch_size // jax.process_count()

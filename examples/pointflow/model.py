@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import hk_ode
 
@@ -213,19 +214,37 @@ class PointFlow:
         )
 
 
-def init(config: ModelConfig, key: jax.Array) -> tuple[hk.Params, hk.State]:
-    """Fresh float32 parameters and state."""
+def fresh(config: ModelConfig, seed: int = 0) -> tuple[hk.Params, hk.State]:
+    """The float32 parameters and state of an untrained model, as NumPy arrays.
+
+    NumPy draws them, because JAX takes seconds to compile a generator for every array.
+    """
+    rng = np.random.default_rng(seed)
+    params: dict[str, dict[str, Any]] = {}
+
+    def create(_: Any, shape: Any, dtype: Any, init: Any, context: hk.GetterContext) -> jax.Array:
+        if isinstance(init, hk.initializers.RandomUniform):
+            value = rng.uniform(init.minval, init.maxval, shape)
+        else:
+            with jax.ensure_compile_time_eval():
+                value = np.full(shape, init((), dtype))
+        opened = config.open_gates and context.name == "gate_b"
+        params.setdefault(context.module_name, {})[context.name] = np.asarray(value + opened, dtype)
+        return jnp.zeros(shape, dtype)
 
     def build() -> None:
-        model, clouds = PointFlow(config), jnp.zeros((2, 2, 3), jnp.float32)
-        codes, _ = model.encode(clouds, is_training=True)
-        model.latent_flow(codes)
-        model.point_flow(clouds, codes)
+        with hk.custom_creator(create):
+            model, clouds = PointFlow(config), jnp.zeros((2, 2, 3), jnp.float32)
+            codes, _ = model.encode(clouds, is_training=True)
+            model.latent_flow(codes)
+            model.point_flow(clouds, codes)
 
-    params, state = jax.jit(hk.transform_with_state(build).init)(key)
-    if config.open_gates:
-        params = hk.data_structures.map(lambda _, name, p: p + (name == "gate_b"), params)
-    return params, state
+    state = jax.jit(lambda: hk.transform_with_state(build).init(None)[1])()
+    return params, jax.tree.map(np.array, state)
+
+
+def init(config: ModelConfig, key: jax.Array) -> tuple[hk.Params, hk.State]:
+    return fresh(config)
 
 
 def apply(

@@ -17,7 +17,7 @@ from .commands import save_overview
 from .config import Config, Objective, Preset, Solver, check_trainable, preset, updated
 from .data import Shape, load_split
 from .errors import UserError, require
-from .model import init as fresh_weights
+from .model import fresh
 
 
 def _flags(section: str) -> Any:
@@ -197,12 +197,12 @@ def _check_same_data(
 
 def _first_weights(out: Path, config: Config) -> tuple[Any, Any]:
     """Fresh weights, or those of `--init` until the run has a checkpoint of its own."""
-    fresh = fresh_weights(config.model, jax.random.key(config.seed))
+    drawn = fresh(config.model, config.seed)
     if config.init is None or runs.checkpoint_steps(out):
-        return fresh
+        return drawn
     source = runs.load(Path(config.init))
     given = source.params, source.state
-    if jax.tree.map(np.shape, given) != jax.tree.map(np.shape, fresh):
+    if jax.tree.map(np.shape, given) != jax.tree.map(np.shape, drawn):
         changed = "; ".join(_differences(source.config.model, config.model, "--model."))
         raise UserError(f"the weights of {config.init} need {changed}. Leave out those flags.")
-    return jax.tree.map(lambda new, old: np.asarray(old, new.dtype), fresh, given)
+    return jax.tree.map(lambda new, old: np.asarray(old, new.dtype), drawn, given)

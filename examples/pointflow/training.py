@@ -75,7 +75,9 @@ def run(
     began -= progress.seconds
     saved_step, saved_at, recorded_at = progress.step, progress.seconds, -math.inf
     learner = devices.place(learner, mesh)
-    step = jax.jit(make_step(config, mesh), donate_argnums=0)
+    step = jax.jit(
+        make_step(config, mesh), donate_argnums=0, compiler_options=devices.compiler_options()
+    )
 
     def batch(index: int) -> batches.Batch:
         rows = devices.own_rows(config.training.batch_size)
