@@ -137,6 +137,8 @@ def solve(
     graph, consts = _lift.lift(rate, vary(start), updates, vary)
     field, consts = Field.of(*sharding.lift_casts(graph, consts, axes))
 
+    # A tracer of vmap may wrap a NumPy array, which cannot take traced indices or enter a cond.
+    consts = [jnp.copy(x) if isinstance(x, jax.core.Tracer) else x for x in consts]
     run = compile_once(_run, field, solver, control, packing)
     solution = run(consts, *vary((start[0], times.offsets, times.valid)))
     return solution._replace(ys=state.structure.unflatten(solution.ys))

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,28 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+# The tests spend their time compiling small programs, which XLA's older CPU emitters do in half the
+# time. XLA aborts on a flag that it does not know, so only versions known to have it get it.
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false " + os.environ.get(
+        "XLA_FLAGS", ""
+    )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_compiles(request):
+    """The library's own tests run each program only a few times, so optimising it does not pay."""
+    jax.config.update("jax_disable_most_optimizations", request.path.parent.name == "tests")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """JAX's leak checker collects garbage all the time, so spare it the objects that are old."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

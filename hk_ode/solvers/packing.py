@@ -8,15 +8,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
+
+from .sharding import gather, lay_out, layout
 
 
 class Packing(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
+    layouts: tuple[NamedSharding | None, ...]
 
     @classmethod
     def of(cls, leaves: Sequence[jax.Array]) -> "Packing":
-        return cls(tuple(x.shape for x in leaves), tuple(x.dtype for x in leaves))
+        return cls(*zip(*((x.shape, x.dtype, layout(x)) for x in leaves), strict=True))
 
     @property
     def dtype(self) -> np.dtype:
@@ -28,7 +32,7 @@ class Packing(NamedTuple):
         return tuple(map(math.prod, self.shapes))
 
     def pack(self, leaves: Sequence[jax.Array]) -> jax.Array:
-        return jnp.concatenate([x.astype(self.dtype).ravel() for x in leaves])
+        return jnp.concatenate([gather(x).astype(self.dtype).ravel() for x in leaves])
 
     def unpack(self, vector: jax.Array) -> list[jax.Array]:
         """The leaves of `vector`, whose leading axes they keep."""
@@ -39,4 +43,4 @@ class Packing(NamedTuple):
                 (x if jnp.issubdtype(dtype, jnp.complexfloating) else x.real).astype(dtype)
             )
             start += size
-        return leaves
+        return list(map(lay_out, leaves, self.layouts))

@@ -27,6 +27,7 @@ from .backward import pull_back
 from .field import merge
 from .problem import Problem
 from .schedules import Position, Walk
+from .sharding import lay_out, layout, on_mesh_of
 from .solution import Solution
 from .stepping import Record, Step, integrate
 
@@ -49,8 +50,10 @@ def _over_lanes(
 ) -> tuple[Any, list[Any]]:
     """Calls `integrate` or `pull_back` on all lanes together, or on the outermost ones in turn."""
     work = problem.field.largest_array * math.prod(problem.lanes[1:])
-    if not (cpu and problem.lanes and work >= _LARGE_LANE):
-        results, bars = fn(problem, jax.tree.map(problem.flatten, lane_args), consts)
+    in_turn = cpu and problem.lanes and work >= _LARGE_LANE
+    if not in_turn and 0 not in problem.lanes:  # With no lanes, the scan below just gives shapes.
+        with on_mesh_of((lane_args, consts)):
+            results, bars = fn(problem, jax.tree.map(problem.flatten, lane_args), consts)
         return jax.tree.map(problem.unflatten, results), bars
 
     mapped, inner = problem.mapped[0], problem.inner()
@@ -173,6 +176,8 @@ def _add_lanes(primitive: Primitive, axis: Any, args: Any, dims: Any, *, problem
     if all(dim is None for dim in dims):
         results = primitive.bind(*args, problem=problem)
         return results, [None] * len(results)
+    if axis.explicit_mesh_axis:  # The loop needs all its lanes on every device.
+        return _gather_lanes(primitive, axis, args, dims, problem)
     if primitive is _pullback_p:  # Every new lane wants a gradient of its own.
         results = jax.vmap(_here(_pullback, problem), tuple(dims))(*args)
         return results, [0] * len(results)
@@ -190,6 +195,24 @@ def _add_lanes(primitive: Primitive, axis: Any, args: Any, dims: Any, *, problem
     results = primitive.bind(
         *args, problem=problem.with_outer_lanes(axis.size, tuple(batched[2:count]))
     )
+    return results, [0] * len(results)
+
+
+def _gather_lanes(primitive: Primitive, axis: Any, args: Any, dims: Any, problem: Problem) -> Any:
+    meshes = []
+
+    def whole(x: jax.Array, dim: int | None) -> jax.Array:
+        if dim is None or (split := layout(x)) is None:
+            return x
+        meshes.append(split.mesh)
+        spec = (None if i == dim else part for i, part in enumerate(split.spec))
+        return lay_out(x, split.update(spec=jax.P(*spec)))
+
+    bind = partial(primitive.bind, problem=problem)
+    results = jax.vmap(bind, tuple(dims))(*map(whole, args, dims))
+    for i, x in enumerate(results if meshes else ()):
+        spec = jax.P(axis.explicit_mesh_axis, *jax.typeof(x).sharding.spec[1:])
+        results[i] = lay_out(x, jax.NamedSharding(meshes[0], spec))
     return results, [0] * len(results)
 
 

@@ -1,15 +1,50 @@
-"""Support for `jax.shard_map`, which tracks the mesh axes that each value varies over."""
+"""Support for meshes whose axes show in the types of values.
 
+`jax.shard_map` tracks the axes that each value varies over. Explicit axes say how it is split.
+"""
+
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from .._graph import Graph
 
 T = TypeVar("T")
 Axes = frozenset[Any]
+
+
+def layout(x: Any) -> NamedSharding | None:
+    """How `x` is split over explicit axes, if it is."""
+    sharding = jax.typeof(x).sharding
+    return sharding if any(sharding.spec) else None
+
+
+def lay_out(x: jax.Array, layout: NamedSharding | None) -> jax.Array:
+    """Splits the trailing axes of `x` as `layout` says."""
+    if layout is None:
+        return x
+    leading = [None] * (x.ndim - len(layout.spec))
+    return jax.sharding.reshard(x, layout.update(spec=P(*leading, *layout.spec)))
+
+
+def gather(x: jax.Array) -> jax.Array:
+    """`x`, whole on every device along explicit axes."""
+    split = layout(x)
+    return x if split is None else jax.sharding.reshard(x, split.update(spec=P()))
+
+
+def on_mesh_of(tree: Any) -> contextlib.AbstractContextManager:
+    """Puts new arrays on the mesh of those in `tree`, if the caller has not set one."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
+    explicit = [mesh for mesh in meshes if mesh.explicit_axes]
+    if explicit and jax.sharding.get_abstract_mesh().empty:
+        return jax.sharding.use_abstract_mesh(explicit[0])
+    return contextlib.nullcontext()
 
 
 def varying_axes(tree: Any) -> Axes:
@@ -44,11 +79,13 @@ def unchecked(fn: Callable[..., T], *args: Any) -> T:
     axes = varying_axes(args)
     if not axes:
         return fn(*args)
-    from jax._src.config import _check_vma  # JAX has no public switch inside a shard_map.
 
-    with _check_vma(False):
-        result = fn(*args)
-    return vary(result, axes)
+    def untyped(*args: Any) -> T:
+        return fn(*jax.tree.map(lambda x: lax.expand_dims(x, [0])[0], args))  # Any operation does.
+
+    # A map over axes that are manual already does nothing but turn the check off.
+    inner = jax.shard_map(untyped, in_specs=P(), out_specs=P(), axis_names=axes, check_vma=False)
+    return vary(inner(*args), axes)
 
 
 def lift_casts(graph: Graph, consts: list[Any], axes: Axes) -> tuple[Graph, list[Any]]:

@@ -194,7 +194,10 @@ def _adjoint(
     rebuilt = packing.unpack(states[1])[0]
     norms = (jnp.stack(control.leaf_norms(x)) for x in (rebuilt - y_start, y_start, y_end))
     gap, *magnitudes = norms
-    allowed = 30 * control.atol + (0.01 + 30 * control.rtol) * jnp.maximum(*magnitudes)
+    size = jnp.maximum(*magnitudes)
+    # A leaf that is near 0 at both ends, as a log-density may be, need not be so in between.
+    size = jnp.maximum(size, jnp.minimum(size.max(), control.atol / max(control.rtol, 1e-30)))
+    allowed = 30 * control.atol + (0.02 + 30 * control.rtol) * size
     sound = (reached == 2) & (gap <= allowed).all()
     _, y_bar, *sums = packing.unpack(keep(states[1], sound))
     sums = [x * scale.astype(x.dtype) for x in sums]
