@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import haiku as hk
-import jax
 import numpy as np
 
 from . import model
@@ -136,7 +135,7 @@ def convert(
         unused.discard(theirs)
         return value.reshape(like.shape).astype(np.promote_types(value.dtype, np.float32))
 
-    templates = jax.eval_shape(lambda: model.init(config, jax.random.key(0)))
+    templates = model.fresh(config)
     params, state = (hk.data_structures.map(fill, template) for template in templates)
     if unused:
         raise UserError(

@@ -32,7 +32,8 @@ def _run(args: list[str]) -> None:
     if not args or (args[0].startswith("-") and args[0] not in ("-h", "--help")):
         args = ["train", *args]
     if args[0] in table:
-        tyro.cli(table[args[0]], args=args[1:], prog=f"hk-ode-pointflow {args[0]}")
+        style = (tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName)
+        tyro.cli(table[args[0]], args=args[1:], prog=f"hk-ode-pointflow {args[0]}", config=style)
     elif args[0].startswith("-"):
         print("usage: hk-ode-pointflow [COMMAND] ...  (default: train; see COMMAND --help)\n")
         for name, command in table.items():

@@ -21,8 +21,9 @@ from .runs import Trained
 Clouds = Sequence[np.ndarray]
 
 # Work goes to the device as tiles of one shape's points, so memory does not grow with the input.
-_TILE_POINTS = 2048
-_BATCH_TILES = 8
+# Each tile takes its own steps, and small ones need fewer.
+_TILE_POINTS = 256
+_BATCH_TILES = 64
 _MAX_STEPS = 4096
 
 

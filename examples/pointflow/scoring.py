@@ -15,6 +15,8 @@ from .data import describe, load_split, read_shapes
 from .errors import UserError
 from .inference import USUAL, Accuracy, Clouds, Inference
 
+_NLL_POINTS = 25_600  # Over all shapes: the exact divergence is slow, and more add little.
+
 
 def _report(figures: dict[str, Any], json: bool) -> None:
     if json:
@@ -78,7 +80,8 @@ def evaluate(
     if emd:
         gaps = tqdm(map(metrics.emd, decoded, unseen), "EMD", len(unseen), leave=False, delay=1)
         figures["recon_emd"] = float(np.mean(list(gaps)))
-    figures["nll"] = -float(np.mean([row.mean() for row in net.log_prob(unseen, seen)])) / 3
+    scored = [cloud[: -(-_NLL_POINTS // len(unseen))] for cloud in unseen]
+    figures["nll"] = -float(np.mean([row.mean() for row in net.log_prob(scored, seen)])) / 3
     samples = net.sample([len(cloud) for cloud in references], rng)
     _report(figures | _generation_metrics(samples, references, emd), json)
 

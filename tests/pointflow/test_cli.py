@@ -35,7 +35,7 @@ def trained():
             return np.full(like.shape, one, like.dtype)
         return rng.uniform(-0.6, 0.6, like.shape).astype(like.dtype)
 
-    templates = jax.eval_shape(lambda: model.init(TINY, jax.random.key(0)))
+    templates = model.fresh(TINY)
     params, state = (hk.data_structures.map(fill, template) for template in templates)
     units = Normalisation(tuple(MEAN), tuple(STD), per_axis=True)
     return runs.Trained(Config(model=TINY), params, state, units)
