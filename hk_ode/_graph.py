@@ -89,18 +89,24 @@ class Graph:
         before = self.cut([var for var in self.inputs if var not in waiting], list(early))
         return before, self.cut([*early, *late], self.outputs, effects=True)
 
-    def call_inlined(self, *args: Any) -> list[Any]:
-        """Calls the graph with the bodies of nested `jit`s spliced in."""
+    def call_inlined(self, *args: Any, rewrite: Callable[..., Any] = lambda *_: None) -> list[Any]:
+        """Calls the graph with the bodies of nested `jit`s spliced in.
+
+        Where `rewrite(eqn, operands)` returns results, they stand in for those of the equation.
+        """
         values = dict(zip(self.inputs, args, strict=True))
 
         def read(atoms: Iterable[Any]) -> list[Any]:
             return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
 
         for eqn in self.eqns:
+            operands = read(eqn.invars)
             if eqn.primitive is core.primitives.jit_p:
                 body = eqn.params["jaxpr"]
-                results = Graph.of(body.jaxpr).call_inlined(*body.consts, *read(eqn.invars))
-            else:
+                results = Graph.of(body.jaxpr).call_inlined(
+                    *body.consts, *operands, rewrite=rewrite
+                )
+            elif (results := rewrite(eqn, operands)) is None:
                 used = list(dict.fromkeys(variables(eqn.invars)))
                 results = Graph(used, eqn.outvars, [eqn], self.debug_info)(*read(used))
             values.update(zip(eqn.outvars, results, strict=True))

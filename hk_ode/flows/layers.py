@@ -55,8 +55,8 @@ class ODELayer(hk.Module):
         fan_in = x.shape[-1]
         w = self._parameter("w", (fan_in,), fan_in, x.dtype)
         b = self._parameter("b", (), fan_in, x.dtype)
-        features = _features(context, x) if gating or shifts else []
-        size = 1 + sum(leaf.shape[-1] for leaf in features)
+        features = _features(context if gating or shifts else None, x)
+        size = features.shape[-1]
         t = jnp.asarray(t, x.dtype)
 
         gate = None
@@ -67,7 +67,7 @@ class ODELayer(hk.Module):
             b = b * gate
         if shifts:
             shift_w = self._parameter("shift_w", (size,), size, x.dtype)
-            b = b + self._project(shift_w, t, features, jnp.zeros((), x.dtype))
+            b = b + self._project(shift_w, t, features)
         if gate is None:
             return self._matmul(x, w) + b
         # Where many rows share a gate, it is cheaper to scale the weights than the rows.
@@ -81,16 +81,9 @@ class ODELayer(hk.Module):
         init = hk.initializers.RandomUniform(-bound, bound)
         return hk.get_parameter(name, (*rows, self._width), dtype, init)
 
-    def _project(
-        self, w: jax.Array, t: jax.Array, features: list[jax.Array], total: jax.Array
-    ) -> jax.Array:
-        """`total + [t, *features] w`. The time comes last, so a solve can do the rest just once."""
-        start = 1
-        for leaf in features:
-            rows = w[start : start + leaf.shape[-1]]
-            total = total + jnp.matmul(leaf, rows, precision=self._precision)
-            start += len(rows)
-        return total + t * w[0]
+    def _project(self, w: jax.Array, t: jax.Array, features: jax.Array, bias: Any = 0) -> jax.Array:
+        """`[t, context] w + bias`. The time comes last, so a solve can do the rest just once."""
+        return jnp.matmul(features, w, precision=self._precision) + bias + t * w[0]
 
     def _matmul(self, x: jax.Array, w: jax.Array) -> jax.Array:
         dtype = jnp.result_type(x, w)
@@ -99,9 +92,9 @@ class ODELayer(hk.Module):
         return jnp.matmul(x, w, precision=self._precision, preferred_element_type=dtype)
 
 
-def _features(context: Any, x: jax.Array) -> list[jax.Array]:
-    """The leaves of the context, each with as many axes as `x`."""
-    features = []
+def _features(context: Any, x: jax.Array) -> jax.Array:
+    """`[0, context]`, with the leaves side by side and ready to broadcast against `x`."""
+    features = [jnp.zeros(1, x.dtype)]
     for leaf in jax.tree.leaves(context):
         leaf = jnp.atleast_1d(jnp.asarray(leaf, x.dtype))
         *leading, size = leaf.shape
@@ -113,7 +106,8 @@ def _features(context: Any, x: jax.Array) -> list[jax.Array]:
                 "leading axes must match those from the left, as (B, C) does for (B, N, d)."
             )
         features.append(leaf.reshape(*leading, *[1] * (x.ndim - leaf.ndim), size))
-    return features
+    rows = jnp.broadcast_shapes(*(leaf.shape[:-1] for leaf in features))
+    return jnp.concatenate([jnp.broadcast_to(f, (*rows, f.shape[-1])) for f in features], -1)
 
 
 class ODEnet(hk.Module):

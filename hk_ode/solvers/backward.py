@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from . import cpu
 from .base import keep, read_cotangent, spoil
 from .field import Prepared
 from .problem import Problem
-from .schedules import Position, column
+from .records import Packed, Record, Step, Walk, blank, read, select, write
+from .schedules import column
 from .sharding import require_varying, while_loop
 from .solution import Status
-from .stepping import Record, Step, Stepper, blank, combine, pick, read, select, write
+from .stepping import Stepper, combine, pick
 
 _DEPTH = 12  # Halvings. Beyond 2^11 tapes of steps the result is still right, but slower.
 
@@ -46,6 +48,18 @@ class _Backward:
         # Rounding may send a second pass down slightly other steps than the first.
         control = problem.control._replace(mxstep=2 * problem.control.mxstep)
         self.stepper = Stepper(replace(problem, control=control), prepared.values, times)
+
+    def undo_stage(self, y: jax.Array, t: jax.Array, k_bar: jax.Array) -> tuple:
+        """The field's pullback: cotangents of the prepared values, the state and the time."""
+
+        def rate(moving: list[Any], y: jax.Array, time: jax.Array) -> jax.Array:
+            time = time if self.problem.moving[1] else t
+            return self.problem.rate(self.prepared.replace(moving), y, time)
+
+        def pull() -> tuple:
+            return jax.vjp(rate, self.prepared.moving, y, t)[1](k_bar)
+
+        return cpu.with_plain_matmuls(pull) if self.problem.cpu else pull()
 
     def undo_step(self, sums: _Sums, step: Step) -> _Sums:
         """Pulls the cotangents back over one step, with one pullback of the field a stage."""
@@ -79,21 +93,11 @@ class _Backward:
             per_time = pick(tableau.b, i, y.dtype) * y_bar
             per_time += combine(pick(tableau.a.T, i, y.dtype), inputs_bar)
             k_bar = column(h, y) * per_time + (read(dense_k_bar, i) if dense else 0)
-            stage_y, stage_t = stepper.stage_input(i, y, k, t, h)
-
-            def rate(moving: list[Any], y: jax.Array, t: jax.Array) -> jax.Array:
-                return self.problem.rate(
-                    self.prepared.replace(moving), y, t if times_move else stage_t
-                )
-
-            more, input_bar, time_bar = jax.vjp(rate, self.prepared.moving, stage_y, stage_t)[1](
-                k_bar
-            )
+            more, input_bar, time_bar = self.undo_stage(*stepper.stage_input(i, y, k, t, h), k_bar)
             if times_move:
+                direct = (per_time * read(k, i)).real.sum(1)
                 t_bar += time_bar
-                h_bar += pick(tableau.c, i, t.dtype) * time_bar + (per_time * read(k, i)).real.sum(
-                    1
-                )
+                h_bar += pick(tableau.c, i, t.dtype) * time_bar + direct
             prepared_bar = jax.tree.map(jnp.add, prepared_bar, more)
             return i - 1, write(inputs_bar, i, keep(input_bar, live)), t_bar, h_bar, prepared_bar
 
@@ -105,12 +109,12 @@ class _Backward:
             times_bar += unplace((keep(t_bar, live), keep(h_bar, live)))[0]
         return _Sums(sums.y + dense_y_bar + inputs_bar.sum(1), times_bar, prepared_bar)
 
-    def undo_tape(self, sums: _Sums, tape: Step, count: jax.Array) -> _Sums:
-        length = tape.taken.shape[1]
+    def undo_tape(self, sums: _Sums, tape: Packed, count: jax.Array) -> _Sums:
+        length = tape.y.shape[1]
 
         def body(carry: tuple) -> tuple:
             i, sums = carry
-            return i - 1, self.undo_step(sums, read(tape, (i - 1) % length))
+            return i - 1, self.undo_step(sums, Step.unpack(read(tape, (i - 1) % length)))
 
         oldest = jnp.maximum(count - (length - 1), 0)
         return while_loop(lambda carry: carry[0] > oldest, body, (count, sums))[1]
@@ -118,42 +122,45 @@ class _Backward:
     def undo_solve(self, sums: _Sums, record: Record) -> tuple[_Sums, jax.Array]:
         """Returns the cotangents at the start, and the lanes whose steps could not be repeated."""
         usable = self.last > 0
-        length = record.tape.taken.shape[1]
+        length = record.tape.y.shape[1]
         budget = length - 1
         count = jnp.where(usable.any(), record.count[0], 0)
         lost = jnp.zeros_like(usable)
         if self.problem.steps and self.problem.steps * (self.times.shape[1] - 1) <= budget:
             return self.undo_tape(sums, record.tape, count), lost
 
+        start = Walk.unpack(record.start).at
+
         def body(carry: tuple) -> tuple:
+            # `gaps` has the rounds from each checkpoint to the next, or from the top one to `goal`.
             # The tape holds `count` rounds from the top checkpoint on, or none.
             sums, tape, count, goal, stack, gaps, top, lost = carry
             sums = self.undo_tape(sums, tape, count)
             missed = jnp.maximum(count - budget, 0)
-            oldest = select(usable, read(tape, missed % length).at, record.start.at)
+            oldest = select(usable, Step.unpack(read(tape, missed % length)).at, start)
             goal = select(count > 0, oldest, goal)
             gaps = jnp.where(count > 0, gaps.at[top].set(missed), gaps)
             top = jnp.where(gaps[top] == 0, top - 1, top)
 
             gap = gaps[top]
             halve = (gap > budget) & (top < _DEPTH - 1)
-            limit = jnp.where(
-                halve, (gap + budget) // (2 * budget) * budget, jnp.iinfo("int32").max
-            )
-            walk = read(stack, jnp.maximum(top, 0))
+            half = (gap + budget) // (2 * budget) * budget  # In whole tapes.
+            limit = jnp.where(halve, half, jnp.iinfo(jnp.int32).max)
+            walk = Walk.unpack(read(stack, jnp.maximum(top, 0)))
             walk, _, tape, count = self.stepper.advance(walk, goal, limit * (top >= 0), tape=tape)
             behind = self.stepper.schedule.behind(walk.at, goal) & (top >= 0)
             lost |= behind & (walk.status != Status.OK)
 
             push = (behind & (walk.status == Status.OK)).any()
-            stack = write(stack, top + 1, walk)  # Harmless above the top; the stack has a spare.
+            stack = write(
+                stack, top + 1, walk.pack()
+            )  # Harmless above the top; the stack has a spare.
             gaps = gaps.at[top + 1].set(gap - count).at[top].set(count)
             return sums, tape, count * ~push, goal, stack, gaps, top + push, lost
 
         stack = write(blank(record.start, _DEPTH + 1), jnp.int32(0), record.start)
         gaps = jnp.zeros(_DEPTH + 1, jnp.int32)
-        goal: Position = record.start.at
-        carry = sums, record.tape, count, goal, stack, gaps, jnp.int32(0), lost
+        carry = sums, record.tape, count, start, stack, gaps, jnp.int32(0), lost
         carry = while_loop(lambda carry: carry[6] >= 0, body, carry)
         return carry[0], carry[-1]
 

@@ -24,21 +24,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .backward import pull_back
+from .cpu import LARGE_LANE
 from .field import merge
 from .problem import Problem
-from .schedules import Position, Walk
-from .sharding import lay_out, layout, on_mesh_of
+from .records import RECORD
+from .sharding import on_mesh_of, vmap_gathered
 from .solution import Solution
-from .stepping import Record, Step, integrate
-
-# On a CPU, lanes with arrays this large run one after another: each then stays in the cache, and
-# takes only its own steps. Accelerators get all lanes at once.
-_LARGE_LANE = 2**14
-
-_POSITION = Position(*[0] * 3)  # type: ignore[arg-type]
-_RECORD = jax.tree.structure(
-    Record(Walk(_POSITION, *[0] * 7), Step(_POSITION, _POSITION, *[0] * 3), *[0] * 2)  # type: ignore[arg-type]
-)
+from .stepping import integrate
 
 
 def solve(problem: Problem, y0: jax.Array, times: jax.Array, consts: Sequence[Any]) -> Solution:
@@ -46,11 +38,12 @@ def solve(problem: Problem, y0: jax.Array, times: jax.Array, consts: Sequence[An
 
 
 def _over_lanes(
-    fn: Callable[..., Any], problem: Problem, cpu: bool, lane_args: tuple, consts: Sequence[Any]
+    fn: Callable[..., Any], problem: Problem, lane_args: tuple, consts: Sequence[Any]
 ) -> tuple[Any, list[Any]]:
     """Calls `integrate` or `pull_back` on all lanes together, or on the outermost ones in turn."""
+    lane_args, consts = jax.tree.map(jnp.asarray, (lane_args, consts))  # Some are NumPy literals.
     work = problem.field.largest_array * math.prod(problem.lanes[1:])
-    in_turn = cpu and problem.lanes and work >= _LARGE_LANE
+    in_turn = problem.cpu and problem.lanes and work >= LARGE_LANE
     if not in_turn and 0 not in problem.lanes:  # With no lanes, the scan below just gives shapes.
         with on_mesh_of((lane_args, consts)):
             results, bars = fn(problem, jax.tree.map(problem.flatten, lane_args), consts)
@@ -62,7 +55,7 @@ def _over_lanes(
     shared = tuple(not flag for flag in own)
 
     def one(totals: list[Any], lane: tuple) -> tuple[list[Any], Any]:
-        results, bars = _over_lanes(fn, inner, cpu, lane[0], merge(mapped, lane[1], consts))
+        results, bars = _over_lanes(fn, inner, lane[0], merge(mapped, lane[1], consts))
         totals = jax.tree.map(jnp.add, totals, list(compress(bars, shared)))
         return totals, (results, list(compress(bars, own)))
 
@@ -74,32 +67,32 @@ def _over_lanes(
 def _split(args: Sequence[Any], problem: Problem) -> tuple[list[Any], list[Any], list[Any]]:
     """The primal arguments, the record and the linear arguments of a tangent or pullback."""
     a = len(problem.moving)
-    b = a + _RECORD.num_leaves
+    b = a + RECORD.num_leaves
     return list(args[:a]), list(args[a:b]), list(args[b:])
 
 
-def _solve(*args: Any, problem: Problem, cpu: bool) -> list[Any]:
-    return jax.tree.leaves(_over_lanes(integrate, problem, cpu, args[:2], args[2:])[0])
+def _solve(*args: Any, problem: Problem) -> list[Any]:
+    return jax.tree.leaves(_over_lanes(integrate, problem, args[:2], args[2:])[0])
 
 
-def _tangent(*args: Any, problem: Problem, cpu: bool) -> list[Any]:
+def _tangent(*args: Any, problem: Problem) -> list[Any]:
     primals, _, tangents = _split(args, problem)
 
     def ys(chosen: list[Any]) -> jax.Array:
-        return _solve(*merge(problem.moving, chosen, primals), problem=problem, cpu=cpu)[0]
+        return _solve(*merge(problem.moving, chosen, primals), problem=problem)[0]
 
     return [jax.jvp(ys, [list(compress(primals, problem.moving))], [tangents])[1]]
 
 
-def _pullback(*args: Any, problem: Problem, cpu: bool) -> list[Any]:
+def _pullback(*args: Any, problem: Problem) -> list[Any]:
     (y0, times, *consts), record, (ys_bar,) = _split(args, problem)
-    lane_args = y0, times, _RECORD.unflatten(record), ys_bar
-    lane_bars, const_bars = _over_lanes(pull_back, problem, cpu, lane_args, consts)
+    lane_args = y0, times, RECORD.unflatten(record), ys_bar
+    lane_bars, const_bars = _over_lanes(pull_back, problem, lane_args, consts)
     return [*compress(lane_bars, problem.moving), *const_bars]
 
 
 def _here(body: Callable[..., list[Any]], problem: Problem) -> Callable[..., list[Any]]:
-    return partial(body, problem=problem, cpu=jax.default_backend() == "cpu")
+    return partial(body, problem=replace(problem, cpu=jax.default_backend() == "cpu"))
 
 
 def _primitive(name: str, body: Callable[..., list[Any]]) -> Primitive:
@@ -108,7 +101,7 @@ def _primitive(name: str, body: Callable[..., list[Any]]) -> Primitive:
     def trace(avals: Sequence[Any], problem: Problem, cpu: bool) -> Any:
         known, key = traces.setdefault(problem, {}), (tuple(avals), cpu)
         if key not in known:
-            known[key] = jax.make_jaxpr(partial(body, problem=problem, cpu=cpu))(*avals)
+            known[key] = jax.make_jaxpr(partial(body, problem=replace(problem, cpu=cpu)))(*avals)
         return known[key]
 
     def abstract(*avals: Any, problem: Problem) -> tuple[Any, Any]:
@@ -176,8 +169,9 @@ def _add_lanes(primitive: Primitive, axis: Any, args: Any, dims: Any, *, problem
     if all(dim is None for dim in dims):
         results = primitive.bind(*args, problem=problem)
         return results, [None] * len(results)
-    if axis.explicit_mesh_axis:  # The loop needs all its lanes on every device.
-        return _gather_lanes(primitive, axis, args, dims, problem)
+    if axis.explicit_mesh_axis:
+        results = vmap_gathered(partial(primitive.bind, problem=problem), args, dims)
+        return results, [0] * len(results)
     if primitive is _pullback_p:  # Every new lane wants a gradient of its own.
         results = jax.vmap(_here(_pullback, problem), tuple(dims))(*args)
         return results, [0] * len(results)
@@ -187,7 +181,7 @@ def _add_lanes(primitive: Primitive, axis: Any, args: Any, dims: Any, *, problem
     if primitive is _tangent_p:  # A constant and its tangent have the same lanes.
         dots = merge(problem.moving, _split(dims, problem)[2], [None] * count)
         batched = [flag or dot is not None for flag, dot in zip(batched, dots, strict=True)]
-        batched += [True] * _RECORD.num_leaves + list(compress(batched, problem.moving))
+        batched += [True] * RECORD.num_leaves + list(compress(batched, problem.moving))
     args = [
         batching.bdim_at_front(x, dim, axis.size) if flag else x
         for x, dim, flag in zip(args, dims, batched, strict=True)
@@ -195,24 +189,6 @@ def _add_lanes(primitive: Primitive, axis: Any, args: Any, dims: Any, *, problem
     results = primitive.bind(
         *args, problem=problem.with_outer_lanes(axis.size, tuple(batched[2:count]))
     )
-    return results, [0] * len(results)
-
-
-def _gather_lanes(primitive: Primitive, axis: Any, args: Any, dims: Any, problem: Problem) -> Any:
-    meshes = []
-
-    def whole(x: jax.Array, dim: int | None) -> jax.Array:
-        if dim is None or (split := layout(x)) is None:
-            return x
-        meshes.append(split.mesh)
-        spec = (None if i == dim else part for i, part in enumerate(split.spec))
-        return lay_out(x, split.update(spec=jax.P(*spec)))
-
-    bind = partial(primitive.bind, problem=problem)
-    results = jax.vmap(bind, tuple(dims))(*map(whole, args, dims))
-    for i, x in enumerate(results if meshes else ()):
-        spec = jax.P(axis.explicit_mesh_axis, *jax.typeof(x).sharding.spec[1:])
-        results[i] = lay_out(x, jax.NamedSharding(meshes[0], spec))
     return results, [0] * len(results)
 
 

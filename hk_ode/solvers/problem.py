@@ -28,6 +28,7 @@ class Problem:
     lanes: tuple[int, ...] = ()  # Outermost first.
     mapped: tuple[Mask, ...] = ()  # For each lane axis, the constants that have it.
     moving: Mask = ()  # When differentiating: which of (y0, times, *consts) are perturbed.
+    cpu: bool = False  # Known when the solve is lowered.
 
     def with_outer_lanes(self, size: int, mapped: Mask) -> "Problem":
         return replace(self, lanes=(size, *self.lanes), mapped=(mapped, *self.mapped))

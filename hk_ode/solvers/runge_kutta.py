@@ -16,7 +16,7 @@ from .solution import Solution
 @dataclass(frozen=True)
 class _RungeKutta(Solver):
     _tableau: ClassVar[tableaux.Tableau]
-    checkpoints: int = field(default=64, kw_only=True)
+    checkpoints: int = field(default=32, kw_only=True)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

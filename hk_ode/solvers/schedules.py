@@ -4,13 +4,13 @@ Every array has a leading axis of lanes. A schedule is never differentiated, exc
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from .base import Control
+from .records import Position, Walk
 from .sharding import while_loop
 from .solution import Status
 from .tableaux import Tableau
@@ -19,25 +19,6 @@ Rate = Callable[[jax.Array, jax.Array], jax.Array]
 
 # A state is at rest while it would move by fewer than this many tolerances over the whole span.
 _AT_REST = 100.0
-
-
-class Position(NamedTuple):
-    t: jax.Array
-    outputs: jax.Array  # How many output times lie behind.
-    steps: jax.Array
-
-
-class Walk(NamedTuple):
-    """The solver's state between two steps."""
-
-    at: Position
-    y: jax.Array
-    slope: jax.Array  # The first stage of the next step, if the tableau hands it on.
-    h: jax.Array  # The step to try next.
-    rest_step: jax.Array  # The longest step while the state is at rest; infinite after that.
-    tries: jax.Array  # Attempts since the last output time.
-    evals: jax.Array
-    status: jax.Array
 
 
 def _begin(y0: jax.Array, times: jax.Array) -> Walk:
@@ -58,6 +39,7 @@ class Adaptive:
     def start(self, rate: Rate, y0: jax.Array) -> Walk:
         """Picks a first step after Hairer, Norsett and Wanner, Solving ODEs I, section II.4.
 
+        It aims at the whole tolerance where they aim at 1% of it, which wastes a step.
         A state at rest has no error to control, but its gradient does. There the second
         evaluation measures how fast nearby states move, which bounds the step instead.
         """
@@ -66,34 +48,32 @@ class Adaptive:
         scale = self._scale(y)
         nudge = _AT_REST * scale * jnp.cos(2.4 * jnp.arange(y.shape[1], dtype=scale.dtype))
 
-        def probe(slope: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            size, speed = self._norm(y / scale), self._norm(slope / scale)
-            resting = speed * self.end <= _AT_REST
-            h = jnp.minimum(0.01 * jnp.maximum(size, 1) / speed, self.end)
-            return speed, resting, jnp.where(resting | jnp.isnan(h), 0, h)
-
-        # A loop of two, so that the field is compiled once.
+        # A loop of two, so that the field is compiled once. It keeps its last two findings.
         def evaluate(carry: tuple) -> tuple:
-            i, _, last, y_now, t_now = carry
-            slope = rate(y_now, t_now)
-            _, resting, h = probe(lax.stop_gradient(slope))
+            i, y_now, _, last = carry
+            slope = rate(y_now, last[1][2])
+            size, change = self._norm(lax.stop_gradient(jnp.stack([y, slope - last[0]])) / scale)
+            h = jnp.minimum(0.01 * jnp.maximum(size, 1) / change, self.end)
+            resting = change * self.end <= _AT_REST
+            h = jnp.where(resting | jnp.isnan(h), 0, h)
             move = jnp.where(resting[:, None], nudge, column(h, y) * slope)
-            return i + 1, last, slope, y0 + move, h
+            return i + 1, y0 + move, last, (slope, jnp.stack([size, change, h]))
 
-        carry = 0, walk.slope, walk.slope, y0, walk.h
-        _, slope, probed, _, _ = while_loop(lambda carry: carry[0] < 2, evaluate, carry)
-        speed, resting, h = probe(lax.stop_gradient(slope))
-        change = self._norm(lax.stop_gradient(probed - slope) / scale)
+        nothing = walk.slope, jnp.stack([walk.h] * 3)
+        carry = while_loop(lambda carry: carry[0] < 2, evaluate, (0, y0, nothing, nothing))
+        _, _, (slope, (_, speed, h)), (_, (_, change, _)) = carry
+        resting = speed * self.end <= _AT_REST
         exponent = 1 / self.tableau.order
-        guess = jnp.minimum((0.01 / jnp.fmax(speed, change / h)) ** exponent, 100 * h)
+        guess = jnp.minimum(jnp.fmax(speed, change / h) ** -exponent, 100 * h)
         h = jnp.where(resting | ~(guess > 0), 1e-4 * self.end, guess)
 
         rest_step = walk.rest_step
         if self.guard_rest:
             accuracy = max(self.control.rtol, float(jnp.finfo(h.dtype).eps))
-            longest = 2 * accuracy**exponent * _AT_REST / change
+            # The span bounds it too, since the gradient of a zero field may vary in time.
+            longest = accuracy**exponent * jnp.fmin(2 * _AT_REST / change, self.end)
             rest_step = jnp.where(resting & (longest > 0), longest, rest_step)
-        finite = jnp.isfinite(y).all(1) & jnp.isfinite(slope).all(1)
+        finite = jnp.isfinite(y + 0 * slope).all(1)
         status = jnp.where(finite, walk.status, Status.NON_FINITE)
         return walk._replace(
             slope=slope, h=h, rest_step=rest_step, evals=walk.evals + 2, status=status
@@ -132,7 +112,8 @@ class Adaptive:
     ) -> tuple[jax.Array, Walk]:
         """Whether to take the step to `y`, and the walk with its next step size and status."""
         scale = self._scale(jnp.maximum(jnp.abs(walk.y), jnp.abs(y)))
-        ratio = self._norm(jnp.where(jnp.isfinite(y), error / scale, jnp.nan))
+        error = jnp.where(jnp.isfinite(y), error, jnp.nan)
+        ratio, *speed = self._norm(jnp.stack([error, slope][: 1 + self.guard_rest]) / scale)
         taken = ratio <= 1
         factor = jnp.minimum(jnp.fmax(0.9 * ratio ** (-1 / self.tableau.order), 0.2), 10)
         h = jnp.minimum(to.t - walk.at.t, walk.h) * factor
@@ -145,7 +126,7 @@ class Adaptive:
         status = jnp.where(tries >= self.control.mxstep, Status.STEP_LIMIT, walk.status)
         walk = walk._replace(h=h, tries=tries, status=jnp.where(stuck, cause, status))
         if self.guard_rest:
-            woke = taken & (self._norm(slope / scale) * self.end > _AT_REST)
+            woke = taken & (speed[0] * self.end > _AT_REST)
             walk = walk._replace(rest_step=jnp.where(woke, jnp.inf, walk.rest_step))
         return taken, walk
 

@@ -2,58 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .base import from_left, spoil
+from .base import spoil
 from .problem import Problem
-from .schedules import Adaptive, Fixed, Position, Walk, column
+from .records import Position, Record, Step, Walk, blank, read, select, write
+from .schedules import Adaptive, Fixed, column
 from .sharding import vary, varying_axes, while_loop
 from .solution import Status
 
 T = TypeVar("T")
-
-
-class Step(NamedTuple):
-    """One attempt in every lane. A tape is a `Step` with a second axis, used as a ring."""
-
-    at: Position
-    to: Position
-    y: jax.Array
-    k: jax.Array  # (lanes, stages, state)
-    taken: jax.Array
-
-
-class Record(NamedTuple):
-    """What the gradient needs from a solve."""
-
-    start: Walk
-    tape: Step
-    count: jax.Array  # Entries written to the tape, overwritten ones included.
-    reached: jax.Array  # Output times.
-
-
-def select(flags: jax.Array, a: T, b: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(from_left(flags, a), a, b), a, b)
-
-
-def read(ring: T, index: jax.Array) -> T:
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), ring)
-
-
-def write(ring: T, index: jax.Array, entry: T) -> T:
-    return jax.tree.map(
-        lambda x, new: lax.dynamic_update_index_in_dim(x, new, index, 1), ring, entry
-    )
-
-
-def blank(entry: T, length: int) -> T:
-    """Room for `length` entries."""
-    return jax.tree.map(lambda x: jnp.zeros((len(x), length, *x.shape[1:]), x.dtype), entry)
 
 
 def combine(weights: Any, k: jax.Array) -> jax.Array:
@@ -66,7 +29,7 @@ def combine(weights: Any, k: jax.Array) -> jax.Array:
 
 
 def pick(table: np.ndarray, i: jax.Array, dtype: Any) -> jax.Array:
-    return lax.dynamic_index_in_dim(jnp.asarray(table, jnp.finfo(dtype).dtype), i, keepdims=False)
+    return read(jnp.asarray(table[None], jnp.finfo(dtype).dtype), i)[0]
 
 
 class Stepper:
@@ -118,21 +81,22 @@ class Stepper:
 
         def unfinished(carry: tuple) -> jax.Array:
             walk, _, _, count = carry
-            going = self.active(walk, goal).any()
+            going = self.active(Walk.unpack(walk), goal).any()
             return going if limit is None else going & (count < limit)
 
         def round_(carry: tuple) -> tuple:
             walk, ys, tape, count = carry
-            walk, step = self.attempt(walk, goal)
+            walk, step = self.attempt(Walk.unpack(walk), goal)
             moved = step.taken.any()
             if ys is not None:
                 ys = self._emit(ys, step)
             if tape is not None:
                 # The tape has a spare entry, so a round that moves no lane overwrites nothing.
-                tape = write(tape, count % tape.taken.shape[1], step)
-            return walk, ys, tape, count + moved
+                tape = write(tape, count % tape.y.shape[1], step.pack())
+            return walk.pack(), ys, tape, count + moved
 
-        return while_loop(unfinished, round_, (walk, ys, tape, jnp.int32(0)))
+        end, ys, tape, count = while_loop(unfinished, round_, (walk.pack(), ys, tape, jnp.int32(0)))
+        return Walk.unpack(end), ys, tape, count
 
     def interpolate(
         self, y: jax.Array, k: jax.Array, t: jax.Array, h: jax.Array, times: jax.Array
@@ -186,7 +150,7 @@ def integrate(problem: Problem, lane_args: tuple, consts: Sequence[Any]) -> tupl
         if problem.steps is not None:
             length = min(length, problem.steps * (count - 1))
         k = blank(y0, len(problem.tableau.b))
-        tape = blank(Step(start.at, start.at, y0, k, start.status == 0), length + 1)
+        tape = blank(Step(start.at, start.at, y0, k, start.status == 0).pack(), length + 1)
 
     ys = blank(y0, count) if count > 2 else None
     end, ys, tape, rounds = stepper.advance(start, stepper.schedule.finish(), ys=ys, tape=tape)
@@ -195,5 +159,5 @@ def integrate(problem: Problem, lane_args: tuple, consts: Sequence[Any]) -> tupl
     ys = spoil(ys, jnp.arange(count) >= end.at.outputs[:, None])
     results: tuple = ys, end.status, end.at.steps, end.evals
     if tape is not None:
-        results += (Record(start, tape, jnp.full(len(y0), rounds), end.at.outputs),)
+        results += (Record(start.pack(), tape, jnp.full(len(y0), rounds), end.at.outputs),)
     return vary(results, varying_axes(y0)), []

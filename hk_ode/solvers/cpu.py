@@ -1,0 +1,45 @@
+"""Choices that suit only a CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+
+from .._graph import Graph
+
+# Lanes with arrays this large run one after another: each then stays in the cache, and takes only
+# its own steps. Accelerators get all lanes at once.
+LARGE_LANE = 2**14
+
+
+def with_plain_matmuls(fn: Callable[[], Any]) -> Any:
+    """Calls `fn`, transposing an operand of each `a.T @ b` beforehand.
+
+    That is the form of a weight's gradient, and XLA's fast CPU kernels do not take it.
+    """
+    structures = []
+
+    def flat() -> list[Any]:
+        leaves, structure = jax.tree.flatten(fn())
+        structures.append(structure)
+        return leaves
+
+    graph, consts = Graph.trace(flat)
+    return structures[0].unflatten(graph.call_inlined(*consts, rewrite=_plain_matmul))
+
+
+def _plain_matmul(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+    if eqn.primitive is not core.primitives.dot_general_p:
+        return None
+    (a, b), params = operands, eqn.params
+    axes = [tuple(side) for pair in params["dimension_numbers"] for side in pair]
+    if (a.ndim, b.ndim, axes) != (2, 2, [(0,), (0,), (), ()]) or params["out_sharding"]:
+        return None
+
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        options = {name: params[name] for name in ("precision", "preferred_element_type")}
+        return lax.dot(lax.optimization_barrier(a.T), b, **options)
+
+    return [product(a, b) if a.size < b.size else product(b, a).T]
