@@ -151,21 +151,32 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
         norm_decay=0.99,
         end_time=1.0,
         train_end_time=False,
-        tolerance=1e-3,
+        tolerance=3e-3,
     )
     training = TrainingConfig(
         batch_size=32,
         points=128,
         encoder_points=256,
         times=4,
+        kl_weight=0.004,
         optimizer="muon",
         learning_rate=3e-3,
-        warmup_steps=50,
+        decay_start=0.3,
+        warmup_steps=30,
+        weight_decay=0.01,
         average=0.995,
     )
-    return Config(
-        "small", objective or "matching", length=10, unit="minutes", model=model, training=training
-    )
+    config = Config("small", "matching", length=10, unit="minutes", model=model, training=training)
+    if objective != "likelihood":
+        return config
+    # A solve evaluates a field dozens of times, so the fields and batches are smaller. The
+    # weight makes these few points count against the prior as the paper's 2048 do.
+    lighter = {
+        "objective": objective,
+        "model": {"point_widths": (64, 64, 64), "latent_widths": (64, 64), "octaves": 2},
+        "training": {"batch_size": 16, "points": 64, "recon_weight": 32.0, "clip_norm": 100.0},
+    }
+    return updated(config, lighter)
 
 
 def check_trainable(config: Config) -> None:

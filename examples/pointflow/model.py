@@ -243,10 +243,6 @@ def fresh(config: ModelConfig, seed: int = 0) -> tuple[hk.Params, hk.State]:
     return params, jax.tree.map(np.array, state)
 
 
-def init(config: ModelConfig, key: jax.Array) -> tuple[hk.Params, hk.State]:
-    return fresh(config)
-
-
 def apply(
     config: ModelConfig, params: hk.Params, state: hk.State, use: Callable[[PointFlow], Result]
 ) -> Result:
