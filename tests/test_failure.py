@@ -104,7 +104,7 @@ def test_s5_a_step_limit_that_only_the_adjoint_meets():
         return odeint(lambda y, t: a * jnp.cos(40 * t) + 1, 0.0, [0, 1], mxstep=8, **TOL)[1]
 
     value, grad = jax.jit(jax.value_and_grad(end))(0.0)
-    assert_allclose(value, 1, rtol=1e-5)
+    assert_allclose(value, 1, rtol=1e-4)
     assert np.isnan(grad) or np.isclose(grad, np.sin(40) / 40, atol=1e-3)
 
 

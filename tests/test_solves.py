@@ -123,6 +123,13 @@ def test_s8_func_is_not_evaluated_outside_the_span(solver, t):
         assert_allclose(y0_bar, 1, rtol=1e-5)
 
 
+@adaptive
+def test_the_end_of_the_span_costs_no_accuracy(solver):
+    for end in np.linspace(0.5, 1.5, 11):
+        solution, (y0_bar, _, _) = run(solver, "forced", 1, [0, end])
+        assert_allclose([solution.ys[1], y0_bar], np.exp(np.sin(end)), rtol=3e-4)
+
+
 @every_solver
 def test_s9_large_traced_times(solver):
     assert_allclose(run(solver, "decay", 1, [1e7, 1e7 + 1])[0].ys[1], 0.36788, rtol=3e-4)
@@ -299,7 +306,9 @@ def test_a_float32_state_stays_float32_when_float64_is_on(solver, x64):
     step = jax.jit(jax.value_and_grad(end, (0, 1, 2)))
     value, (y0_bar, t_bar, a_bar) = step(np.float32(1), np.array([0, 0.5, 1]), 1.0)
     assert value.dtype == jnp.float32
-    assert_allclose(np.e * np.array([value, y0_bar, *t_bar, a_bar]), [1, 1, 1, 0, -1, -1], atol=1e-3)
+    assert_allclose(
+        np.e * np.array([value, y0_bar, *t_bar, a_bar]), [1, 1, 1, 0, -1, -1], atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5(), RK4(1)], ids=repr)

@@ -50,6 +50,11 @@ class Field:
         return tuple(a and b for a, b in zip(self.depending_on(consts), inexact, strict=True))
 
     @property
+    def reads_time(self) -> bool:
+        reached = self._during.downstream(self._during.inputs[-1:])
+        return not reached.isdisjoint(variables(self._during.outputs))
+
+    @property
     def largest_array(self) -> int:
         """The most elements in an array that `rate` computes from the state."""
         return max(var.aval.size for var in self._during.downstream(self._during.inputs[-2:-1]))

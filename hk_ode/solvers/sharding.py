@@ -38,6 +38,44 @@ def gather(x: jax.Array) -> jax.Array:
     return x if split is None else jax.sharding.reshard(x, split.update(spec=P()))
 
 
+def vmap_gathered(fn: Callable[..., T], args: Sequence[Any], dims: Sequence[int | None]) -> T:
+    """`vmap` with all lanes on every device, for loops that cannot split over explicit axes."""
+    lanes = None
+
+    def whole(x: jax.Array, dim: int | None) -> jax.Array:
+        nonlocal lanes
+        if dim is None or (split := layout(x)) is None:
+            return x
+        spec = list(split.spec)
+        lanes, spec[dim] = split.update(spec=P(spec[dim])), None
+        return lay_out(x, split.update(spec=P(*spec)))
+
+    def spread(x: jax.Array) -> jax.Array:
+        rest = jax.typeof(x).sharding.spec[1:]
+        return x if lanes is None else lay_out(x, lanes.update(spec=P(*lanes.spec, *rest)))
+
+    return jax.tree.map(spread, jax.vmap(fn, tuple(dims))(*map(whole, args, dims)))
+
+
+def gathering_lanes(fn: Callable[..., T], *args: Any) -> T:
+    """Calls code that `vmap` cannot map over an explicit axis, such as JAX's own solver."""
+    leaves, structure = jax.tree.flatten(args)
+
+    def flat(*leaves: Any) -> T:
+        return fn(*structure.unflatten(leaves))
+
+    def rule(_: int, mapped: list[bool], *leaves: Any) -> tuple[T, Any]:
+        results = vmap_gathered(flat, leaves, [0 if flag else None for flag in mapped])
+        return results, jax.tree.map(lambda _: True, results)
+
+    with on_mesh_of(args):
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            return fn(*args)
+        mappable = jax.custom_batching.custom_vmap(flat)
+        mappable.def_vmap(rule)
+        return mappable(*leaves)
+
+
 def on_mesh_of(tree: Any) -> contextlib.AbstractContextManager:
     """Puts new arrays on the mesh of those in `tree`, if the caller has not set one."""
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]

@@ -4,6 +4,10 @@ When that solver gives up, it extrapolates its last step. So each output time ge
 state, whose derivative is tiny from that time on and 0 before it: the marker is non-zero in that
 output exactly when the solver got there. The gradient is the continuous adjoint (Chen et al. 2018),
 solved under the same guard.
+
+The solver also steps past its last time, where the field may not be evaluated. Holding time still
+there would put a kink in the last step, so a field that reads time is solved in `s`, with
+`t = edge sin(s / edge)`: time turns back smoothly at the `edge` of the span.
 """
 
 import math
@@ -41,7 +45,7 @@ class JaxDopri5(Solver):
     def _integrate(
         self, field: Field, control: Control, consts: list[Any], y0: jax.Array, times: jax.Array
     ) -> Solution:
-        ys, _, status = _solve(field, control, y0, times, consts)
+        ys, _, status = _solve(field, control, y0, times, times[-1], consts)
         return Solution(ys, status, None, None)
 
     def _unmoved(self, ys: Any) -> Solution:
@@ -49,18 +53,28 @@ class JaxDopri5(Solver):
 
 
 def _block(
-    field: Field, control: Control, prepared: Sequence[Any], y0: jax.Array, times: jax.Array
+    field: Field,
+    control: Control,
+    prepared: Sequence[Any],
+    y0: jax.Array,
+    times: jax.Array,
+    edge: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """One call of the solver. Returns the outputs after the first, and which of them it reached."""
     size, markers = len(y0), len(times) - 1
     dilution = math.sqrt(size / (size + markers))  # The markers add zeros to the mean error.
     tick = control.atol * 2.0**-20
+    if field.reads_time:
+        edge = jnp.where(edge > 0, edge, 1)
+        times = edge * jnp.arcsin(jnp.minimum(times / edge, 1))
 
-    def rate(state: jax.Array, t: jax.Array, due: jax.Array, prepared: list[Any]) -> jax.Array:
-        ticks = jnp.where(t >= due, tick, 0).astype(state.dtype)
-        return jnp.concatenate([field.rate(prepared, state[:size], t), ticks])
+    def rate(state: jax.Array, s: jax.Array, due: Any, edge: Any, *prepared: Any) -> jax.Array:
+        slope = field.rate(prepared, state[:size], edge * jnp.sin(s / edge))
+        if field.reads_time:
+            slope *= jnp.cos(s / edge).astype(slope.dtype)
+        return jnp.concatenate([slope, jnp.where(s >= due, tick, 0).astype(state.dtype)])
 
-    integrate = partial(
+    call = partial(
         ode.odeint,
         rate,
         rtol=control.rtol * dilution,
@@ -68,28 +82,26 @@ def _block(
         mxstep=control.mxstep,
         hmax=control.hmax,
     )
-    states = sharding.unchecked(integrate, jnp.pad(y0, (0, markers)), times, times[1:], prepared)[
-        1:
-    ]
-    unmoved = times[1:] == times[0]  # The solver divides 0 by 0 there.
+    args = jnp.pad(y0, (0, markers)), times, times[1:], edge, *prepared
+    states = sharding.unchecked(call, *args)[1:]
+    unmoved = times[1:] <= times[0]  # The solver divides 0 by 0 there.
     ys = jnp.where(unmoved[:, None], y0, states[:, :size])
     return ys, (unmoved | (jnp.abs(states[:, size:].diagonal()) > 0)) & jnp.isfinite(ys).all(1)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _solve(
-    field: Field, control: Control, y0: jax.Array, times: jax.Array, consts: list[Any]
+def _blocks(
+    field: Field, control: Control, y0: jax.Array, times: jax.Array, edge: Any, consts: list[Any]
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the outputs, how many of them were reached, and the status."""
-    prepared = field.prepare(consts)
+    prepared, times = field.prepare(consts), jnp.asarray(times)  # It may be a NumPy literal.
     count = len(times) - 1
     blocks = -(-count // _BLOCK)
     if blocks == 1:
-        ys, good = _block(field, control, prepared, y0, times)
+        ys, good = _block(field, control, prepared, y0, times, edge)
     else:
 
         def run(y: jax.Array, times: jax.Array) -> tuple[jax.Array, Any]:
-            ys, good = _block(field, control, prepared, y, times)
+            ys, good = _block(field, control, prepared, y, times, edge)
             return spoil(ys[-1], ~good.all()), (ys, good)
 
         length = -(-count // blocks)
@@ -111,25 +123,34 @@ def _solve(
     return spoil(ys, jnp.arange(count + 1) >= reached), reached, status
 
 
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _solve(field: Field, control: Control, y0: Any, times: Any, edge: Any, consts: Any) -> tuple:
+    return sharding.gathering_lanes(partial(_blocks, field, control), y0, times, edge, consts)
+
+
 def _solve_forward(field: Field, control: Control, *primals: Any) -> tuple[Any, Any]:
-    y0, times, consts = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    ys, reached, status = _solve(field, control, y0, times, consts)
+    y0, times, edge, consts = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    ys, reached, status = _solve(field, control, y0, times, edge, consts)
     # Residuals cannot be static, but their structure can.
-    moving = [() if x.perturbed else None for x in (primals[1], *primals[2])]
+    moving = [() if x.perturbed else None for x in (primals[1], *primals[3])]
     return (ys, reached, status), (ys, reached, times, consts, moving)
 
 
 def _solve_backward(field: Field, control: Control, residuals: Any, cotangents: Any) -> tuple:
+    if isinstance(cotangents[0], SymbolicZero):
+        return None, None, None, None
+    return sharding.gathering_lanes(partial(_pull_back, field, control), residuals, cotangents[0])
+
+
+def _pull_back(field: Field, control: Control, residuals: Any, ys_bar: jax.Array) -> tuple:
     ys, reached, times, consts, flags = residuals
     times_move, *moving = (flag is not None for flag in flags)
-    if isinstance(cotangents[0], SymbolicZero):
-        return None, None, [None] * len(consts)
     sharding.require_varying(list(compress(consts, moving)), ys)
-    ys_bar, last, spoiled = read_cotangent(cotangents[0], reached)
+    ys_bar, last, spoiled = read_cotangent(ys_bar, reached)
     prepared = Prepared(field, field.prepare, consts, tuple(moving))
     # Intervals that the gradient does not need shrink to nothing.
     index = jnp.arange(len(times))
-    ys, times = ys[jnp.minimum(index, last)], times[jnp.minimum(index, last)]
+    ys, times = ys[jnp.minimum(index, last)], jnp.asarray(times)[jnp.minimum(index, last)]
 
     def undo(carry: tuple, interval: tuple) -> tuple[tuple, Any]:
         y_bar, sums, spoiled = carry
@@ -151,7 +172,7 @@ def _solve_backward(field: Field, control: Control, residuals: Any, cotangents: 
     # The first time is always 0, so its cotangent does not matter.
     times_bar = settle(jnp.pad(times_bar, (1, 0)).astype(times.dtype)) if times_move else None
     y0_bar = spoil(y_bar + ys_bar[0], spoiled)
-    return y0_bar, times_bar, merge(tuple(moving), const_bars, [None] * len(consts))
+    return y0_bar, times_bar, None, merge(tuple(moving), const_bars, [None] * len(consts))
 
 
 def _adjoint(
@@ -188,7 +209,7 @@ def _adjoint(
     reverse, consts = Field.of(*Graph.trace(rate, state, length))
     sizes = control.sizes + packing.sizes[1:]
     span = jnp.stack([jnp.zeros_like(length), length])
-    states, reached, _ = _solve(reverse, control._replace(sizes=sizes), state, span, consts)
+    states, reached, _ = _solve(reverse, control._replace(sizes=sizes), state, span, end, consts)
 
     # The solve rebuilds the state at `start`. If that is grossly off, so is the gradient.
     rebuilt = packing.unpack(states[1])[0]

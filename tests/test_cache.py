@@ -1,0 +1,128 @@
+"""S23: a solve outside `jit` compiles once, and is never mistaken for another."""
+
+import gc
+import weakref
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from hk_ode import Dopri5, Euler, JaxDopri5, odeint
+from hk_ode.solvers import cache
+
+
+@pytest.fixture
+def compiles():
+    events = []
+
+    def listen(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("transform", ["plain", "grad", "vmap"])
+@pytest.mark.parametrize("solver", [JaxDopri5, Dopri5])
+def test_repeated_applies_compile_once(solver, transform, compiles):
+    def forward(x, end):
+        def func(y, t):
+            gain = hk.get_parameter("gain", ())
+            return gain * jax.nn.relu(hk.Linear(1)(y)) + 0 * jax.random.normal(hk.next_rng_key())
+
+        return odeint(func, x[None], [0, end], solver=solver())[1, 0]
+
+    apply = hk.transform(forward).apply
+    call = {
+        "plain": apply,
+        "grad": jax.grad(apply, 2),
+        "vmap": lambda params, key, x, end: jax.vmap(lambda x: apply(params, key, x, end))(x[None]),
+    }[transform]
+    for i in range(4):
+        gain, end = 0.3 * (i + 1), 0.5 + 0.1 * i
+        linear = {"w": jnp.ones((1, 1)), "b": jnp.zeros(1)}
+        params = {"~": {"gain": jnp.asarray(gain)}, "linear": linear}
+        result = call(params, jax.random.key(i), jnp.ones(()), end)
+        assert_allclose(result, np.exp(gain * end), rtol=1e-4)
+        assert bool(compiles) == (i == 0)
+        compiles.clear()
+
+
+def step(func, y0=1.0, **options):
+    """func(y0, 0), by way of a solve."""
+    return odeint(func, y0, [0, 1], **{"solver": Euler(1), **options})[1] - y0
+
+
+def in_jit(c):
+    table = np.full(2000, 1, np.float32)
+    table[1000] = c
+    return jax.jit(lambda y: jnp.asarray(table)[1000 * y.astype(int)])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda c: lambda y: c * y,
+        lambda c: lambda y: jnp.asarray([c])[0] * y,
+        lambda c: lambda y: (y * np.float32(c) ** (1 / c)) ** int(c),
+        in_jit,
+        lambda c: lambda y: jax.lax.cond(y > 0, lambda: c, lambda: 0.0),
+        lambda c: lambda y: jax.lax.fori_loop(0, int(c), lambda _, total: total + y, 0 * y),
+        lambda c: (
+            lambda y: jax.pure_callback(
+                lambda y: np.float32(c * y), jax.typeof(y), y, vmap_method="sequential"
+            )
+        ),
+    ],
+    ids=["literal", "array", "parameter", "jit", "cond", "loop", "callback"],
+)
+def test_fields_that_differ_in_one_number(make):
+    for c in 2.0, 3.0:
+        assert_allclose(step(lambda y, t, c=c: make(c)(y)), c, rtol=1e-5)
+
+
+def test_options_are_part_of_the_key():
+    assert [step(lambda y, t: y, solver=Euler(steps)) for steps in (1, 2)] == [1, 1.25]
+
+
+def with_jvp(slope):
+    fn = jax.custom_jvp(lambda x: x)
+    fn.defjvp(lambda primals, tangents: (primals[0], slope * tangents[0]))
+    return fn
+
+
+def with_vjp(slope):
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (x, None), lambda _, bar: (slope * bar,))
+    return fn
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [with_jvp, with_vjp, lambda slope: jax.jit(with_vjp(jnp.asarray(slope)))],
+    ids=["jvp", "vjp", "vjp_in_jit"],
+)
+def test_fields_that_differ_only_in_a_derivative_rule(rule):
+    for slope in 2.0, 3.0:
+        fn = rule(slope)
+        assert jax.grad(lambda y0, fn=fn: step(lambda y, t: fn(y), y0))(1.0) == slope
+
+
+def test_the_cache_keeps_no_parameters_alive():
+    w = jnp.full(3, 2.0)
+    assert step(lambda y, t, w=w: y * jnp.prod(w)) == 8
+    reference = weakref.ref(w)
+    del w
+    gc.collect()
+    assert reference() is None
+
+
+def test_the_cache_is_bounded():
+    for c in range(40):
+        assert odeint(lambda y, t, c=c: c * y, 1.0, [0]) == 1
+    assert cache._jitted.cache_info().currsize < 40
