@@ -5,6 +5,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -64,16 +65,22 @@ def gathering_lanes(fn: Callable[..., T], *args: Any) -> T:
     def flat(*leaves: Any) -> T:
         return fn(*structure.unflatten(leaves))
 
-    def rule(_: int, mapped: list[bool], *leaves: Any) -> tuple[T, Any]:
-        results = vmap_gathered(flat, leaves, [0 if flag else None for flag in mapped])
-        return results, jax.tree.map(lambda _: True, results)
-
     with on_mesh_of(args):
         if not jax.sharding.get_abstract_mesh().explicit_axes:
             return fn(*args)
-        mappable = jax.custom_batching.custom_vmap(flat)
-        mappable.def_vmap(rule)
-        return mappable(*leaves)
+        return _with_vmap(flat, partial(vmap_gathered, flat))(*leaves)
+
+
+def _with_vmap(fn: Callable[..., T], mapped: Callable[..., T]) -> Callable[..., T]:
+    """`fn` of arrays, for which `vmap` calls `mapped(args, dims)`."""
+
+    def rule(_: int, flags: list[bool], *args: Any) -> tuple[T, Any]:
+        results = mapped(args, tuple(0 if flag else None for flag in flags))
+        return results, jax.tree.map(lambda _: True, results)
+
+    mappable = jax.custom_batching.custom_vmap(fn)
+    mappable.def_vmap(rule)
+    return mappable
 
 
 def on_mesh_of(tree: Any) -> contextlib.AbstractContextManager:
@@ -117,13 +124,18 @@ def unchecked(fn: Callable[..., T], *args: Any) -> T:
     axes = varying_axes(args)
     if not axes:
         return fn(*args)
+    from jax._src.config import _check_vma  # JAX has no public switch inside a shard_map.
 
+    @jax.jit  # So that only vmap traces it again.
     def untyped(*args: Any) -> T:
-        return fn(*jax.tree.map(lambda x: lax.expand_dims(x, [0])[0], args))  # Any operation does.
+        return fn(*(lax.expand_dims(x, [0])[0] for x in args))  # Any operation drops the axes.
 
-    # A map over axes that are manual already does nothing but turn the check off.
-    inner = jax.shard_map(untyped, in_specs=P(), out_specs=P(), axis_names=axes, check_vma=False)
-    return vary(inner(*args), axes)
+    def call(*args: Any) -> T:
+        with _check_vma(False):
+            result = untyped(*args)
+        return vary(result, axes)
+
+    return _with_vmap(call, lambda args, dims: unchecked(jax.vmap(fn, dims), *args))(*args)
 
 
 def lift_casts(graph: Graph, consts: list[Any], axes: Axes) -> tuple[Graph, list[Any]]:
