@@ -174,6 +174,18 @@ def test_each_lane_has_its_own_steps_and_status():
     assert np.isnan(result.x[2]).all()
 
 
+def test_a_masked_failure_spares_the_shared_gradient():
+    @hk.transform
+    def loss(rates):
+        cnf = CNF(ODEfunc(lambda y, t, rate: -rate * y), train_T=True, mxstep=30)
+        result = jax.vmap(lambda rate: cnf.solve(jnp.ones(2), 0.0, context=rate))(rates)
+        return jnp.where(result.solution.ok, result.logp, 0).sum()
+
+    params = {"cnf": {"sqrt_end_time": np.float32(0.5)}}
+    gradient = jax.jit(jax.grad(loss.apply))(params, KEY, np.array([1.0, 2.0, 1e5]))
+    assert_allclose(gradient["cnf"]["sqrt_end_time"], 2 * (1 + 2) * 2 * 0.5, rtol=1e-5)
+
+
 def test_an_eager_failure_raises_but_solve_reports_it():
     @hk.transform
     def model():

@@ -27,7 +27,7 @@ def row_sum(x: jax.Array, event_ndims: int) -> jax.Array:
 
 
 def read_rows(x: Any, logpx: Any, event_ndims: int) -> tuple[jax.Array, Any, tuple[int, ...]]:
-    """Returns `x` as floats, `logpx` (or `None`) with one entry a row, and the shape of the rows."""
+    """Returns `x` as floats, `logpx` (or `None`) with one entry a row, and the rows' shape."""
     x = jnp.asarray(x)
     if jnp.iscomplexobj(x):
         raise TypeError("A flow needs real x. Stack the real and imaginary parts.")

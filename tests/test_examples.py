@@ -1,0 +1,39 @@
+"""The short examples train for a few steps, report a figure and draw a picture."""
+
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def main(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "low", "high"),
+    [
+        ("density", 30, 2.0, 3.5),  # The data's entropy is 2.1; a standard normal scores 3.9.
+        ("classifier", 20, 0.4, 1.0),  # Guessing scores 0.1.
+        ("latent_ode", 150, 0.0, 0.7),  # Predicting 0 scores 0.73.
+    ],
+)
+def test_example_learns_and_draws(name, steps, low, high, tmp_path, capsys):
+    # Unoptimised convolutions cost far more than compiling them properly.
+    jax.config.update("jax_disable_most_optimizations", name != "classifier")
+    main(name)(["--steps", str(steps), "--out", str(tmp_path / "picture.png")])
+    assert low < float(re.search(r"held-out .*: (\S+)", capsys.readouterr().out)[1]) <= high
+    assert np.ptp(imread(tmp_path / "picture.png")) > 0.5
+
+
+@pytest.mark.parametrize("name", ["density", "classifier", "latent_ode"])
+def test_a_missing_folder_is_refused_before_training(name, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(name)(["--out", str(tmp_path / "missing" / "picture.png")])
+    assert "folder that exists" in capsys.readouterr().err
