@@ -29,12 +29,11 @@ def true_nll(x: np.ndarray) -> float:
     return -np.log(bumps.mean(1) / (2 * np.pi * SPREAD**2)).mean()
 
 
-@hk.without_apply_rng
 @hk.transform
 def measure(x: jax.Array) -> dict[str, Any]:
     cnf = hk_ode.CNF(hk_ode.ODEfunc(hk_ode.ODEnet([32, 32]), divergence="exact"))
     penalties = [hk_ode.kinetic_energy, hk_ode.jacobian_norm]
-    result = cnf.solve(x, jnp.zeros(len(x)), penalties=penalties)
+    result: Any = cnf.solve(x, jnp.zeros(len(x)), penalties=penalties)
     # Steps are counted in a solve without the penalties' integrals, as `log_prob` makes it.
     plain = cnf.solve(x, jnp.zeros(len(x))).solution
     return {
@@ -57,7 +56,7 @@ def main(argv: list[str] | None = None) -> None:
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
 
     def loss(params: hk.Params, x: jax.Array, weights: jax.Array) -> jax.Array:
-        got = measure.apply(params, x)
+        got = measure.apply(params, None, x)
         return got["nll"] + weights[0] * got["kinetic"] + weights[1] * got["Jacobian"]
 
     @jax.jit
@@ -73,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
         moments = optimizer.init(params)
         for _ in range(args.steps):
             params, moments = update(params, moments, ring(64, rng), weights)
-        return score(params, held_out)
+        return score(params, None, held_out)
 
     columns = {"steps": 1, "evaluations": 0, "nll": 3, "kinetic": 2, "Jacobian": 1}
     print(f"The true density has a held-out nll of {true_nll(held_out):.3f} nats a point.\n")

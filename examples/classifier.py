@@ -75,7 +75,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"held-out accuracy: {np.mean(guess == test_y):.3f}")
 
     figure = Figure(figsize=(12, 4), layout="constrained")
-    left, right = figure.subfigures(1, 2, width_ratios=[1, 2])
+    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[1, 2]).flat
     left.subplots(subplot_kw={"xlabel": "step", "ylabel": "training loss"}).semilogy(losses)
     right.suptitle("guesses for held-out digits, mistakes (red) first")
     for ax, i in zip(right.subplots(3, 8).flat, np.argsort(guess == test_y), strict=False):

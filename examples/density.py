@@ -25,7 +25,7 @@ def flow() -> hk_ode.CNF:
     return hk_ode.CNF(func, rtol=1e-4, atol=1e-4)
 
 
-log_prob = hk.without_apply_rng(hk.transform(lambda x: flow().log_prob(x)))
+log_prob = hk.transform(lambda x: flow().log_prob(x))
 sample = hk.transform(lambda: flow().sample((2000, 2)))
 
 
@@ -36,7 +36,7 @@ def train(steps: int, rng: np.random.Generator) -> hk.Params:
 
     @jax.jit
     def update(params: hk.Params, moments: Any, x: jax.Array) -> Any:
-        loss, gradient = jax.value_and_grad(lambda p: -log_prob.apply(p, x).mean())(params)
+        loss, gradient = jax.value_and_grad(lambda p: -log_prob.apply(p, None, x).mean())(params)
         changes, moments = optimizer.update(gradient, moments)
         return optax.apply_updates(params, changes), moments, loss
 
@@ -61,7 +61,7 @@ def main(argv: list[str] | None = None) -> None:
     params = train(args.steps, rng)
     data = moons(2000, rng)
     grid = np.stack(np.meshgrid(np.linspace(-4, 4, 160), np.linspace(-3, 3, 120)), axis=-1)
-    logp = np.asarray(jax.jit(log_prob.apply)(params, np.concatenate([data, *grid])))
+    logp = np.asarray(jax.jit(log_prob.apply)(params, None, np.concatenate([data, *grid])))
     print(f"held-out negative log-likelihood: {-logp[: len(data)].mean():.3f}")
 
     figure = Figure(figsize=(12, 3.4), layout="constrained")

@@ -44,7 +44,6 @@ def encode(series: Series) -> list[jax.Array]:
     return [mean, log_std - 2]
 
 
-@hk.without_apply_rng
 @hk.transform
 def model(series: Series, noise: jax.Array, times: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For one series: its values at `times`, and the KL divergence of its code from the prior."""
@@ -57,7 +56,7 @@ def model(series: Series, noise: jax.Array, times: jax.Array) -> tuple[jax.Array
 
 
 # Each series has its own times and its own solver steps.
-predict = jax.vmap(model.apply, in_axes=(None, 0, 0, 0))
+predict = jax.vmap(lambda params, *args: model.apply(params, None, *args), in_axes=(None, 0, 0, 0))
 
 
 def train(steps: int, rng: np.random.Generator) -> hk.Params:

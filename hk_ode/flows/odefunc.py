@@ -117,4 +117,8 @@ def _event_ndims(y: tuple[int, ...], logp: tuple[int, ...]) -> int:
 
 def _writes_without_tangents() -> contextlib.AbstractContextManager:
     """Keeps the tracers of the Jacobian product out of any state that the field writes."""
-    return hk.custom_setter(lambda store, value, _: store(jax.lax.stop_gradient(value)))
+
+    def setter(store: Callable, value: Any, context: hk.SetterContext) -> Any:
+        return store(jax.lax.stop_gradient(value))
+
+    return hk.custom_setter(setter)
