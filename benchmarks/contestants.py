@@ -1,0 +1,119 @@
+"""Each library's ways to do each work, as functions of the tolerance."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from cnf_work import Inputs, T, Work, our_lane, peer_lane, whole
+from jax.experimental import ode
+from measure import Family, Runner, compiled
+
+import hk_ode
+
+OURS = {"Tsit5": hk_ode.Tsit5(), "Dopri5": hk_ode.Dopri5(), "Bosh3": hk_ode.Bosh3()}
+TORCH_METHODS = ("dopri5", "bosh3")
+# Solver and adjoint. The continuous adjoint is never near the others, so it is tried once.
+DIFFRAX = [("Tsit5", False), ("Dopri5", False), ("Bosh3", False), ("Tsit5", True)]
+
+
+def installed(*modules: str) -> bool:
+    return all(importlib.util.find_spec(module) for module in modules)
+
+
+def diffrax_odeint(
+    solver: str, backsolve: bool, tol: Any, f: Any, y0: Any, t: Any, args: Any
+) -> Any:
+    """States at `t[1:]`. It keeps as many steps as hk_ode does, so it recomputes no more."""
+    import diffrax
+
+    return diffrax.diffeqsolve(
+        diffrax.ODETerm(lambda t, y, args: f(y, t, args)),
+        getattr(diffrax, solver)(),
+        t[0],
+        t[-1],
+        None,
+        y0,
+        args,
+        saveat=diffrax.SaveAt(t1=True) if len(t) == 2 else diffrax.SaveAt(ts=t[1:]),
+        stepsize_controller=diffrax.PIDController(tol, tol),
+        adjoint=diffrax.BacksolveAdjoint() if backsolve else diffrax.RecursiveCheckpointAdjoint(32),
+    ).ys
+
+
+def stock_odeint(tol: float, f: Any, y0: Any, t: Any, args: Any) -> Any:
+    return jax.tree.map(lambda ys: ys[1:], ode.odeint(f, y0, t, args, rtol=tol, atol=tol))
+
+
+def our_odeint(solver: Any, tol: float, f: Any, y0: Any, t: Any, args: Any) -> Any:
+    ys = hk_ode.odeint(f, y0, t, args, rtol=tol, atol=tol, solver=solver)
+    return jax.tree.map(lambda ys: ys[1:], ys)
+
+
+def jax_peers(
+    make: Callable[[Any], Any], args: tuple, gradient: bool, label: str = ""
+) -> Iterator[Family]:
+    """`make(odeint)` gives the work as a function of `args`."""
+    yield Family(
+        f"stock odeint{label}",
+        "",
+        lambda tol: compiled(make(functools.partial(stock_odeint, tol)), *args),
+    )
+    if not installed("diffrax"):
+        return
+    for solver, backsolve in DIFFRAX:
+        if backsolve and not gradient:
+            continue
+
+        def build(tol: float, solver: str = solver, backsolve: bool = backsolve) -> Runner:
+            return compiled(make(functools.partial(diffrax_odeint, solver, backsolve, tol)), *args)
+
+        yield Family(f"diffrax{label}", solver + " backsolve" * backsolve, build)
+
+
+def to_the_end(odeint: Any) -> Callable[..., Any]:
+    def integrate(f: Any, y0: Any, args: Any) -> Any:
+        return jax.tree.map(lambda ys: ys[-1], odeint(f, y0, jnp.array([0, T]), args))
+
+    return integrate
+
+
+def ours(
+    work: Work, params: Any, inputs: Inputs, label: str = "", devices: int = 1, **options: Any
+) -> Iterator[Family]:
+    for name, solver in OURS.items():
+
+        def build(tol: float, solver: Any = solver) -> Runner:
+            lane = our_lane(work, solver=solver, rtol=tol, atol=tol, **options)
+            return compiled(whole(work, lane, devices), params, inputs)
+
+        yield Family(f"hk_ode{label}", name, build)
+
+
+def peers(work: Work, params: Any, inputs: Inputs) -> Iterator[Family]:
+    """The peers as their documents advise."""
+    make = lambda odeint: whole(work, peer_lane(work, to_the_end(odeint)))  # noqa: E731
+    yield from jax_peers(make, (params, inputs), not work.sampling)
+    # torchdiffeq has no solve with steps for each lane. On shapes, it takes them as one batch.
+    if work.points is None or not installed("torch", "torchdiffeq"):
+        return
+    import torch_peer
+
+    for adjoint in (False,) if work.sampling else (False, True):
+        for method in TORCH_METHODS[: 1 if adjoint else None]:
+            build = functools.partial(torch_peer.cnf, work, params, inputs, method, adjoint)
+            yield Family("torchdiffeq", method + " adjoint" * adjoint, build)
+
+
+def peers_with_our_tricks(
+    work: Work, params: Any, inputs: Inputs, devices: int
+) -> Iterator[Family]:
+    """JAX peers with folded gates, a forward-mode probe, shapes in turn and a device a core."""
+    in_turn = work.points is not None and jax.default_backend() == "cpu"
+
+    def make(odeint: Any) -> Any:
+        return whole(work, peer_lane(work, to_the_end(odeint), tricks=True), devices, in_turn)
+
+    yield from jax_peers(make, (params, inputs), not work.sampling, " + our tricks")

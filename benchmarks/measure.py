@@ -1,0 +1,119 @@
+"""Finds each contestant's fastest accurate settings, then times the winners in turn."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+TOLERANCES = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
+
+
+class Runner(NamedTuple):
+    call: Callable[[], Any]
+    megabytes: Callable[[], float]  # Scratch memory.
+    compile_seconds: float = 0.0  # Tracing included.
+
+
+class Family(NamedTuple):
+    contestant: str
+    settings: str
+    build: Callable[[float], Runner]
+
+
+@dataclass
+class Trial:
+    family: Family
+    tolerance: float
+    runner: Runner
+    error: float  # As a share of what is allowed: 1 or less is accurate.
+    errors: dict[str, float]
+    seconds: float
+
+    def row(self) -> dict[str, Any]:
+        settings = {"contestant": self.family.contestant, "solver": self.family.settings}
+        errors = {f"{name} error": error for name, error in self.errors.items()}
+        return {**settings, "tolerance": self.tolerance, **errors}
+
+
+def compiled(fn: Any, *args: Any) -> Runner:
+    start = time.perf_counter()
+    program = jax.jit(fn).lower(*args).compile()
+    seconds = time.perf_counter() - start
+    memory: Any = program.memory_analysis()
+    return Runner(lambda: program(*args), lambda: memory.temp_size_in_bytes / 1e6, seconds)
+
+
+def timed(call: Callable[[], Any], at_least: float = 0.1) -> tuple[float, Any]:
+    """Seconds a call, from as many calls as fill `at_least` seconds, and the result."""
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < at_least:
+        result = jax.block_until_ready(call())
+        calls += 1
+    return (time.perf_counter() - start) / calls, result
+
+
+def interleave(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
+    """The median time of each call. They take turns, so that all meet the same machine."""
+    table = [[timed(call)[0] for call in calls] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*table, strict=True)]
+
+
+def errors_against(reference: Any, result: Any) -> tuple[float, dict[str, float]]:
+    """Allowed: 1e-3 in the loss and 1e-2 of the gradient's norm, or 1e-3 RMS in samples."""
+    if not isinstance(reference, tuple):
+        error = float(np.sqrt(np.mean((np.asarray(result) - reference) ** 2)))
+        return error / 1e-3, {"sample": error}
+    exact, got = (
+        np.concatenate([np.ravel(x) for x in jax.tree.leaves(r[1])]) for r in (reference, result)
+    )
+    loss = abs(float(result[0]) - float(reference[0]))
+    gradient = float(np.linalg.norm(got - exact) / np.linalg.norm(exact))
+    return float(np.max([loss / 1e-3, gradient / 1e-2])), {"loss": loss, "gradient": gradient}
+
+
+def attempt(family: Family, tolerance: float, reference: Any) -> Trial:
+    runner = family.build(tolerance)
+    seconds, result = timed(runner.call, 0)
+    if seconds < 0.5:  # A first call is slow enough to matter here.
+        seconds, _ = timed(runner.call)
+    trial = Trial(family, tolerance, runner, *errors_against(reference, result), seconds)
+    print(
+        f"  {family.contestant} {family.settings} {tolerance:g}: {seconds:.3g} s, {trial.errors}",
+        file=sys.stderr,
+    )
+    return trial
+
+
+def sweep(
+    families: Iterable[Family], reference: Any, first: float, loosen: bool = True
+) -> list[Trial]:
+    """Moves each family from the tolerance `first` to the loosest one that is accurate.
+
+    A family is given up once it is inaccurate and yet slower than an accurate one of its library.
+    """
+    trials: list[Trial] = []
+    for family in families:
+        index = TOLERANCES.index(first)
+        trials.append(attempt(family, first, reference))
+        direction = -1 if trials[-1].error <= 1 else 1
+        if direction == -1 and not loosen:
+            continue
+        while 0 <= (index := index + direction) < len(TOLERANCES):
+            best = winners(trials).get(family.contestant)
+            if direction == 1 and best and trials[-1].seconds > best.seconds:
+                break
+            trials.append(attempt(family, TOLERANCES[index], reference))
+            if (trials[-1].error <= 1) == (direction == 1):
+                break
+    return trials
+
+
+def winners(trials: Iterable[Trial]) -> dict[str, Trial]:
+    """Each contestant's fastest accurate trial."""
+    accurate = sorted((t for t in trials if t.error <= 1), key=lambda t: -t.seconds)
+    return {trial.family.contestant: trial for trial in accurate}

@@ -1,0 +1,142 @@
+"""Measurements beside the races: the default solver's overhead, compile time, growth, matmul share."""
+
+import collections
+import functools
+import statistics
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tiny_work
+from cnf_work import T, Work, make_cnf, make_inputs, our_lane, whole
+from contestants import our_odeint, stock_odeint
+from measure import Trial, compiled, interleave
+
+import hk_ode
+
+Row = dict[str, Any]
+
+
+def overhead(rounds: int) -> Iterator[Row]:
+    """The default `odeint` against stock odeint, both at 1e-6 under jit."""
+    rng = np.random.default_rng(0)
+    shapes = (16, 128), (128,), (128, 16), (16,)
+    wide = [jnp.asarray(rng.normal(size=s) / s[0] ** 0.5, jnp.float32) for s in shapes]
+
+    def timed(y: jax.Array, t: jax.Array, params: Any) -> jax.Array:
+        return tiny_work.field(y + t, t, params)
+
+    problems = {
+        "2-D, width 32": (tiny_work.field, tiny_work.trained_weights(), tiny_work.Y0, 10.0),
+        "256 x 16-D, width 128, reads t": (
+            timed,
+            wide,
+            rng.normal(size=(256, 16)).astype(np.float32),
+            2.0,
+        ),
+    }
+    odeints = functools.partial(our_odeint, None, 1e-6), functools.partial(stock_odeint, 1e-6)
+
+    def loss(odeint: Any, field: Any, params: Any, y0: jax.Array, t: jax.Array) -> jax.Array:
+        return (odeint(field, y0, t, params) ** 2).sum(-1).mean()
+
+    for name, (field, params, y0, end) in problems.items():
+        for outputs in 2, 100:
+            row: Row = {"problem": name, "output times": outputs}
+            args = params, jnp.asarray(y0), jnp.linspace(0, end, outputs)
+            for what, transform in ("value", jax.jit), ("gradient", jax.value_and_grad):
+                calls = [
+                    compiled(transform(functools.partial(loss, f, field)), *args).call
+                    for f in odeints
+                ]
+                ours, stock = interleave(calls, 2 * rounds + 1)
+                row |= {f"{what}: stock ms": 1e3 * stock, f"{what}: ours / stock": ours / stock}
+            yield row
+
+
+def compile_times(trials: list[Trial], rounds: int) -> Iterator[Row]:
+    """Seconds to trace and compile each trial's program from empty caches."""
+
+    def seconds(trial: Trial) -> float:
+        jax.clear_caches()
+        return trial.family.build(trial.tolerance).compile_seconds
+
+    table = [[seconds(trial) for trial in trials] for _ in range(rounds)]
+    medians = [statistics.median(column) for column in zip(*table, strict=True)]
+    for trial, median in zip(trials, medians, strict=True):
+        yield {
+            "contestant": trial.family.contestant,
+            "seconds": median,
+            "over hk_ode": median / medians[0],
+        }
+
+
+def growth(params: Any, rounds: int) -> Iterator[Row]:
+    """Loss and gradient at ten times the work. `hmax` sets the steps, so that they are equal."""
+    shapes, points = Work("", 128, 2, 256), Work("", 128, 128, None)
+    cases = {
+        "points a shape, 256 to 2560": [(shapes, 8), (replace(shapes, points=2560), 8)],
+        "shapes, 2 to 20": [(shapes, 8), (replace(shapes, lanes=20), 8)],
+        "one-point lanes, 128 to 1280": [(points, 8), (replace(points, lanes=1280), 8)],
+        "steps, 3 to 30 (within the budget)": [(shapes, 3), (shapes, 30)],
+        "steps, 20 to 200 (past it)": [(shapes, 20), (shapes, 200)],
+    }
+    for name, pair in cases.items():
+        runners = []
+        for work, steps in pair:
+            lane = our_lane(work, rtol=1.0, atol=1.0, hmax=1.001 * T / steps)
+            runners.append(compiled(whole(work, lane), params, make_inputs(work)))
+        before, after = interleave([runner.call for runner in runners], rounds)
+        memory = runners[1].megabytes() / runners[0].megabytes()
+        yield {"ten times the": name, "time": after / before, "scratch memory": memory}
+
+
+def matmul_share(
+    work: Work, params: Any, solver: hk_ode.Solver, trials: list[Trial]
+) -> Iterator[Row]:
+    """The rate of the hidden layers' matmuls over the whole call, and the kernels that fill it."""
+    inputs, tol = make_inputs(work), trials[0].tolerance
+
+    @hk.transform
+    def solve(x: jax.Array, context: jax.Array) -> hk_ode.Solution:
+        cnf = make_cnf(work.width, solver=solver, rtol=tol, atol=tol)
+        return cnf.solve(x, jnp.zeros(len(x)), context=context).solution
+
+    counts = jax.jit(jax.vmap(solve.apply, (None, 0, 0, 0)))(
+        params, inputs.keys, inputs.x, inputs.context
+    )
+    # An evaluation multiplies by two hidden matrices twice; going back over a stage, six times.
+    stages = 3 if isinstance(solver, hk_ode.Bosh3) else 6
+    products = 2 * (2 * counts.num_evals.sum() + 6 * stages * counts.num_steps.sum())
+    flop = 2.0 * int(products) * inputs.x.shape[1] * work.width**2
+
+    square = jnp.ones((2048, 2048))
+    peak = compiled(functools.partial(jnp.matmul, precision="highest"), square, square).call
+    peak_seconds, *seconds = interleave([peak, *(trial.runner.call for trial in trials)], 3)
+    for trial, taken in zip(trials, seconds, strict=True):
+        rates = {"GFLOP/s": flop / taken / 1e9, "machine": 2 * 2048**3 / peak_seconds / 1e9}
+        share = {"share": rates["GFLOP/s"] / rates["machine"]}
+        yield {"contestant": trial.family.contestant, **rates, **share, **_kernel_shares(trial)}
+
+
+def _kernel_shares(trial: Trial) -> Row:
+    """Shares of the time in XLA's CPU kernels. Its matmul library also sums long columns."""
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            jax.block_until_ready(trial.runner.call())
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    totals: collections.Counter[str] = collections.Counter()
+    for event in (e for plane in profile.planes for line in plane.lines for e in line.events):
+        if event.name.startswith(("ynn", "dot")):
+            totals["in matmul kernels"] += int(event.duration_ns)
+        elif event.name.startswith(("copy", "transpose", "wrapped_transpose")):
+            totals["in copies"] += int(event.duration_ns)
+        elif "fusion" in event.name and not event.name.startswith("end"):
+            totals["in elementwise kernels"] += int(event.duration_ns)
+    return {name: total / totals.total() for name, total in sorted(totals.items())}

@@ -1,0 +1,73 @@
+"""A tiny problem, where a solver's own overhead shows: a 2-D spiral, width 32, 100 output times."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from contestants import OURS, TORCH_METHODS, installed, jax_peers, our_odeint
+from measure import Family, compiled
+
+import hk_ode
+
+Y0 = np.array([2, 0], np.float32)
+TIMES = np.linspace(0, 10, 100, dtype=np.float32)
+TARGET = (2 * np.exp(-0.1 * TIMES) * np.stack([np.cos(TIMES), np.sin(TIMES)])).T
+
+
+def field(y: jax.Array, t: jax.Array, params: list[jax.Array]) -> jax.Array:
+    w1, b1, w2, b2 = params
+    return jnp.tanh(y @ w1 + b1) @ w2 + b2
+
+
+def make(odeint: Any) -> Any:
+    def loss(params: list[jax.Array]) -> jax.Array:
+        y0, times = (jnp.asarray(x, params[0].dtype) for x in (Y0, TIMES))
+        return ((odeint(field, y0, times, params) - TARGET[1:]) ** 2).mean()
+
+    return jax.value_and_grad(loss)
+
+
+def trained_weights() -> list[jax.Array]:
+    """Weights that have learnt the spiral's slopes, so that paths are close but not yet right."""
+    rng = np.random.default_rng(0)
+    shapes = (2, 32), (32,), (32, 2), (2,)
+    params = [jnp.asarray(0.3 * rng.normal(size=shape), jnp.float32) for shape in shapes]
+    slopes, optimizer = np.gradient(TARGET, TIMES, axis=0), optax.adam(1e-2)
+
+    def step(_: int, carry: tuple) -> tuple:
+        grads = jax.grad(
+            lambda p: ((field(jnp.asarray(TARGET), jnp.zeros(()), p) - slopes) ** 2).mean()
+        )
+        updates, moments = optimizer.update(grads(carry[0]), carry[1])
+        return optax.apply_updates(carry[0], updates), moments
+
+    return jax.lax.fori_loop(0, 100, step, (params, optimizer.init(params)))[0]
+
+
+def reference(params: list[jax.Array]) -> Any:
+    with jax.enable_x64():
+        work = make(functools.partial(our_odeint, hk_ode.Tsit5(), 1e-10))
+        return jax.device_get(jax.jit(work)([p.astype(float) for p in params]))
+
+
+def ours(params: list[jax.Array]) -> Iterator[Family]:
+    for name, solver in OURS.items():
+
+        def build(tol: float, solver: Any = solver) -> Any:
+            return compiled(make(functools.partial(our_odeint, solver, tol)), params)
+
+        yield Family("hk_ode", name, build)
+
+
+def peers(params: list[jax.Array]) -> Iterator[Family]:
+    yield from jax_peers(make, (params,), gradient=True)
+    if installed("torch", "torchdiffeq"):
+        import torch_peer
+
+        for method in TORCH_METHODS:
+            build = functools.partial(torch_peer.tiny, params, Y0, TIMES, TARGET, method)
+            yield Family("torchdiffeq", method, build)

@@ -1,0 +1,117 @@
+"""The CNF for torchdiffeq, written as its own CNF example is: one batch, and autograd for the trace."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+import torchdiffeq
+from cnf_work import Inputs, T, Work
+from measure import Runner
+
+
+DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+
+
+def tensor(x: Any) -> torch.Tensor:
+    return torch.from_numpy(np.array(x)).to(DEVICE)
+
+
+def runner(run: Callable[[], Any]) -> Runner:
+    def megabytes() -> float:
+        with torch.profiler.profile(profile_memory=True) as profile:
+            run()
+        events = sorted(profile.events(), key=lambda event: event.time_range.start)
+        return float(
+            np.cumsum(
+                [event.self_cpu_memory_usage + event.self_device_memory_usage for event in events]
+            ).max()
+            / 1e6
+        )
+
+    return Runner(run, megabytes)
+
+
+class Field(torch.nn.Module):
+    def __init__(self, params: Any, inputs: Inputs, work: Work):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(
+            torch.nn.ParameterDict({name: tensor(p) for name, p in layer.items()})
+            for layer in params.values()
+        )
+        self.context = tensor(inputs.context if work.points is None else inputs.context[:, None])
+        self.probes, self.sampling = tensor(inputs.probes), work.sampling
+
+    def field(self, t: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        u = torch.cat([t.expand(*self.context.shape[:-1], 1), self.context], -1)
+        layer: Any
+        for i, layer in enumerate(self.layers):
+            y = torch.nn.functional.linear(torch.tanh(y) if i else y, layer["w"].T, layer["b"])
+            y = y * torch.sigmoid(u @ layer["gate_w"] + layer["gate_b"]) + u @ layer["shift_w"]
+        return y
+
+    def forward(self, t: torch.Tensor, state: Any) -> Any:
+        if self.sampling:
+            return self.field(t, state)
+        with torch.enable_grad():
+            y = state[0].requires_grad_(True)
+            dy = self.field(t, y)
+            (product,) = torch.autograd.grad(dy, y, self.probes, create_graph=True)
+        return dy, -(product * self.probes).sum(-1)
+
+
+def cnf(work: Work, params: Any, inputs: Inputs, method: str, adjoint: bool, tol: float) -> Runner:
+    field, x = Field(params, inputs, work), tensor(inputs.x)
+    options: dict[str, Any] = {"method": method, "rtol": tol, "atol": tol}
+    if adjoint:
+        options["adjoint_options"] = {"norm": "seminorm"}
+
+    def run() -> Any:
+        if work.sampling:
+            with torch.no_grad():
+                return (
+                    torchdiffeq.odeint(field, x, tensor(np.array([T, 0], np.float32)), **options)[
+                        -1
+                    ]
+                    .cpu()
+                    .numpy()
+                )
+        field.zero_grad()
+        odeint = torchdiffeq.odeint_adjoint if adjoint else torchdiffeq.odeint
+        z, change = odeint(
+            field,
+            (x.clone(), torch.zeros_like(x[..., 0])),
+            tensor(np.array([0, T], np.float32)),
+            **options,
+        )
+        log_p = (-0.5 * (z[-1] ** 2 + math.log(2 * math.pi))).sum(-1) - change[-1]
+        loss = -log_p.mean() / 3
+        loss.backward()
+        layers: Any = field.layers
+        return loss.item(), [
+            {k: p.grad.cpu().numpy() for k, p in layer.items()} for layer in layers
+        ]
+
+    return runner(run)
+
+
+def tiny(params: Any, y0: Any, times: Any, target: Any, method: str, tol: float) -> Runner:
+    weights = [tensor(p).requires_grad_(True) for p in jax.tree.leaves(params)]
+    w1, b1, w2, b2 = weights
+    y0, times, target = map(tensor, (y0, times, target))
+
+    def run() -> Any:
+        ys = torchdiffeq.odeint(
+            lambda t, y: torch.tanh(y @ w1 + b1) @ w2 + b2,
+            y0,
+            times,
+            method=method,
+            rtol=tol,
+            atol=tol,
+        )
+        loss = ((ys - target)[1:] ** 2).mean()
+        return loss.item(), [grad.cpu().numpy() for grad in torch.autograd.grad(loss, weights)]
+
+    return runner(run)
