@@ -13,6 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .errors import UserError
 
 AXIS = "shapes"
+# XLA ends the process when a CPU device has waited under a minute for another, which may just have
+# harder shapes to solve.
+_PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds=3600"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ def start(hosts: Hosts, devices: int | None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with contextlib.suppress(RuntimeError):  # the caller has used JAX, and keeps its devices
             jax.config.update("jax_num_cpu_devices", devices or cores or 1)
+    if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it does not know
+        os.environ["XLA_FLAGS"] = f"{_PATIENCE} {os.getenv('XLA_FLAGS', '')}"
     if hosts.count > 1:
         try:
             jax.distributed.initialize(

@@ -12,6 +12,7 @@ from hk_ode_pointflow.config import ModelConfig, preset, updated
 from hk_ode_pointflow.errors import UserError
 
 from . import tiny
+from .tiny import quick_compiles  # noqa: F401
 
 
 def weights(config, dtype=np.float32):

@@ -1,6 +1,8 @@
 """A model small enough to compile in seconds, and the flags that train it."""
 
+import jax
 import numpy as np
+import pytest
 
 from hk_ode_pointflow import cli, runs
 from hk_ode_pointflow.batches import Batch
@@ -14,6 +16,15 @@ MODEL = {
     "latent_widths": (8,),
 }
 TRAINING = {"batch_size": 4, "points": 16, "encoder_points": 16}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_compiles():
+    """A module that imports this spends less time compiling and more running."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def config(name, objective, model=None, training=None):

@@ -1,0 +1,60 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+from hk_ode_pointflow import devices, model, step
+
+from . import tiny
+from .tiny import quick_compiles  # noqa: F401
+
+
+@pytest.mark.parametrize("objective", ["likelihood", "matching"])
+def test_four_devices_give_one_devices_loss_gradient_and_statistics(objective, x64):
+    config = tiny.config("paper", objective, {"head_widths": (8,), "solver": "bosh3"})
+    weights = jax.tree.map(
+        lambda x: np.float64(x) if x.dtype == np.float32 else x,
+        model.fresh(config.model),
+    )
+    gradient = jax.jit(step.gradient, static_argnums=(0, 1))
+    one, four = (
+        jax.device_get(gradient(config, devices.make_mesh(4, n), *weights, tiny.batch(np.float64)))
+        for n in (1, 4)
+    )
+    assert np.linalg.norm(ravel_pytree(one[0])[0]) > 0.1
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-8, equal_nan=False), one, four
+    )
+
+
+def operations(module):
+    """Each StableHLO operation's name, and whether it runs within a loop."""
+    functions = {op.sym_name.value: op for op in module.body if op.operation.name == "func.func"}
+
+    def walk(op, inside):
+        name = op.operation.name
+        yield name, inside
+        if name == "func.call":
+            yield from walk(functions[op.callee.value], inside)
+        for child in (child for region in op.regions for block in region for child in block):
+            yield from walk(child, inside or name == "stablehlo.while")
+
+    return set(walk(functions["main"], False))
+
+
+@pytest.mark.parametrize(("preset", "objective"), [("paper", "likelihood"), ("small", "matching")])
+def test_the_step_lowers_for_accelerators_without_callbacks_or_talk_in_loops(preset, objective):
+    config = tiny.config(preset, objective)
+    learner = step.new_learner(config.training, *model.fresh(config.model))
+    advance = jax.jit(step.make_step(config, devices.make_mesh(4, 4)))
+    arguments = learner, tiny.batch(), np.float32(0)
+
+    exported = jax.export.export(advance, platforms=["cuda", "tpu"])(*arguments)
+    assert not re.search(r"custom_call @\w*callback|stablehlo.(send|recv)", exported.mlir_module())
+
+    lowered = advance.trace(*arguments).lower(lowering_platforms=("cuda",))
+    found = operations(lowered.compiler_ir())
+    assert ("stablehlo.dot_general", True) in found
+    assert {inside for name, inside in found if re.search("all_|collective", name)} == {False}
