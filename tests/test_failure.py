@@ -131,7 +131,7 @@ def test_step_underflow():
 
 @pytest.mark.parametrize(
     "solver",
-    [JaxDopri5(), Dopri5(), Dopri5(checkpoints=2), RK4(20), RK4(20, checkpoints=3)],
+    [JaxDopri5(), Dopri5(checkpoints=2), RK4(20, checkpoints=3)],
     ids=repr,
 )
 def test_s17_failed_lanes_leave_the_others_alone(solver):

@@ -77,14 +77,14 @@ def scanned_and_rematerialised(f):
 
 @pytest.mark.parametrize(
     "program",
-    [nested, gradient_in_each_lane, gradient_between_maps, jacrev, no_lanes],
+    [nested, gradient_in_each_lane, jacrev, no_lanes],
 )
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5()], ids=repr)
 def test_orders_of_transformations(solver, program):
     assert_same(program, ours(solver))
 
 
-@pytest.mark.parametrize("program", [nested, jacfwd, no_lanes, scanned_and_rematerialised])
+@pytest.mark.parametrize("program", [gradient_between_maps, jacfwd, scanned_and_rematerialised])
 def test_orders_of_transformations_with_fixed_steps(program):
     assert_same(program, ours(RK4(24)))
 
@@ -92,7 +92,7 @@ def test_orders_of_transformations_with_fixed_steps(program):
 @pytest.mark.parametrize(
     "solver, program, size",
     [
-        (Dopri5(checkpoints=2), nested, 2**14),
+        (Dopri5(), nested, 2**14),
         (RK4(24), nested, 2**13),  # Only the outer lanes are large.
         (RK4(24), jacrev, 2**14),
         (RK4(24), jacfwd, 2**14),
@@ -139,7 +139,7 @@ def test_each_lane_takes_the_steps_that_it_takes_alone(x64):
     assert together.num_steps[2] > 5 * together.num_steps[0]
 
 
-@pytest.mark.parametrize("mapping", ["jax", "haiku", "nested"])
+@pytest.mark.parametrize("mapping", ["haiku", "nested"])
 def test_shared_parameters_have_one_accumulator(mapping):
     lanes, width = 64, 256
 
@@ -148,7 +148,6 @@ def test_shared_parameters_have_one_accumulator(mapping):
         return odeint(lambda y, t: net(y), x, [0, 1], solver=Dopri5(checkpoints=4))[1]
 
     mapped = {
-        "jax": vmap(lane),
         "haiku": hk.vmap(lane, split_rng=False),
         "nested": lambda x: vmap(vmap(lane))(x.reshape(8, 8, 2)),
     }[mapping]

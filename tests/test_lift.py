@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import ode
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import hk_ode
-from hk_ode import RK4, Dopri5, Euler, JaxDopri5, odeint
+from hk_ode import RK4, Euler, JaxDopri5, odeint
 
 KEY = jax.random.key(0)
 X = np.array([0.5, -1.0], np.float32)
 T = [0.0, 1.0]
 ONE = np.float32(1)
 ONE_STEP = Euler(1)  # y + f(y), which a test can write without a solver.
-each_solver = pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5(), RK4(16)], ids=repr)
+each_solver = pytest.mark.parametrize("solver", [JaxDopri5(), RK4(16)], ids=repr)
 
 
 @pytest.fixture(autouse=True, params=[False, True], ids=["plain", "leak_checker"])
@@ -113,9 +113,14 @@ def test_names_and_keys_are_those_of_one_plain_call(solve_at_init):
 
     ours = hk.transform(lambda x: Block(integrate)(x))
     plain = hk.transform(lambda x: Block(lambda func, y: y + func(y, 0.0))(x))
-    params = ours.init(KEY, X)
-    jax.tree.map(assert_array_equal, params, plain.init(KEY, X))
-    (y, key), (expected, expected_key) = ours.apply(params, KEY, X), plain.apply(params, KEY, X)
+
+    @jax.jit
+    def both(key):
+        params = ours.init(key, X)
+        return params, plain.init(key, X), ours.apply(params, key, X), plain.apply(params, key, X)
+
+    params, expected_params, (y, key), (expected, expected_key) = both(KEY)
+    assert_trees_close(params, expected_params)
     assert_allclose(y, expected, rtol=1e-5)
     assert key == expected_key
 

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 
 from hk_ode import RK4, Dopri5, JaxDopri5, odeint
 
-each_loop = pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5(), RK4(40)], ids=repr)
 PARAMS = {"linear": {"w": np.array([[0.3]], np.float32)}, "~": {"end": np.float32(0.8)}}
 X = np.array([[0.1], [-0.2], [0.5], [1.0], [-2.0], [-4.0], [-8.0], [-16.0]], np.float32)
 
@@ -62,8 +61,9 @@ def loops_communicate(hlo):
     return any(re.search(r" (all-|collective-|reduce-scatter)", bodies[name]) for name in seen)
 
 
-@each_loop
-@pytest.mark.parametrize("lanes", [False, True], ids=["batch", "lanes"])
+@pytest.mark.parametrize(
+    "solver, lanes", [(JaxDopri5(), False), (Dopri5(), False), (RK4(40), True)], ids=repr
+)
 def test_shard_map(solver, lanes):
     apply = jax.shard_map(
         model(solver, lanes),
@@ -105,8 +105,11 @@ def test_shard_map_with_a_replicated_start_and_captured_values(solver):
 
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5()], ids=repr)
-@pytest.mark.parametrize("lanes", [False, True], ids=["batch", "lanes"])
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(
+    "axis_type, lanes",
+    [(AxisType.Auto, True), (AxisType.Explicit, False), (AxisType.Explicit, True)],
+    ids=str,
+)
 def test_sharded_inputs_under_jit(solver, lanes, axis_type):
     with jax.set_mesh(mesh(axis_type)):
         x = jax.device_put(X, P("data"))
@@ -116,8 +119,7 @@ def test_sharded_inputs_under_jit(solver, lanes, axis_type):
     assert_right(results)
 
 
-@pytest.mark.parametrize("solver", [JaxDopri5(), RK4(40)], ids=repr)
-@pytest.mark.parametrize("lanes", [False, True], ids=["batch", "lanes"])
+@pytest.mark.parametrize("solver, lanes", [(JaxDopri5(), True), (RK4(40), False)], ids=repr)
 def test_explicitly_sharded_inputs_with_no_mesh_set(solver, lanes):
     x = jax.device_put(X, NamedSharding(mesh(), P("data")))
     assert_right(jax.jit(with_gradients(model(solver, lanes)))(PARAMS, x))

@@ -278,7 +278,7 @@ def test_s20_hmax_finds_a_narrow_pulse(solver):
     assert_allclose(odeint(pulse, 0.0, [0, 10], hmax=0.01, solver=solver, **TOL)[1], 1, rtol=1e-3)
 
 
-@pytest.mark.parametrize("solver", [*ADAPTIVE, RK4(200)], ids=repr)
+@pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5(), RK4(200)], ids=repr)
 def test_s25_an_adjoint_that_loses_the_state(solver):
     def loss(w):
         def func(y, t):
