@@ -38,7 +38,9 @@ def start(hosts: Hosts, devices: int | None) -> None:
         raise UserError("--hosts.coordinator needs --hosts.count, the number of hosts.")
     if devices is not None and devices < 1:
         raise UserError("--devices must be at least 1.")
-    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.getenv("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.getenv(
+        "XLA_FLAGS", ""
+    )
     if not chosen and (devices or hosts.count == 1):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with contextlib.suppress(RuntimeError):  # the caller has used JAX, and keeps its devices

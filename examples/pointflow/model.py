@@ -129,7 +129,8 @@ class Flow:
         delta = jnp.zeros(x.shape[:-1], x.dtype) if divergence else None
         totals = tuple(jnp.zeros(x.shape[:-1], x.dtype) for _ in penalties)
         status = jnp.full(len(x), hk_ode.Status.OK)
-        steps, path = [], []
+        steps: list[jax.Array] = []
+        path: list[jax.Array] = []
 
         def normalise(norm: Any, x: jax.Array, delta: jax.Array | None) -> tuple[jax.Array, Any]:
             out = norm(x, delta, reverse=reverse, is_training=is_training)
