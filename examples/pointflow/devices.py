@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .errors import UserError
 
 AXIS = "shapes"
-# XLA ends the process when a CPU device has waited under a minute for another, which may just have
+# XLA ends the process when a CPU device has waited a minute for another, which may just have
 # harder shapes to solve.
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds=3600"
 
