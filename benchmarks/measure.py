@@ -57,9 +57,11 @@ def timed(call: Callable[[], Any], at_least: float = 0.1) -> tuple[float, Any]:
     return (time.perf_counter() - start) / calls, result
 
 
-def interleave(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
+def interleave(
+    calls: Sequence[Callable[[], Any]], rounds: int, at_least: float = 0.1
+) -> list[float]:
     """The median time of each call. They take turns, so that all meet the same machine."""
-    table = [[timed(call)[0] for call in calls] for _ in range(rounds)]
+    table = [[timed(call, at_least)[0] for call in calls] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*table, strict=True)]
 
 

@@ -55,7 +55,9 @@ def overhead(rounds: int) -> Iterator[Row]:
                     compiled(transform(functools.partial(loss, f, field)), *args).call
                     for f in odeints
                 ]
-                ours, stock = interleave(calls, 2 * rounds + 1)
+                ours, stock = interleave(
+                    calls, 15 * rounds if what == "value" else 5 * rounds, 0.02
+                )
                 row |= {f"{what}: stock ms": 1e3 * stock, f"{what}: ours / stock": ours / stock}
             yield row
 

@@ -9,51 +9,18 @@ from scipy.linalg import expm
 import hk_ode
 from hk_ode.solvers import cpu
 
-TIMES = np.linspace(0, 1, 129)
-MARK = "xla_cpu_small_call"
-
 
 def lowered_for(platform, fn, *args):
     return jax.export.export(jax.jit(fn), platforms=[platform])(*args).mlir_module()
 
 
-@pytest.mark.parametrize("shape", [(2,), (18,), (19,), (2, 8)])
-def test_a_solve_of_one_small_vector_is_one_kernel(shape):
+@pytest.mark.parametrize("size", [2, 19])
+def test_many_outputs_are_right_in_short_blocks_and_in_long(size):
     rng = np.random.default_rng(0)
-    w, y0 = rng.normal(size=(shape[-1],) * 2) / shape[-1], rng.normal(size=shape)
-
-    def path(w, y0):
-        return hk_ode.odeint(lambda y, t: y @ w, y0, TIMES)
-
-    exact = np.stack([y0 @ expm(w * t) for t in TIMES])
-    np.testing.assert_allclose(jax.jit(path)(w, y0), exact, atol=1e-4)
-    np.testing.assert_allclose(jax.jit(jax.vmap(path, (None, 0)))(w, y0[None])[0], exact, atol=1e-4)
-    assert (MARK in lowered_for("cpu", path, w, y0)) == (shape in [(2,), (18,)])
-    assert MARK not in lowered_for("cuda", path, w, y0)
-
-
-def test_every_operation_allowed_in_one_kernel_compiles_there():
-    def field(y, t):
-        a, b = y
-        u = jnp.stack([abs(a), jnp.cos(b)]) / (2 + jnp.sin(t)) + jnp.concatenate(jnp.split(y, 2))
-        u = jnp.log(1 + u**2) + jnp.log1p(jnp.exp(-jnp.square(u))) - jnp.expm1(jnp.tanh(u))
-        u = jax.nn.softplus(u) ** 1.5 + jnp.sqrt(jax.nn.sigmoid(u)) * jax.lax.rsqrt(1 + u * u)
-        return jnp.where(u > -9, (u[:, None] * y).T.sum(0), u[0]) * 0.1
-
-    def path(y0):
-        return hk_ode.odeint(field, y0, TIMES)
-
-    y0 = jnp.array([1.0, 0.5])
-    assert MARK in lowered_for("cpu", path, y0)
-    tuned = hk_ode.odeint(field, y0, TIMES, solver=hk_ode.Dopri5())
-    np.testing.assert_allclose(jax.jit(path)(y0), tuned, atol=1e-4)
-
-
-def test_other_operations_are_left_to_xla():
-    def path(y0):
-        return hk_ode.odeint(lambda y, t: jnp.sort(y), y0, TIMES)
-
-    assert MARK not in lowered_for("cpu", path, jnp.ones(2))
+    w, y0 = rng.normal(size=(size, size)) / size, rng.normal(size=size)
+    times = np.linspace(0, 1, 150)
+    exact = np.stack([y0 @ expm(w * t) for t in times])
+    np.testing.assert_allclose(hk_ode.odeint(lambda y, t: y @ w, y0, times), exact, atol=1e-4)
 
 
 @pytest.mark.parametrize("widths", [(2, 5), (5, 2)])

@@ -24,7 +24,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental import ode
 
 from .._graph import Graph
-from . import sharding
+from . import cpu, sharding
 from .base import Control, Solver, keep, read_cotangent, spoil
 from .field import Field, Prepared, merge
 from .packing import Packing
@@ -64,14 +64,18 @@ def _block(
     size, markers = len(y0), len(times) - 1
     dilution = math.sqrt(size / (size + markers))  # The markers add zeros to the mean error.
     tick = control.atol * 2.0**-20
+    # The solver's first step is timid, the more so for a large state. It is bolder in a longer
+    # unit of time, which pays for the guard. A power of 2 keeps the times exact.
+    unit = 2.0 ** round(2.5 + math.log2(size) / 6)
     if field.reads_time:
         edge = jnp.where(edge > 0, edge, 1)
         times = edge * jnp.arcsin(jnp.minimum(times / edge, 1))
 
     def rate(state: jax.Array, s: jax.Array, due: Any, edge: Any, *prepared: Any) -> jax.Array:
-        slope = field.rate(prepared, state[:size], edge * jnp.sin(s / edge))
+        angle = unit * s / edge
+        slope = unit * field.rate(prepared, state[:size], edge * jnp.sin(angle))
         if field.reads_time:
-            slope *= jnp.cos(s / edge).astype(slope.dtype)
+            slope *= jnp.cos(angle).astype(slope.dtype)
         return jnp.concatenate([slope, jnp.where(s >= due, tick, 0).astype(state.dtype)])
 
     call = partial(
@@ -80,13 +84,16 @@ def _block(
         rtol=control.rtol * dilution,
         atol=control.atol * dilution,
         mxstep=control.mxstep,
-        hmax=control.hmax,
+        hmax=control.hmax / unit,
     )
-    args = jnp.pad(y0, (0, markers)), times, times[1:], edge, *prepared
+    args = jnp.pad(y0, (0, markers)), times / unit, times[1:] / unit, edge, *prepared
     states = sharding.unchecked(call, *args)[1:]
     unmoved = times[1:] <= times[0]  # The solver divides 0 by 0 there.
     ys = jnp.where(unmoved[:, None], y0, states[:, :size])
-    return ys, (unmoved | (jnp.abs(states[:, size:].diagonal()) > 0)) & jnp.isfinite(ys).all(1)
+    good = unmoved | (jnp.abs(states[:, size:].diagonal()) > 0)
+    # The solver accepts a step that overflows, but no step after it.
+    overflowed = ~jnp.isfinite(jnp.where(unmoved[-1], y0, states[-1, :size])).all()
+    return ys, good & ~(overflowed & (jnp.arange(markers) == markers - 1))
 
 
 def _blocks(
@@ -95,7 +102,8 @@ def _blocks(
     """Returns the outputs, how many of them were reached, and the status."""
     prepared, times = field.prepare(consts), jnp.asarray(times)  # It may be a NumPy literal.
     count = len(times) - 1
-    blocks = -(-count // _BLOCK)
+    room = cpu.room_in_small_loop(field.graph, y0)
+    blocks = -(-count // (room if room >= 8 else _BLOCK))
     if blocks == 1:
         ys, good = _block(field, control, prepared, y0, times, edge)
     else:
