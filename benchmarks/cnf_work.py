@@ -1,4 +1,4 @@
-"""The CNF that the benchmark times: trained weights, inputs, and the field as a peer's user has it."""
+"""The CNF that the benchmark times: weights, inputs, and the field as a peer's user has it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -150,7 +150,7 @@ def make_inputs(work: Work) -> Inputs:
 
 
 def trained_weights(work: Work, folder: Path) -> Any:
-    """Weights fitted by likelihood to synthetic shapes, since a fresh field is too easy to solve."""
+    """Weights fitted by likelihood to synthetic shapes, since a fresh field is too easy."""
     clouds, codes = _training_set()
     model = hk.transform(
         lambda x, c: -make_cnf(work.width, rtol=1e-3, atol=1e-3).log_prob(x, context=c).mean() / 3

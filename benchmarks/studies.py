@@ -1,4 +1,4 @@
-"""Measurements beside the races: the default solver's overhead, compile time, growth, matmul share."""
+"""Beside the races: the default solver's overhead, compile time, growth, matmul share."""
 
 import collections
 import functools

@@ -1,4 +1,4 @@
-"""The CNF for torchdiffeq, written as its own CNF example is: one batch, and autograd for the trace."""
+"""The CNF for torchdiffeq, as its users write it: one batch, and autograd for the trace."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,6 @@ import torch
 import torchdiffeq
 from cnf_work import Inputs, T, Work
 from measure import Runner
-
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
 

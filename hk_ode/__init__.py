@@ -1,4 +1,4 @@
-"""Neural ODEs and continuous normalizing flows for Haiku. The names below are the whole public API."""
+"""Neural ODEs and continuous normalizing flows for Haiku. These names are the public API."""
 
 from ._odeint import odeint, solve
 from .flows import (

@@ -16,6 +16,11 @@ def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
+def types(atoms: Iterable[Any]) -> list[Any]:
+    """The shapes and dtypes of atoms."""
+    return [atom.aval for atom in atoms]
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A pure function from arrays to a list of arrays, with nothing captured."""

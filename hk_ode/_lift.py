@@ -1,4 +1,4 @@
-"""Turns a function that uses Haiku into a pure graph. Only this file touches Haiku's private names."""
+"""Turns a Haiku function into a pure graph. Only this file touches Haiku's private names."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -74,7 +74,7 @@ def lift(
 
     before = internal_state()
     before = before._replace(params=jax.tree.map(cast_param, before.params))
-    structures = []
+    structures: list[Any] = []
 
     def with_changes(*args: jax.Array) -> list[Any]:
         with temporary_internal_state(before, share_python_state=True), push_jax_trace_level():

@@ -11,6 +11,7 @@ class StateTree:
     """`y0` taken apart into floating-point leaves."""
 
     def __init__(self, y0: Any):
+        self.structure: Any
         entries, self.structure = jax.tree.flatten_with_path(y0)
         if not entries:
             raise ValueError(f"y0 must hold at least one array, but it is {y0!r}.")

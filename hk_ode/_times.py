@@ -31,7 +31,7 @@ def read_times(t: Any, dtype: np.dtype) -> Times:
     t = xp.asarray(t)
     if t.ndim != 1 or t.size == 0:
         raise ValueError(
-            f"t must be a sequence of one or more times, such as [0.0, 1.0], not of shape {t.shape}. "
+            f"t must be a sequence of one or more times, such as [0, 1], not of shape {t.shape}. "
             "For times that differ between examples, vmap the call."
         )
     if jnp.issubdtype(t.dtype, jnp.floating):

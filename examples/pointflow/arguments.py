@@ -1,6 +1,7 @@
 """Checks of command-line arguments, made before any long work."""
 
 import math
+import re
 import tempfile
 from pathlib import Path
 
@@ -26,6 +27,14 @@ def check_output(out: Path, endings: tuple[str, ...], *inputs: Path) -> None:
         raise UserError(f"--out {out} must end in {' or '.join(endings)}.")
     if out.is_dir():
         raise UserError(f"--out {out} is a folder. Give the name of a file.")
+    numbered = re.compile(re.escape(out.stem) + r"_\d{3,}" + re.escape(out.suffix))
+    if out.suffix.lower() == ".ply" and out.parent.is_dir():
+        for file in out.parent.iterdir():
+            if numbered.fullmatch(file.name):  # It could be an input, or mix with the new shapes.
+                raise UserError(
+                    f"--out {out} writes a numbered file for each shape, and {file} is there "
+                    "already. Choose another name, or remove the numbered files."
+                )
     for path in inputs:
         if out.exists() and path.resolve() in (out.resolve(), *out.resolve().parents):
             raise UserError(f"--out {out} would overwrite part of the input. Choose another place.")

@@ -48,7 +48,7 @@ def save_overview(path: Path, trained: runs.Trained, shapes: Sequence[Shape]) ->
     clouds = [as_cloud(shape, rng, POINTS) for shape in shapes[:8]]
     counts = [POINTS] * len(clouds)
     rows = {"data": clouds, "reconstructions": net.reconstruct(clouds, counts, rng)}
-    if not net.config.deterministic:
+    if net.has_prior:
         rows["new samples"] = net.sample(counts, rng)
     plots.save_clouds(path, rows)
 

@@ -133,11 +133,17 @@ class Inference:
         """The latent flow, reversed."""
         return self._each_code(_move_codes, noise, (True,))
 
+    @property
+    def has_prior(self) -> bool:
+        return self.config.latent_flow or not self.config.deterministic
+
     def new_codes(
         self, count: int, rng: np.random.Generator, truncate: float | None = None
     ) -> np.ndarray:
-        if self.config.deterministic:
-            logging.warning("This is an auto-encoder: new shapes need a prior, which it may lack.")
+        if not self.has_prior:
+            logging.warning(
+                "This auto-encoder has no prior over codes, so new shapes will be poor."
+            )
         return self.codes_from(normal(rng, (count, self.config.code_size), truncate))
 
     def sample(self, counts: Sequence[int], rng: np.random.Generator) -> list[np.ndarray]:

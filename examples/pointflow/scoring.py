@@ -1,6 +1,8 @@
 """The commands that print figures. Their docstrings are their help."""
 
 import logging
+import sys
+from functools import partial
 from json import dumps
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +13,7 @@ from tyro.conf import OmitArgPrefixes
 
 from . import metrics, runs
 from .arguments import POINTS, Flag, as_cloud, check_positive, generator
-from .data import describe, load_split, read_shapes
+from .data import Shape, describe, is_split_by_seed, load_split, read_shapes
 from .errors import UserError
 from .inference import USUAL, Accuracy, Clouds, Inference
 
@@ -36,11 +38,35 @@ def _generation_metrics(samples: Clouds, references: Clouds, emd: bool) -> dict[
     return figures | {"jsd": metrics.jsd(samples, references)}
 
 
+def _load(
+    run: Path, data: Path | None, split: str, categories: tuple[str, ...] | None
+) -> list[Shape]:
+    """The shapes to score. A held-out split never holds shapes that the run was trained on."""
+    config, _, trained_on = runs.read_settings(run)
+    if data is None and trained_on is None:
+        raise UserError(f"{run} was imported, so its data set is unknown. Give --data.")
+    if split == "all":
+        if data is None or categories:
+            raise UserError("--split all takes every shape: give --data, and no --categories.")
+        return read_shapes(data)
+    source, own = str(data.resolve()) if data else config.data, config.dataset.categories
+    categories = own if categories is None else categories
+    load = partial(load_split, source, categories=categories, seed=config.dataset.split_seed)
+    redrawn = split != "train" and source and source == config.data and is_split_by_seed(source)
+    if redrawn and (set(categories) != set(own) or len(load("train")) != trained_on):
+        raise UserError(
+            f"{source} has no split folders, and its shapes or the categories are not those that "
+            f"{run} was trained with, so {split} would now hold training shapes. Use the same "
+            "ones, or give a folder of held-out shapes with --split all."
+        )
+    return load(split)
+
+
 def evaluate(
     run: Path,
     /,
     data: Path | None = None,
-    split: Literal["train", "val", "test"] = "val",
+    split: Literal["train", "val", "test", "all"] = "val",
     categories: tuple[str, ...] | None = None,
     shapes: int | None = None,
     points: int = POINTS,
@@ -53,6 +79,7 @@ def evaluate(
 
     Args:
         data: The data set. Default: the one that the run was trained on.
+        split: With all, every shape under --data, as for a folder of held-out shapes.
         categories: Default: those that the run was trained on.
         shapes: Use only this many of the split's shapes, drawn at random.
         points: Points of a shape to encode, and other points to score against.
@@ -61,14 +88,10 @@ def evaluate(
     """
     check_positive(shapes=shapes, points=points)
     trained, rng = runs.load(run), generator(seed)
-    net, dataset = Inference(trained, accuracy), trained.config.dataset
-    if data is None and runs.read_settings(run).training_shapes is None:
-        raise UserError(f"{run} was imported, so its data set is unknown. Give --data.")
-    categories = dataset.categories if categories is None else categories
-    source = data or trained.config.data
-    chosen = load_split(source, split, categories=categories, seed=dataset.split_seed)
+    net, chosen = Inference(trained, accuracy), _load(run, data, split, categories)
     if shapes is not None and shapes < len(chosen):
         chosen = [chosen[i] for i in rng.choice(len(chosen), shapes, replace=False)]
+    print(f"Scoring {len(chosen)} shapes of --split {split}.", file=sys.stderr)
     seen, unseen = zip(*(shape.halves(points, rng) for shape in chosen), strict=True)
     references = [as_cloud(shape, rng, points) for shape in chosen]
     if emd:

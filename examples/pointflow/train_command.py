@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,11 @@ from .config import Config, Objective, Preset, Solver, check_trainable, preset, 
 from .data import Shape, load_split
 from .errors import UserError, require
 from .model import fresh
+
+_UNUSED = {
+    "matching": {"solver", "tolerance", "max_steps", "fixed_steps", "entropy_weight"},
+    "likelihood": {"times", "time_power", "kl_weight"},
+}
 
 
 def _flags(section: str) -> Any:
@@ -41,7 +47,7 @@ TrainingFlags: Any = _flags("training")
 
 @tyro.conf.configure(tyro.conf.DisallowNone)
 def train(
-    out: Path,
+    out: Path = Path("runs/pointflow"),
     data: Path | None = None,
     preset: Preset | None = None,
     objective: Objective | None = None,
@@ -65,7 +71,7 @@ def train(
       out: The run's folder.
       data: A file or folder of shapes. Default: built-in synthetic shapes.
       preset: Default: small, which learns in minutes on a CPU.
-      objective: Default: matching for small, likelihood for paper.
+      objective: Default: likelihood for paper or with --solver, otherwise matching.
       solver: The integrator for likelihood training; jax is JAX's own odeint. Default: dopri5.
       minutes: The run's length by the clock, compilation included. Default for small: 10.
       steps: The run's length in steps, which makes it repeatable.
@@ -111,6 +117,8 @@ def _train(
         runs.check_vacant(out)
     config = _resumed(out, stored, changes) if stored else _new(changes)
     check_trainable(config)
+    for name in _UNUSED[config.objective] & {*changes["model"], *changes["training"]}:
+        logging.warning("The option %s has no effect on training by %s.", name, config.objective)
     mesh = devices.make_mesh(config.training.batch_size, device_count)
     options = config.dataset
     shapes = load_split(
@@ -150,17 +158,20 @@ def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def _new(changes: Mapping[str, Any]) -> Config:
     """The preset with the flags. The run of `--init` gives the model, and defaults for the data."""
+    objective = changes.get("objective", "likelihood" if "solver" in changes["model"] else None)
     if "init" not in changes:
-        return updated(preset(changes.get("preset", "small"), changes.get("objective")), changes)
-    source = runs.read_settings(Path(changes["init"])).config
-    base = preset(changes.get("preset", source.preset), changes.get("objective", source.objective))
+        return updated(preset(changes.get("preset", "small"), objective), changes)
+    source, _, trained_on = runs.read_settings(Path(changes["init"]))
+    if trained_on is None and "data" not in changes:
+        raise UserError(f"{changes['init']} was imported, so its data set is unknown. Give --data.")
+    base = preset(changes.get("preset", source.preset), objective or source.objective)
     base = dataclasses.replace(base, model=source.model, data=source.data, dataset=source.dataset)
     return updated(base, changes)
 
 
 def _resumed(out: Path, stored: runs.Settings, changes: Mapping[str, Any]) -> Config:
     """The run's own settings. Flags may lengthen it or find its data elsewhere, and no more."""
-    advice = f"Choose another --out, and add --init {out} to begin with this run's weights."
+    advice = _elsewhere(out)
     if stored.training_shapes is None:
         raise UserError(f"{out} was imported, so it has no training to resume. {advice}")
     old, new = stored.config, updated(stored.config, changes)
@@ -170,6 +181,12 @@ def _resumed(out: Path, stored: runs.Settings, changes: Mapping[str, Any]) -> Co
     if conflicts:
         raise UserError(f"{out} is a run with other settings: {'; '.join(conflicts)}. {advice}")
     return new
+
+
+def _elsewhere(out: Path) -> str:
+    if not runs.checkpoint_steps(out):
+        return f"For a new run, choose another --out or delete {out}, which holds no weights yet."
+    return f"For a new run, choose another --out; --init {out} begins with this run's weights."
 
 
 def _differences(old: Any, new: Any, prefix: str = "--") -> Iterator[str]:
@@ -190,8 +207,8 @@ def _check_same_data(
     if len(shapes) != stored.training_shapes or np.abs(moved).max() > 1e-6:
         raise UserError(
             f"{out} is a run on other data: {stored.training_shapes} shapes of "
-            f"{stored.config.data or 'the built-in set'}, as they were then. Give those as --data, "
-            f"or choose another --out and add --init {out} to begin with this run's weights."
+            f"{stored.config.data or 'the built-in set'}, as they were then. Give those as --data "
+            f"to resume it. {_elsewhere(out)}"
         )
 
 

@@ -31,7 +31,7 @@ def linearize(field: Product, y: jax.Array) -> tuple[jax.Array, Product]:
 def hutchinson(
     product: Product, y: jax.Array, event_ndims: int, noise: str, num_probes: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Unbiased estimates of each row's trace and squared Frobenius norm: `e . J e` and `|J e|^2`."""
+    """Unbiased estimates of each row's trace and squared Frobenius norm: `e.Je` and `|Je|^2`."""
     draw = jax.random.rademacher if noise == "rademacher" else jax.random.normal
     probes = draw(hk.next_rng_key(), (num_probes, *y.shape), y.dtype)
     trace, norm = _sum_over(lambda probe: _measure(product, probe, y, event_ndims), probes)

@@ -102,8 +102,8 @@ def _features(context: Any, x: jax.Array) -> jax.Array:
             n not in (1, m) for n, m in zip(leading, x.shape, strict=False)
         ):
             raise ValueError(
-                f"A context of shape {leaf.shape} does not fit y, whose rows are {x.shape[:-1]}. Its "
-                "leading axes must match those from the left, as (B, C) does for (B, N, d)."
+                f"A context of shape {leaf.shape} does not fit y, whose rows are {x.shape[:-1]}. "
+                "Its leading axes must match those from the left, as (B, C) does for (B, N, d)."
             )
         features.append(leaf.reshape(*leading, *[1] * (x.ndim - leaf.ndim), size))
     rows = jnp.broadcast_shapes(*(leaf.shape[:-1] for leaf in features))

@@ -124,7 +124,7 @@ class _Backward:
         usable = self.last > 0
         length = record.tape.y.shape[1]
         budget = length - 1
-        count = jnp.where(usable.any(), record.count[0], 0)
+        count = jnp.where(usable.any(), record.rounds[0], 0)
         lost = jnp.zeros_like(usable)
         if self.problem.steps and self.problem.steps * (self.times.shape[1] - 1) <= budget:
             return self.undo_tape(sums, record.tape, count), lost

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .._graph import Graph, Var
+from .._graph import Graph, Var, types
 from .field import Field, merge
 
 _CUSTOM_RULES = (core.primitives.custom_jvp_call_p, core.primitives.custom_vjp_call_p)
@@ -52,7 +52,7 @@ def _identify(graph: Graph, order: int) -> Hashable:
     key = _describe_graph(graph, seen)
     if order == 0 or seen.isdisjoint(_CUSTOM_RULES):
         return key
-    avals = [var.aval for var in graph.inputs]
+    avals = types(graph.inputs)
     inexact = tuple(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in avals)
 
     def derivative(*args: Any) -> Any:
@@ -70,7 +70,7 @@ def _describe_graph(graph: Graph, seen: set[core.Primitive]) -> Hashable:
     def name(atom: Any) -> Hashable:
         return numbers[atom] if isinstance(atom, Var) else (atom.aval, _digest(atom.val))
 
-    lines: list[Hashable] = [tuple(var.aval for var in graph.inputs)]
+    lines: list[Hashable] = [tuple(types(graph.inputs))]
     for eqn in graph.eqns:
         seen.add(eqn.primitive)
         params = eqn.params["call_jaxpr"] if eqn.primitive in _CUSTOM_RULES else eqn.params
@@ -79,7 +79,7 @@ def _describe_graph(graph: Graph, seen: set[core.Primitive]) -> Hashable:
     return (*lines, *map(name, graph.outputs))
 
 
-def _describe(value: Any, seen: set[core.Primitive]) -> Hashable:
+def _describe(value: Any, seen: set[core.Primitive]) -> Any:
     if isinstance(value, core.ClosedJaxpr):
         return _describe_graph(Graph.of(value.jaxpr), seen), tuple(map(_digest, value.consts))
     if isinstance(value, core.Jaxpr):

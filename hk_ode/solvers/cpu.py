@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from .._graph import Graph
+from .._graph import Graph, types
 
 # Lanes with arrays this large run one after another: each then stays in the cache, and takes only
 # its own steps. Accelerators get all lanes at once.
@@ -21,7 +21,7 @@ def with_plain_matmuls(fn: Callable[[], Any]) -> Any:
 
     That is the form of a weight's gradient, and XLA's fast CPU kernels do not take it.
     """
-    structures = []
+    structures: list[Any] = []
 
     def flat() -> list[Any]:
         leaves, structure = jax.tree.flatten(fn())
@@ -52,7 +52,7 @@ def room_in_small_loop(graph: Graph, y: jax.Array) -> int:
 
     XLA runs a loop three times as fast while all its arrays are small. It is 0 if they are not.
     """
-    arrays = [var.aval for eqn in graph.eqns for var in (*eqn.invars, *eqn.outvars)]
+    arrays = types(var for eqn in graph.eqns for var in (*eqn.invars, *eqn.outvars))
     if jax.default_backend() != "cpu" or any(a.size * y.itemsize > _SMALL_BYTES for a in arrays):
         return 0
     return max(_SMALL_BYTES // (7 * y.itemsize) - len(y), 0)

@@ -94,7 +94,7 @@ class Diffrax(Solver):
             (solution.result == results.max_steps_reached, Status.STEP_LIMIT),
             (solution.result == results.dt_min_reached, Status.STEP_UNDERFLOW),
         ]
-        status = jnp.select(*zip(*causes, strict=True), Status.NON_FINITE)
+        status = jnp.select([c for c, _ in causes], [s for _, s in causes], Status.NON_FINITE)
         steps = solution.stats["num_accepted_steps"].astype(jnp.int32)
         ys = jnp.concatenate([y0[None], solution.ys[1:]])
         return ys, (reached, status, steps)
@@ -113,7 +113,8 @@ class Diffrax(Solver):
         self, field: Field, control: Control, consts: list[Any], y0: jax.Array, times: jax.Array
     ) -> Solution:
         def finish(ys: jax.Array, counts: tuple) -> Solution:
-            return Solution(spoil(ys, jnp.arange(len(ys)) >= counts[0]), *counts[1:], None)
+            reached, status, steps = counts
+            return Solution(spoil(ys, jnp.arange(len(ys)) >= reached), status, steps, None)
 
         def solve(*args: Any) -> Solution:
             return finish(*self._call(field, control, *args))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._graph import Graph, variables
+from .._graph import Graph, types, variables
 
 Mask = tuple[bool, ...]
 
@@ -46,7 +46,7 @@ class Field:
 
     def perturbed_by(self, consts: Mask) -> Mask:
         """Which prepared values have a derivative with respect to the chosen constants."""
-        inexact = (jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in self._before.outputs)
+        inexact = (jnp.issubdtype(x.dtype, jnp.inexact) for x in types(self._before.outputs))
         return tuple(a and b for a, b in zip(self.depending_on(consts), inexact, strict=True))
 
     @property
@@ -57,7 +57,7 @@ class Field:
     @property
     def largest_array(self) -> int:
         """The most elements in an array that `rate` computes from the state."""
-        return max(var.aval.size for var in self._during.downstream(self._during.inputs[-2:-1]))
+        return max(x.size for x in types(self._during.downstream(self._during.inputs[-2:-1])))
 
 
 def merge(mask: Mask, chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from .sharding import gather, lay_out, layout
+from .explicit import gather, lay_out, layout
 
 
 class Packing(NamedTuple):

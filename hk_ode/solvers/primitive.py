@@ -25,10 +25,10 @@ from jax.interpreters import ad, batching, mlir
 
 from .backward import pull_back
 from .cpu import LARGE_LANE
+from .explicit import on_mesh_of, vmap_gathered
 from .field import merge
 from .problem import Problem
 from .records import RECORD
-from .sharding import on_mesh_of, vmap_gathered
 from .solution import Solution
 from .stepping import integrate
 

@@ -15,7 +15,7 @@ from .tableaux import Tableau
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Problem:
-    """States and times have all the lane axes in front. A constant has those that it is mapped over.
+    """States and times have all the lane axes in front. A constant has those it is mapped over.
 
     Inside the solver's loop, the lane axes of states and times are flattened into one.
     """

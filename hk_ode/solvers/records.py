@@ -1,6 +1,6 @@
 """What the Runge-Kutta loop carries and stores. Every array has a leading axis of lanes."""
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ class Position(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A `Walk` or a `Step` in few arrays, since each array in a loop is a kernel to compile and run."""
+    """A `Walk` or a `Step` in few arrays: in a loop, each one is a kernel to compile and run."""
 
     times: jax.Array
     counts: jax.Array
@@ -76,11 +76,11 @@ class Record(NamedTuple):
 
     start: Packed  # The first walk.
     tape: Packed  # The last steps, in a ring along the second axis.
-    count: jax.Array  # Entries written to the tape, overwritten ones included.
+    rounds: jax.Array  # Entries written to the tape, overwritten ones included.
     reached: jax.Array  # Output times.
 
 
-RECORD = jax.tree.structure(Record(*[Packed(*[0] * 4)] * 2, *[0] * 2))  # type: ignore[arg-type]
+RECORD: Any = jax.tree.structure(Record(*[Packed(*[0] * 4)] * 2, *[0] * 2))  # type: ignore[arg-type]
 
 
 def select(flags: jax.Array, a: T, b: T) -> T:

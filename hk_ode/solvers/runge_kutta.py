@@ -38,7 +38,7 @@ class Dopri5(_RungeKutta):
     Under `vmap`, every lane takes its own steps while shared parameters have one gradient.
 
     Args:
-        checkpoints: how many steps the gradient keeps in memory. A longer solve recomputes the rest.
+        checkpoints: how many steps the gradient keeps in memory. It recomputes the rest.
     """
 
     _tableau = tableaux.DOPRI5

@@ -1,102 +1,24 @@
-"""Support for meshes whose axes show in the types of values.
+"""Support for `jax.shard_map`, which tracks the mesh axes that each value varies over."""
 
-`jax.shard_map` tracks the axes that each value varies over. Explicit axes say how it is split.
-"""
-
-import contextlib
 from collections.abc import Callable, Sequence
-from functools import partial
+from itertools import compress
 from typing import Any, TypeVar
 
 import jax
 from jax import lax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
-from .._graph import Graph
+from .._graph import Graph, types
+from .explicit import with_vmap
 
 T = TypeVar("T")
 Axes = frozenset[Any]
 
 
-def layout(x: Any) -> NamedSharding | None:
-    """How `x` is split over explicit axes, if it is."""
-    sharding = jax.typeof(x).sharding
-    return sharding if any(sharding.spec) else None
-
-
-def lay_out(x: jax.Array, layout: NamedSharding | None) -> jax.Array:
-    """Splits the trailing axes of `x` as `layout` says."""
-    if layout is None:
-        return x
-    leading = [None] * (x.ndim - len(layout.spec))
-    return jax.sharding.reshard(x, layout.update(spec=P(*leading, *layout.spec)))
-
-
-def gather(x: jax.Array) -> jax.Array:
-    """`x`, whole on every device along explicit axes."""
-    split = layout(x)
-    return x if split is None else jax.sharding.reshard(x, split.update(spec=P()))
-
-
-def vmap_gathered(fn: Callable[..., T], args: Sequence[Any], dims: Sequence[int | None]) -> T:
-    """`vmap` with all lanes on every device, for loops that cannot split over explicit axes."""
-    lanes = None
-
-    def whole(x: jax.Array, dim: int | None) -> jax.Array:
-        nonlocal lanes
-        if dim is None or (split := layout(x)) is None:
-            return x
-        spec = list(split.spec)
-        lanes, spec[dim] = split.update(spec=P(spec[dim])), None
-        return lay_out(x, split.update(spec=P(*spec)))
-
-    def spread(x: jax.Array) -> jax.Array:
-        rest = jax.typeof(x).sharding.spec[1:]
-        return x if lanes is None else lay_out(x, lanes.update(spec=P(*lanes.spec, *rest)))
-
-    return jax.tree.map(spread, jax.vmap(fn, tuple(dims))(*map(whole, args, dims)))
-
-
-def gathering_lanes(fn: Callable[..., T], *args: Any) -> T:
-    """Calls code that `vmap` cannot map over an explicit axis, such as JAX's own solver."""
-    leaves, structure = jax.tree.flatten(args)
-
-    def flat(*leaves: Any) -> T:
-        return fn(*structure.unflatten(leaves))
-
-    with on_mesh_of(args):
-        if not jax.sharding.get_abstract_mesh().explicit_axes:
-            return fn(*args)
-        return _with_vmap(flat, partial(vmap_gathered, flat))(*leaves)
-
-
-def _with_vmap(fn: Callable[..., T], mapped: Callable[..., T]) -> Callable[..., T]:
-    """`fn` of arrays, for which `vmap` calls `mapped(args, dims)`."""
-
-    def rule(_: int, flags: list[bool], *args: Any) -> tuple[T, Any]:
-        results = mapped(args, tuple(0 if flag else None for flag in flags))
-        return results, jax.tree.map(lambda _: True, results)
-
-    mappable = jax.custom_batching.custom_vmap(fn)
-    mappable.def_vmap(rule)
-    return mappable
-
-
-def on_mesh_of(tree: Any) -> contextlib.AbstractContextManager:
-    """Puts new arrays on the mesh of those in `tree`, if the caller has not set one."""
-    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
-    explicit = [mesh for mesh in meshes if mesh.explicit_axes]
-    if explicit and jax.sharding.get_abstract_mesh().empty:
-        return jax.sharding.use_abstract_mesh(explicit[0])
-    return contextlib.nullcontext()
-
-
 def varying_axes(tree: Any) -> Axes:
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return frozenset()
-    types = map(jax.typeof, jax.tree.leaves(tree))
-    return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
+    avals = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
 
 
 def may_vary_further(axes: Axes) -> bool:
@@ -135,7 +57,7 @@ def unchecked(fn: Callable[..., T], *args: Any) -> T:
             result = untyped(*args)
         return vary(result, axes)
 
-    return _with_vmap(call, lambda args, dims: unchecked(jax.vmap(fn, dims), *args))(*args)
+    return with_vmap(call, lambda args, dims: unchecked(jax.vmap(fn, dims), *args))(*args)
 
 
 def lift_casts(graph: Graph, consts: list[Any], axes: Axes) -> tuple[Graph, list[Any]]:
@@ -146,9 +68,10 @@ def lift_casts(graph: Graph, consts: list[Any], axes: Axes) -> tuple[Graph, list
     """
     if all(varying_axes(const) == axes for const in consts):
         return graph, consts
-    graph, captured = Graph.trace(graph.call_inlined, *(var.aval for var in graph.inputs))
+    graph, captured = Graph.trace(graph.call_inlined, *types(graph.inputs))
     values = dict(zip(graph.inputs, [*captured, *consts], strict=False))
-    late = [var for var in graph.inputs if var.aval.manual_axis_type.varying == axes]
+    varied = [aval.manual_axis_type.varying == axes for aval in types(graph.inputs)]
+    late = list(compress(graph.inputs, varied))
     before, after = graph.split(late)
     early = before(*(values[var] for var in before.inputs))
     return after, [*early, *(values[var] for var in late[:-2])]

@@ -77,7 +77,7 @@ class Stepper:
     def advance(
         self, walk: Walk, goal: Position, limit: Any = None, ys: Any = None, tape: Any = None
     ) -> tuple[Walk, Any, Any, jax.Array]:
-        """Steps to `goal`, or until `limit` rounds have moved a lane. Fills `ys` and `tape` if given."""
+        """Steps to `goal`, or for `limit` rounds that move a lane. Fills any `ys` and `tape`."""
 
         def unfinished(carry: tuple) -> jax.Array:
             walk, _, _, count = carry

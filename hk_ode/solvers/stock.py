@@ -26,6 +26,7 @@ from jax.experimental import ode
 from .._graph import Graph
 from . import cpu, sharding
 from .base import Control, Solver, keep, read_cotangent, spoil
+from .explicit import gathering_lanes
 from .field import Field, Prepared, merge
 from .packing import Packing
 from .solution import Solution, Status
@@ -133,7 +134,7 @@ def _blocks(
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _solve(field: Field, control: Control, y0: Any, times: Any, edge: Any, consts: Any) -> tuple:
-    return sharding.gathering_lanes(partial(_blocks, field, control), y0, times, edge, consts)
+    return gathering_lanes(partial(_blocks, field, control), y0, times, edge, consts)
 
 
 def _solve_forward(field: Field, control: Control, *primals: Any) -> tuple[Any, Any]:
@@ -147,7 +148,7 @@ def _solve_forward(field: Field, control: Control, *primals: Any) -> tuple[Any, 
 def _solve_backward(field: Field, control: Control, residuals: Any, cotangents: Any) -> tuple:
     if isinstance(cotangents[0], SymbolicZero):
         return None, None, None, None
-    return sharding.gathering_lanes(partial(_pull_back, field, control), residuals, cotangents[0])
+    return gathering_lanes(partial(_pull_back, field, control), residuals, cotangents[0])
 
 
 def _pull_back(field: Field, control: Control, residuals: Any, ys_bar: jax.Array) -> tuple:

@@ -250,3 +250,10 @@ def test_the_script_works_from_any_folder_and_trains_by_default(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert "missing: there is no such file" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_numbered_files_are_never_overwritten(run):
+    Path("scans").mkdir()
+    Path("scans/scan_000.ply").write_text("mine")
+    assert "is there already" in run("reconstruct run in.npy --out scans/scan.ply", status=1)
+    assert Path("scans/scan_000.ply").read_text() == "mine"

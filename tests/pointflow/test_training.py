@@ -5,9 +5,19 @@ import jax
 import numpy as np
 import pytest
 
-from hk_ode_pointflow import batches, devices, model, normalisation, runs, step, train_command
+from hk_ode_pointflow import (
+    batches,
+    devices,
+    model,
+    normalisation,
+    runs,
+    scoring,
+    step,
+    train_command,
+)
 from hk_ode_pointflow.config import TrainingConfig, updated
 from hk_ode_pointflow.data import Shape
+from hk_ode_pointflow.errors import UserError
 
 from . import tiny
 from .tiny import quick_compiles  # noqa: F401
@@ -198,3 +208,39 @@ def test_bad_flags_are_explained_and_leave_no_folder(data, tmp_path, flags, mess
     assert tiny.train(tmp_path / "run", data, *flags) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_categories_epochs_and_sgd_and_evaluation_on_an_unchanged_split(tmp_path, no_overview):
+    for i, cloud in enumerate(tiny.clouds(20)):
+        folder = tmp_path / "data" / "ab"[i % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        np.save(folder / f"{i}.npy", cloud)
+    run, data = tmp_path / "run", tmp_path / "data"
+    flags = ["--dataset.categories", "a", "--epochs", 3, "--training.optimizer", "sgd"]
+    assert tiny.train(run, data, *flags) == 0
+    assert runs.read_settings(run).training_shapes == 8
+    assert log(run)[-1]["step"] == 3 * 8 / 4
+
+    def loaded(split, data=None, categories=None):
+        return {shape.name for shape in scoring._load(run, data, split, categories)}
+
+    assert [len(loaded(split)) for split in ("train", "val", "test")] == [8, 1, 1]
+    assert loaded("train") | loaded("val") | loaded("test") == loaded("all", data / "a")
+    with pytest.raises(UserError, match="would now hold training shapes"):
+        loaded("val", categories=("a", "b"))
+    np.save(data / "a" / "new.npy", tiny.clouds(1)[0])
+    with pytest.raises(UserError, match="would now hold training shapes"):
+        loaded("val")
+
+
+def test_a_solver_implies_likelihood():
+    assert train_command._new({"model": {}}).objective == "matching"
+    assert train_command._new({"model": {"solver": "jax"}}).objective == "likelihood"
+
+
+def test_an_imported_run_trains_only_on_data_that_is_named(finished, tmp_path):
+    runs.create(tmp_path / "imported", runs.load(finished))
+    changes = {"model": {}, "init": str(tmp_path / "imported")}
+    with pytest.raises(UserError, match="Give --data"):
+        train_command._new(changes)
+    assert train_command._new(changes | {"data": "mine"}).data == "mine"

@@ -72,6 +72,11 @@ def load_split(
     return list(_read(root, [file for file in splits if splits[file] == split]))
 
 
+def is_split_by_seed(path: str | Path) -> bool:
+    """Whether a shape's split depends on which other shapes there are."""
+    return not _named_splits(Path(path), _find(Path(path)))
+
+
 def _find(root: Path) -> list[Path]:
     try:
         if not root.exists():
@@ -140,7 +145,8 @@ def _named_splits(root: Path, files: list[Path]) -> dict[Path, str]:
         return {file: split for file, split in by_folder.items() if split}
     here = root.absolute()
     own = last_split([here.stem])  # The path may be one split of a set, as in chairs/val.
-    if own and any(here.with_stem(other).exists() for other in _SPLITS if other != own):
+    beside = (p for p in here.parent.iterdir() if p.suffix == here.suffix) if own else ()
+    if any(last_split([other.stem]) not in ("", own) for other in beside):
         return dict.fromkeys(files, own)
     by_name = {file: last_split(re.findall("[A-Za-z]+", file.stem)) for file in files}
     # Lists like shape_names.txt lie beside ModelNet's HDF5 files.
