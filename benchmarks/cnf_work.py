@@ -1,5 +1,6 @@
 """The CNF that the benchmark times: weights, inputs, and the field as a peer's user has it."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from hk_ode_pointflow.data.synthetic import synthetic_clouds
 T = 0.5
 CONTEXT = 128
 SHAPES = 16  # That the weights are trained on.
+
+dot = functools.partial(jnp.matmul, precision="highest")
 
 
 @dataclass(frozen=True)
@@ -57,48 +60,60 @@ def our_lane(work: Work, **options: Any) -> Callable[..., jax.Array]:
     return lambda params, inputs: lane.apply(params, inputs.keys, inputs.x, inputs.context)
 
 
-def plain_field(
-    params: Any, y: jax.Array, t: jax.Array, context: jax.Array, fold: bool
-) -> jax.Array:
-    """Concatsquash layers as the formula reads, or with hk_ode's gate folded into the weights."""
-    dot = lambda a, b: jnp.matmul(a, b, precision="highest")  # noqa: E731
+def plain_field(params: Any, y: jax.Array, t: jax.Array, context: jax.Array) -> jax.Array:
+    """Concatsquash layers, as the formula reads."""
     u = jnp.concatenate([jnp.reshape(t, 1).astype(y.dtype), context])
     for i, p in enumerate(params.values()):
-        y = jnp.tanh(y) if i else y
-        gate, shift = jax.nn.sigmoid(dot(u, p["gate_w"]) + p["gate_b"]), dot(u, p["shift_w"])
-        if fold:
-            y = dot(y, p["w"] * gate) + (p["b"] * gate + shift)
-        else:
-            y = (dot(y, p["w"]) + p["b"]) * gate + shift
+        gate = jax.nn.sigmoid(dot(u, p["gate_w"]) + p["gate_b"])
+        y = (dot(jnp.tanh(y) if i else y, p["w"]) + p["b"]) * gate + dot(u, p["shift_w"])
+    return y
+
+
+def project(params: Any, context: jax.Array) -> list[tuple]:
+    """Each layer's weights, with the context projected before the solve as hk_ode does it."""
+    return [
+        (
+            (p["w"], p["b"]),
+            (p["gate_w"][0], dot(context, p["gate_w"][1:]) + p["gate_b"]),
+            (p["shift_w"][0], dot(context, p["shift_w"][1:])),
+        )
+        for p in params.values()
+    ]
+
+
+def tuned_field(layers: list[tuple], y: jax.Array, t: jax.Array, _: None) -> jax.Array:
+    """The same field on projected weights, with the gate folded in where rows share it."""
+    for i, ((w, b), gates, shifts) in enumerate(layers):
+        y, gate = jnp.tanh(y) if i else y, jax.nn.sigmoid(t * gates[0] + gates[1])
+        y = dot(y, w * gate) if y.ndim > 1 else dot(y, w) * gate
+        y += b * gate + t * shifts[0] + shifts[1]
     return y
 
 
 def peer_lane(
     work: Work, integrate: Callable[..., Any], tricks: bool = False
 ) -> Callable[..., Any]:
-    """The same lane on `integrate(f, y0, t0, t1, args)`. `tricks` borrows those of our layers."""
+    """The same lane on `integrate(f, y0, args)`. `tricks` borrows those of our layers."""
+    field: Any = tuned_field if tricks else plain_field
 
     def with_divergence(state: tuple, t: jax.Array, args: tuple) -> tuple:
-        params, context, probe = args
-
-        def field(y: jax.Array) -> jax.Array:
-            return plain_field(params, y, t, context, fold=tricks and work.points is not None)
-
+        weights, context, probe = args
         if tricks:
-            dy, product = jax.jvp(field, (state[0],), (probe,))
+            dy, product = jax.jvp(lambda y: field(weights, y, t, context), (state[0],), (probe,))
         else:
-            dy, pull = jax.vjp(field, state[0])
+            dy, pull = jax.vjp(lambda y: field(weights, y, t, context), state[0])
             (product,) = pull(probe)
         return dy, -(product * probe).sum(-1)
 
     def backwards(y: jax.Array, t: jax.Array, args: tuple) -> jax.Array:
-        return -plain_field(args[0], y, T - t, args[1], fold=tricks)
+        return -field(args[0], y, T - t, args[1])
 
     def lane(params: Any, inputs: Inputs) -> jax.Array:
+        args = (project(params, inputs.context), None) if tricks else (params, inputs.context)
         if work.sampling:
-            return integrate(backwards, inputs.x, (params, inputs.context))
+            return integrate(backwards, inputs.x, args)
         state = inputs.x, jnp.zeros_like(inputs.x[..., 0])
-        z, change = integrate(with_divergence, state, (params, inputs.context, inputs.probes))
+        z, change = integrate(with_divergence, state, (*args, inputs.probes))
         return jax.scipy.stats.norm.logpdf(z).sum(-1) - change
 
     return lane
@@ -113,16 +128,19 @@ def whole(work: Work, lane: Callable[..., Any], devices: int = 1, in_turn: bool 
             return jax.lax.map(lambda one: lane(params, one), inputs)
         return jax.vmap(lane, (None, Inputs(0, None if shared else 0, 0, 0)))(params, inputs)  # type: ignore[arg-type]
 
-    mapped = lanes
+    def loss_and_gradient(params: Any, inputs: Inputs) -> Any:
+        result = jax.value_and_grad(lambda params: -lanes(params, inputs).mean() / 3)(params)
+        return jax.lax.pmean(result, "lanes") if devices > 1 else result
+
+    fn = lanes if work.sampling else loss_and_gradient
     if devices > 1:
         mesh = jax.sharding.Mesh(jax.devices()[:devices], "lanes")
-        split = jax.P("lanes")
-        specs = jax.P(), Inputs(split, jax.P() if shared else split, split, split)  # type: ignore[arg-type]
+        split, copied = jax.P("lanes"), jax.P()
+        specs = copied, Inputs(split, copied if shared else split, split, split)  # type: ignore[arg-type]
+        out = split if work.sampling else copied
         # The peers' loops do not pass the check of varying axes.
-        mapped = jax.shard_map(lanes, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
-    if work.sampling:
-        return jax.jit(mapped)
-    return jax.jit(jax.value_and_grad(lambda *args: -mapped(*args).mean() / 3))
+        fn = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=out, check_vma=False)
+    return jax.jit(fn)
 
 
 def _training_set() -> tuple[np.ndarray, np.ndarray]:

@@ -60,6 +60,7 @@ def jax_peers(
         f"stock odeint{label}",
         "",
         lambda tol: compiled(make(functools.partial(stock_odeint, tol)), *args),
+        first=1e-5,
     )
     if not installed("diffrax"):
         return
@@ -110,10 +111,12 @@ def peers(work: Work, params: Any, inputs: Inputs) -> Iterator[Family]:
 def peers_with_our_tricks(
     work: Work, params: Any, inputs: Inputs, devices: int
 ) -> Iterator[Family]:
-    """JAX peers with folded gates, a forward-mode probe, shapes in turn and a device a core."""
+    """JAX peers with our layers and forward-mode probe, shapes in turn and a device a core."""
     in_turn = work.points is not None and jax.default_backend() == "cpu"
 
     def make(odeint: Any) -> Any:
-        return whole(work, peer_lane(work, to_the_end(odeint), tricks=True), devices, in_turn)
+        # diffrax's gradient raises an error inside shard_map, so there it has one device.
+        count = 1 if odeint.func is diffrax_odeint and not work.sampling else devices
+        return whole(work, peer_lane(work, to_the_end(odeint), tricks=True), count, in_turn)
 
     yield from jax_peers(make, (params, inputs), not work.sampling, " + our tricks")

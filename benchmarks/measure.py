@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-TOLERANCES = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
+TOLERANCES = tuple(float(f"{digit}e-{power}") for power in range(2, 7) for digit in (5, 2, 1))
 
 
 class Runner(NamedTuple):
@@ -23,6 +23,7 @@ class Family(NamedTuple):
     contestant: str
     settings: str
     build: Callable[[float], Runner]
+    first: float = 1e-3  # The tolerance to try first.
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Trial:
     error: float  # As a share of what is allowed: 1 or less is accurate.
     errors: dict[str, float]
     seconds: float
+    final: bool = False  # Timed in turn with the best of the other families.
 
     def row(self) -> dict[str, Any]:
         settings = {"contestant": self.family.contestant, "solver": self.family.settings}
@@ -91,31 +93,35 @@ def attempt(family: Family, tolerance: float, reference: Any) -> Trial:
     return trial
 
 
-def sweep(
-    families: Iterable[Family], reference: Any, first: float, loosen: bool = True
-) -> list[Trial]:
-    """Moves each family from the tolerance `first` to the loosest one that is accurate.
+def sweep(families: Iterable[Family], reference: Any, only: float | None = None) -> list[Trial]:
+    """Moves each family to its loosest accurate tolerance, or with `only` to one no looser.
 
-    A family is given up once it is inaccurate and yet slower than an accurate one of its library.
+    A family is given up once it is inaccurate and yet much slower than an accurate one of its library.
     """
     trials: list[Trial] = []
     for family in families:
-        index = TOLERANCES.index(first)
-        trials.append(attempt(family, first, reference))
+        index = TOLERANCES.index(only or family.first)
+        trials.append(attempt(family, TOLERANCES[index], reference))
         direction = -1 if trials[-1].error <= 1 else 1
-        if direction == -1 and not loosen:
+        if direction == -1 and only:
             continue
         while 0 <= (index := index + direction) < len(TOLERANCES):
             best = winners(trials).get(family.contestant)
-            if direction == 1 and best and trials[-1].seconds > best.seconds:
+            if direction == 1 and best and trials[-1].seconds > 1.3 * best.seconds:
                 break
             trials.append(attempt(family, TOLERANCES[index], reference))
             if (trials[-1].error <= 1) == (direction == 1):
                 break
+    # A machine's speed drifts, so each family's loosest accurate trial is timed again, in turn.
+    loosest = {t.family: t for t in sorted(trials, key=lambda t: t.tolerance) if t.error <= 1}
+    if len(loosest) > 1:
+        again = interleave([trial.runner.call for trial in loosest.values()], 1)
+        for trial, seconds in zip(loosest.values(), again, strict=True):
+            trial.seconds, trial.final = seconds, True
     return trials
 
 
 def winners(trials: Iterable[Trial]) -> dict[str, Trial]:
     """Each contestant's fastest accurate trial."""
-    accurate = sorted((t for t in trials if t.error <= 1), key=lambda t: -t.seconds)
+    accurate = sorted((t for t in trials if t.error <= 1), key=lambda t: (t.final, -t.seconds))
     return {trial.family.contestant: trial for trial in accurate}

@@ -64,6 +64,8 @@ class Benchmark:
     def race(self, name: str, trials: list[Trial], also: Iterable[Trial] = ()) -> None:
         """Times each contestant's winner, and the trials in `also`, in turn."""
         best = winners(trials)
+        if "hk_ode" not in best:
+            raise SystemExit(f"hk_ode was not accurate on {name} at any tolerance.")
         names = dict.fromkeys(trial.family.contestant for trial in trials)
         finalists = [best[name] for name in names if name in best]
         finalists += [trial for trial in also if not any(trial is other for other in finalists)]
@@ -89,7 +91,7 @@ class Benchmark:
         families = self.chosen(contestants.ours(*given), contestants.peers(*given))
         # Stock odeint takes long on lanes, so it runs at 1e-5 alone, accurate or not.
         slow = [f for f in families if work.points is None and f.contestant == "stock odeint"]
-        trials = sweep([f for f in families if f not in slow], exact, 1e-3)
+        trials = sweep([f for f in families if f not in slow], exact)
         stock = [attempt(family, 1e-5, exact) for family in slow]
         trials += stock
         best = winners(trials)
@@ -103,7 +105,7 @@ class Benchmark:
                 for f in families
                 if f.contestant.startswith(of) and f.settings == best[of].family.settings
             ]
-            return sweep(same, exact, best[of].tolerance, loosen=False)
+            return sweep(same, exact, best[of].tolerance)
 
         devices = math.gcd(work.lanes, jax.device_count())
         if devices > 1:
@@ -138,7 +140,7 @@ class Benchmark:
         elif part == "tiny":
             params = tiny_work.trained_weights()
             families = self.chosen(tiny_work.ours(params), tiny_work.peers(params))
-            self.race(part, sweep(families, tiny_work.reference(params), 1e-3))
+            self.race(part, sweep(families, tiny_work.reference(params)))
         elif part == "overhead":
             self.tables[part] = list(studies.overhead(self.rounds))
         else:

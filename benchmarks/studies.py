@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tiny_work
-from cnf_work import T, Work, make_cnf, make_inputs, our_lane, whole
+from cnf_work import Work, make_cnf, make_inputs, our_lane, whole
 from contestants import our_odeint, stock_odeint
 from measure import Trial, compiled, interleave
 
@@ -80,7 +80,7 @@ def compile_times(trials: list[Trial], rounds: int) -> Iterator[Row]:
 
 
 def growth(params: Any, rounds: int) -> Iterator[Row]:
-    """Loss and gradient at ten times the work. `hmax` sets the steps, so that they are equal."""
+    """Loss and gradient at ten times the work. Fixed steps make the work exact."""
     shapes, points = Work("", 128, 2, 256), Work("", 128, 128, None)
     cases = {
         "points a shape, 256 to 2560": [(shapes, 8), (replace(shapes, points=2560), 8)],
@@ -92,7 +92,7 @@ def growth(params: Any, rounds: int) -> Iterator[Row]:
     for name, pair in cases.items():
         runners = []
         for work, steps in pair:
-            lane = our_lane(work, rtol=1.0, atol=1.0, hmax=1.001 * T / steps)
+            lane = our_lane(work, solver=hk_ode.RK4(steps))
             runners.append(compiled(whole(work, lane), params, make_inputs(work)))
         before, after = interleave([runner.call for runner in runners], rounds)
         memory = runners[1].megabytes() / runners[0].megabytes()

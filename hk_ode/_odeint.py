@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +105,7 @@ def solve(
     solver = JaxDopri5() if solver is None else solver
     if not isinstance(solver, Solver):
         raise TypeError(f"solver must be an instance such as hk_ode.Dopri5(), not {solver!r}.")
-    if state_updates not in ("error", "start", "discard"):
+    if state_updates not in get_args(StateUpdates):
         raise ValueError(
             f'state_updates must be "error", "start" or "discard", not {state_updates!r}.'
         )

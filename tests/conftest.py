@@ -17,8 +17,12 @@ if jax.__version_info__ < (0, 11):
 
 @pytest.fixture(scope="module", autouse=True)
 def _quick_compiles(request):
-    """The library's own tests run each program only a few times, so optimising it does not pay."""
-    jax.config.update("jax_disable_most_optimizations", request.path.parent.name == "tests")
+    """The library's own tests run each program only a few times, so optimising it does not pay.
+
+    The guards against failure are tested optimised, since they rest on exact zeros and on NaN.
+    """
+    quick = request.path.parent.name == "tests" and request.path.name != "test_failure.py"
+    jax.config.update("jax_disable_most_optimizations", quick)
 
 
 @pytest.fixture(scope="module", autouse=True)

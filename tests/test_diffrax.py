@@ -94,3 +94,11 @@ def test_bad_arguments(monkeypatch):
     monkeypatch.setitem(sys.modules, "diffrax", None)
     with pytest.raises(ImportError, match="pip install"):
         Diffrax(None)
+
+
+def test_hmax_makes_the_gradient_of_a_state_at_rest_right():
+    def end(a):
+        solver = Diffrax(diffrax.Tsit5())
+        return odeint(lambda y, t: -5 * (y - a), 1.0, [0, 1], solver=solver, hmax=0.1)[1]
+
+    assert_allclose(jax.jit(jax.grad(end))(1.0), 1 - np.exp(-5), rtol=1e-4)

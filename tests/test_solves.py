@@ -119,7 +119,7 @@ def test_s8_func_is_not_evaluated_outside_the_span(solver, t):
     solution, (y0_bar, _, _) = run(solver, "root", 0, t)
     left = 1 - np.array(t)
     assert_allclose(solution.ys, 2 / 3 * (left[0] ** 1.5 - left**1.5), atol=2e-3)
-    if solver != JaxDopri5():
+    if solver != JaxDopri5() or not np.isnan(y0_bar).all():  # Its adjoint may report failure.
         assert_allclose(y0_bar, 1, rtol=1e-5)
 
 

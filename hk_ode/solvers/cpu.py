@@ -17,9 +17,9 @@ _SMALL_BYTES = 512
 
 
 def with_plain_matmuls(fn: Callable[[], Any]) -> Any:
-    """Calls `fn`, transposing an operand of each `a.T @ b` beforehand.
+    """Calls `fn`, with each `a.T @ b` pinned to the order that suits a CPU: the narrower one first.
 
-    That is the form of a weight's gradient, and XLA's fast CPU kernels do not take it.
+    That is the form of a weight's gradient. Left alone, XLA turns it into a slower one.
     """
     structures: list[Any] = []
 
@@ -42,7 +42,7 @@ def _plain_matmul(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         options = {name: params[name] for name in ("precision", "preferred_element_type")}
-        return lax.dot(lax.optimization_barrier(a.T), b, **options)
+        return lax.optimization_barrier(lax.dot(lax.optimization_barrier(a.T), b, **options))
 
     return [product(a, b) if a.size < b.size else product(b, a).T]
 

@@ -65,14 +65,14 @@ class Adaptive:
         resting = speed * self.end <= _AT_REST
         exponent = 1 / self.tableau.order
         guess = jnp.minimum(jnp.fmax(speed, change / h) ** -exponent, 100 * h)
-        h = jnp.where(resting | ~(guess > 0), 1e-4 * self.end, guess)
+        h = jnp.where(guess > 0, guess, 1e-4 * self.end)
 
-        rest_step = walk.rest_step
-        if self.guard_rest:
-            accuracy = max(self.control.rtol, float(jnp.finfo(h.dtype).eps))
-            # The span bounds it too, since the gradient of a zero field may vary in time.
-            longest = accuracy**exponent * jnp.fmin(2 * _AT_REST / change, self.end)
-            rest_step = jnp.where(resting & (longest > 0), longest, rest_step)
+        # The span bounds a resting step too, since the gradient of a zero field may vary in time.
+        accuracy = max(self.control.rtol, float(jnp.finfo(h.dtype).eps))
+        longest = accuracy**exponent * jnp.fmin(6 * _AT_REST / change, self.end)
+        longest = jnp.where(longest > 0, longest, self.end)
+        h = jnp.where(resting, longest / 10, h)
+        rest_step = jnp.where(resting & self.guard_rest, longest, walk.rest_step)
         finite = jnp.isfinite(y + 0 * slope).all(1)
         status = jnp.where(finite, walk.status, Status.NON_FINITE)
         return walk._replace(
