@@ -94,9 +94,9 @@ def attempt(family: Family, tolerance: float, reference: Any) -> Trial:
 
 
 def sweep(families: Iterable[Family], reference: Any, only: float | None = None) -> list[Trial]:
-    """Moves each family to its loosest accurate tolerance, or with `only` to one no looser.
+    """Moves each family to its loosest accurate tolerance; with `only`, to one no looser.
 
-    A family is given up once it is inaccurate and yet much slower than an accurate one of its library.
+    A family is given up once it is inaccurate, yet much slower than an accurate one of its library.
     """
     trials: list[Trial] = []
     for family in families:
