@@ -56,6 +56,7 @@ class ModelConfig(_Checked):
     encoder_widths: tuple[int, ...] = _option((128, 128, 256, 512), "Per-point encoder layers.")
     head_widths: tuple[int, ...] = _option((256, 128), "Hidden layers of the encoder's heads.")
     encoder_norm: bool = _option(True, "Batch norm in the encoder.")
+    encoder_octaves: int = _option(0, "Sines of a position that the encoder sees.", zero=True)
     deterministic: bool = _option(False, "An encoder without variance, as in an auto-encoder.")
     code_std: float = _option(1.0, "Scale of the deviation that the encoder gives a code.")
     point_widths: tuple[int, ...] = _option((512, 512, 512), "Hidden layers of the point field.")
@@ -105,6 +106,7 @@ class TrainingConfig(_Checked):
     times: int = _option(8, "Matching: times for each shape, which share out its points.")
     time_power: float = _option(2.0, "Matching: above 1, times crowd towards the data.")
     kl_weight: float = _option(0.01, "Matching: pull of the codes towards a normal.", zero=True)
+    stretch: float = _option(0.0, "Matching: random scaling of half the shapes' axes.", zero=True)
     optimizer: Literal["adam", "muon", "sgd"] = _option("adam", "Muon suits small networks.")
     learning_rate: float = _option(2e-3, "At its peak.")
     schedule: Schedule = _option("linear", "How the learning rate falls.")
@@ -136,10 +138,11 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
     if name == "paper":
         return Config(objective=objective or "likelihood")
     model = ModelConfig(
-        code_size=32,
-        encoder_widths=(32, 64, 128),
-        head_widths=(128,),
+        code_size=64,
+        encoder_widths=(64, 128),
+        head_widths=(256,),
         encoder_norm=False,
+        encoder_octaves=2,
         point_widths=(128, 128, 128),
         latent_widths=(128, 128),
         code_std=0.05,
@@ -147,18 +150,17 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
         activation="silu",
         open_gates=True,
         octaves=3,
-        embedding=64,
+        embedding=128,
         norm_decay=0.99,
         end_time=1.0,
         train_end_time=False,
         tolerance=3e-3,
     )
     training = TrainingConfig(
-        batch_size=32,
-        points=128,
-        encoder_points=256,
-        times=4,
-        kl_weight=0.004,
+        points=256,
+        encoder_points=512,
+        kl_weight=0.002,
+        stretch=0.15,
         optimizer="muon",
         learning_rate=3e-3,
         decay_start=0.3,
@@ -173,8 +175,14 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
     # weight makes these few points count against the prior as the paper's 2048 do.
     lighter = {
         "objective": objective,
-        "model": {"point_widths": (64, 64, 64), "latent_widths": (64, 64), "octaves": 2},
-        "training": {"batch_size": 16, "points": 64, "recon_weight": 32.0, "clip_norm": 100.0},
+        "model": {
+            "code_size": 32,
+            "point_widths": (64, 64, 64),
+            "latent_widths": (64, 64),
+            "octaves": 2,
+            "embedding": 64,
+        },
+        "training": {"points": 64, "recon_weight": 32.0, "clip_norm": 100.0},
     }
     return updated(config, lighter)
 

@@ -28,6 +28,11 @@ def linear(x: jax.Array, width: int, name: str, gain: float = 1.0, precision: An
     return hk.Linear(width, w_init=w_init, b_init=b_init, name=name)(x, precision=precision)
 
 
+def with_octaves(x: jax.Array, octaves: int) -> jax.Array:
+    """`x`, with its sines and cosines at the frequencies 1, 2, 4 and so on."""
+    return jnp.concatenate([x, *_waves(x, [2.0**k for k in range(octaves)])], axis=-1)
+
+
 class FeatureField(hk.Module):
     """`ODEnet` for one shape, with sines of the position and an embedding of time and code."""
 
@@ -45,7 +50,7 @@ class FeatureField(hk.Module):
             context = jax.nn.silu(
                 linear(joined, config.embedding, "embedding", RELU_GAIN, precision)
             )
-        x = jnp.concatenate([y, *_waves(y, [2.0**k for k in range(self.octaves)])], axis=-1)
+        x = with_octaves(y, self.octaves)
         for i, width in enumerate([*self.widths, y.shape[-1]]):
             dtype = inner_dtype if 0 < i < len(self.widths) else None
             layer = hk_ode.ODELayer(

@@ -28,10 +28,13 @@ def loss(
     options, matching = config.training, config.objective == "matching"
     keys = jax.random.wrap_key_data(batch.keys, impl="threefry2x32")
     code_keys, point_keys, prior_keys = jax.vmap(lambda key: jax.random.split(key, 3))(keys).T
-    points = batch.clouds[:, -options.points :]
+    clouds, genuine = batch.clouds, True
+    if matching and options.stretch:
+        clouds, genuine = jax.vmap(_stretch, (0, 0, None))(clouds, keys, options.stretch)
+    points = clouds[:, -options.points :]
     coordinates, code_size = points[0].size, config.model.code_size
 
-    mean, logvar = model.encode(batch.clouds[:, : options.encoder_points], is_training=True)
+    mean, logvar = model.encode(clouds[:, : options.encoder_points], is_training=True)
     codes = mean
     if logvar is not None:
         noise = jax.vmap(lambda key: jax.random.normal(key, (code_size,), mean.dtype))(code_keys)
@@ -57,7 +60,7 @@ def loss(
         else:
             given = codes if variational else jax.lax.stop_gradient(codes)
             prior = _likelihood(model.latent_flow, given, None, prior_keys, options)
-        total += options.prior_weight * prior.loss + prior.penalty
+        total += options.prior_weight * genuine * prior.loss + prior.penalty
         figures |= {"prior": prior.loss / code_size, "latent_solver_steps": prior.num_steps}
         status = jnp.where(status == hk_ode.Status.OK, prior.status, status)
 
@@ -71,6 +74,17 @@ def loss(
 
     total /= coordinates
     return total, {"loss": total} | {k: v for k, v in figures.items() if v is not None}, status
+
+
+def _stretch(cloud: jax.Array, key: jax.Array, spread: float) -> tuple[jax.Array, jax.Array]:
+    """Half of the time, scales and shifts each axis at random. Also says if it left them alone.
+
+    Such shapes teach the encoder and the point flow, but the prior must not learn to make them.
+    """
+    coin, scale, shift = jax.random.normal(jax.random.fold_in(key, 3), (3, 3), cloud.dtype)
+    genuine = coin[0] > 0
+    stretched = cloud * jnp.exp(spread * scale) + spread / 3 * shift
+    return jnp.where(genuine, cloud, stretched), genuine
 
 
 def _likelihood(

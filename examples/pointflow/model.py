@@ -16,7 +16,7 @@ import numpy as np
 import hk_ode
 
 from .config import ModelConfig
-from .fields import RELU_GAIN, linear, make_cnf
+from .fields import RELU_GAIN, linear, make_cnf, with_octaves
 
 Result = TypeVar("Result")
 
@@ -36,7 +36,22 @@ class Encoder(hk.Module):
 
     @hk.name_like("__call__")
     def pool(self, clouds: jax.Array, is_training: bool = False) -> jax.Array:
-        return self._stack("point", clouds, self.config.encoder_widths, is_training).max(axis=-2)
+        features = self._features(clouds, is_training)
+        points, width = features.shape[-2:]
+        if self.config.encoder_norm or not is_training or points <= width:
+            return features.max(axis=-2)
+        # Only the point that sets a maximum has a gradient, so those few go through again.
+        # On a CPU, two maxima are quicker than an argmax; the barrier gives both the same bits.
+        features = jax.lax.optimization_barrier(jax.lax.stop_gradient(features))
+        highest = features == features.max(axis=-2, keepdims=True)
+        index = jnp.where(highest, jnp.arange(points)[:, None], 0).max(axis=-2)
+        chosen = jnp.take_along_axis(clouds, index[..., None], axis=-2)
+        return (self._features(chosen, is_training) * jnp.eye(width, dtype=features.dtype)).sum(-2)
+
+    @hk.name_like("__call__")
+    def _features(self, clouds: jax.Array, is_training: bool) -> jax.Array:
+        x = with_octaves(clouds, self.config.encoder_octaves)
+        return self._stack("point", x, self.config.encoder_widths, is_training)
 
     @hk.name_like("__call__")
     def heads(

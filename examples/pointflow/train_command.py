@@ -22,7 +22,7 @@ from .model import fresh
 
 _UNUSED = {
     "matching": {"solver", "tolerance", "max_steps", "fixed_steps", "entropy_weight"},
-    "likelihood": {"times", "time_power", "kl_weight"},
+    "likelihood": {"times", "time_power", "kl_weight", "stretch"},
 }
 
 

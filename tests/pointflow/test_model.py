@@ -8,6 +8,7 @@ from scipy import stats
 
 import hk_ode
 from hk_ode_pointflow import losses, model
+from hk_ode_pointflow.batches import Batch
 from hk_ode_pointflow.config import ModelConfig, preset, updated
 from hk_ode_pointflow.errors import UserError
 
@@ -113,6 +114,39 @@ def test_matching_moves_neither_the_norms_nor_the_codes_towards_a_smaller_loss()
     grads = jax.jit(jax.grad(lambda params: loss(params)[0].sum()))(params)
     moved = {module for module, _, grad in hk.data_structures.traverse(grads) if grad.any()}
     assert moved == {module for module in params if module.startswith("latent_flow/field")}
+
+
+def test_training_pools_to_the_value_and_gradient_of_a_plain_maximum():
+    config = tiny.config("small", None).model
+    params, state = weights(config)
+    clouds = np.float32(tiny.clouds(3, 40))
+    clouds[0, 20:] = clouds[0, :20]  # Every maximum of this shape is a tie.
+
+    def pooled(is_training):
+        def total(m):
+            return (m.encode.pool(clouds, is_training) ** 2).sum()
+
+        return jax.jit(jax.value_and_grad(lambda p: model.apply(config, p, state, total)))(params)
+
+    for got, plain in zip(*map(jax.tree.leaves, (pooled(True), pooled(False))), strict=True):
+        np.testing.assert_allclose(got, plain, rtol=1e-5, atol=1e-5)
+
+
+def test_stretched_shapes_teach_the_point_flow_but_not_the_prior():
+    keys = np.arange(64, dtype=np.uint32).reshape(32, 2)
+    batch = Batch(np.float32(tiny.clouds(32, 16)), keys)
+
+    def terms(stretch):
+        options = {"stretch": stretch, "recon_weight": 0, "kl_weight": 0}
+        config = tiny.config("small", "matching", training=options)
+        params, state = weights(config.model)
+        prior, figures, _ = jax.jit(loss_of(config, state, batch))(params)
+        return prior, figures["recon"]
+
+    (prior, recon), (plain_prior, plain_recon) = terms(0.5), terms(0.0)
+    same = np.isclose(recon, plain_recon, rtol=1e-5)
+    assert 8 <= same.sum() <= 24 and (plain_prior > 0).all()
+    np.testing.assert_allclose(prior, plain_prior * same, rtol=1e-4)
 
 
 def test_default_tolerances_keep_step_counts_sane_with_a_bfloat16_field():
