@@ -28,7 +28,7 @@ def loss(
     options, matching = config.training, config.objective == "matching"
     keys = jax.random.wrap_key_data(batch.keys, impl="threefry2x32")
     code_keys, point_keys, prior_keys = jax.vmap(lambda key: jax.random.split(key, 3))(keys).T
-    clouds, genuine = batch.clouds, True
+    clouds, genuine = batch.clouds, jnp.array(True)
     if matching and options.stretch:
         clouds, genuine = jax.vmap(_stretch, (0, 0, None))(clouds, keys, options.stretch)
     points = clouds[:, -options.points :]

@@ -159,6 +159,8 @@ def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
 def _new(changes: Mapping[str, Any]) -> Config:
     """The preset with the flags. The run of `--init` gives the model, and defaults for the data."""
     objective = changes.get("objective", "likelihood" if "solver" in changes["model"] else None)
+    if changes["model"].get("solver") == "jax":  # Its backward solve fails at small's tolerance.
+        changes = {**changes, "model": {"tolerance": 1e-5} | changes["model"]}
     if "init" not in changes:
         return updated(preset(changes.get("preset", "small"), objective), changes)
     source, _, trained_on = runs.read_settings(Path(changes["init"]))

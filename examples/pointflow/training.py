@@ -122,6 +122,9 @@ def run(
 
     if stuck:
         cause, remedy = _CAUSES[hk_ode.Status(int(report.status)).name]
+        if report.status == hk_ode.Status.OK and config.model.solver == "jax":
+            cause += ", as it is when the backward solve of --solver jax goes astray"
+            remedy = "a smaller --model.tolerance or --solver dopri5"
         if progress.skipped < progress.step:
             remedy += f", and with --init {path} to keep what this one learnt"
         raise UserError(

@@ -238,6 +238,14 @@ def test_a_solver_implies_likelihood():
     assert train_command._new({"model": {"solver": "jax"}}).objective == "likelihood"
 
 
+def test_the_stock_solver_gets_a_tight_tolerance_unless_one_is_given():
+    def tolerance(**flags):
+        return train_command._new({"model": flags}).model.tolerance
+
+    assert tolerance(solver="jax") == 1e-5 < tolerance(solver="dopri5")
+    assert tolerance(solver="jax", tolerance=1e-3) == 1e-3
+
+
 def test_an_imported_run_trains_only_on_data_that_is_named(finished, tmp_path):
     runs.create(tmp_path / "imported", runs.load(finished))
     changes = {"model": {}, "init": str(tmp_path / "imported")}
