@@ -106,7 +106,9 @@ class TrainingConfig(_Checked):
     times: int = _option(8, "Matching: times for each shape, which share out its points.")
     time_power: float = _option(2.0, "Matching: above 1, times crowd towards the data.")
     kl_weight: float = _option(0.01, "Matching: pull of the codes towards a normal.", zero=True)
-    stretch: float = _option(0.0, "Matching: random scaling of half the shapes' axes.", zero=True)
+    stretch: float = _option(
+        0.0, "Matching: spread of an axis's log scale, in half the shapes.", zero=True, below=1
+    )
     optimizer: Literal["adam", "muon", "sgd"] = _option("adam", "Muon suits small networks.")
     learning_rate: float = _option(2e-3, "At its peak.")
     schedule: Schedule = _option("linear", "How the learning rate falls.")
@@ -171,8 +173,8 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
     config = Config("small", "matching", length=10, unit="minutes", model=model, training=training)
     if objective != "likelihood":
         return config
-    # A solve evaluates a field dozens of times, so the fields and batches are smaller. The
-    # weight makes these few points count against the prior as the paper's 2048 do.
+    # A solve evaluates a field dozens of times, so the model and the clouds are smaller.
+    # The weight makes these few points count against the prior as the paper's 2048 do.
     lighter = {
         "objective": objective,
         "model": {

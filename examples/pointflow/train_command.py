@@ -72,7 +72,8 @@ def train(
       data: A file or folder of shapes. Default: built-in synthetic shapes.
       preset: Default: small, which learns in minutes on a CPU.
       objective: Default: likelihood for paper or with --solver, otherwise matching.
-      solver: The integrator for likelihood training; jax is JAX's own odeint. Default: dopri5.
+      solver: The integrator for likelihood training; jax is JAX's own odeint, and lowers the
+        preset's tolerance to 1e-5. Default: dopri5.
       minutes: The run's length by the clock, compilation included. Default for small: 10.
       steps: The run's length in steps, which makes it repeatable.
       epochs: The run's length in passes over the data. Default for paper: 4000.
@@ -159,15 +160,20 @@ def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
 def _new(changes: Mapping[str, Any]) -> Config:
     """The preset with the flags. The run of `--init` gives the model, and defaults for the data."""
     objective = changes.get("objective", "likelihood" if "solver" in changes["model"] else None)
+    if "init" in changes:
+        source, _, trained_on = runs.read_settings(Path(changes["init"]))
+        if trained_on is None and "data" not in changes:
+            raise UserError(
+                f"{changes['init']} was imported, so its data set is unknown. Give --data."
+            )
+        base = preset(changes.get("preset", source.preset), objective or source.objective)
+        base = dataclasses.replace(
+            base, model=source.model, data=source.data, dataset=source.dataset
+        )
+    else:
+        base = preset(changes.get("preset", "small"), objective)
     if changes["model"].get("solver") == "jax":  # Its backward solve fails at small's tolerance.
-        changes = {**changes, "model": {"tolerance": 1e-5} | changes["model"]}
-    if "init" not in changes:
-        return updated(preset(changes.get("preset", "small"), objective), changes)
-    source, _, trained_on = runs.read_settings(Path(changes["init"]))
-    if trained_on is None and "data" not in changes:
-        raise UserError(f"{changes['init']} was imported, so its data set is unknown. Give --data.")
-    base = preset(changes.get("preset", source.preset), objective or source.objective)
-    base = dataclasses.replace(base, model=source.model, data=source.data, dataset=source.dataset)
+        base = updated(base, {"model": {"tolerance": min(base.model.tolerance, 1e-5)}})
     return updated(base, changes)
 
 

@@ -122,9 +122,10 @@ def run(
 
     if stuck:
         cause, remedy = _CAUSES[hk_ode.Status(int(report.status)).name]
-        if report.status == hk_ode.Status.OK and config.model.solver == "jax":
-            cause += ", as it is when the backward solve of --solver jax goes astray"
-            remedy = "a smaller --model.tolerance or --solver dopri5"
+        adjoint = config.objective == "likelihood" and config.model.solver == "jax"
+        if adjoint and report.status == hk_ode.Status.OK:
+            cause += ", as when the backward solve of --solver jax goes astray"
+            remedy = f"a smaller --model.tolerance, --solver dopri5 or {remedy}"
         if progress.skipped < progress.step:
             remedy += f", and with --init {path} to keep what this one learnt"
         raise UserError(

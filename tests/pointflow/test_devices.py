@@ -10,10 +10,14 @@ from hk_ode_pointflow import devices, model, step
 from . import tiny
 from .tiny import quick_compiles  # noqa: F401
 
+# The encoder has fewer features than points, as in the presets.
+MODEL = {"encoder_widths": (16, 8), "head_widths": (8,)}
+RECIPES = [("paper", "likelihood"), ("small", "matching")]
 
-@pytest.mark.parametrize("objective", ["likelihood", "matching"])
-def test_four_devices_give_one_devices_loss_gradient_and_statistics(objective, x64):
-    config = tiny.config("paper", objective, {"head_widths": (8,), "solver": "bosh3"})
+
+@pytest.mark.parametrize(("preset", "objective"), [*RECIPES, ("paper", "matching")])
+def test_four_devices_give_one_devices_loss_gradient_and_statistics(preset, objective, x64):
+    config = tiny.config(preset, objective, MODEL | {"solver": "bosh3"})
     weights = jax.tree.map(
         lambda x: np.float64(x) if x.dtype == np.float32 else x,
         model.fresh(config.model),
@@ -44,9 +48,9 @@ def operations(module):
     return set(walk(functions["main"], False))
 
 
-@pytest.mark.parametrize(("preset", "objective"), [("paper", "likelihood"), ("small", "matching")])
+@pytest.mark.parametrize(("preset", "objective"), RECIPES)
 def test_the_step_lowers_for_accelerators_without_callbacks_or_talk_in_loops(preset, objective):
-    config = tiny.config(preset, objective)
+    config = tiny.config(preset, objective, MODEL)
     learner = step.new_learner(config.training, *model.fresh(config.model))
     advance = jax.jit(step.make_step(config, devices.make_mesh(4, 4)))
     arguments = learner, tiny.batch(), np.float32(0)
