@@ -92,7 +92,7 @@ class Benchmark:
         # Stock odeint takes long on lanes, so it runs at 1e-5 alone, accurate or not.
         slow = [f for f in families if work.points is None and f.contestant == "stock odeint"]
         trials = sweep([f for f in families if f not in slow], exact)
-        stock = [attempt(family, 1e-5, exact) for family in slow]
+        stock = [attempt(family, 1e-5, exact) for family in slow if not self.quick]
         trials += stock
         best = winners(trials)
 
@@ -108,7 +108,7 @@ class Benchmark:
             return sweep(same, exact, best[of].tolerance)
 
         devices = math.gcd(work.lanes, jax.device_count())
-        if devices > 1:
+        if devices > 1 and not self.quick:
             trials += variant("hk_ode", contestants.ours(*given, PER_CORE, devices))
         if not self.quick:
             for peer in "stock odeint", "diffrax":
