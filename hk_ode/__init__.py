@@ -1,6 +1,11 @@
 """Neural ODEs and continuous normalizing flows for Haiku. These names are the public API."""
 
+from ._backends.base import Solver
+from ._backends.diffrax import Diffrax
+from ._backends.jax_ode import JaxDopri5
 from ._odeint import odeint, solve
+from ._solution import Solution, SolveError, Status
+from ._solvers import RK4, Bosh3, Dopri5, Euler, Midpoint, Tsit5
 from .flows import (
     CNF,
     Evaluation,
@@ -12,20 +17,6 @@ from .flows import (
     SequentialFlow,
     jacobian_norm,
     kinetic_energy,
-)
-from .solvers import (
-    RK4,
-    Bosh3,
-    Diffrax,
-    Dopri5,
-    Euler,
-    JaxDopri5,
-    Midpoint,
-    Solution,
-    SolveError,
-    Solver,
-    Status,
-    Tsit5,
 )
 
 __all__ = [

@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from . import _lift
-from ._state import StateTree
-from ._times import read_times
-from .solvers import JaxDopri5, Solution, Solver, Status, sharding
-from .solvers.base import Control
-from .solvers.cache import compile_once
-from .solvers.field import Field
-from .solvers.packing import Packing
-
-StateUpdates = Literal["error", "start", "discard"]
+from ._backends.base import Solver
+from ._backends.jax_ode import JaxDopri5
+from ._inputs.options import Options, read_options
+from ._inputs.state import StateTree
+from ._inputs.times import read_times
+from ._jax.manual_axes import vary, varying_axes
+from ._jax.packing import Packing
+from ._loop.problem import Arguments
+from ._solution import Solution, Status
+from ._tracing import haiku_frame
+from ._tracing.cache import compile_once
+from ._tracing.functions import Functions
+from ._tracing.haiku_frame import StateUpdates
+from ._tracing.lifting import Call, lift_for_solve
 
 
 def odeint(
@@ -105,88 +107,53 @@ def solve(
     solver = JaxDopri5() if solver is None else solver
     if not isinstance(solver, Solver):
         raise TypeError(f"solver must be an instance such as hk_ode.Dopri5(), not {solver!r}.")
-    if state_updates not in get_args(StateUpdates):
-        raise ValueError(
-            f'state_updates must be "error", "start" or "discard", not {state_updates!r}.'
-        )
+    haiku_frame.check_state_updates(state_updates)
     state = StateTree(y0)
     packing = Packing.of(state.leaves)
-    control = _control(packing, rtol, atol, mxstep, hmax)
+    options = read_options(packing, rtol, atol, mxstep, hmax)
     times = read_times(t, jnp.finfo(packing.dtype).dtype)
 
-    def rate(y: jax.Array, offset: jax.Array) -> jax.Array:
+    def field(y: jax.Array, offset: jax.Array) -> jax.Array:
+        """`func` as solvers see it: of one vector, and of a time that rises from 0."""
         dy = func(state.structure.unflatten(packing.unpack(y)), times.at(offset), *args)
         return packing.pack(state.derivative(dy)) * times.direction.astype(packing.dtype)
 
-    updates: str | None = state_updates
-    if _lift.running_init():
-        if not solve_at_init:
-            state.derivative(func(state.structure.unflatten(state.leaves), times.start, *args))
-            ys = [jnp.broadcast_to(y, times.offsets.shape + y.shape) for y in state.leaves]
-            return solver._unmoved(state.structure.unflatten(ys))
-        with _lift.names_forgotten():
+    at_init = haiku_frame.running_init()
+    if at_init and not solve_at_init:
+        state.derivative(func(state.structure.unflatten(state.leaves), times.start, *args))
+        ys = [jnp.broadcast_to(y, times.offsets.shape + y.shape) for y in state.leaves]
+        return solver._without_steps(state.structure.unflatten(ys))
+    if at_init:  # A plain call creates the parameters, which must not be born as tracers.
+        with haiku_frame.names_forgotten():
             func(state.structure.unflatten(state.leaves), times.start, *args)
-        updates = None
 
-    start = packing.pack(state.leaves), jnp.zeros((), times.offsets.dtype)
-    axes = sharding.varying_axes((start, times))
-    if sharding.may_vary_further(axes):
-        with _lift.names_forgotten():
-            axes |= sharding.varying_axes(_lift.lift(rate, sharding.vary(start, axes), None)[1])
-    vary = partial(sharding.vary, axes=axes)
-    graph, consts = _lift.lift(rate, vary(start), updates, vary)
-    field, consts = Field.of(*sharding.lift_casts(graph, consts, axes))
-
-    # A tracer of vmap may wrap a NumPy array, which cannot take traced indices or enter a cond.
-    consts = [jnp.copy(x) if isinstance(x, jax.core.Tracer) else x for x in consts]
-    run = compile_once(_run, field, solver, control, packing)
-    solution = run(consts, *vary((start[0], times.offsets, times.valid)))
+    y, zero = packing.pack(state.leaves), jnp.zeros((), times.offsets.dtype)
+    functions, consts, axes = lift_for_solve(
+        {"field": Call(field, (y, zero))},
+        state_updates=None if at_init else state_updates,
+        axes=varying_axes((y, times)),
+    )
+    y, offsets, valid = vary((y, times.offsets, times.valid), axes)
+    run = compile_once(_run, functions, solver, options, packing)
+    solution = run(Arguments(y, offsets, consts), valid)
     return solution._replace(ys=state.structure.unflatten(solution.ys))
 
 
 def _run(
-    field: Field,
+    functions: Functions,
     solver: Solver,
-    control: Control,
+    options: Options,
     packing: Packing,
-    consts: list[jax.Array],
-    y0: jax.Array,
-    offsets: jax.Array,
-    valid: jax.Array,
+    args: Arguments,
+    valid_times: jax.Array,
 ) -> Solution:
     # Bad times take the way of any other failure: a solver that is handed NaN stops at once.
-    y0 = y0 + jnp.where(valid, 0, jnp.nan).astype(y0.dtype)
-    if len(offsets) == 1 or y0.size == 0:
-        solution = solver._unmoved(jnp.broadcast_to(y0, offsets.shape + y0.shape))
+    y0 = args.y0 + jnp.where(valid_times, 0, jnp.nan).astype(args.y0.dtype)
+    if len(args.times) == 1 or y0.size == 0:
+        solution = solver._without_steps(jnp.broadcast_to(y0, args.times.shape + y0.shape))
         status = jnp.where(jnp.isfinite(y0).all(), solution.status, Status.NON_FINITE)
     else:
-        solution = solver._integrate(field, control, consts, y0, offsets)
+        solution = solver._integrate(functions, options, args._replace(y0=y0))
         status = solution.status
-    status = jnp.where(valid, status, Status.BAD_TIMES).astype(jnp.int32)
+    status = jnp.where(valid_times, status, Status.BAD_TIMES).astype(jnp.int32)
     return solution._replace(ys=packing.unpack(solution.ys), status=status)
-
-
-def _control(packing: Packing, rtol: Any, atol: Any, mxstep: Any, hmax: Any) -> Control:
-    bits = {jnp.finfo(dtype).bits for dtype in packing.dtypes}
-    default = 1.4e-8 if min(bits) == 64 else 1e-6 if max(bits) >= 32 else 1e-3
-    rtol = default if rtol is None else _number("rtol", rtol)
-    atol = default if atol is None else _number("atol", atol)
-    mxstep, hmax = _number("mxstep", mxstep), _number("hmax", hmax)
-    if not (min(rtol, atol) >= 0 and 0 < rtol + atol < math.inf):
-        raise ValueError(
-            f"rtol and atol must be finite, not negative and not both 0; got {rtol} and {atol}."
-        )
-    if not mxstep >= 1:
-        raise ValueError(f"mxstep must be at least 1, not {mxstep}.")
-    if not hmax > 0:
-        raise ValueError(f"hmax must be positive, also when time runs backwards, not {hmax}.")
-    atol = max(atol, math.sqrt(jnp.finfo(packing.dtype).tiny))  # A component may be exactly 0.
-    return Control(rtol, atol, int(min(mxstep, 2**29)), hmax, packing.sizes)
-
-
-def _number(name: str, value: Any) -> float:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} cannot be traced. Pass a Python number, or make it static in jit.")
-    if np.ndim(value) != 0 or np.asarray(value).dtype.kind not in "iuf":
-        raise TypeError(f"{name} must be one real number, not {value!r}.")
-    return float(value)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+StateUpdates = Literal["error", "start", "discard"]
 
 
 def check_count(name: str, value: Any, least: int) -> int:

@@ -9,10 +9,12 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from .._odeint import StateUpdates, solve
-from ..solvers import Dopri5, Solution, Solver
+from .._backends.base import Solver
+from .._odeint import solve
+from .._solution import Solution
+from .._solvers import Dopri5
 from . import matching
-from .base import Flow, check_choice, check_count, read_rows, read_shares
+from .base import Flow, StateUpdates, check_choice, check_count, read_rows, read_shares
 from .odefunc import DIVERGENCES, ODEfunc
 from .penalties import Penalty
 

@@ -7,6 +7,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from .base import row_sum
 
@@ -22,10 +23,16 @@ def linearize(field: Product, y: jax.Array) -> tuple[jax.Array, Product]:
     and gets the transposed Jacobian, which has the same trace and norm.
     """
     dy, product = jax.linearize(field, y)
-    if "custom_lin" not in str(jax.make_jaxpr(product)(y)):
+    if not _has_custom_vjp(jax.make_jaxpr(product)(y).jaxpr):
         return dy, product
     transposed = jax.linear_transpose(product, y)
     return dy, lambda v: transposed(v)[0]
+
+
+def _has_custom_vjp(jaxpr: core.Jaxpr) -> bool:
+    """In a linearized function, JAX stands `custom_lin` in for such a rule's missing JVP."""
+    here = any(eqn.primitive is core.primitives.custom_lin_p for eqn in jaxpr.eqns)
+    return here or any(map(_has_custom_vjp, core.subjaxprs(jaxpr)))
 
 
 def hutchinson(

@@ -1,15 +1,14 @@
 """Flow matching along straight lines from data to noise."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from .. import _lift
-from .base import check_count, read_shares
+from .._tracing.lifting import lift
+from .base import StateUpdates, check_count, read_shares
 
 
 def loss(
@@ -18,7 +17,7 @@ def loss(
     noise: Any,
     times: Any,
     event_ndims: int,
-    state_updates: str,
+    state_updates: StateUpdates,
 ) -> jax.Array:
     """The mean of `(velocity(x + s (z - x), s) - (z - x))^2` over times `s` and row entries."""
     dtype = jnp.promote_types(x.dtype, jnp.float32)
@@ -40,9 +39,9 @@ def loss(
         return velocity((x + share * (z - x)).astype(x.dtype), share) - (z - x)
 
     # As in a solve, the field runs once: its names, keys and writes are those of one call.
-    if _lift.running_init():
+    if hk.running_init():
         errors = error(noise[0], shares[0])[None]
     else:
-        graph, consts = _lift.lift(error, (noise[0], shares[0]), state_updates)
-        (errors,) = jax.vmap(partial(graph, *consts))(noise, shares)
+        lifted = lift(error, noise[0], shares[0], state_updates=state_updates)
+        errors = jax.vmap(lifted)(noise, shares)
     return jnp.square(errors).mean((0, *range(errors.ndim - event_ndims, errors.ndim)))

@@ -1,0 +1,169 @@
+"""The exact gradient of the accepted steps, in memory that a budget of checkpoints bounds.
+
+The forward pass keeps its last steps on a tape. Earlier ones are recomputed by bisection: from the
+latest checkpoint, the loop runs half of the way and leaves another checkpoint there, until the rest
+fits on the tape.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._controllers.base import RUNNING, Position
+from .._jax.arrays import buffer_of, nan_where, read, select, write, zero_unless
+from .._jax.manual_axes import require_varying, while_loop
+from .._jax.stacked import Stacked
+from .._jax.trees import only
+from .._loop.loop import Loop
+from .._loop.problem import Arguments, Problem
+from .._loop.state import State, Step, Tape
+from .._solution import Solution
+from .._tracing.functions import DifferentiatedInvariants
+from .base import Adjoint
+from .failure import read_cotangent
+from .reverse_steps import Cotangents, ReverseSteps
+
+_MAX_DEPTH = 12  # Of the bisection. Beyond 2^11 tapes of steps, the result is right but slower.
+
+
+class _Record(NamedTuple):
+    start: Stacked[State]
+    slots: Stacked[Step]  # Of the tape.
+    written: Any  # The tape's count, repeated for each lane.
+    reached: Any  # How many outputs have a value.
+    passed: Any  # How many of those the steps passed. The rest hold the last state.
+
+
+@dataclass(frozen=True)
+class Checkpointed(Adjoint):
+    checkpoints: int  # The capacity of the tape.
+
+    def forward(self, problem: Problem, args: Arguments) -> tuple[Solution, _Record]:
+        loop = Loop.of(problem, args)
+        start = loop.init(args.y0)
+        run = loop.run(start, self._empty_tape(loop, start))
+        assert run.tape is not None
+        written = jnp.full(len(args.y0), run.tape.written)
+        passed = run.end.position.outputs
+        return run.solution, _Record(
+            Stacked.of(start), run.tape.slots, written, run.reached, passed
+        )
+
+    def record_structure(self, problem: Problem) -> Any:
+        def blank_record() -> _Record:
+            loop = Loop(problem, (), jnp.zeros((1, 2)))
+            start = loop.blank_state(jnp.zeros((1, 1)))
+            return _Record(Stacked.of(start), self._empty_tape(loop, start).slots, 0, 0, 0)
+
+        return jax.tree.structure(jax.eval_shape(blank_record))
+
+    def _empty_tape(self, loop: Loop, start: State) -> Tape:
+        capacity = min(self.checkpoints, loop.controller.num_steps or self.checkpoints)
+        return Tape.empty(start, loop.method.stages, capacity)
+
+    def backward(
+        self, problem: Problem, args: Arguments, record: _Record, ys_bar: jax.Array
+    ) -> Arguments:
+        assert problem.perturbed is not None
+        lanes, perturbed = problem.lanes, problem.perturbed.consts
+        require_varying(only(perturbed, args.consts), args.y0)
+        outputs = read_cotangent(ys_bar, record.reached)
+        # A lane that needs no step may have failed because its arguments are NaN. It computes with
+        # the others, and 0 * NaN would reach shared parameters, so it gets another's arguments.
+        needed = outputs.last > 0
+        y0, times = lanes.fill_in(needed, args.y0), lanes.fill_in(needed, args.times)
+        consts = tuple(lanes.fill_in_const(needed, i, x) for i, x in enumerate(args.consts))
+
+        precompute = partial(lanes.precompute, problem.functions)
+        invariants = DifferentiatedInvariants(problem.functions, precompute, consts, perturbed)
+        stops = tuple(filter(None, (stop.when_recomputing() for stop in problem.stops)))
+        loop = Loop(replace(problem, stops=stops), invariants.values, times)
+        reverse = ReverseSteps(loop, invariants, y0, outputs)
+
+        end_bar = outputs.ys[:, -1]
+        if problem.may_succeed_early:
+            held = jnp.arange(loop.num_outputs - 1) >= record.passed[:, None]
+            end_bar += zero_unless(held, outputs.ys[:, :-1]).sum(1)
+        bars = Cotangents(end_bar, jnp.zeros_like(times), invariants.zero_cotangents())
+        tape = Tape(record.slots, jnp.where(needed.any(), record.written[0], 0))
+        undefined = outputs.undefined
+        if loop.controller.num_steps == tape.capacity:  # No step can have been overwritten.
+            bars = reverse.over_tape(bars, tape)
+        else:
+            bars, diverged = _reverse_with_recomputation(reverse, bars, tape, record.start, needed)
+            undefined |= diverged
+
+        def finish(const: int, bar: jax.Array) -> jax.Array:
+            bar = zero_unless(lanes.any_using(const, needed), bar)
+            return nan_where(lanes.any_using(const, undefined), bar)
+
+        consts_bar = invariants.pull_back(bars.invariants)
+        return Arguments(
+            y0=nan_where(undefined, bars.y + outputs.ys[:, 0]),
+            times=nan_where(undefined, zero_unless(needed, bars.times)),
+            consts=tuple(None if x is None else finish(i, x) for i, x in enumerate(consts_bar)),
+        )
+
+
+class _Bisection(NamedTuple):
+    bars: Cotangents
+    tape: Tape  # Holds the last steps from the top checkpoint to `goal`, or none.
+    goal: Position  # How far back the cotangents have come.
+    checkpoints: Stacked[State]  # A stack, along the second axis.
+    gaps: jax.Array  # Steps from each checkpoint to the next, and from the top one to `goal`.
+    top: jax.Array  # The index of the top checkpoint; -1 when all is done.
+    diverged: jax.Array  # Lanes that failed while their steps were recomputed.
+
+
+def _reverse_with_recomputation(
+    reverse: ReverseSteps, bars: Cotangents, tape: Tape, start: Stacked[State], needed: jax.Array
+) -> tuple[Cotangents, jax.Array]:
+    """Returns the cotangents at the start, and the lanes whose steps could not be recomputed."""
+    loop, capacity, origin = reverse.loop, tape.capacity, start.unstack().position
+
+    def use_up_tape(old: _Bisection) -> _Bisection:
+        """Goes back over the tape, and drops the top checkpoint if that has been reached."""
+        tape, any_steps = old.tape, old.tape.written > 0
+        oldest = select(needed, tape.step(tape.overwritten).start, origin)
+        gaps = jnp.where(any_steps, old.gaps.at[old.top].set(tape.overwritten), old.gaps)
+        return old._replace(
+            bars=reverse.over_tape(old.bars, tape),
+            tape=tape._replace(written=jnp.zeros_like(tape.written)),
+            goal=select(any_steps, oldest, old.goal),
+            gaps=gaps,
+            top=jnp.where(gaps[old.top] == 0, old.top - 1, old.top),
+        )
+
+    def recompute(old: _Bisection) -> _Bisection:
+        """Steps from the top checkpoint to the goal, or half way there to push a new one."""
+        top, gap, unfinished = old.top, old.gaps[old.top], old.top >= 0
+        half = (gap + capacity) // (2 * capacity) * capacity  # Rounded to whole tapes.
+        limit = jnp.where((gap > capacity) & (top < _MAX_DEPTH - 1), half, jnp.iinfo(jnp.int32).max)
+        state = read(old.checkpoints, jnp.maximum(top, 0)).unstack()
+        state, _, tape = loop.advance(state, old.goal, tape=old.tape, limit=limit * unfinished)
+        short = loop.controller.is_before(state.position, old.goal) & unfinished
+        push = (short & (state.status == RUNNING)).any()
+        # The slot above the top is written whether or not it is pushed, which spares a branch.
+        return old._replace(
+            tape=tape._replace(written=tape.written * ~push),
+            checkpoints=write(old.checkpoints, top + 1, Stacked.of(state)),
+            gaps=old.gaps.at[top + 1].set(gap - tape.written).at[top].set(tape.written),
+            top=top + push,
+            diverged=old.diverged | short & (state.status != RUNNING),
+        )
+
+    bottom = jnp.int32(0)
+    first = _Bisection(
+        bars=bars,
+        tape=tape,
+        goal=origin,
+        checkpoints=write(buffer_of(start, _MAX_DEPTH + 1), bottom, start),
+        gaps=jnp.zeros(_MAX_DEPTH + 1, jnp.int32),
+        top=bottom,
+        diverged=jnp.zeros_like(needed),
+    )
+    done = while_loop(lambda now: now.top >= 0, lambda now: recompute(use_up_tape(now)), first)
+    return done.bars, done.diverged

@@ -1,0 +1,119 @@
+"""Carries cotangents backwards over recorded steps: the exact derivative of what was computed."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._jax import cpu
+from .._jax.arrays import select, zero_unless
+from .._jax.manual_axes import while_loop
+from .._jax.trees import merge
+from .._loop.dense_output import Window, fold_outputs
+from .._loop.loop import Loop
+from .._loop.state import Step, Tape
+from .._methods.base import Segment
+from .._tracing.functions import Arrays, DifferentiatedInvariants
+from .failure import Cotangent
+
+
+class Cotangents(NamedTuple):
+    """What the backward pass has gathered so far."""
+
+    y: jax.Array  # Of the state at the position that it has come back to.
+    times: jax.Array
+    invariants: Arrays
+
+
+class _Carry(NamedTuple):
+    remaining: jax.Array  # How many steps lie before the position that the pass has come back to.
+    bars: Cotangents
+
+
+class ReverseSteps:
+    def __init__(
+        self, loop: Loop, invariants: DifferentiatedInvariants, y0: jax.Array, outputs: Cotangent
+    ):
+        assert loop.problem.perturbed is not None
+        self.loop, self.invariants, self.y0, self.outputs = loop, invariants, y0, outputs
+        self.times_perturbed = loop.problem.perturbed.times
+
+    def over_tape(self, bars: Cotangents, tape: Tape) -> Cotangents:
+        """Goes back over all steps that are still on the tape."""
+
+        def body(carry: _Carry) -> _Carry:
+            number = carry.remaining - 1
+            return _Carry(number, self._over_step(carry.bars, tape.step(number)))
+
+        oldest = tape.overwritten
+        start = _Carry(tape.written, bars)
+        return while_loop(lambda carry: carry.remaining > oldest, body, start).bars
+
+    def _over_step(self, bars: Cotangents, step: Step) -> Cotangents:
+        loop = self.loop
+        needed = step.accepted & (step.start.outputs <= self.outputs.last)
+        (t, h), interval_vjp = jax.vjp(
+            lambda times: loop.controller.interval(times, step.start, step.end), loop.times
+        )
+        # The other lanes compute too, with a cotangent of 0. Their step may hold NaN, and 0 * NaN
+        # would reach shared parameters. So they get an empty step at y0, where the field is finite.
+        segment = Segment(
+            t=zero_unless(needed, t),
+            h=zero_unless(needed, h),
+            y=select(needed, step.y, self.y0),
+            k=zero_unless(needed, step.k),
+        )
+        bar, times_bar = jax.tree.map(jnp.zeros_like, segment), bars.times
+        if loop.num_outputs > 2:
+            bar, times_bar = self._over_outputs(
+                step._replace(accepted=needed), segment, bar, times_bar
+            )
+        else:
+            bar = bar._replace(k=None)
+        if not self.times_perturbed:
+            bar = bar._replace(t=None, h=None)
+
+        def field_vjp(y: jax.Array, t: jax.Array, slope_bar: jax.Array) -> Any:
+            invariants_bar, y_bar, t_bar = self._field_vjp(y, t, slope_bar)
+            return invariants_bar, zero_unless(needed, y_bar), t_bar
+
+        end_bar = zero_unless(needed, bars.y)
+        bar, invariants_bar = loop.method.pull_back(
+            field_vjp, segment, end_bar, bar, bars.invariants
+        )
+        if self.times_perturbed:
+            (share,) = interval_vjp((zero_unless(needed, bar.t), zero_unless(needed, bar.h)))
+            times_bar += share
+        return Cotangents(select(needed, bar.y, bars.y), times_bar, invariants_bar)
+
+    def _over_outputs(
+        self, step: Step, segment: Segment, bar: Segment, times_bar: jax.Array
+    ) -> tuple[Segment, jax.Array]:
+        """Adds what the outputs within a step give to the cotangents of it and of their times."""
+
+        def visit(so_far: tuple[Segment, jax.Array], window: Window) -> tuple[Segment, jax.Array]:
+            bar, times_bar = so_far
+            times = jnp.where(window.in_step, self.loop.times[window.at], segment.t[:, None])
+            _, vjp = jax.vjp(self.loop.method.interpolate, segment, times)
+            share, window_bar = vjp(zero_unless(window.in_step, self.outputs.ys[window.at]))
+            if self.times_perturbed:
+                times_bar = times_bar.at[window.at].add(window_bar)
+            return jax.tree.map(jnp.add, bar, share), times_bar
+
+        return fold_outputs(step, self.loop.num_outputs, visit, (bar, times_bar))
+
+    def _field_vjp(self, y: jax.Array, t: jax.Array, slope_bar: jax.Array) -> Any:
+        """The cotangents of the perturbed invariants, of `y` and of `t`."""
+        problem = self.loop.problem
+
+        def field(perturbed: Arrays, y: jax.Array, time: jax.Array) -> jax.Array:
+            invariants = merge(perturbed, self.invariants.values)
+            # Closing over `t` spares its derivative where nobody asked for it.
+            time = time if self.times_perturbed else t
+            return problem.lanes.call(problem.functions, "field", invariants, y, time)
+
+        def pull_back() -> Any:
+            _, vjp = jax.vjp(field, self.invariants.perturbed, y, t)
+            return vjp(slope_bar)
+
+        return cpu.with_plain_matmuls(pull_back) if problem.on_cpu else pull_back()

@@ -1,0 +1,1 @@
+"""Step-size controllers: where each step ends, and whether it is accepted."""

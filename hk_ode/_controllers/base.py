@@ -1,0 +1,87 @@
+"""What the loop asks of a step-size controller. Every array has a leading axis of lanes."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+
+from .._methods.base import Field, StepResult
+
+RUNNING = -1  # The status of a lane that has not stopped. One that has stopped has a `Status`.
+
+
+class Position(NamedTuple):
+    """How far a lane has come. A controller may go by the time or by the count of steps."""
+
+    t: jax.Array
+    outputs: jax.Array  # How many output times lie behind, the first one included.
+    steps: jax.Array  # Accepted ones.
+
+
+class Start(NamedTuple):
+    state: Any  # The controller's own.
+    slope: jax.Array | None = None  # The field at the start, if the controller evaluated it.
+    evals: int = 0  # How often it evaluated the field.
+
+
+class Attempt(NamedTuple):
+    """A step that has been computed, and is yet to be accepted or rejected."""
+
+    start: Position
+    end: Position
+    y: jax.Array  # At the start.
+    result: StepResult
+
+
+class Decision(NamedTuple):
+    accepted: jax.Array
+    state: Any  # The controller's own, for the next attempt.
+    status: jax.Array  # `RUNNING`, or the failure if no further attempt can succeed.
+
+
+class Controller(abc.ABC):
+    """Chooses the steps of one solve.
+
+    The gradient of a solve treats the choice of steps as fixed, so only `interval` needs to be
+    differentiable. To compute the gradient, the loop is run again from a stored state up to a
+    `goal` in the middle of the solve, and should then take the same steps.
+
+    Args:
+        times: the output times, `(lanes, outputs)`, from 0 and never decreasing.
+        differentiated: whether the steps must also suit a derivative of the solution.
+    """
+
+    num_steps: int | None = None  # Of the whole solve, if that is known beforehand.
+
+    def __init__(self, times: jax.Array, differentiated: bool):
+        self.times, self.differentiated = jax.lax.stop_gradient(times), differentiated
+
+    def blank_state(self) -> Any:
+        """A pytree with the structure and types of what the controller carries between steps."""
+        return ()
+
+    def init(self, field: Field, y0: jax.Array) -> Start:
+        """Prepares the first step."""
+        return Start(self.blank_state())
+
+    @abc.abstractmethod
+    def final_position(self) -> Position:
+        """The goal of a whole solve."""
+
+    @abc.abstractmethod
+    def is_before(self, position: Position, goal: Position) -> jax.Array:
+        """Whether it takes another step to reach `goal`."""
+
+    @abc.abstractmethod
+    def propose(self, state: Any, start: Position, goal: Position) -> Position:
+        """Where the next attempt ends, at `goal` at the latest."""
+
+    @abc.abstractmethod
+    def interval(
+        self, times: jax.Array, start: Position, end: Position
+    ) -> tuple[jax.Array, jax.Array]:
+        """A step's first time and its length, as a differentiable function of the output times."""
+
+    @abc.abstractmethod
+    def adapt_step_size(self, state: Any, attempt: Attempt) -> Decision:
+        """Accepts or rejects an attempt, and prepares the next."""

@@ -1,0 +1,60 @@
+"""Output times. Solvers see only the distance from the first one, which never decreases."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+class Times(NamedTuple):
+    """The output times as offsets from the first, and what it takes to turn them back."""
+
+    offsets: jax.Array  # |t - t[0]|
+    start: jax.Array
+    end: jax.Array
+    direction: jax.Array  # 1 or -1
+    valid: jax.Array  # False for traced times that are not finite and monotonic.
+
+    def at(self, offset: jax.Array) -> jax.Array:
+        """The user's time. Its value is held inside the span; its derivative is left alone."""
+        time = self.start + self.direction * offset
+        held = jnp.clip(time, jnp.minimum(self.start, self.end), jnp.maximum(self.start, self.end))
+        return lax.stop_gradient(held) + (time - lax.stop_gradient(time))
+
+
+def read_times(t: Any, dtype: np.dtype) -> Times:
+    """Checks `t` and casts it to at least `dtype`. Bad times raise, unless they are traced."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(t))
+    if jnp.issubdtype(getattr(t, "dtype", int), jnp.floating):
+        dtype = jnp.promote_types(dtype, jax.dtypes.canonicalize_dtype(t.dtype))
+    xp: Any = jnp if traced else np
+    t = xp.asarray(t)
+    if t.ndim != 1 or t.size == 0:
+        raise ValueError(
+            f"t must be a sequence of one or more times, such as [0, 1], not of shape {t.shape}. "
+            "For times that differ between examples, vmap the call."
+        )
+    if jnp.issubdtype(t.dtype, jnp.floating):
+        t = t.astype(dtype if traced else np.float64)
+    elif not jnp.issubdtype(t.dtype, jnp.integer):
+        raise TypeError(f"t must hold real numbers, not {t.dtype}.")
+
+    rising = t[-1] >= t[0]
+    with np.errstate(invalid="ignore", over="ignore"):
+        offsets = xp.where(rising, t - t[0], t[0] - t).astype(dtype)
+    in_order = xp.where(rising, t[1:] >= t[:-1], t[1:] <= t[:-1])
+    finite = xp.isfinite(offsets).all()
+    if not traced and not finite:
+        raise ValueError(f"The times must be finite in {dtype}, but t = {t}. Give a finite span.")
+    if not traced and not in_order.all():
+        i = in_order.argmin()
+        raise ValueError(
+            f"The times are not monotonic: t runs from {t[0]} to {t[-1]}, but t[{i}] = {t[i]} is "
+            f"followed by {t[i + 1]}. Sort them; to pad a series, repeat its last time."
+        )
+    parts = offsets, t[0], t[-1], xp.where(rising, 1, -1)
+    offsets, start, end, direction = (jnp.asarray(part.astype(dtype)) for part in parts)
+    valid = jnp.asarray(finite & in_order.all())
+    return Times(offsets, start, lax.stop_gradient(end), direction, valid)

@@ -1,0 +1,57 @@
+"""Masking and indexing for arrays whose leading axis counts lanes, the elements of a `vmap`."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+T = TypeVar("T")
+
+
+def align_left(flags: jax.Array, x: jax.Array) -> jax.Array:
+    """`flags` shaped to broadcast against the leading axes of `x`."""
+    return flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
+
+
+def column(time: jax.Array, y: jax.Array) -> jax.Array:
+    """Times with one more axis and the precision of the states `y`, so that they multiply."""
+    return time[..., None].astype(jnp.finfo(y.dtype).dtype)
+
+
+def select(flags: jax.Array, a: T, b: T) -> T:
+    """The pytree `a` in lanes where `flags` is set, and `b` in the others."""
+    return jax.tree.map(lambda a, b: jnp.where(align_left(flags, a), a, b), a, b)
+
+
+def zero_unless(wanted: jax.Array, x: jax.Array) -> jax.Array:
+    """`x` where `wanted`, and 0 elsewhere, even where `x` is NaN."""
+    return jnp.where(align_left(wanted, x), x, jnp.zeros((), x.dtype))
+
+
+def nan_where(bad: jax.Array, x: jax.Array) -> jax.Array:
+    """`x` with NaN where `bad`. It multiplies, so that derivatives there are NaN too, and not 0."""
+    return x * align_left(jnp.where(bad, jnp.nan, 1).astype(x.dtype), x)
+
+
+def buffer_of(entry: T, length: int) -> T:
+    """Zeros with room for `length` pytrees like `entry`, along a new second axis."""
+    return jax.tree.map(lambda x: jnp.zeros((len(x), length, *x.shape[1:]), x.dtype), entry)
+
+
+def read(buffer: T, index: jax.Array) -> T:
+    """The entry at one `index` of the second axis, for all lanes."""
+
+    def one(x: jax.Array) -> jax.Array:
+        return lax.dynamic_index_in_dim(x, index, 1, keepdims=False, allow_negative_indices=False)
+
+    return jax.tree.map(one, buffer)
+
+
+def write(buffer: T, index: jax.Array, entry: T) -> T:
+    """`buffer` with `entry` at one `index` of the second axis, for all lanes."""
+
+    def one(x: jax.Array, new: jax.Array) -> jax.Array:
+        return lax.dynamic_update_index_in_dim(x, new, index, 1, allow_negative_indices=False)
+
+    return jax.tree.map(one, buffer, entry)

@@ -1,0 +1,58 @@
+"""Choices that make a program faster on a CPU and would not on an accelerator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+
+from .graph import Graph, types
+
+# Lanes of a `vmap` whose arrays have this many elements run one after another: each then stays in
+# the cache, and takes only its own steps. Accelerators get all lanes at once.
+LARGE_LANE = 2**14
+
+_SMALL_BYTES = 512  # XLA runs a loop three times as fast if none of its arrays is larger.
+
+
+def with_plain_matmuls(fn: Callable[[], Any]) -> Any:
+    """Calls `fn`, with each `a.T @ b` pinned to the order that suits a CPU: the narrower one first.
+
+    That is the form of a weight's gradient. Left alone, XLA turns it into a slower one.
+    """
+    structures: list[Any] = []
+
+    def flat() -> list[Any]:
+        leaves, structure = jax.tree.flatten(fn())
+        structures.append(structure)
+        return leaves
+
+    graph, consts = Graph.trace(flat)
+    return structures[0].unflatten(graph.call_inlined(*consts, rewrite=_plain_matmul))
+
+
+def _plain_matmul(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+    if eqn.primitive is not core.primitives.dot_general_p:
+        return None
+    (a, b), params = operands, eqn.params
+    axes = [tuple(side) for pair in params["dimension_numbers"] for side in pair]
+    if (a.ndim, b.ndim, axes) != (2, 2, [(0,), (0,), (), ()]) or params["out_sharding"]:
+        return None
+
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        options = {name: params[name] for name in ("precision", "preferred_element_type")}
+        return lax.optimization_barrier(lax.dot(lax.optimization_barrier(a.T), b, **options))
+
+    return [product(a, b) if a.size < b.size else product(b, a).T]
+
+
+def room_in_small_loop(graph: Graph, y: jax.Array) -> int:
+    """How many entries `y` can gain before a loop that holds 7 copies of it leaves the fast path.
+
+    It is 0 if the arrays of `graph`, which that loop calls, are too large already.
+    """
+    arrays = types(var for eqn in graph.eqns for var in (*eqn.invars, *eqn.outvars))
+    if jax.default_backend() != "cpu" or any(a.size * y.itemsize > _SMALL_BYTES for a in arrays):
+        return 0
+    return max(_SMALL_BYTES // (7 * y.itemsize) - len(y), 0)

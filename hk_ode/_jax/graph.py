@@ -1,0 +1,120 @@
+"""A traced function as a list of equations that can be cut into pieces."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+from jax.extend import core
+
+Var = core.Var
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    """The atoms that are not literals."""
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def types(atoms: Iterable[Any]) -> list[Any]:
+    """The shapes and dtypes of atoms."""
+    return [atom.aval for atom in atoms]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A pure function from arrays to a list of arrays, with nothing captured."""
+
+    inputs: Sequence[Var]
+    outputs: Sequence[Any]
+    eqns: Sequence[core.JaxprEqn]
+    debug_info: core.DebugInfo
+
+    @classmethod
+    def trace(cls, fn: Callable[..., Any], *args: Any) -> tuple["Graph", list[Any]]:
+        """Returns a graph and the values that `fn` captured, which come first among its inputs."""
+        # JAX caches traces by function object, which would keep the first captured values for ever.
+        closed = jax.make_jaxpr(lambda *args: fn(*args))(*args)
+        return cls.of(closed.jaxpr), list(closed.consts)
+
+    @classmethod
+    def of(cls, jaxpr: core.Jaxpr) -> "Graph":
+        debug_info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+        return cls([*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns, debug_info)
+
+    @cached_property
+    def jaxpr(self) -> core.Jaxpr:
+        effects = {effect for eqn in self.eqns for effect in eqn.effects}
+        return core.Jaxpr((), self.inputs, self.outputs, self.eqns, effects, self.debug_info)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(self.jaxpr, (), *args)
+
+    def cut(self, inputs: Sequence[Var], outputs: Sequence[Any], effects: bool = False) -> "Graph":
+        """The part that computes `outputs` from `inputs`, and the side effects if asked."""
+        given = set(inputs)
+        needed = set(variables(outputs)) - given
+        eqns = []
+        for eqn in reversed(self.eqns):
+            if needed.intersection(eqn.outvars) or (effects and eqn.effects):
+                eqns.append(eqn)
+                needed.update(set(variables(eqn.invars)) - given)
+        return Graph(inputs, outputs, eqns[::-1], self.debug_info)
+
+    def downstream(self, sources: Iterable[Var], effects: bool = False) -> set[Var]:
+        """`sources` and all that is computed from them, or from side effects if asked."""
+        reached = set(sources)
+        for eqn in self.eqns:
+            if reached.intersection(variables(eqn.invars)) or (effects and eqn.effects):
+                reached.update(eqn.outvars)
+        return reached
+
+    def split(self, late: Sequence[Var]) -> tuple["Graph", "Graph"]:
+        """Splits off the work that does not depend on the inputs `late`.
+
+        The first graph takes the other inputs. The second takes its outputs and then `late`.
+        """
+        dependent = self.downstream(late, effects=True)
+        early: dict[Var, None] = {}  # An ordered set: the first graph's outputs.
+        producers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
+
+        def pass_on(atoms: Iterable[Any]) -> None:
+            for var in variables(atoms):
+                if var in dependent:
+                    continue
+                eqn = producers.get(var)
+                if eqn and eqn.primitive is core.primitives.broadcast_in_dim_p:
+                    # XLA fuses a broadcast into its user for free; stored, it would take memory.
+                    pass_on(eqn.invars)
+                else:
+                    early[var] = None
+
+        for eqn in self.eqns:
+            if eqn.effects or dependent.intersection(eqn.outvars):
+                pass_on(eqn.invars)
+        pass_on(self.outputs)
+        before = self.cut([var for var in self.inputs if var not in dependent], list(early))
+        return before, self.cut([*early, *late], self.outputs, effects=True)
+
+    def call_inlined(self, *args: Any, rewrite: Callable[..., Any] = lambda *_: None) -> list[Any]:
+        """Calls the graph with the bodies of nested `jit`s spliced in.
+
+        Where `rewrite(eqn, operands)` returns results, they stand in for those of the equation.
+        """
+        values = dict(zip(self.inputs, args, strict=True))
+
+        def read(atoms: Iterable[Any]) -> list[Any]:
+            return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
+
+        for eqn in self.eqns:
+            operands = read(eqn.invars)
+            if eqn.primitive is core.primitives.jit_p:
+                body = eqn.params["jaxpr"]
+                results = Graph.of(body.jaxpr).call_inlined(
+                    *body.consts, *operands, rewrite=rewrite
+                )
+            elif (results := rewrite(eqn, operands)) is None:
+                used = list(dict.fromkeys(variables(eqn.invars)))
+                results = Graph(used, eqn.outvars, [eqn], self.debug_info)(*read(used))
+            values.update(zip(eqn.outvars, results, strict=True))
+        return read(self.outputs)

@@ -1,0 +1,93 @@
+"""Support for `jax.shard_map`, which tracks the mesh axes that each value varies over."""
+
+from collections.abc import Callable
+from itertools import compress
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+
+from .explicit_axes import with_vmap
+from .graph import Graph, types
+from .private import without_varying_check
+
+T = TypeVar("T")
+Axes = frozenset[Any]
+
+
+def varying_axes(tree: Any) -> Axes:
+    """The mesh axes over which any leaf differs from device to device."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return frozenset()
+    avals = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+
+
+def may_vary_further(axes: Axes) -> bool:
+    """Whether a value that a function captures could vary over more than `axes`."""
+    manual = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+    return bool(manual) and axes != varying_axes(vary(0.0, manual))
+
+
+def vary(tree: T, axes: Axes) -> T:
+    """Marks every leaf as varying over `axes`. No value changes."""
+
+    def cast(x: Any) -> Any:
+        missing = tuple(axes - varying_axes(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree) if axes else tree
+
+
+def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
+    """`lax.while_loop` for a carry that varies wherever any part of it does."""
+    axes = varying_axes(carry)
+    return lax.while_loop(cond, lambda carry: vary(body(carry), axes), vary(carry, axes))
+
+
+def unchecked(fn: Callable[..., T], *args: Any) -> T:
+    """Calls code whose loops do not keep track of varying axes. It must not communicate."""
+    axes = varying_axes(args)
+    if not axes:
+        return fn(*args)
+
+    # As one jitted call, `fn` is not traced again later, when the check is back on. Only vmap
+    # would look inside, so it has a rule of its own below.
+    @jax.jit
+    def untyped(*args: Any) -> T:
+        return fn(*(lax.expand_dims(x, [0])[0] for x in args))  # Any operation drops the axes.
+
+    def call(*args: Any) -> T:
+        with without_varying_check():
+            result = untyped(*args)
+        return vary(result, axes)
+
+    return with_vmap(call, lambda args, dims: unchecked(jax.vmap(fn, dims), *args))(*args)
+
+
+def hoist_casts(graph: Graph, consts: list[Any], axes: Axes) -> tuple[Graph, list[Any]]:
+    """Casts the replicated constants of a function of `(*consts, *args)` to varying, ahead of it.
+
+    The transpose of such a cast is a sum over devices. In a solver's loop, which devices leave at
+    different times, it would wait for ever.
+    """
+    if all(varying_axes(const) == axes for const in consts):
+        return graph, consts
+    graph, captured = Graph.trace(graph.call_inlined, *types(graph.inputs))
+    values = dict(zip(graph.inputs, [*captured, *consts], strict=False))
+    varied = [aval.manual_axis_type.varying == axes for aval in types(graph.inputs)]
+    late = list(compress(graph.inputs, varied))
+    before, after = graph.split(late)
+    early = before(*(values[var] for var in before.inputs))
+    return after, [*early, *(values[var] for var in late if var in values)]
+
+
+def require_varying(consts: Any, y0: jax.Array) -> None:
+    """Refuses to differentiate by a constant whose cast `hoist_casts` could not reach."""
+    axes = varying_axes(y0)
+    if any(varying_axes(const) != axes for const in jax.tree.leaves(consts)):
+        raise ValueError(
+            "Inside shard_map, the ODE function uses a replicated value within its own control "
+            "flow, so the gradient would need communication at every step. Cast the value before "
+            f'the solve: value = jax.lax.pcast(value, {tuple(axes)}, to="varying").'
+        )

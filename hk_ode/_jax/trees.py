@@ -1,0 +1,29 @@
+"""Taking some leaves out of a pytree and putting them back, as to differentiate by those alone."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import jax
+
+T = TypeVar("T")
+Mask = tuple[bool, ...]
+
+
+def only(mask: Any, tree: T) -> T:
+    """`tree` with `None` wherever `mask`, a like tree of booleans, is false."""
+    return jax.tree.map(lambda wanted, x: x if wanted else None, mask, tree)
+
+
+def merge(chosen: Any, others: T) -> T:
+    """The leaves of `chosen`, and those of `others` wherever `chosen` has `None`."""
+    return jax.tree.map(
+        lambda new, old: old if new is None else new, chosen, others, is_leaf=lambda x: x is None
+    )
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static(Generic[T]):
+    """Carries a Python value through a place that takes only pytrees of arrays."""
+
+    value: T

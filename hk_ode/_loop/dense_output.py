@@ -1,0 +1,45 @@
+"""Finds the output times that lie within a step, whose states are interpolated."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax.manual_axes import while_loop
+from .state import Step
+
+T = TypeVar("T")
+
+
+class Window(NamedTuple):
+    """A few consecutive outputs of each lane."""
+
+    at: tuple[jax.Array, jax.Array]  # An index into arrays of shape (lanes, outputs, ...).
+    in_step: jax.Array  # Where this is false, `at` is padding and points at the last output.
+
+
+class _Carry(NamedTuple):
+    first: jax.Array  # Each lane's next output.
+    value: Any
+
+
+def fold_outputs(step: Step, num_outputs: int, visit: Callable[[T, Window], T], value: T) -> T:
+    """Applies `value = visit(value, window)` until all outputs that `step` passed were seen.
+
+    The last output of a solve is not among them, since a step ends exactly there. Small states get
+    wide windows, because their cost is the loop's overhead and not the arithmetic.
+    """
+    width = int(np.clip(2048 // step.y.size, 1, min(num_outputs - 2, 32)))
+    offsets = jnp.arange(width)
+    end = jnp.where(step.accepted, jnp.minimum(step.end.outputs, num_outputs - 1), 0)
+
+    def body(carry: _Carry) -> _Carry:
+        outputs = carry.first[:, None] + offsets
+        in_step = outputs < end[:, None]
+        index = jnp.arange(len(end))[:, None], jnp.where(in_step, outputs, num_outputs - 1)
+        return _Carry(carry.first + width, visit(carry.value, Window(index, in_step)))
+
+    start = _Carry(step.start.outputs, value)
+    return while_loop(lambda carry: (carry.first < end).any(), body, start).value

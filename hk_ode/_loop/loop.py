@@ -1,0 +1,170 @@
+"""The loop itself: propose a step, compute it, accept or reject it, and see whether to stop."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._controllers.base import RUNNING, Attempt, Position
+from .._jax.arrays import buffer_of, nan_where, select
+from .._jax.manual_axes import while_loop
+from .._jax.stacked import Stacked
+from .._methods.base import Segment
+from .._solution import Solution, Status
+from .._tracing.functions import Arrays
+from .dense_output import Window, fold_outputs
+from .problem import Arguments, Problem
+from .state import State, Step, Tape
+
+
+class _Carry(NamedTuple):
+    state: Stacked[State]
+    ys: jax.Array | None
+    tape: Tape | None
+
+
+class Run(NamedTuple):
+    """A finished solve."""
+
+    solution: Solution
+    reached: jax.Array  # How many of its outputs have a value. The others are NaN.
+    end: State
+    tape: Tape | None
+
+
+class Loop:
+    """A problem together with the values of its invariants and its output times."""
+
+    def __init__(self, problem: Problem, invariants: Arrays, times: jax.Array):
+        self.problem, self.invariants, self.times = problem, invariants, times
+        self.method, self.num_outputs = problem.method, times.shape[1]
+        self.controller = problem.controller(times, problem.perturbed is not None)
+
+    @classmethod
+    def of(cls, problem: Problem, args: Arguments) -> "Loop":
+        return cls(problem, problem.lanes.precompute(problem.functions, args.consts), args.times)
+
+    def call(self, name: str, *args: jax.Array) -> jax.Array:
+        """Evaluates one of the solve's functions in every lane."""
+        return self.problem.lanes.call(self.problem.functions, name, self.invariants, *args)
+
+    def field(self, y: jax.Array, t: jax.Array) -> jax.Array:
+        return self.call("field", y, t)
+
+    def blank_state(self, y0: jax.Array) -> State:
+        """The state at the start, apart from what takes evaluations of the field."""
+        t = jnp.zeros_like(self.times[:, 0])
+        zero = t.astype(jnp.int32)
+        return State(
+            position=Position(t, outputs=zero + 1, steps=zero),
+            y=y0,
+            slope=jnp.zeros_like(y0) if self.method.fsal else None,
+            controller=self.controller.blank_state(),
+            attempts=zero,
+            evals=zero,
+            status=zero + RUNNING,
+        )
+
+    def init(self, y0: jax.Array) -> State:
+        state, start = self.blank_state(y0), self.controller.init(self.field, y0)
+        state = state._replace(controller=start.state, evals=state.evals + start.evals)
+        if not self.method.fsal:
+            return state
+        slope = self.field(y0, state.position.t) if start.slope is None else start.slope
+        finite = jnp.isfinite(lax.stop_gradient(y0 + 0 * slope)).all(1)
+        return state._replace(
+            slope=slope,
+            evals=state.evals + int(start.slope is None),
+            status=jnp.where(finite, state.status, Status.NON_FINITE),
+        )
+
+    def is_active(self, state: State, goal: Position) -> jax.Array:
+        return self.controller.is_before(state.position, goal) & (state.status == RUNNING)
+
+    def attempt(self, old: State, goal: Position) -> tuple[State, Step]:
+        """Tries one step in all lanes. Those that are not active compute it too, and ignore it."""
+        start = old.position
+        end = self.controller.propose(old.controller, start, goal)
+        t, h = self.controller.interval(self.times, start, end)
+        result = self.method.step(self.field, old.y, t, h, old.slope)
+        decision = self.controller.adapt_step_size(
+            *lax.stop_gradient((old.controller, Attempt(start, end, old.y, result)))
+        )
+        active = self.is_active(old, goal)
+        accepted = decision.accepted & active
+        step = Step(start, end, old.y, result.k, accepted)
+        new = State(
+            position=select(accepted, end, start),
+            y=select(accepted, result.y, old.y),
+            slope=select(accepted, result.slope, old.slope),
+            controller=decision.state,
+            attempts=jnp.where(accepted & (end.outputs > start.outputs), 0, old.attempts + 1),
+            evals=old.evals + self.method.stages - int(self.method.fsal),
+            status=decision.status,
+        )
+        for stop in self.problem.stops:
+            stops_here = (new.status == RUNNING) & stop.holds(step, new, self.call)
+            new = new._replace(status=jnp.where(stops_here, stop.status, new.status))
+        return select(active, new, old), step
+
+    def advance(
+        self, state: State, goal: Position, ys: Any = None, tape: Any = None, limit: Any = None
+    ) -> tuple[State, Any, Any]:
+        """Steps until every lane has stopped or reached `goal`, and fills any `ys` and `tape`.
+
+        With a `limit`, it also ends once that many steps were written to the tape.
+        """
+
+        def unfinished(carry: _Carry) -> jax.Array:
+            going = self.is_active(carry.state.unstack(), goal).any()
+            return (
+                going
+                if carry.tape is None or limit is None
+                else going & (carry.tape.written < limit)
+            )
+
+        def iterate(carry: _Carry) -> _Carry:
+            state, step = self.attempt(carry.state.unstack(), goal)
+            return _Carry(
+                Stacked.of(state),
+                None if carry.ys is None else self._write_outputs(carry.ys, step),
+                None if carry.tape is None else carry.tape.append(step),
+            )
+
+        done = while_loop(unfinished, iterate, _Carry(Stacked.of(state), ys, tape))
+        return done.state.unstack(), done.ys, done.tape
+
+    def run(self, start: State, tape: Tape | None = None) -> Run:
+        """Solves from the first output time to the last."""
+        count = self.num_outputs
+        ys = buffer_of(start.y, count) if count > 2 else None
+        end, ys, tape = self.advance(start, self.controller.final_position(), ys, tape)
+        between = [] if ys is None else [ys[:, 1:-1]]
+        ys = jnp.concatenate([start.y[:, None], *between, end.y[:, None]], 1)
+
+        status = jnp.where(end.status == RUNNING, Status.OK, end.status)
+        reached = end.position.outputs
+        if self.problem.may_succeed_early:
+            ys = select(jnp.arange(count) < reached[:, None], ys, end.y[:, None])
+            reached = jnp.where(status == Status.OK, count, reached)
+        ys = nan_where(jnp.arange(count) >= reached[:, None], ys)
+        return Run(Solution(ys, status, end.position.steps, end.evals), reached, end, tape)
+
+    def _write_outputs(self, ys: jax.Array, step: Step) -> jax.Array:
+        segment = Segment(
+            *self.controller.interval(self.times, step.start, step.end), step.y, step.k
+        )
+
+        def visit(ys: jax.Array, window: Window) -> jax.Array:
+            # Padding lands in the slot of the last output, which `run` does not read.
+            states = self.method.interpolate(segment, self.times[window.at])
+            return ys.at[window.at].set(states)
+
+        return fold_outputs(step, self.num_outputs, visit, ys)
+
+
+def integrate(problem: Problem, args: Arguments) -> Solution:
+    """Solves, and keeps nothing for a gradient."""
+    loop = Loop.of(problem, args)
+    return loop.run(loop.init(args.y0)).solution

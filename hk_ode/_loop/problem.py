@@ -1,0 +1,39 @@
+"""The description of a solve: its arrays, and all that is known while it is traced."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+
+from .._controllers.base import Controller
+from .._methods.base import Method
+from .._solution import Status
+from .._tracing.functions import Functions
+from .lanes import Lanes
+from .stops import StopCondition
+
+
+class Arguments(NamedTuple):
+    """The arrays that a solve depends on; or a flag, a tangent or a cotangent for each."""
+
+    y0: Any  # The state, as one vector.
+    times: Any  # Two or more output times, from 0 and never decreasing.
+    consts: tuple[Any, ...]  # What the solve's functions captured.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Problem:
+    functions: Functions
+    method: Method
+    controller: Callable[[jax.Array, bool], Controller]  # Takes the arguments of `Controller`.
+    stops: tuple[StopCondition, ...] = ()
+
+    # JAX's transformations fill in the rest.
+    lanes: Lanes = field(default_factory=Lanes)
+    perturbed: Arguments | None = None  # In a differentiated solve, the arguments with a tangent.
+    on_cpu: bool = False
+
+    @property
+    def may_succeed_early(self) -> bool:
+        return any(stop.status == Status.OK for stop in self.stops)

@@ -1,0 +1,1 @@
+"""Numerical methods: how one step is computed, interpolated and differentiated."""

@@ -1,0 +1,64 @@
+"""What the loop and its adjoint ask of a method. Every array has a leading axis of lanes."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+# (y, t) -> dy/dt
+Field = Callable[[jax.Array, jax.Array], jax.Array]
+# (y, t, the cotangent of dy/dt) -> the cotangents of the field's parameters, of y and of t
+FieldVjp = Callable[[jax.Array, jax.Array, jax.Array], tuple[Any, jax.Array, jax.Array]]
+
+
+class StepResult(NamedTuple):
+    y: jax.Array  # At the step's end.
+    error: jax.Array | None  # The estimated local error, if the method has one.
+    slope: jax.Array | None  # The field at the step's end, if the method is `fsal`.
+    k: jax.Array  # The stages: (lanes, stages, state).
+
+
+class Segment(NamedTuple):
+    """The solution over one step, from `y` at time `t` to time `t + h`; or its cotangent."""
+
+    t: Any
+    h: Any
+    y: Any
+    k: Any
+
+
+class Method(abc.ABC):
+    """A one-step method for `dy/dt = field(y, t)`."""
+
+    order: int
+    stages: int
+    fsal: bool  # First same as last: a step's last stage serves as the next step's first.
+
+    @abc.abstractmethod
+    def step(
+        self, field: Field, y: jax.Array, t: jax.Array, h: jax.Array, slope: jax.Array | None
+    ) -> StepResult:
+        """Steps from `y` at `t` to `t + h`. `slope` is `field(y, t)` if the method is `fsal`."""
+
+    @abc.abstractmethod
+    def interpolate(self, segment: Segment, times: jax.Array) -> jax.Array:
+        """Dense output: the states at `times`, of shape `(lanes, n)`, within a step."""
+
+    @abc.abstractmethod
+    def pull_back(
+        self, field_vjp: FieldVjp, segment: Segment, end_bar: jax.Array, bar: Segment, total: Any
+    ) -> tuple[Segment, Any]:
+        """The transposed derivative of a step.
+
+        Args:
+            field_vjp: the transposed derivative of the field.
+            segment: the step.
+            end_bar: the cotangent of the state at its end.
+            bar: the cotangent of `segment` from dense output. Its `k` is `None` if there was no
+                such output, and its `t` and `h` are if their cotangents are not wanted.
+            total: the cotangent of the field's parameters so far.
+
+        Returns:
+            The whole cotangents of `t`, `h` and `y`, and `total` with this step's share added.
+        """

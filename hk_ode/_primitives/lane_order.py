@@ -1,0 +1,50 @@
+"""Runs a pass of the loop on all lanes together, or on one after another where that is faster."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._jax.cpu import LARGE_LANE
+from .._jax.explicit_axes import on_mesh_of
+from .._jax.trees import merge, only
+from .._loop.problem import Problem
+from .._tracing.functions import Arrays
+
+# (problem, arrays with lanes, constants) -> (arrays with lanes, a cotangent or None a constant)
+Pass = Callable[[Problem, Any, Arrays], tuple[Any, Arrays]]
+
+
+def over_lanes(
+    run: Pass, problem: Problem, per_lane: Any, consts: Arrays, backward: bool = False
+) -> tuple[Any, Arrays]:
+    """Calls `run` with the lane axes of `per_lane` flattened into one, and restores them after.
+
+    A `backward` pass returns cotangents for the perturbed constants, and a forward one for none.
+    """
+    lanes = problem.lanes
+    per_lane, consts = jax.tree.map(jnp.asarray, (per_lane, consts))  # Some are NumPy literals.
+    lane_size = problem.functions.largest_array * math.prod(lanes.shape[1:])
+    in_turn = problem.on_cpu and lanes.shape and lane_size >= LARGE_LANE
+    # The loop needs at least one lane. For none, the scan below gives results of the right shapes.
+    if not in_turn and 0 not in lanes.shape:
+        with on_mesh_of((per_lane, consts)):
+            results, consts_bar = run(problem, jax.tree.map(lanes.flatten, per_lane), consts)
+        return jax.tree.map(lanes.unflatten, results), consts_bar
+
+    inner, mapped = replace(problem, lanes=lanes.without_outer()), lanes.mapped[0]
+    shared = tuple(not flag for flag in mapped)
+
+    def one_lane(shared_bar: Arrays, lane: tuple[Any, Arrays]) -> tuple[Arrays, Any]:
+        arrays, own_consts = lane
+        results, bar = over_lanes(run, inner, arrays, merge(own_consts, consts), backward)
+        return jax.tree.map(jnp.add, shared_bar, only(shared, bar)), (results, only(mapped, bar))
+
+    wanted = problem.perturbed.consts if backward and problem.perturbed else (False,) * len(consts)
+    zeros = jax.tree.map(jnp.zeros_like, only(shared, only(wanted, consts)))
+    shared_bar, (results, own_bar) = lax.scan(one_lane, zeros, (per_lane, only(mapped, consts)))
+    return results, merge(own_bar, shared_bar)

@@ -1,0 +1,102 @@
+"""A JAX primitive with named operands, whose body is traced only once its lanes are all known."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, mlir
+
+from .._adjoints.base import Adjoint
+from .._jax.trees import merge, only
+from .._loop.problem import Arguments, Problem
+
+
+class Operands(NamedTuple):
+    args: Arguments
+    record: Any = None  # From the adjoint's forward pass.
+    tangents: Arguments | None = None  # With `None` for arguments that are not perturbed.
+    ys_bar: Any = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Params:
+    """The static part of one call. JAX hands it to every rule, beside a flat list of operands."""
+
+    problem: Problem
+    adjoint: Adjoint
+    structure: Any  # Turns that list back into `Operands`.
+    traces: dict[Any, core.ClosedJaxpr] = field(default_factory=dict, init=False)
+
+
+class Primitive:
+    """By default it is evaluated, compiled and differentiated as `body` is.
+
+    Args:
+        name: as it shows in a jaxpr.
+        body: computes the results from the problem, the adjoint and the operands.
+        results: gives their tree structure from the problem and the adjoint.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        body: Callable[[Problem, Adjoint, Operands], Any],
+        results: Callable[[Problem, Adjoint], Any],
+    ):
+        self._body, self._results = body, results
+        self.flat = core.Primitive(name)
+        self.flat.multiple_results = True
+        self.flat.def_impl(self.inline)
+        self.flat.def_effectful_abstract_eval(self._abstract_eval)
+        mlir.register_lowering(self.flat, partial(self._lower, on_cpu=False))
+        mlir.register_lowering(self.flat, partial(self._lower, on_cpu=True), platform="cpu")
+        ad.primitive_jvps[self.flat] = self._jvp
+
+    def __call__(self, problem: Problem, adjoint: Adjoint, operands: Operands) -> Any:
+        leaves, structure = jax.tree.flatten(operands)
+        results = self.flat.bind(*leaves, params=Params(problem, adjoint, structure))
+        return self._results(problem, adjoint).unflatten(results)
+
+    def inline(self, *leaves: Any, params: Params, on_cpu: bool | None = None) -> list[Any]:
+        """Runs the body in place of the primitive, for the default back end unless told which."""
+        problem = replace(params.problem, on_cpu=_default_is_cpu() if on_cpu is None else on_cpu)
+        operands = params.structure.unflatten(leaves)
+        return jax.tree.leaves(self._body(problem, params.adjoint, operands))
+
+    def _trace(self, avals: Sequence[Any], params: Params, on_cpu: bool) -> core.ClosedJaxpr:
+        """Tracing is slow, and both the results' types and the lowering need it, so it is kept."""
+        key = tuple(avals), on_cpu
+        if key not in params.traces:
+            body = partial(self.inline, params=params, on_cpu=on_cpu)
+            params.traces[key] = jax.make_jaxpr(body)(*avals)
+        return params.traces[key]
+
+    def _abstract_eval(self, *avals: Any, params: Params) -> tuple[Any, Any]:
+        closed = self._trace(avals, params, _default_is_cpu())
+        return closed.out_avals, closed.effects
+
+    def _lower(self, ctx: Any, *leaves: Any, params: Params, on_cpu: bool) -> Any:
+        closed = self._trace(ctx.avals_in, params, on_cpu)
+        fn = partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts)
+        return mlir.lower_fun(fn, multiple_results=True)(ctx, *leaves)
+
+    def _jvp(self, primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any]:
+        primals, perturbed = list(primals), [not isinstance(x, ad.Zero) for x in tangents]
+        results, dots = jax.jvp(
+            lambda chosen: self.inline(*merge(chosen, primals), params=params),
+            [only(perturbed, primals)],
+            [only(perturbed, list(tangents))],
+        )
+        pairs = zip(results, dots, strict=True)
+        return results, [zero_tangent(x) if dot.dtype == jax.float0 else dot for x, dot in pairs]
+
+
+def zero_tangent(x: Any) -> ad.Zero:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def _default_is_cpu() -> bool:
+    return jax.default_backend() == "cpu"

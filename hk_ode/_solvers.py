@@ -1,0 +1,104 @@
+"""The tuned solvers. Each puts together a method, a controller, stop conditions and an adjoint."""
+
+import abc
+import numbers
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar
+
+from ._adjoints.checkpointed import Checkpointed
+from ._backends.base import Solver
+from ._controllers.adaptive import Adaptive
+from ._controllers.fixed import FixedSteps
+from ._inputs.options import Options
+from ._loop.problem import Arguments, Problem
+from ._loop.stops import StepLimit
+from ._methods import tableaux
+from ._methods.runge_kutta import ExplicitRungeKutta
+from ._primitives import rules
+from ._primitives.primitive import Operands
+from ._solution import Solution
+from ._tracing.functions import Functions
+
+
+@dataclass(frozen=True)
+class _RungeKutta(Solver):
+    _tableau: ClassVar[tableaux.Tableau]
+    checkpoints: int = field(default=32, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+                raise TypeError(f"{name} must be a Python integer, not {value!r}.")
+            if value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}.")
+
+    @abc.abstractmethod
+    def _problem(self, functions: Functions, options: Options) -> Problem:
+        """The parts that the loop runs."""
+
+    def _integrate(self, functions: Functions, options: Options, args: Arguments) -> Solution:
+        problem = self._problem(functions, options)
+        return rules.solve(problem, Checkpointed(self.checkpoints), Operands(args))
+
+
+class _AdaptiveStep(_RungeKutta):
+    def _problem(self, functions: Functions, options: Options) -> Problem:
+        method = ExplicitRungeKutta(self._tableau)
+        controller = partial(Adaptive, options=options, order=method.order)
+        return Problem(functions, method, controller, stops=(StepLimit(options.mxstep),))
+
+
+class Dopri5(_AdaptiveStep):
+    """The adaptive Dormand-Prince method of order 5, with exact gradients of its accepted steps.
+
+    Under `vmap`, every lane takes its own steps while shared parameters have one gradient.
+
+    Args:
+        checkpoints: how many steps the gradient keeps in memory. It recomputes the rest.
+    """
+
+    _tableau = tableaux.DOPRI5
+
+
+class Tsit5(_AdaptiveStep):
+    """The adaptive Tsitouras method of order 5. It works as `Dopri5` does."""
+
+    _tableau = tableaux.TSIT5
+
+
+class Bosh3(_AdaptiveStep):
+    """The adaptive Bogacki-Shampine method of order 3. It works as `Dopri5` does."""
+
+    _tableau = tableaux.BOSH3
+
+
+@dataclass(frozen=True)
+class _FixedStep(_RungeKutta):
+    steps: int
+
+    def _problem(self, functions: Functions, options: Options) -> Problem:
+        controller = partial(FixedSteps, steps=self.steps)
+        return Problem(functions, ExplicitRungeKutta(self._tableau), controller)
+
+
+class RK4(_FixedStep):
+    """The classical method of order 4, with `steps` equal steps between output times.
+
+    Nothing controls its error: `rtol`, `atol`, `mxstep` and `hmax` do not apply. `checkpoints` is
+    as for `Dopri5`.
+    """
+
+    _tableau = tableaux.RK4
+
+
+class Midpoint(_FixedStep):
+    """The explicit midpoint method, of order 2. It works as `RK4` does."""
+
+    _tableau = tableaux.MIDPOINT
+
+
+class Euler(_FixedStep):
+    """Euler's method, of order 1. It works as `RK4` does."""
+
+    _tableau = tableaux.EULER

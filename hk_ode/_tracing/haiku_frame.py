@@ -1,0 +1,128 @@
+"""Turns a Haiku function into a pure graph. Only this file touches Haiku's private names.
+
+Haiku keeps parameters, state, keys and module names in a global frame, into which a function that
+JAX traces would leak tracers. So the function is traced in a scratch copy of that frame, as
+`hk.remat` does it. Designs on public names alone leak or read stale state under `hk.scan`, or
+rename parameters.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args
+
+import haiku as hk
+import jax
+
+from .._jax.graph import Graph
+
+try:
+    from haiku._src.base import (
+        Frame,
+        StatePair,
+        current_frame,
+        frame_stack,
+        inside_transform,
+        push_jax_trace_level,
+    )
+    from haiku._src.stateful import (
+        InternalState,
+        internal_state,
+        temporary_internal_state,
+        update_internal_state,
+    )
+
+    _evolve = Frame.evolve
+except (ImportError, AttributeError) as error:
+    raise ImportError(
+        f"hk_ode relies on a private name that dm-haiku {hk.__version__} lacks ({error}). "
+        "It works with dm-haiku 0.0.17 on JAX 0.10.2 to 0.12.1: pip install dm-haiku==0.0.17"
+    ) from error
+
+StateUpdates = Literal["error", "start", "discard"]
+
+_WRITE_ERROR = """\
+The ODE function writes Haiku state: {names}. A solver evaluates it many times, also in steps \
+that it rejects, so say which write should count:
+
+    hk_ode.odeint(func, y0, t, state_updates="start")    # keep those of one call at (y0, t[0])
+    hk_ode.odeint(func, y0, t, state_updates="discard")  # drop them
+
+CNF takes the same option."""
+
+
+def check_state_updates(state_updates: Any) -> None:
+    if state_updates not in get_args(StateUpdates):
+        raise ValueError(
+            f'state_updates must be "error", "start" or "discard", not {state_updates!r}.'
+        )
+
+
+def running_init() -> bool:
+    return inside_transform() and hk.running_init()
+
+
+@contextlib.contextmanager
+def names_forgotten() -> Iterator[None]:
+    """Modules built inside leave their names free, so the same code can build them again."""
+    if not inside_transform():
+        yield
+        return
+    frame = current_frame()
+    with frame_stack(_evolve(frame, frame.params, frame.state, frame.rng_stack.peek())):
+        yield
+
+
+def trace(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    state_updates: StateUpdates | None,
+    cast_param: Callable[[jax.Array], jax.Array] = lambda param: param,
+) -> tuple[Graph, list[Any]]:
+    """Traces `fn(*args)` once, in a scratch copy of Haiku's frame.
+
+    Returns the graph and the values that it captured, parameters among them. The real frame then
+    moves on as after one plain call: its keys are consumed, and writes go as `state_updates` says.
+    With `None` it stays as it is.
+    """
+    if not inside_transform():
+        return Graph.trace(fn, *args)
+
+    before = internal_state()
+    before = before._replace(params=jax.tree.map(cast_param, before.params))
+    change_structures: list[Any] = []
+
+    def with_changes(*args: Any) -> list[Any]:
+        with temporary_internal_state(before, share_python_state=True), push_jax_trace_level():
+            result = fn(*args)
+            after = internal_state(params=False)
+        changes, structure = jax.tree.flatten(_changes(before, after, state_updates))
+        change_structures.append(structure)
+        return [*jax.tree.leaves(result), *changes]
+
+    graph, consts = Graph.trace(with_changes, *args)
+    (structure,) = change_structures
+    num_results = len(graph.outputs) - structure.num_leaves
+    changes = graph.cut(graph.inputs, graph.outputs[num_results:])(*consts, *jax.tree.leaves(args))
+    update_internal_state(structure.unflatten(changes))
+    return graph.cut(graph.inputs, graph.outputs[:num_results], effects=True), consts
+
+
+def _changes(before: Any, after: Any, state_updates: StateUpdates | None) -> Any:
+    """What the real frame should take over from the scratch one."""
+    if state_updates is None:
+        return InternalState(None, {}, None)
+    writes: dict[str, dict[str, StatePair]] = {}
+    for module, bundle in after.state.items():
+        for name, pair in bundle.items():
+            old = before.state.get(module, {}).get(name)
+            if old is None or not _same(old.current, pair.current):
+                writes.setdefault(module, {})[name] = pair
+    if writes and state_updates == "error":
+        names = ", ".join(f"'{module}/{name}'" for module in writes for name in writes[module])
+        raise ValueError(_WRITE_ERROR.format(names=names))
+    rng = None if _same(before.rng, after.rng) else after.rng
+    return InternalState(None, writes if state_updates == "start" else {}, rng)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return list(map(id, jax.tree.leaves(a))) == list(map(id, jax.tree.leaves(b)))
