@@ -7,22 +7,14 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 
-# The tests spend their time compiling small programs, which XLA's older CPU emitters do in half the
-# time. XLA aborts on a flag that it does not know, so only versions known to have it get it.
-if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false " + os.environ.get(
-        "XLA_FLAGS", ""
-    )
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _quick_compiles(request):
-    """The library's own tests run each program only a few times, so optimising it does not pay.
-
-    The guards against failure are tested optimised, since they rest on exact zeros and on NaN.
-    """
-    quick = request.path.parent.name == "tests" and request.path.name != "test_failure.py"
-    jax.config.update("jax_disable_most_optimizations", quick)
+@pytest.fixture(autouse=True)
+def _optimizations(request):
+    """Numbers are tested as users compute them. Tests marked `unoptimized` compile faster."""
+    marked = request.node.get_closest_marker("unoptimized") is not None
+    jax.config.update("jax_disable_most_optimizations", marked)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -125,21 +125,21 @@ X = np.array([1.5, 0.8, 1.2], np.float32)
 
 
 @pytest.mark.parametrize("solver", [Bosh3(), RK4(20)], ids=repr)
-def test_s22_jacfwd(solver):
+def test_jacfwd_matches_the_closed_form(solver):
     assert_allclose(jax.jit(jax.jacfwd(end(solver)))(X), jax.grad(closed_form)(X), rtol=1e-3)
 
 
-def test_s22_jvp_outside_jit():
+def test_jvp_works_outside_jit():
     expected = jax.jvp(closed_form, [X], [X])
     assert_allclose(jax.jvp(end(RK4(20)), [X], [X]), expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize("solver", [Dopri5(), RK4(20, checkpoints=6)], ids=repr)
-def test_s22_hessian(solver):
+def test_hessian_matches_the_closed_form(solver):
     assert_allclose(jax.jit(jax.hessian(end(solver)))(X), jax.hessian(closed_form)(X), atol=1e-3)
 
 
-def test_s22_reverse_over_reverse():
+def test_the_default_solver_has_reverse_over_reverse():
     """With no weight, the first cotangent is 0 and its derivative is not."""
 
     def curvature(fn, weight):

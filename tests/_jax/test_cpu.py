@@ -7,7 +7,7 @@ import pytest
 from scipy.linalg import expm
 
 import hk_ode
-from hk_ode.solvers import cpu
+from hk_ode._jax import cpu
 
 
 def lowered_for(platform, fn, *args):

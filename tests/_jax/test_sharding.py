@@ -1,4 +1,4 @@
-"""S21: on four devices, a solve gives what it gives on one."""
+"""On four devices, a solve gives what it gives on one."""
 
 import re
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hk_ode import RK4, Bosh3, Dopri5, Euler, Midpoint, Tsit5, odeint
-from hk_ode.solvers import tableaux
+from hk_ode._methods import tableaux
 
 
 def trees(order):

@@ -53,7 +53,7 @@ def decay(y, t):
 
 
 @every_solver
-def test_s1_time_runs_backwards(solver):
+def test_time_runs_backwards(solver):
     solution, (y0_bar, t_bar, a_bar) = run(solver, "decay", 1, [1, 0])
     assert solution.ok
     assert_allclose(solution.ys, [1, np.e], rtol=3e-4)
@@ -61,7 +61,7 @@ def test_s1_time_runs_backwards(solver):
 
 
 @every_solver
-def test_s2_repeated_times(solver):
+def test_repeated_times_repeat_the_output(solver):
     weights, t = np.array([1, 2, 3, 4]), np.array([0, 0, 0.7, 0.7])
     solution, (y0_bar, t_bar, a_bar) = run(solver, "decay", 1, t, weights=weights)
     terms = weights * np.exp(-t)
@@ -87,14 +87,14 @@ def test_gradients_for_state_argument_and_every_time(solver, t):
 @pytest.mark.parametrize(
     "t", [[0, 10, 1, 20], [0, 1, 2, 0], [0, np.inf], [-np.inf, 0], [0, np.nan, 1, 2]], ids=str
 )
-def test_s3_s10_bad_traced_times(solver, t):
+def test_bad_traced_times_fail_with_their_own_status(solver, t):
     solution, (y0_bar, _, a_bar) = run(solver, "decay", 1, t)
     assert solution.status == Status.BAD_TIMES
     assert np.isnan([*solution.ys[1:], y0_bar, a_bar]).all()
 
 
 @every_solver
-def test_s6_outputs_before_a_blow_up_are_right_and_so_are_their_gradients(solver):
+def test_outputs_before_a_blow_up_are_right_and_so_are_their_gradients(solver):
     t = [0, 0.25, 0.5, 2]
     solution, (y0_bar, t_bar, a_bar) = run(solver, "square", 1, t, weights=[0, 0, 1, 0])
     assert not solution.ok
@@ -105,7 +105,7 @@ def test_s6_outputs_before_a_blow_up_are_right_and_so_are_their_gradients(solver
 
 
 @adaptive
-def test_s7_a_trial_step_leaves_the_domain(solver):
+def test_a_trial_step_outside_the_domain_is_retried_or_reported(solver):
     solution = solve(lambda y, t: -(y**1.5), 1.0, [0, 1000], rtol=1e-5, atol=1e-10, solver=solver)
     if solver == JaxDopri5() and not solution.ok:
         assert np.isnan(solution.ys[1])
@@ -115,7 +115,7 @@ def test_s7_a_trial_step_leaves_the_domain(solver):
 
 @every_solver
 @pytest.mark.parametrize("t", [[0, 1], [1, 0], [0.1, 1], [0, 0.3, 1, 1]], ids=str)
-def test_s8_func_is_not_evaluated_outside_the_span(solver, t):
+def test_func_is_not_evaluated_outside_the_span(solver, t):
     solution, (y0_bar, _, _) = run(solver, "root", 0, t)
     left = 1 - np.array(t)
     assert_allclose(solution.ys, 2 / 3 * (left[0] ** 1.5 - left**1.5), atol=2e-3)
@@ -131,7 +131,7 @@ def test_the_end_of_the_span_costs_no_accuracy(solver):
 
 
 @every_solver
-def test_s9_large_traced_times(solver):
+def test_large_traced_times_cost_no_accuracy(solver):
     assert_allclose(run(solver, "decay", 1, [1e7, 1e7 + 1])[0].ys[1], 0.36788, rtol=3e-4)
 
 
@@ -152,20 +152,20 @@ def test_s9_large_traced_times(solver):
     ],
     ids=str,
 )
-def test_s9_s11_timestamps_lists_and_integers(solver, t):
+def test_times_may_be_timestamps_lists_and_integers(solver, t):
     ys = odeint(decay, 1, t, solver=solver, **TOL)
     assert ys.dtype == jnp.float32
     assert_allclose(ys, [1, 0.36788], rtol=1e-4)
 
 
 @each_loop
-def test_s11_a_single_time(solver):
+def test_a_single_time_returns_the_start(solver):
     assert_array_equal(odeint(decay, np.array([1, 2]), [5], solver=solver), [[1, 2]])
     assert jax.grad(lambda y: odeint(decay, y, [5.0], solver=solver)[0])(2.0) == 1
 
 
 @every_solver
-def test_s10_a_stiff_problem_fails_promptly(solver):
+def test_a_stiff_problem_fails_promptly(solver):
     solution, (y0_bar, _, _) = run(solver, "decay", 1, [0, 1], 1e9)
     assert not solution.ok
     assert np.isnan([solution.ys[1], y0_bar]).all()
@@ -173,14 +173,14 @@ def test_s10_a_stiff_problem_fails_promptly(solver):
 
 @every_solver
 @pytest.mark.parametrize("y0, a", [(np.nan, 1), (np.inf, 1), (1, np.nan)])
-def test_non_finite_input(solver, y0, a):
+def test_non_finite_input_is_reported(solver, y0, a):
     solution, _ = run(solver, "decay", y0, [0, 1], a)
     assert solution.status == Status.NON_FINITE
     assert np.isnan(solution.ys[1])
 
 
 @each_loop
-def test_s13_integers_booleans_keys_and_python_values(solver):
+def test_args_may_be_integers_booleans_keys_and_python_values(solver):
     def loss(a, n, flag, key):
         def func(y, t, m, other_key, options):
             assert options == {"name": "text", "layers": None}
@@ -197,7 +197,7 @@ def test_s13_integers_booleans_keys_and_python_values(solver):
 
 
 @each_loop
-def test_s14_mixed_dtypes_and_empty_leaves(solver):
+def test_a_state_may_mix_dtypes_and_have_empty_leaves(solver):
     y0 = {
         "coarse_field": jnp.ones(2),
         "complex": jnp.ones(2, jnp.complex64),
@@ -224,7 +224,7 @@ def test_s14_mixed_dtypes_and_empty_leaves(solver):
 
 
 @each_loop
-def test_s14_a_bfloat16_state_keeps_precise_times(solver):
+def test_a_bfloat16_state_keeps_precise_times(solver):
     def end(y0):
         return odeint(decay, y0, [1000.0, 1001.0], solver=solver)[1]
 
@@ -234,7 +234,7 @@ def test_s14_a_bfloat16_state_keeps_precise_times(solver):
 
 
 @each_loop
-def test_s14_an_empty_batch(solver):
+def test_an_empty_batch_has_a_zero_gradient(solver):
     def loss(a):
         ys = odeint(lambda y, t: a * y, jnp.ones((0, 3)), [0, 1], solver=solver)
         assert ys.shape == (2, 0, 3)
@@ -246,20 +246,20 @@ def test_s14_an_empty_batch(solver):
 @every_solver
 @pytest.mark.parametrize("scale", [1, 1e-4, 1e-8])
 @pytest.mark.parametrize("rest", [0, 1])
-def test_s15_the_gradient_of_a_state_at_rest_scales_with_the_loss(solver, scale, rest):
+def test_the_gradient_of_a_state_at_rest_scales_with_the_loss(solver, scale, rest):
     _, (y0_bar, _, a_bar) = run(solver, "settle", rest, [0, 1], rest, [0, scale])
     assert_allclose([y0_bar / scale, a_bar / scale], [np.exp(-5), 1 - np.exp(-5)], atol=3e-4)
 
 
 @every_solver
-def test_s16_a_strongly_contracting_flow(solver):
+def test_the_gradient_of_a_contracting_flow_is_right_or_nan(solver):
     _, (_, _, a_bar) = run(solver, "cubic", 2, [0, 1])
     if not (solver == JaxDopri5() and np.isnan(a_bar)):
         assert_allclose(a_bar, 1 / 3, rtol=1e-2)
 
 
 @pytest.mark.parametrize("solver", TUNED, ids=repr)
-def test_s18_a_large_leaf_does_not_loosen_a_small_one(solver):
+def test_a_large_leaf_does_not_loosen_a_small_one(solver):
     def func(y, t):
         return jnp.zeros_like(y[0]), 50 * jnp.cos(20 * t)
 
@@ -271,7 +271,7 @@ def test_s18_a_large_leaf_does_not_loosen_a_small_one(solver):
 
 
 @adaptive
-def test_s20_hmax_finds_a_narrow_pulse(solver):
+def test_hmax_finds_a_narrow_pulse(solver):
     def pulse(y, t):
         return jnp.exp(-(((t - 7.3) / 0.01) ** 2)) / (0.01 * np.sqrt(np.pi))
 
@@ -279,7 +279,7 @@ def test_s20_hmax_finds_a_narrow_pulse(solver):
 
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5(), RK4(200)], ids=repr)
-def test_s25_an_adjoint_that_loses_the_state(solver):
+def test_an_adjoint_that_loses_the_state_gives_no_wrong_gradient(solver):
     def loss(w):
         def func(y, t):
             return -w * jnp.tanh(y[0]), y[0] ** 2
@@ -318,7 +318,7 @@ def test_a_long_grid_with_mxstep_counted_for_each_interval(solver):
     assert_allclose(ys, np.sin(3 * t) / 3, atol=2e-4)
 
 
-def test_counts():
+def test_steps_and_evaluations_are_counted():
     for solver, stages in (RK4(200), 4), (Midpoint(2000), 2), (Euler(20_000), 1):
         solution, _ = run(solver, "decay", 1, [0, 1, 2, 3])
         assert solution.num_steps == 3 * solver.steps

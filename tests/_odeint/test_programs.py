@@ -55,7 +55,7 @@ class UsersCNF(hk.Module):
 
 
 @pytest.mark.parametrize("options", [{}, dict(solver=Dopri5())], ids=str)
-def test_p1_a_users_own_flow_under_plain_vmap(options):
+def test_a_users_own_flow_trains_under_plain_vmap(options):
     model = hk.transform_with_state(lambda x, logp: UsersCNF(**options)(x, logp))
     x, logp = normal(128, 3), np.zeros((128, 1))
 
@@ -73,7 +73,7 @@ def test_p1_a_users_own_flow_under_plain_vmap(options):
     assert_slope(lambda params: step(params)[0][0], params, grads)
 
 
-def test_p1_with_our_modules():
+def test_our_flow_around_a_haiku_field_leaks_no_tracer():
     def forward(x):
         func = hk_ode.ODEfunc(lambda y, t: hk.Linear(3)(y))
         return hk_ode.CNF(func)(x, np.zeros((128, 1)))
@@ -85,7 +85,7 @@ def test_p1_with_our_modules():
 
 
 @both
-def test_p2_batch_norm_and_an_integrated_gradient(solver):
+def test_a_field_may_use_batch_norm_and_integrate_a_gradient(solver):
     frozen = hk.without_apply_rng(hk.transform(lambda x: jnp.tanh(hk.Linear(1)(x))))
     x = normal(2, 3, 3, 1).astype(np.float32)
     frozen_params = frozen.init(KEY, x)
@@ -137,7 +137,7 @@ def test_p2_batch_norm_and_an_integrated_gradient(solver):
 
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), RK4(4)], ids=repr)
-def test_p3_two_networks_differentiated_through_each_other(solver):
+def test_two_networks_differentiated_through_each_other(solver):
     def forward(x, updates):
         def func(y, t):
             return jnp.tanh(hk.BatchNorm(True, True, 0.9)(hk.Linear(2)(y), is_training=True))
@@ -173,7 +173,7 @@ def test_p3_two_networks_differentiated_through_each_other(solver):
 
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), RK4(8)], ids=repr)
-def test_p4_models_that_share_one_field_function(solver):
+def test_models_that_share_one_field_function_stay_apart(solver):
     def field(y, t):
         return -hk.get_parameter("rate", (), init=jnp.ones) * hk.get_state("gain", ()) * y
 
@@ -215,7 +215,7 @@ class Point:
 
 
 @both
-def test_p5_pytree_classes_with_derived_fields(solver):
+def test_states_may_be_pytree_classes_with_derived_fields(solver):
     def end(y0, a):
         def func(y, t, arg):
             return Point(-y.double * arg.double / 4)

@@ -1,4 +1,4 @@
-"""S23: a solve outside `jit` compiles once, and is never mistaken for another."""
+"""A solve outside `jit` compiles once, and is never mistaken for another."""
 
 import gc
 import weakref
@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from hk_ode import Dopri5, Euler, JaxDopri5, odeint
-from hk_ode.solvers import cache
+from hk_ode._tracing import cache
 
 
 @pytest.fixture

@@ -155,7 +155,7 @@ def test_a_draw_without_a_key_is_haikus_own_error():
 
 
 @each_solver
-def test_s19_one_func_object_with_new_parameters(solver):
+def test_one_func_object_sees_new_parameters(solver):
     model = hk.transform(lambda: odeint(decay, 1.0, T, solver=solver)[1])
     for rate in 1.0, 2.0:
         params = {"~": {"rate": jnp.asarray(rate)}}
@@ -283,7 +283,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("solver", [JaxDopri5(), RK4(2)], ids=repr)
-def test_s24_a_solve_inside_other_constructs(solver, setting):
+def test_a_solve_works_inside_other_constructs(solver, setting):
     def solve(func, y):
         return odeint(func, y, [0.0, 0.5], solver=solver)[1]
 
@@ -306,13 +306,13 @@ def test_s24_a_solve_inside_other_constructs(solver, setting):
     assert_allclose(sum(np.abs(g).sum() for g in jax.tree.leaves(grads)), (up - down) / 0.006, 5e-3)
 
 
-def test_s24_jit_of_init():
+def test_init_gives_the_same_parameters_under_jit():
     model = hk.transform(lambda x: hk.Linear(1)(odeint(layer, x, T)))
     assert_trees_close(jax.jit(model.init)(KEY, X), model.init(KEY, X))
 
 
 def test_a_missing_private_name_fails_the_import_with_working_versions(monkeypatch):
     monkeypatch.delattr(sys.modules["haiku._src.stateful"], "temporary_internal_state")
-    spec = importlib.util.find_spec("hk_ode._lift")
+    spec = importlib.util.find_spec("hk_ode._tracing.haiku_frame")
     with pytest.raises(ImportError, match=r"temporary_internal_state.*dm-haiku==0\.0\.17"):
         spec.loader.exec_module(importlib.util.module_from_spec(spec))

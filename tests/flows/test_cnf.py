@@ -10,7 +10,7 @@ from scipy.stats import multivariate_normal
 import hk_ode
 from hk_ode import CNF, ODEfunc, ODEnet
 
-from .flow_tools import KEY, assert_gradient, normal, random_params, run, shapes_at_init
+from .tools import KEY, assert_gradient, normal, random_params, run, shapes_at_init
 
 A = np.array([[0.3, -0.8, 0.1], [0.5, -0.2, 0.4], [0.0, 0.6, 0.7]])
 
@@ -318,6 +318,7 @@ def test_bad_traced_times_fail():
         (lambda f, x: CNF(f).solve(x, times=5), ValueError, "one axis"),
     ],
 )
-def test_errors(misuse, error, message):
+@pytest.mark.unoptimized
+def test_misuse_gets_a_message_that_names_the_cause(misuse, error, message):
     with pytest.raises(error, match=message):
         shapes_at_init(lambda x: misuse(ODEfunc(linear), x), normal(5, 3))

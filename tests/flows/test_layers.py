@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from hk_ode import ODELayer, ODEnet
 
-from .flow_tools import KEY, assert_gradient, normal, random_params, run, shapes_at_init
+from .tools import KEY, assert_gradient, normal, random_params, run, shapes_at_init
 
 FORMULAS = {
     "ignore": lambda p, h, u: h,
@@ -123,6 +123,7 @@ def test_compute_dtype_rounds_only_between_hidden_layers():
         (lambda y: ODEnet([4])(y, 0.0, jnp.ones((2, 5, 3, 4))), ValueError, "does not fit"),
     ],
 )
-def test_errors(misuse, error, message):
+@pytest.mark.unoptimized
+def test_misuse_gets_a_message_that_names_the_cause(misuse, error, message):
     with pytest.raises(error, match=message):
         shapes_at_init(misuse, np.ones((2, 5, 3)))

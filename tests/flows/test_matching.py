@@ -9,7 +9,7 @@ from scipy.stats import norm as gaussian
 
 from hk_ode import CNF, ODEfunc
 
-from .flow_tools import KEY, assert_gradient, normal, random_params, run, shapes_at_init
+from .tools import KEY, assert_gradient, normal, random_params, run, shapes_at_init
 
 
 @pytest.mark.parametrize("noise_shape", [(4, 5, 2), (3, 4, 5, 2)])
@@ -120,6 +120,7 @@ def test_lanes_on_several_devices_give_the_gradient_of_one(x64):
         ({"noise": np.ones((3, 5, 2))}, r"\(5, 2\) or \(8, 5, 2\)"),
     ],
 )
-def test_errors(options, message):
+@pytest.mark.unoptimized
+def test_misuse_gets_a_message_that_names_the_cause(options, message):
     with pytest.raises(ValueError, match=message):
         shapes_at_init(lambda: CNF(ODEfunc(jnp.add)).matching_loss(np.ones((5, 2)), **options))

@@ -11,7 +11,7 @@ from scipy.stats import norm as gaussian
 
 from hk_ode import CNF, MovingBatchNorm, ODEfunc, SequentialFlow
 
-from .flow_tools import KEY, normal, shapes_at_init
+from .tools import KEY, normal, shapes_at_init
 
 WEIGHT, BIAS = np.array([0.3, -0.5]), np.array([1.0, 2.0])
 MEAN, VAR = np.array([-1.0, 0.5]), np.array([4.0, 0.25])
@@ -133,6 +133,7 @@ def test_an_empty_chain_is_the_standard_normal():
         (lambda: SequentialFlow([MovingBatchNorm(), MovingBatchNorm(event_ndims=3)]), "the same"),
     ],
 )
-def test_errors(misuse, message):
+@pytest.mark.unoptimized
+def test_misuse_gets_a_message_that_names_the_cause(misuse, message):
     with pytest.raises(ValueError, match=message):
         shapes_at_init(misuse)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import hk_ode
 from hk_ode import ODEfunc
 
-from .flow_tools import normal, run, shapes_at_init
+from .tools import normal, run, shapes_at_init
 
 
 @pytest.mark.parametrize("num_probes", [1, 4, 19])
@@ -105,6 +105,7 @@ def test_the_field_runs_once_whatever_the_divergence():
         (lambda y: ODEfunc(lambda y, t: None)((y, y[:, 0]), 0.0), ValueError, "return an array"),
     ],
 )
-def test_errors(misuse, error, message):
+@pytest.mark.unoptimized
+def test_misuse_gets_a_message_that_names_the_cause(misuse, error, message):
     with pytest.raises(error, match=message):
         shapes_at_init(misuse, np.ones((2, 3)))

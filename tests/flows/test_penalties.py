@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 from hk_ode import CNF, RK4, ODEfunc, jacobian_norm, kinetic_energy
 
-from .flow_tools import KEY, assert_gradient, normal, random_params, run, shapes_at_init
+from .tools import KEY, assert_gradient, normal, random_params, run, shapes_at_init
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -81,6 +81,7 @@ def test_gradients_match_finite_differences(x64):
         ),
     ],
 )
-def test_errors(misuse, error, message):
+@pytest.mark.unoptimized
+def test_misuse_gets_a_message_that_names_the_cause(misuse, error, message):
     with pytest.raises(error, match=message):
         shapes_at_init(misuse, normal(3, 2))
