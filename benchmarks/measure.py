@@ -36,6 +36,10 @@ class Trial:
     seconds: float
     final: bool = False  # Timed in turn with the best of the other families.
 
+    @property
+    def accurate(self) -> bool:
+        return self.error <= 1
+
     def row(self) -> dict[str, Any]:
         settings = {"contestant": self.family.contestant, "solver": self.family.settings}
         errors = {f"{name} error": error for name, error in self.errors.items()}
@@ -93,35 +97,41 @@ def attempt(family: Family, tolerance: float, reference: Any) -> Trial:
     return trial
 
 
-def sweep(families: Iterable[Family], reference: Any, only: float | None = None) -> list[Trial]:
-    """Moves each family to its loosest accurate tolerance; with `only`, to one no looser.
+def sweep(families: Iterable[Family], reference: Any, loosen: bool = True) -> list[Trial]:
+    """Tightens each family's tolerance from its `first` until it is accurate.
 
-    A family is given up once it is inaccurate, yet much slower than an accurate one of its library.
+    With `loosen`, a family that is accurate at once is loosened for as long as it stays so. A
+    family is given up once it is inaccurate, yet much slower than an accurate one of its library.
     """
     trials: list[Trial] = []
     for family in families:
-        index = TOLERANCES.index(only or family.first)
-        trials.append(attempt(family, TOLERANCES[index], reference))
-        direction = -1 if trials[-1].error <= 1 else 1
-        if direction == -1 and only:
-            continue
-        while 0 <= (index := index + direction) < len(TOLERANCES):
-            best = winners(trials).get(family.contestant)
-            if direction == 1 and best and trials[-1].seconds > 1.3 * best.seconds:
-                break
-            trials.append(attempt(family, TOLERANCES[index], reference))
-            if (trials[-1].error <= 1) == (direction == 1):
-                break
-    # A machine's speed drifts, so each family's loosest accurate trial is timed again, in turn.
-    loosest = {t.family: t for t in sorted(trials, key=lambda t: t.tolerance) if t.error <= 1}
+        index = TOLERANCES.index(family.first)
+        trials.append(attempt(family, family.first, reference))
+        if not trials[-1].accurate:
+            for tolerance in TOLERANCES[index + 1 :]:
+                best = winners(trials).get(family.contestant)
+                if trials[-1].accurate or (best and trials[-1].seconds > 1.3 * best.seconds):
+                    break
+                trials.append(attempt(family, tolerance, reference))
+        elif loosen:
+            for tolerance in reversed(TOLERANCES[:index]):
+                trials.append(attempt(family, tolerance, reference))
+                if not trials[-1].accurate:
+                    break
+    retime_loosest(trials)
+    return trials
+
+
+def retime_loosest(trials: Iterable[Trial]) -> None:
+    """Times each family's loosest accurate trial again, in turn, since a machine's speed drifts."""
+    loosest = {t.family: t for t in sorted(trials, key=lambda t: t.tolerance) if t.accurate}
     if len(loosest) > 1:
         again = interleave([trial.runner.call for trial in loosest.values()], 1)
         for trial, seconds in zip(loosest.values(), again, strict=True):
             trial.seconds, trial.final = seconds, True
-    return trials
 
 
 def winners(trials: Iterable[Trial]) -> dict[str, Trial]:
     """Each contestant's fastest accurate trial."""
-    accurate = sorted((t for t in trials if t.error <= 1), key=lambda t: (t.final, -t.seconds))
+    accurate = sorted((t for t in trials if t.accurate), key=lambda t: (t.final, -t.seconds))
     return {trial.family.contestant: trial for trial in accurate}

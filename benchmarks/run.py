@@ -101,16 +101,16 @@ class Benchmark:
             if of not in best:
                 return []
             same = [
-                f
+                f._replace(first=best[of].tolerance)
                 for f in families
                 if f.contestant.startswith(of) and f.settings == best[of].family.settings
             ]
-            return sweep(same, exact, best[of].tolerance)
+            return sweep(same, exact, loosen=False)
 
         devices = math.gcd(work.lanes, jax.device_count())
-        if devices > 1 and not self.quick:
-            trials += variant("hk_ode", contestants.ours(*given, PER_CORE, devices))
         if not self.quick:
+            if devices > 1:
+                trials += variant("hk_ode", contestants.ours(*given, PER_CORE, devices))
             for peer in "stock odeint", "diffrax":
                 if not (slow and peer == "stock odeint"):
                     trials += variant(peer, contestants.peers_with_our_tricks(*given, devices))
