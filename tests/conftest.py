@@ -7,6 +7,13 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 
+# The tests spend their time compiling. With every optimisation still on, XLA takes less than half
+# as long with its older code generator, and without dividing a program among threads. XLA aborts
+# on a flag that it does not know, so only versions known to have these get them.
+if jax.__version_info__ < (0, 11):
+    quicker = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{quicker} {os.environ.get('XLA_FLAGS', '')}"
+
 
 @pytest.fixture(autouse=True)
 def _optimizations(request):
