@@ -1,8 +1,10 @@
 """`odeint` and `solve`: check the arguments, run `func` at init or lift it, and call a solver."""
 
+import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from ._backends.base import Solver
 from ._backends.jax_ode import JaxDopri5
 from ._inputs.options import Options, read_options
 from ._inputs.state import StateTree
-from ._inputs.times import read_times
+from ._inputs.times import Times, read_times
 from ._jax.manual_axes import vary, varying_axes
 from ._jax.packing import Packing
 from ._loop.problem import Arguments
@@ -112,24 +114,26 @@ def solve(
     packing = Packing.of(state.leaves)
     options = read_options(packing, rtol, atol, mxstep, hmax)
     times = read_times(t, jnp.finfo(packing.dtype).dtype)
-
-    def field(y: jax.Array, offset: jax.Array) -> jax.Array:
-        """`func` as solvers see it: of one vector, and of a time that rises from 0."""
-        dy = func(state.structure.unflatten(packing.unpack(y)), times.at(offset), *args)
-        return packing.pack(state.derivative(dy)) * times.direction.astype(packing.dtype)
+    user_functions = _user_functions(func, args, state, packing, times)
 
     at_init = haiku_frame.running_init()
-    if at_init and not solve_at_init:
-        state.derivative(func(state.structure.unflatten(state.leaves), times.start, *args))
-        ys = [jnp.broadcast_to(y, times.offsets.shape + y.shape) for y in state.leaves]
-        return solver._without_steps(state.structure.unflatten(ys))
-    if at_init:  # A plain call creates the parameters, which must not be born as tracers.
-        with haiku_frame.names_forgotten():
-            func(state.structure.unflatten(state.leaves), times.start, *args)
+    if at_init:
+        # Plain calls create the parameters. If a solve follows, it builds the same modules again.
+        with haiku_frame.names_forgotten() if solve_at_init else contextlib.nullcontext():
+            for function in user_functions.values():
+                function.call(state.structure.unflatten(state.leaves), times.start)
+        if not solve_at_init:
+            ys = [jnp.broadcast_to(y, times.offsets.shape + y.shape) for y in state.leaves]
+            return solver._without_steps(state.structure.unflatten(ys))
+
+    def for_solver(function: _UserFunction, y: jax.Array, offset: jax.Array) -> jax.Array:
+        """Solvers see the state as one vector, and a time that rises from 0."""
+        result = function.call(state.structure.unflatten(packing.unpack(y)), times.at(offset))
+        return function.to_array(result)
 
     y, zero = packing.pack(state.leaves), jnp.zeros((), times.offsets.dtype)
     functions, consts, axes = lift_for_solve(
-        {"field": Call(field, (y, zero))},
+        {name: Call(partial(for_solver, f), (y, zero)) for name, f in user_functions.items()},
         state_updates=None if at_init else state_updates,
         axes=varying_axes((y, times)),
     )
@@ -137,6 +141,22 @@ def solve(
     run = compile_once(_run, functions, solver, options, packing)
     solution = run(Arguments(y, offsets, consts), valid)
     return solution._replace(ys=state.structure.unflatten(solution.ys))
+
+
+class _UserFunction(NamedTuple):
+    call: Callable[[Any, jax.Array], Any]  # From the user's state and time to a checked result.
+    to_array: Callable[[Any], jax.Array]  # From that result to what the solver gets.
+
+
+def _user_functions(
+    func: Callable[..., Any], args: tuple, state: StateTree, packing: Packing, times: Times
+) -> dict[str, _UserFunction]:
+    """All that a solver may call, by name. Each may use Haiku modules."""
+    field = _UserFunction(
+        call=lambda y, t: state.derivative(func(y, t, *args)),
+        to_array=lambda dy: packing.pack(dy) * times.direction.astype(packing.dtype),
+    )
+    return {"field": field}
 
 
 def _run(

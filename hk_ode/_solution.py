@@ -59,7 +59,7 @@ class Solution(NamedTuple):
 
     @property
     def ok(self) -> jax.Array:
-        """Whether every output time was reached."""
+        """Whether the solve succeeded, so that every output has a value."""
         return self.status == Status.OK
 
     def check(self) -> None:

@@ -4,7 +4,7 @@ import abc
 import numbers
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ._adjoints.checkpointed import Checkpointed
 from ._backends.base import Solver
@@ -21,17 +21,20 @@ from ._solution import Solution
 from ._tracing.functions import Functions
 
 
+def _check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python integer, not {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}.")
+
+
 @dataclass(frozen=True)
 class _RungeKutta(Solver):
     _tableau: ClassVar[tableaux.Tableau]
     checkpoints: int = field(default=32, kw_only=True)
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-                raise TypeError(f"{name} must be a Python integer, not {value!r}.")
-            if value < 1:
-                raise ValueError(f"{name} must be at least 1, not {value}.")
+        _check_count("checkpoints", self.checkpoints)
 
     @abc.abstractmethod
     def _problem(self, functions: Functions, options: Options) -> Problem:
@@ -76,6 +79,10 @@ class Bosh3(_AdaptiveStep):
 @dataclass(frozen=True)
 class _FixedStep(_RungeKutta):
     steps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_count("steps", self.steps)
 
     def _problem(self, functions: Functions, options: Options) -> Problem:
         controller = partial(FixedSteps, steps=self.steps)

@@ -18,35 +18,32 @@ def run(monkeypatch):
     return module
 
 
-@pytest.mark.parametrize("part", ["lanes", "small", "sampling", "tiny"])
-def test_our_entries_are_accurate(run, part, tmp_path, monkeypatch):
-    if part in run.WORKS:
-        work = run.WORKS[part]
-        small = run.Work(part, 8, 3, work.points and 16, work.sampling, training_steps=0)
-        monkeypatch.setitem(run.WORKS, part, small)
-    run.Benchmark(tmp_path, quick=True, peers=False).run(part)
-
-    (row,) = json.loads((tmp_path / "benchmark.json").read_text())["tables"][part]
-    assert row["contestant"] == "hk_ode"
-    assert row.get("gradient error", row.get("sample error")) < 1e-2
-    assert f"### {part}" in (tmp_path / "benchmark.md").read_text()
-    assert (tmp_path / "benchmark.png").stat().st_size > 0
+def rows_of(part, folder):
+    assert f"### {part}" in (folder / "benchmark.md").read_text()
+    assert (folder / "benchmark.png").stat().st_size > 0
+    return json.loads((folder / "benchmark.json").read_text())["tables"][part]
 
 
-@pytest.mark.parametrize("points, sampling", [(None, False), (16, False), (16, True)])
-def test_the_entry_with_a_device_a_core_computes_what_one_device_does(
-    run, points, sampling, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("contestants.OURS", {"Bosh3": hk_ode.Bosh3()})
-    monkeypatch.setattr("measure.TOLERANCES", (1e-3,))
-    work = run.Work("any", 8, 4, points, sampling, training_steps=0)
-    benchmark = run.Benchmark(tmp_path, quick=False, peers=False)
-    benchmark.cnf(work)
+@pytest.mark.parametrize("part", ["lanes", "small", "sampling"])
+def test_a_flow_is_accurate_on_one_device_and_on_a_device_a_core(run, part, tmp_path, monkeypatch):
+    work = run.WORKS[part]
+    small = run.Work(part, 8, 4, work.points and 16, work.sampling, training_steps=0)
+    monkeypatch.setitem(run.WORKS, part, small)
+    monkeypatch.setattr("contestants.OURS", {"Tsit5": hk_ode.Tsit5()})
+    run.Benchmark(tmp_path, quick=False, peers=False).run(part)
 
-    one, several = benchmark.tables["any"]
+    one, several = rows_of(part, tmp_path)
     assert (one["contestant"], several["contestant"]) == ("hk_ode", "hk_ode" + run.PER_CORE)
-    error = "sample error" if sampling else "gradient error"
+    error = "sample error" if work.sampling else "gradient error"
+    assert one[error] < 1e-2
     assert several[error] == pytest.approx(one[error], abs=1e-5)
+
+
+def test_the_tiny_work_is_accurate(run, tmp_path):
+    run.Benchmark(tmp_path, quick=True, peers=False).run("tiny")
+    (row,) = rows_of("tiny", tmp_path)
+    assert row["contestant"] == "hk_ode"
+    assert row["gradient error"] < 1e-2
 
 
 @pytest.mark.parametrize(

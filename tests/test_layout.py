@@ -51,9 +51,10 @@ def test_private_names_of_jax_and_haiku_have_one_file_each():
 
 
 def test_flows_take_only_public_names_and_the_lift():
+    """`StateUpdates` is no more than the annotation of their argument `state_updates`."""
     taken = {
         name.rpartition(".")[2]
         for file, name in imports()
         if file.parts[0] == "flows" and name.startswith("hk_ode._")
     }
-    assert "solve" in taken and taken <= {*hk_ode.__all__, "lift"}
+    assert "solve" in taken and taken <= {*hk_ode.__all__, "lift", "StateUpdates"}

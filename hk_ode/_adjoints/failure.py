@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from .._jax.arrays import zero_unless
 
 
-class Cotangent(NamedTuple):
+class OutputCotangent(NamedTuple):
     ys: jax.Array  # 0 at outputs that were not reached.
     last: jax.Array  # The last output that the gradient needs. At 0, it needs no step.
     undefined: jax.Array  # Whether the loss uses an output that was not reached.
 
 
-def read_cotangent(ys_bar: jax.Array, reached: jax.Array) -> Cotangent:
+def read_cotangent(ys_bar: jax.Array, reached: jax.Array) -> OutputCotangent:
     """Sorts out the cotangent of a solve that got as far as `reached` outputs."""
     index = jnp.arange(ys_bar.shape[-2])
     valid = index < reached[..., None]
@@ -27,4 +27,4 @@ def read_cotangent(ys_bar: jax.Array, reached: jax.Array) -> Cotangent:
     # A cotangent that is 0 can still have a derivative, as in a Hessian. So unused outputs are
     # left out only of a solve that failed.
     last = jnp.where(valid[..., -1], index[-1], jnp.where(valid & used, index, 0).max(-1))
-    return Cotangent(zero_unless(valid, ys_bar), last, (used & ~valid).any(-1))
+    return OutputCotangent(zero_unless(valid, ys_bar), last, (used & ~valid).any(-1))

@@ -14,7 +14,7 @@ from .._loop.loop import Loop
 from .._loop.state import Step, Tape
 from .._methods.base import Segment
 from .._tracing.functions import Arrays, DifferentiatedInvariants
-from .failure import Cotangent
+from .failure import OutputCotangent
 
 
 class Cotangents(NamedTuple):
@@ -32,7 +32,11 @@ class _Carry(NamedTuple):
 
 class ReverseSteps:
     def __init__(
-        self, loop: Loop, invariants: DifferentiatedInvariants, y0: jax.Array, outputs: Cotangent
+        self,
+        loop: Loop,
+        invariants: DifferentiatedInvariants,
+        y0: jax.Array,
+        outputs: OutputCotangent,
     ):
         assert loop.problem.perturbed is not None
         self.loop, self.invariants, self.y0, self.outputs = loop, invariants, y0, outputs

@@ -14,6 +14,9 @@ from .._tracing.functions import Functions
 class Solver(abc.ABC):
     """The type of `solver=`. It is not meant to be subclassed outside this package."""
 
+    # Equal solvers share compiled programs, so a subclass must compare by all of its settings, as
+    # a frozen dataclass does by its fields.
+
     @abc.abstractmethod
     def _integrate(self, functions: Functions, options: Options, args: Arguments) -> Solution:
         """Solves one lane for a state vector. Outputs that are not reached must be NaN."""

@@ -105,6 +105,7 @@ def _solve_in_blocks(
     invariants, count = functions.precompute(args.consts), len(times) - 1
     solve_block = partial(_solve_block, functions, options, invariants, t_max)
     room = cpu.room_in_small_loop(functions["field"].graph, y0)
+    # A restart costs steps, so short blocks pay only if they hold at least 8 outputs.
     blocks = -(-count // (room if room >= 8 else _BLOCK))
     if blocks == 1:
         ys, good = solve_block(y0, times)

@@ -63,7 +63,8 @@ class Adaptive(Controller):
         h = jnp.where(guess > 0, guess, 1e-4 * self.span)
 
         # At rest, the second probe was `_AT_REST` tolerances away, which gives the time scale of
-        # nearby states. The span bounds it, since the derivative of a zero field may vary in time.
+        # nearby states. A step is `accuracy**exponent` of 6 such time scales, or of the span if
+        # that is less, since the derivative of a zero field may vary in time.
         at_rest = first.change * self.span <= _AT_REST
         accuracy = max(self.options.rtol, float(jnp.finfo(h.dtype).eps))
         longest = accuracy**exponent * jnp.fmin(6 * _AT_REST / second.change, self.span)
@@ -81,6 +82,7 @@ class Adaptive(Controller):
         """
         y = lax.stop_gradient(y0)
         scale = self._scale(y)
+        # Cosines of multiples of the golden angle make a direction that favours no pattern.
         displacement = _AT_REST * scale * jnp.cos(2.4 * jnp.arange(y.shape[1], dtype=scale.dtype))
 
         def probe(carry: _Probing) -> _Probing:

@@ -11,9 +11,9 @@ RUNNING = -1  # The status of a lane that has not stopped. One that has stopped 
 
 
 class Position(NamedTuple):
-    """How far a lane has come. A controller may go by the time or by the count of steps."""
+    """How far a lane has come, in its controller's terms. `Controller.interval` gives times."""
 
-    t: jax.Array
+    t: jax.Array  # It stays 0 under a controller that goes by the count of steps.
     outputs: jax.Array  # How many output times lie behind, the first one included.
     steps: jax.Array  # Accepted ones.
 
@@ -57,7 +57,7 @@ class Controller(abc.ABC):
         self.times, self.differentiated = jax.lax.stop_gradient(times), differentiated
 
     def blank_state(self) -> Any:
-        """A pytree with the structure and types of what the controller carries between steps."""
+        """A pytree like what the controller carries between steps. Each leaf has a lane axis."""
         return ()
 
     def init(self, field: Field, y0: jax.Array) -> Start:

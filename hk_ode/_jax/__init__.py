@@ -1,1 +1,1 @@
-"""Plumbing for JAX: traced graphs, pytrees, meshes and CPUs. Nothing here knows of ODEs."""
+"""Plumbing for JAX: traced graphs, pytrees, meshes and CPUs. It holds no numerical method."""

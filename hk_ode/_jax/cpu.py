@@ -21,15 +21,8 @@ def with_plain_matmuls(fn: Callable[[], Any]) -> Any:
 
     That is the form of a weight's gradient. Left alone, XLA turns it into a slower one.
     """
-    structures: list[Any] = []
-
-    def flat() -> list[Any]:
-        leaves, structure = jax.tree.flatten(fn())
-        structures.append(structure)
-        return leaves
-
-    graph, consts = Graph.trace(flat)
-    return structures[0].unflatten(graph.call_inlined(*consts, rewrite=_plain_matmul))
+    graph, consts, structure = Graph.trace_tree(fn)
+    return structure.unflatten(graph.call_inlined(*consts, rewrite=_plain_matmul))
 
 
 def _plain_matmul(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
@@ -48,9 +41,9 @@ def _plain_matmul(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
 
 
 def room_in_small_loop(graph: Graph, y: jax.Array) -> int:
-    """How many entries `y` can gain before a loop that holds 7 copies of it leaves the fast path.
+    """How many entries `y` can gain and keep all arrays of a Dormand-Prince loop small.
 
-    It is 0 if the arrays of `graph`, which that loop calls, are too large already.
+    That loop calls `graph`, and holds 7 stages like `y` in one array. It is 0 if any is too large.
     """
     arrays = types(var for eqn in graph.eqns for var in (*eqn.invars, *eqn.outvars))
     if jax.default_backend() != "cpu" or any(a.size * y.itemsize > _SMALL_BYTES for a in arrays):

@@ -33,9 +33,15 @@ class Graph:
     @classmethod
     def trace(cls, fn: Callable[..., Any], *args: Any) -> tuple["Graph", list[Any]]:
         """Returns a graph and the values that `fn` captured, which come first among its inputs."""
+        graph, consts, _ = cls.trace_tree(fn, *args)
+        return graph, consts
+
+    @classmethod
+    def trace_tree(cls, fn: Callable[..., Any], *args: Any) -> tuple["Graph", list[Any], Any]:
+        """As `trace`, and also the structure of the pytree whose leaves are the outputs."""
         # JAX caches traces by function object, which would keep the first captured values for ever.
-        closed = jax.make_jaxpr(lambda *args: fn(*args))(*args)
-        return cls.of(closed.jaxpr), list(closed.consts)
+        closed, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
+        return cls.of(closed.jaxpr), list(closed.consts), jax.tree.structure(shapes)
 
     @classmethod
     def of(cls, jaxpr: core.Jaxpr) -> "Graph":

@@ -12,7 +12,7 @@ T = TypeVar("T")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stacked(Generic[T]):
-    """A pytree whose leaves of shape `(lanes,)` stand side by side in two arrays."""
+    """A pytree whose real, integer and boolean leaves of shape `(lanes,)` share two arrays."""
 
     reals: jax.Array
     integers: jax.Array  # Booleans too.
@@ -23,7 +23,9 @@ class Stacked(Generic[T]):
     @classmethod
     def of(cls, tree: T) -> "Stacked[T]":
         leaves, structure = jax.tree.flatten(tree)
-        kinds = tuple(x.dtype.kind if x.ndim == 1 else "other" for x in leaves)
+        kinds = tuple(
+            x.dtype.kind if x.ndim == 1 and x.dtype.kind in "fib" else "other" for x in leaves
+        )
 
         def of_kind(*wanted: str) -> list[jax.Array]:
             return [x for x, kind in zip(leaves, kinds, strict=True) if kind in wanted]

@@ -24,6 +24,12 @@ class _Carry(NamedTuple):
     tape: Tape | None
 
 
+class Progress(NamedTuple):
+    state: State
+    ys: Any  # The buffer of outputs, if one was given.
+    tape: Any  # Likewise.
+
+
 class Run(NamedTuple):
     """A finished solve."""
 
@@ -39,7 +45,7 @@ class Loop:
     def __init__(self, problem: Problem, invariants: Arrays, times: jax.Array):
         self.problem, self.invariants, self.times = problem, invariants, times
         self.method, self.num_outputs = problem.method, times.shape[1]
-        self.controller = problem.controller(times, problem.perturbed is not None)
+        self.controller = problem.controller(times, differentiated=problem.perturbed is not None)
 
     @classmethod
     def of(cls, problem: Problem, args: Arguments) -> "Loop":
@@ -103,14 +109,16 @@ class Loop:
             evals=old.evals + self.method.stages - int(self.method.fsal),
             status=decision.status,
         )
+        now = jnp.where(accepted, t + h, t)
         for stop in self.problem.stops:
-            stops_here = (new.status == RUNNING) & stop.holds(step, new, self.call)
-            new = new._replace(status=jnp.where(stops_here, stop.status, new.status))
+            asked = (new.status == RUNNING) & (accepted | (stop.status != Status.OK))
+            holds = asked & stop.holds(new, now, self.call)
+            new = new._replace(status=jnp.where(holds, stop.status, new.status))
         return select(active, new, old), step
 
     def advance(
         self, state: State, goal: Position, ys: Any = None, tape: Any = None, limit: Any = None
-    ) -> tuple[State, Any, Any]:
+    ) -> Progress:
         """Steps until every lane has stopped or reached `goal`, and fills any `ys` and `tape`.
 
         With a `limit`, it also ends once that many steps were written to the tape.
@@ -133,7 +141,7 @@ class Loop:
             )
 
         done = while_loop(unfinished, iterate, _Carry(Stacked.of(state), ys, tape))
-        return done.state.unstack(), done.ys, done.tape
+        return Progress(done.state.unstack(), done.ys, done.tape)
 
     def run(self, start: State, tape: Tape | None = None) -> Run:
         """Solves from the first output time to the last."""

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
-
 from .._controllers.base import Controller
 from .._methods.base import Method
 from .._solution import Status
@@ -26,7 +24,7 @@ class Arguments(NamedTuple):
 class Problem:
     functions: Functions
     method: Method
-    controller: Callable[[jax.Array, bool], Controller]  # Takes the arguments of `Controller`.
+    controller: Callable[..., Controller]  # Takes the arguments of `Controller.__init__`.
     stops: tuple[StopCondition, ...] = ()
 
     # JAX's transformations fill in the rest.

@@ -23,7 +23,7 @@ class State(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One attempt in every lane. A lane that has stopped or reached its goal accepts none."""
+    """What dense output and the gradient need of an attempt. An inactive lane accepts none."""
 
     start: Position
     end: Position

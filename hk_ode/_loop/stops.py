@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import jax
 
 from .._solution import Status
-from .state import State, Step
+from .state import State
 
 
 class StopCondition(abc.ABC):
-    """Is asked after every attempt at a step.
+    """Is asked after every attempt at a step, or after every accepted one if it is a success.
+
+    So a lane stops at the end of a step, and not where the condition began to hold. The gradient
+    takes the number of steps as fixed.
 
     Attributes:
         status: what the lane reports. After a failure its remaining outputs are NaN. With
@@ -21,8 +24,8 @@ class StopCondition(abc.ABC):
     status: Status
 
     @abc.abstractmethod
-    def holds(self, step: Step, state: State, call: Callable[..., jax.Array]) -> jax.Array:
-        """For each lane, whether to stop in `state`, which `step` led to.
+    def holds(self, state: State, t: jax.Array, call: Callable[..., jax.Array]) -> jax.Array:
+        """For each lane, whether to stop in `state`, which is at time `t`.
 
         `call(name, *args)` evaluates one of the solve's lifted functions in every lane.
         """
@@ -42,7 +45,7 @@ class StepLimit(StopCondition):
     mxstep: int
     status = Status.STEP_LIMIT
 
-    def holds(self, step: Step, state: State, call: Callable[..., jax.Array]) -> jax.Array:
+    def holds(self, state: State, t: jax.Array, call: Callable[..., jax.Array]) -> jax.Array:
         return state.attempts >= self.mxstep
 
     def when_recomputing(self) -> StopCondition:

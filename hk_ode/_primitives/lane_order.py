@@ -15,7 +15,8 @@ from .._jax.trees import merge, only
 from .._loop.problem import Problem
 from .._tracing.functions import Arrays
 
-# (problem, arrays with lanes, constants) -> (arrays with lanes, a cotangent or None a constant)
+# Takes a problem, a pytree of arrays with lanes, and the constants. Returns another such pytree,
+# and for each constant its cotangent or `None`.
 Pass = Callable[[Problem, Any, Arrays], tuple[Any, Arrays]]
 
 

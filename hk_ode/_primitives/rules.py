@@ -101,8 +101,8 @@ def _solve_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any
 
 def _tangent_type(*avals: Any, params: Params) -> tuple[Any, Any]:
     """`tangent` is usually transposed and never run, so its type is found without tracing it."""
-    y0, times, _ = params.structure.unflatten(avals).args
-    shape = (*times.shape, y0.shape[-1])
+    args = params.structure.unflatten(avals).args
+    y0, shape = args.y0, (*args.times.shape, args.y0.shape[-1])
     return [y0.update(shape=shape, sharding=y0.sharding.update(spec=jax.P()))], set()
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._jax.graph import Graph, types, variables
+from .._jax.graph import Graph, Var, types, variables
 from .._jax.trees import Mask, merge, only
 
 Arrays = tuple[Any, ...]
@@ -22,6 +22,10 @@ class Function(NamedTuple):
     graph: Graph  # (*consts, *args) -> results
     before_loop: Graph  # consts -> invariants
     in_loop: Graph  # (*invariants, *args) -> results
+
+    @property
+    def args(self) -> Sequence[Var]:
+        return self.graph.inputs[len(self.before_loop.inputs) :]
 
 
 class Functions(Mapping[str, Function]):
@@ -91,15 +95,13 @@ class Functions(Mapping[str, Function]):
 
     @property
     def field_reads_time(self) -> bool:
-        graph = self["field"].in_loop
-        *_, t = graph.inputs
+        graph, (_y, t) = self["field"].in_loop, self["field"].args
         return not graph.downstream([t]).isdisjoint(variables(graph.outputs))
 
     @property
     def largest_array(self) -> int:
         """The most elements in an array that the field computes from the state."""
-        graph = self["field"].in_loop
-        *_, y, _ = graph.inputs
+        graph, (y, _t) = self["field"].in_loop, self["field"].args
         return max(aval.size for aval in types(graph.downstream([y])))
 
     def _share_out(self, consts: Arrays) -> Iterator[tuple[Graph, Arrays]]:

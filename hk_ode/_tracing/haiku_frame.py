@@ -77,34 +77,31 @@ def trace(
     args: tuple[Any, ...],
     state_updates: StateUpdates | None,
     cast_param: Callable[[jax.Array], jax.Array] = lambda param: param,
-) -> tuple[Graph, list[Any]]:
+) -> tuple[Graph, list[Any], Any]:
     """Traces `fn(*args)` once, in a scratch copy of Haiku's frame.
 
-    Returns the graph and the values that it captured, parameters among them. The real frame then
-    moves on as after one plain call: its keys are consumed, and writes go as `state_updates` says.
-    With `None` it stays as it is.
+    Returns the graph, the values that it captured, parameters among them, and the structure of its
+    result. The real frame then moves on as after one plain call: its keys are consumed, and writes
+    go as `state_updates` says. With `None` it stays as it is.
     """
     if not inside_transform():
-        return Graph.trace(fn, *args)
+        return Graph.trace_tree(fn, *args)
 
     before = internal_state()
     before = before._replace(params=jax.tree.map(cast_param, before.params))
-    change_structures: list[Any] = []
 
-    def with_changes(*args: Any) -> list[Any]:
+    def with_changes(*args: Any) -> tuple[Any, Any]:
         with temporary_internal_state(before, share_python_state=True), push_jax_trace_level():
             result = fn(*args)
             after = internal_state(params=False)
-        changes, structure = jax.tree.flatten(_changes(before, after, state_updates))
-        change_structures.append(structure)
-        return [*jax.tree.leaves(result), *changes]
+        return result, _changes(before, after, state_updates)
 
-    graph, consts = Graph.trace(with_changes, *args)
-    (structure,) = change_structures
-    num_results = len(graph.outputs) - structure.num_leaves
-    changes = graph.cut(graph.inputs, graph.outputs[num_results:])(*consts, *jax.tree.leaves(args))
-    update_internal_state(structure.unflatten(changes))
-    return graph.cut(graph.inputs, graph.outputs[:num_results], effects=True), consts
+    graph, consts, both = Graph.trace_tree(with_changes, *args)
+    structure, changes = both.children()
+    results, changed = graph.outputs[: structure.num_leaves], graph.outputs[structure.num_leaves :]
+    values = graph.cut(graph.inputs, changed)(*consts, *jax.tree.leaves(args))
+    update_internal_state(changes.unflatten(values))
+    return graph.cut(graph.inputs, results, effects=True), consts, structure
 
 
 def _changes(before: Any, after: Any, state_updates: StateUpdates | None) -> Any:

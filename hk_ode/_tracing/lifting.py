@@ -32,15 +32,9 @@ def lift(
     if at_init:
         with haiku_frame.names_forgotten():
             func(*example_args)
-    structures: list[Any] = []
-
-    def flat(*args: Any) -> list[Any]:
-        leaves, structure = jax.tree.flatten(func(*args))
-        structures.append(structure)
-        return leaves
-
-    graph, consts = haiku_frame.trace(flat, example_args, None if at_init else state_updates)
-    (structure,) = structures
+    graph, consts, structure = haiku_frame.trace(
+        func, example_args, None if at_init else state_updates
+    )
 
     def pure(consts: list[Any], *args: Any) -> Any:
         return structure.unflatten(graph(*consts, *jax.tree.leaves(args)))
@@ -66,13 +60,13 @@ def lift_for_solve(
     if manual_axes.may_vary_further(axes):
         with haiku_frame.names_forgotten():
             for fn, args in calls.values():
-                _, captured = haiku_frame.trace(fn, manual_axes.vary(args, axes), None)
+                _, captured, _ = haiku_frame.trace(fn, manual_axes.vary(args, axes), None)
                 axes |= manual_axes.varying_axes(captured)
     vary = partial(manual_axes.vary, axes=axes)
-    traced = {
-        name: manual_axes.hoist_casts(*haiku_frame.trace(fn, vary(args), state_updates, vary), axes)
-        for name, (fn, args) in calls.items()
-    }
+    traced = {}
+    for name, (fn, args) in calls.items():
+        graph, captured, _ = haiku_frame.trace(fn, vary(args), state_updates, vary)
+        traced[name] = manual_axes.hoist_casts(graph, captured, axes)
     functions, consts = Functions.of(**traced)
     # A tracer of vmap may wrap a NumPy array, which cannot take traced indices or enter a cond.
     consts = tuple(jnp.copy(x) if isinstance(x, jax.core.Tracer) else x for x in consts)

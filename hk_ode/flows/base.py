@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-StateUpdates = Literal["error", "start", "discard"]
 
 
 def check_count(name: str, value: Any, least: int) -> int:

@@ -13,8 +13,9 @@ from .._backends.base import Solver
 from .._odeint import solve
 from .._solution import Solution
 from .._solvers import Dopri5
+from .._tracing.lifting import StateUpdates
 from . import matching
-from .base import Flow, StateUpdates, check_choice, check_count, read_rows, read_shares
+from .base import Flow, check_choice, check_count, read_rows, read_shares
 from .odefunc import DIVERGENCES, ODEfunc
 from .penalties import Penalty
 

@@ -7,8 +7,8 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from .._tracing.lifting import lift
-from .base import StateUpdates, check_count, read_shares
+from .._tracing.lifting import StateUpdates, lift
+from .base import check_count, read_shares
 
 
 def loss(

@@ -86,7 +86,7 @@ def test_options_reach_diffrax():
     assert_allclose(jax.jit(lambda a: jax.jvp(end, [a], [1.0]))(1.0), [1.25**4, 1.25**3], rtol=1e-5)
 
 
-def test_bad_arguments(monkeypatch):
+def test_bad_arguments_and_a_missing_diffrax_are_named(monkeypatch):
     with pytest.raises(TypeError, match="instance"):
         Diffrax(diffrax.Tsit5)
     with pytest.raises(TypeError, match="saveat"):

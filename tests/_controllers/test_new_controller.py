@@ -42,7 +42,7 @@ class GrowingBosh3(Bosh3):
         return replace(super()._problem(functions, options), controller=Growing)
 
 
-def test_its_steps_are_taken_and_differentiated_past_the_checkpoint_budget():
+def test_a_new_controller_is_followed_and_differentiated_past_the_checkpoint_budget():
     sizes = np.arange(1, 11) / 64
 
     def end(a):

@@ -64,7 +64,7 @@ def loops_communicate(hlo):
 @pytest.mark.parametrize(
     "solver, lanes", [(JaxDopri5(), False), (Dopri5(), False), (RK4(40), True)], ids=repr
 )
-def test_shard_map(solver, lanes):
+def test_shard_map_gives_the_values_and_gradients_of_one_device(solver, lanes):
     apply = jax.shard_map(
         model(solver, lanes),
         mesh=mesh(AxisType.Auto),

@@ -1,7 +1,6 @@
 """A stop condition may end a lane as a success, and may call a further lifted function."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import haiku as hk
 import jax
@@ -10,70 +9,77 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hk_ode import Status
-from hk_ode._adjoints.checkpointed import Checkpointed
-from hk_ode._controllers.adaptive import Adaptive
-from hk_ode._controllers.fixed import FixedSteps
-from hk_ode._inputs.options import Options
-from hk_ode._loop.problem import Arguments, Problem
+from hk_ode import RK4, Dopri5, Status, _odeint, solve
 from hk_ode._loop.stops import StopCondition
-from hk_ode._methods.runge_kutta import ExplicitRungeKutta
-from hk_ode._methods.tableaux import DOPRI5
-from hk_ode._primitives import rules
-from hk_ode._primitives.primitive import Operands
-from hk_ode._tracing.lifting import Call, lift_for_solve
 
 TIMES = np.arange(5.0)
-OPTIONS = Options(rtol=1e-7, atol=1e-7, mxstep=1000, hmax=0.125, leaf_sizes=(1,))
-CONTROLLERS = {
-    "fixed": partial(FixedSteps, steps=8),
-    "adaptive": partial(Adaptive, options=OPTIONS, order=5),
-}
 
 
 @dataclass(frozen=True)
-class Below(StopCondition):
+class BelowFloor(StopCondition):
     status: Status
 
-    def holds(self, step, state, call):
-        return call("height", state.y) < 0
+    def holds(self, state, t, call):
+        return call("height", state.y, t) < 0
 
 
-def decay_to_a_floor(y0, scale, controller, status):
-    """Solves y' = -rate y until y is below `scale * floor`. Both are Haiku parameters."""
-    y, t = y0[None], jnp.zeros(())
-    calls = {
-        "field": Call(lambda y, t: -hk.get_parameter("rate", ()) * y, (y, t)),
-        "height": Call(lambda y: y[0] - scale * hk.get_parameter("floor", ()), (y,)),
-    }
-    functions, consts, _ = lift_for_solve(calls, "error", frozenset())
-    problem = Problem(functions, ExplicitRungeKutta(DOPRI5), controller, (Below(status),))
-    return rules.solve(problem, Checkpointed(3), Operands(Arguments(y, jnp.asarray(TIMES), consts)))
+def stopping(solver, status):
+    class Stopping(type(solver)):
+        def _problem(self, functions, options):
+            return replace(super()._problem(functions, options), stops=(BelowFloor(status),))
+
+    return Stopping(**vars(solver))
+
+
+@pytest.fixture(autouse=True)
+def height_beside_the_field(monkeypatch):
+    """The height of y above a floor that sinks in time, and whose size is a Haiku parameter."""
+    original = _odeint._user_functions
+
+    def user_functions(func, args, *rest):
+        def height(y, t):
+            floor = hk.get_parameter("floor", (), init=hk.initializers.Constant(FLOOR))
+            return y - args[0] * floor * jnp.exp(-SINKING * t)
+
+        return original(func, args, *rest) | {"height": _odeint._UserFunction(height, jnp.asarray)}
+
+    monkeypatch.setattr(_odeint, "_user_functions", user_functions)
 
 
 # The lanes stop in the first step, in the middle, and never.
-Y0, SCALES, RATE, FLOOR = np.array([1.0, 2.0, 3.0]), np.array([1.9, 1.0, 0.01]), 0.7, 0.5
-PARAMS = {"~": {"rate": np.float32(RATE), "floor": np.float32(FLOOR)}}
+Y0, SCALES = np.array([1.0, 2.0, 3.0]), np.array([1.9, 1.0, 0.01])
+RATE, FLOOR, SINKING = 0.7, 0.5, 0.1
 
 
-def solve_lanes(params, y0, controller, status):
-    apply = hk.transform(partial(decay_to_a_floor, controller=controller, status=status)).apply
-    return jax.vmap(apply, (None, None, 0, 0))(params, None, y0, SCALES)
+def decay_to_the_floor(solver):
+    """The model's parameters, and its solutions as a function of those and of the lanes' starts."""
+
+    def decay(y, t, scale):
+        return -hk.get_parameter("rate", (), init=hk.initializers.Constant(RATE)) * y
+
+    model = hk.transform(
+        lambda y0, scale: solve(decay, y0, TIMES, scale, hmax=1 / 8, solver=solver)
+    )
+    lanes = jax.vmap(model.apply, (None, None, 0, 0))
+    return model.init(jax.random.key(0), 1.0, 1.0), lambda params, y0: lanes(
+        params, None, y0, SCALES
+    )
 
 
-@pytest.mark.parametrize("controller", CONTROLLERS)
-def test_after_a_successful_stop_outputs_hold_the_state_and_its_gradient(controller):
+@pytest.mark.parametrize("solver", [Dopri5(checkpoints=3), RK4(8, checkpoints=3)], ids=repr)
+def test_after_a_successful_stop_outputs_hold_the_state_and_its_gradient(solver):
+    params, solve_lanes = decay_to_the_floor(stopping(solver, Status.OK))
     weights = np.arange(1.0, 6.0)
 
     def loss(params, y0):
-        solution = solve_lanes(params, y0, CONTROLLERS[controller], Status.OK)
-        return (solution.ys[..., 0] * weights).sum(), solution
+        solution = solve_lanes(params, y0)
+        return (solution.ys * weights).sum(), solution
 
     with jax.checking_leaks():
-        (params_bar, y0_bar), solution = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(PARAMS, Y0)
-    ys = np.asarray(solution.ys[..., 0])
+        (params_bar, y0_bar), solution = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, Y0)
+    ys = np.asarray(solution.ys)
     stopped = np.log(Y0 / ys[:, -1]) / RATE
-    crossed = np.minimum(np.log(Y0 / (SCALES * FLOOR)) / RATE, TIMES[-1])
+    crossed = np.minimum(np.log(Y0 / (SCALES * FLOOR)) / (RATE - SINKING), TIMES[-1])
     assert solution.ok.all()
     assert ((stopped > crossed - 1e-4) & (stopped < crossed + 0.125)).all()
     t = np.minimum(TIMES, stopped[:, None])
@@ -83,8 +89,7 @@ def test_after_a_successful_stop_outputs_hold_the_state_and_its_gradient(control
 
 
 def test_after_a_failing_stop_outputs_are_nan():
-    solution = jax.jit(
-        partial(solve_lanes, controller=CONTROLLERS["fixed"], status=Status.NON_FINITE)
-    )(PARAMS, Y0)
+    params, solve_lanes = decay_to_the_floor(stopping(RK4(8), Status.NON_FINITE))
+    solution = jax.jit(solve_lanes)(params, Y0)
     assert_array_equal(solution.status, [Status.NON_FINITE, Status.NON_FINITE, Status.OK])
-    assert_array_equal(np.isfinite(solution.ys[..., 0]).sum(1), [1, 3, 5])
+    assert_array_equal(np.isfinite(solution.ys).sum(1), [1, 3, 5])

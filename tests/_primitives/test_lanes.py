@@ -80,12 +80,12 @@ def scanned_and_rematerialised(f):
     [nested, gradient_in_each_lane, jacrev, no_lanes],
 )
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5()], ids=repr)
-def test_orders_of_transformations(solver, program):
+def test_jit_vmap_and_grad_compose_in_any_order(solver, program):
     assert_same(program, ours(solver))
 
 
 @pytest.mark.parametrize("program", [gradient_between_maps, jacfwd, scanned_and_rematerialised])
-def test_orders_of_transformations_with_fixed_steps(program):
+def test_jit_vmap_and_grad_compose_with_fixed_steps(program):
     assert_same(program, ours(RK4(24)))
 
 

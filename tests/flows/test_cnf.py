@@ -87,7 +87,7 @@ def test_trained_end_time_starts_at_T():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_path_and_counts(reverse):
+def test_solve_records_the_path_and_the_counts(reverse):
     times = [0, 0.25, 0.25, 1]
 
     def model(x):
@@ -102,7 +102,7 @@ def test_path_and_counts(reverse):
     assert result.solution.ok and result.solution.num_evals > 6 * result.solution.num_steps > 0
 
 
-def test_images():
+def test_an_event_may_be_an_image():
     scale = normal(4, 5, 1)
 
     def model(x):

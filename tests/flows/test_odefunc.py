@@ -109,3 +109,16 @@ def test_the_field_runs_once_whatever_the_divergence():
 def test_misuse_gets_a_message_that_names_the_cause(misuse, error, message):
     with pytest.raises(error, match=message):
         shapes_at_init(misuse, np.ones((2, 3)))
+
+
+def test_a_field_with_a_linear_solve_keeps_forward_mode():
+    """Only a `custom_vjp` makes the probe meet the transposed Jacobian."""
+    inverse = np.array([[1.0, 2.0], [0.0, 3.0]])
+
+    def rates(y):
+        func = ODEfunc(lambda y, t: jnp.linalg.solve(np.linalg.inv(inverse), y))
+        return func((y, 0.0, 0.0), 0.0, penalties=[hk_ode.jacobian_norm])
+
+    _, minus_trace, norm = run(rates, np.ones(2))
+    probe = np.array([1, (-minus_trace - 4) / 2])  # e.Je is 4 + 2 e0 e1, and e0 squares to 1.
+    assert_allclose(norm, np.square(inverse @ probe).sum(), rtol=1e-5)
