@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 import hk_ode
+import hk_ode_pointflow as pointflow
 from hk_ode_pointflow import cli
 
 PINNED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
@@ -43,13 +44,24 @@ def library():
                     yield f"{name}.{method}{signature(fn)}"
 
 
+def pointflow_library():
+    for name in pointflow.__all__:
+        value = getattr(pointflow, name)
+        yield f"hk_ode_pointflow.{name}{'' if isinstance(value, type) else signature(value)}"
+    for method, fn in vars(pointflow.Model).items():
+        if not method.startswith("_"):
+            yield f"hk_ode_pointflow.Model.{method}{signature(fn)}"
+
+
 def test_names_and_signatures():
-    assert sorted(library()) == sorted(line for line in PINNED if not line.startswith("$"))
+    found = [*library(), *pointflow_library()]
+    assert sorted(found) == sorted(line for line in PINNED if not line.startswith("$"))
 
 
 def test_every_name_is_documented():
     page = (Path(__file__).parent.parent / "docs/api.md").read_text()
-    assert [name for name in hk_ode.__all__ if not re.search(f"`{name}[`(]", page)] == []
+    names = [*hk_ode.__all__, *pointflow.__all__]
+    assert [name for name in names if not re.search(f"`{name}[`(]", page)] == []
 
 
 def test_parameter_names():

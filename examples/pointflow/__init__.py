@@ -1,1 +1,26 @@
-"""PointFlow (Yang et al. 2019) on hk_ode. The command line is public; these modules are not."""
+"""PointFlow (Yang et al. 2019) on hk_ode. The names in `__all__` and the commands are public."""
+
+from typing import TYPE_CHECKING, Any
+
+from .errors import UserError, install_hint
+
+if TYPE_CHECKING:
+    from .api import Model, load, train
+
+__all__ = ["Model", "UserError", "load", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # The command line must start without the `pointflow` extra, in order to say that it is
+    # missing. So whatever needs the extra is imported on first use.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        from . import api
+    except ModuleNotFoundError as error:
+        raise ImportError(install_hint(str(error.name), "pointflow")) from error
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -13,6 +13,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
+import numpy as np
+
 from .errors import UserError
 
 Options = TypeVar("Options")
@@ -24,10 +26,22 @@ Activation = Literal["tanh", "relu", "softplus", "elu", "silu"]
 Schedule = Literal["linear", "cosine", "exponential", "step", "constant"]
 Precision = Literal["default", "high", "highest", "bfloat16"]
 
+# The `data` of a run that was trained on arrays in memory. Stored paths are absolute, so it cannot
+# be mistaken for one.
+ARRAYS = "<arrays>"
+
 
 def _option(default: Any, help: str, *, zero: bool = False, below: float = math.inf) -> Any:
     """A field whose numbers must be positive (or `zero`) and less than `below`."""
     return dataclasses.field(default=default, metadata={"help": help, "zero": zero, "below": below})
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    if get_origin(kind) is tuple:
+        return isinstance(value, tuple) and all(_has_type(v, get_args(kind)[0]) for v in value)
+    if kind in (int, float):
+        return type(value) in (int, kind)
+    return get_origin(kind) is Literal or isinstance(value, kind)
 
 
 class _Checked:
@@ -38,6 +52,9 @@ class _Checked:
             value = getattr(self, field.name)
             if get_origin(field.type) is Literal and value not in get_args(field.type):
                 raise UserError(f"{field.name} is {value!r}; choose one of {get_args(field.type)}")
+            if not _has_type(value, field.type):
+                kind = field.type.__name__ if isinstance(field.type, type) else field.type
+                raise UserError(f"{field.name} is {value!r}, but must be of type {kind}")
             for item in value if isinstance(value, tuple) else (value,):
                 if type(item) not in (int, float):
                     continue
@@ -125,7 +142,7 @@ class Config(_Checked):
 
     preset: Preset = "paper"
     objective: Objective = "likelihood"
-    data: str | None = None  # None for the built-in shapes
+    data: str | None = None  # a path, ARRAYS, or None for the built-in shapes
     init: str | None = None  # the run whose weights this one began with
     seed: int = _option(0, "Of the first weights and of every batch.", zero=True, below=2**32)
     length: float = _option(4000, "Of the run, in `unit`.")
@@ -174,7 +191,7 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
     if objective != "likelihood":
         return config
     # A solve evaluates a field dozens of times, so the model and the clouds are smaller.
-    # The weight makes these few points count against the prior as the paper's 2048 do.
+    # With a weight of 32, the 64 points weigh as much against the prior as the paper's 2048.
     lighter = {
         "objective": objective,
         "model": {
@@ -193,17 +210,17 @@ def check_trainable(config: Config) -> None:
     """Refuses options that are each valid but do not go together."""
     model, training = config.model, config.training
     if not model.encoder_widths:
-        raise UserError("--model.encoder-widths needs at least one width.")
+        raise UserError("`model.encoder_widths=` needs at least one width.")
     if training.batch_size < 2 and (model.encoder_norm or (model.flow_norm and model.latent_flow)):
-        raise UserError("one shape has no batch statistics. Use --training.batch-size 2 or more.")
+        raise UserError("one shape has no batch statistics. Use `training.batch_size=2` or more.")
     if config.objective == "likelihood":
         return
     if model.point_blocks > 1 or (model.latent_flow and model.latent_blocks > 1):
-        raise UserError("matching trains flows of one block. Use --objective likelihood.")
+        raise UserError('matching trains flows of one block. Use `objective="likelihood"`.')
     if training.kinetic_weight or training.jacobian_weight:
-        raise UserError("penalties are integrated along a solve. Use --objective likelihood.")
+        raise UserError('penalties are integrated along a solve. Use `objective="likelihood"`.')
     if training.points % training.times:
-        raise UserError("for matching, --training.points must be a multiple of --training.times.")
+        raise UserError("for matching, `training.points=` must be a multiple of `training.times=`.")
 
 
 def updated(options: Options, changes: Mapping[str, Any]) -> Options:
@@ -214,5 +231,12 @@ def updated(options: Options, changes: Mapping[str, Any]) -> Options:
             raise UserError(f"this release has no option {name!r}. Upgrade hk_ode.")
         if isinstance(value, Mapping):
             value = updated(getattr(options, name), value)
-        values[name] = tuple(value) if isinstance(value, list) else value
+        values[name] = _plain(value)
     return dataclasses.replace(options, **values)  # type: ignore[type-var]
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers as Python's, which JSON can store, and lists as tuples, which can hash."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value

@@ -1,6 +1,12 @@
-"""Errors that the command line prints without a traceback."""
+"""Errors that the user can mend, which the command line prints without a traceback.
+
+A message names an option as a keyword argument in backticks, with or without a value: "give
+`data=`", "use `training.batch_size=2`". `cli/console.py` rewrites exactly that form as a flag.
+"""
 
 import importlib
+import math
+import numbers
 from types import ModuleType
 
 
@@ -21,3 +27,16 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(install_hint(module, extra)) from error
+
+
+def check_positive(**options: float | None) -> None:
+    """Refuses what is neither None nor a finite number above 0."""
+    for name, value in options.items():
+        if value is not None and not (isinstance(value, numbers.Real) and 0 < value < math.inf):
+            raise UserError(f"`{name}=` is {value!r}, but must be above 0.")
+
+
+def check_whole(**options: int) -> None:
+    for name, value in options.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise UserError(f"`{name}=` is {value!r}, but must be a whole number.")

@@ -1,6 +1,5 @@
 """Using a trained model. Clouds go in and come out as NumPy arrays in the data's own units."""
 
-import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,14 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 from scipy.stats import truncnorm
-from tqdm import tqdm
 
 import hk_ode
 
 from . import model
-from .errors import UserError
-from .normalisation import Normalisation
-from .runs import Trained
+from .config import updated
+from .data.normalisation import Normalisation
+from .errors import UserError, check_whole
+from .progress import Track, untracked
+from .storage.runs import Trained
 
 Clouds = Sequence[np.ndarray]
 
@@ -26,18 +26,25 @@ _TILE_POINTS = 256
 _BATCH_TILES = 64
 _MAX_STEPS = 4096
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Accuracy:
     """How flows are solved, whatever solver and precision the run was trained with."""
 
-    tolerance: float | None = None
-    """The solver's tolerance. Default: 1e-5, or 1e-9 with --float64."""
+    tolerance: float | None = None  # None for 1e-5, or 1e-9 in float64
     float64: bool = False
-    """Compute in double precision."""
 
 
-USUAL = Accuracy()
+DEFAULT_ACCURACY = Accuracy()
+
+
+def generator(seed: int) -> np.random.Generator:
+    check_whole(seed=seed)
+    if seed < 0:
+        raise UserError(f"`seed=` is {seed}, but must be at least 0.")
+    return np.random.default_rng(seed)
 
 
 def normal(rng: np.random.Generator, shape: tuple[int, ...], bound: float | None) -> np.ndarray:
@@ -58,22 +65,22 @@ def _pool(net: model.PointFlow, x: jax.Array) -> tuple[jax.Array, None]:
 
 
 def _mean_code(net: model.PointFlow, pooled: jax.Array) -> tuple[jax.Array, None]:
-    return net.encode.heads(pooled)[0], None
+    return net.encode.heads(pooled).mean, None
 
 
 def _move_codes(net: model.PointFlow, codes: jax.Array, reverse: bool) -> tuple[jax.Array, Any]:
-    flowed = net.latent_flow(codes, reverse=reverse)
-    return flowed.x, flowed.status
+    result = net.latent_flow(codes, reverse=reverse)
+    return result.x, result.status
 
 
 def _log_prob(net: model.PointFlow, x: jax.Array, codes: jax.Array) -> tuple[Any, jax.Array]:
-    flowed = net.point_flow(x, codes, divergence="exact")
-    return flowed.log_prob, flowed.status
+    result = net.point_flow(x, codes, divergence="exact")
+    return result.log_prob, result.status
 
 
 def _decode(net: model.PointFlow, x: jax.Array, codes: jax.Array, frames: int) -> tuple[Any, Any]:
-    flowed = net.point_flow(x, codes, reverse=True, frames=frames)
-    return flowed.x if flowed.path is None else flowed.path.swapaxes(1, 2), flowed.status
+    result = net.point_flow(x, codes, reverse=True, frames=frames)
+    return result.x if result.path is None else result.path.swapaxes(1, 2), result.status
 
 
 @jax.jit(static_argnums=(0, 1, 2))
@@ -85,18 +92,21 @@ def _apply(config: Any, use: Callable, options: tuple, params: Any, state: Any, 
 class Inference:
     """Every method either returns finite numbers or raises a UserError."""
 
-    def __init__(self, trained: Trained, accuracy: Accuracy = USUAL):
+    def __init__(
+        self, trained: Trained, accuracy: Accuracy = DEFAULT_ACCURACY, track: Track = untracked
+    ):
+        self._track = track
         self._x64 = accuracy.float64 or bool(jax.config.read("jax_enable_x64"))
         self._dtype = np.float64 if self._x64 else np.float32
-        usual = 1e-9 if self._x64 else 1e-5
+        default = 1e-9 if self._x64 else 1e-5
         self.normalisation = trained.normalisation
-        self.config = dataclasses.replace(
-            trained.config.model,
-            solver="dopri5",
-            tolerance=usual if accuracy.tolerance is None else accuracy.tolerance,
-            max_steps=max(_MAX_STEPS, trained.config.model.max_steps),
-            precision="highest",
-        )
+        solving = {
+            "solver": "dopri5",
+            "tolerance": default if accuracy.tolerance is None else accuracy.tolerance,
+            "max_steps": max(_MAX_STEPS, trained.config.model.max_steps),
+            "precision": "highest",
+        }
+        self.config = updated(trained.config.model, solving)
         with jax.enable_x64(self._x64):
             self._weights = jax.device_put(
                 jax.tree.map(lambda x: np.asarray(x, self._dtype), (trained.params, trained.state))
@@ -141,15 +151,19 @@ class Inference:
         self, count: int, rng: np.random.Generator, truncate: float | None = None
     ) -> np.ndarray:
         if not self.has_prior:
-            logging.warning(
-                "This auto-encoder has no prior over codes, so new shapes will be poor."
-            )
+            _log.warning("This auto-encoder has no prior over codes, so new shapes will be poor.")
         return self.codes_from(normal(rng, (count, self.config.code_size), truncate))
 
-    def sample(self, counts: Sequence[int], rng: np.random.Generator) -> list[np.ndarray]:
+    def sample(
+        self,
+        counts: Sequence[int],
+        rng: np.random.Generator,
+        truncate: float | None = None,
+        truncate_code: float | None = None,
+    ) -> list[np.ndarray]:
         """A new shape for each number of points."""
-        codes = self.new_codes(len(counts), rng)
-        return self.decode(codes, [normal(rng, (n, 3), None) for n in counts])
+        codes = self.new_codes(len(counts), rng, truncate_code)
+        return self.decode(codes, [normal(rng, (n, 3), truncate) for n in counts])
 
     def reconstruct(
         self,
@@ -163,12 +177,22 @@ class Inference:
 
     def interpolate(self, pair: Clouds, frames: int, noise: np.ndarray) -> list[np.ndarray]:
         """Shapes along a straight line in the latent flow's noise, all from the same points."""
-        ends = self._each_code(_move_codes, self.encode(pair), (False,))
+        first, last = self._each_code(_move_codes, self.encode(pair), (False,))
         a, b = (self.normalisation.of(cloud) for cloud in pair)
         means, stds = np.linspace(a.mean, b.mean, frames), np.linspace(a.std, b.std, frames)
         units = [Normalisation(tuple(m), tuple(s)) for m, s in zip(means, stds, strict=True)]
-        codes = self.codes_from(np.linspace(ends[0], ends[1], frames))
+        codes = self.codes_from(np.linspace(first, last, frames))
         return self.decode(codes, [noise] * frames, units)
+
+    def trajectories(
+        self, shapes: int, points: int, frames: int, rng: np.random.Generator
+    ) -> list[np.ndarray]:
+        """For each new shape, `(frames, points, 3)`: its points on their way from noise."""
+        codes = self.new_codes(shapes, rng)
+        paths = self.decode(codes, list(normal(rng, (shapes, points, 3), None)), frames=frames)
+        # A path holds that many frames of each CNF in the flow, so with several it is thinned.
+        kept = np.linspace(0, paths[0].shape[1] - 1, frames).round().astype(int)
+        return [path[:, kept].swapaxes(0, 1) for path in paths]
 
     def _each_code(self, use: Callable, rows: np.ndarray, options: tuple = ()) -> np.ndarray:
         results = self._batched("codes", use, options, range(len(rows)), lambda i: [rows[i]])
@@ -198,7 +222,8 @@ class Inference:
     ) -> Iterator[np.ndarray]:
         """`use` on `arguments(k)` for each k, where `owners[k]` is the shape that k belongs to."""
         size = _even_share(len(owners), _BATCH_TILES)
-        for start in tqdm(range(0, len(owners), size), label, leave=False, delay=1):
+        starts = range(0, len(owners), size)
+        for start in self._track(starts, label, len(starts)):
             batch = [arguments(min(k, len(owners) - 1)) for k in range(start, start + size)]
             args = [np.stack(column, dtype=self._dtype) for column in zip(*batch, strict=True)]
             with jax.enable_x64(self._x64):
@@ -212,6 +237,6 @@ class Inference:
                     raise UserError(
                         f"the model failed on shape {owner} (counting from 0): "
                         f"{reason.lower().replace('_', ' ')}. Check that the shapes are in the "
-                        "units of the training data, or try --float64 or a larger --tolerance."
+                        "units of the training data, or try `float64=` or a larger `tolerance=`."
                     )
                 yield results[lane]

@@ -9,16 +9,16 @@ import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from os import cpu_count
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from scipy.special import rel_entr
-from tqdm import tqdm
 
 from .errors import UserError
+from .progress import Track, untracked
 
 MAX_EMD_POINTS = 8192  # One pair's cost matrix is then 0.5 GB.
 _EMD_BYTES = 2**31  # For the cost matrices of all threads together.
@@ -28,9 +28,16 @@ _SKETCH_POINTS = 256
 T = TypeVar("T")
 
 
-def _in_parallel(work: Callable[[int], T], count: int, label: str, threads: int = 0) -> list[T]:
+class _Neighbour(NamedTuple):
+    distance: float
+    cloud: int
+
+
+def _in_parallel(
+    work: Callable[[int], T], count: int, label: str, track: Track, threads: int = 0
+) -> list[T]:
     with ThreadPoolExecutor(threads or cpu_count()) as pool:
-        return list(tqdm(pool.map(work, range(count)), label, count, leave=False, delay=1))
+        return list(track(pool.map(work, range(count)), label, count))
 
 
 def _tree(cloud: np.ndarray) -> KDTree:
@@ -46,7 +53,7 @@ def chamfer(a: np.ndarray, b: np.ndarray) -> float:
     return _chamfer(_tree(a), _tree(b))
 
 
-def chamfer_bounds(trees: Sequence[KDTree]) -> np.ndarray:
+def chamfer_bounds(trees: Sequence[KDTree], track: Track = untracked) -> np.ndarray:
     """A lower bound on the Chamfer distance of every pair of clouds.
 
     With d(p) the distance from p to a cloud, d(p)^2 - |p|^2 is a minimum of linear functions, so it
@@ -76,13 +83,13 @@ def chamfer_bounds(trees: Sequence[KDTree]) -> np.ndarray:
         squares = _tree(trees[i].data - low).query(nodes)[0] ** 2
         return np.maximum(np.einsum("cn,n->c", weights, squares) - slack, 0)
 
-    one_way = np.stack(_in_parallel(towards, len(trees), "CD bounds"))
+    one_way = np.stack(_in_parallel(towards, len(trees), "CD bounds", track))
     return one_way + one_way.T
 
 
 def check_emd(counts: Sequence[int]) -> None:
     """Refuses clouds of these sizes if the EMD cannot match them."""
-    remedy = f"Draw the same number from each with --points {min(*counts, 2048)}."
+    remedy = f"Draw the same number from each with `points={min(*counts, 2048)}`."
     if min(counts) != max(counts):
         raise UserError(
             f"EMD matches points one to one, but the clouds have from {min(counts)} to "
@@ -127,7 +134,7 @@ def emd(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.linalg.norm(a - b[partners], axis=1).mean())
 
 
-def emd_bounds(clouds: Sequence[np.ndarray]) -> np.ndarray:
+def emd_bounds(clouds: Sequence[np.ndarray], track: Track = untracked) -> np.ndarray:
     """A lower bound on the EMD of every pair of clouds."""
     sketches, bounds = [_sketch(cloud) for cloud in clouds], np.zeros((len(clouds), len(clouds)))
 
@@ -136,30 +143,35 @@ def emd_bounds(clouds: Sequence[np.ndarray]) -> np.ndarray:
             potential = _potential(sketches[i], sketches[j])
             bounds[i, j] = potential(clouds[i]).mean() - potential(clouds[j]).mean()
 
-    _in_parallel(fill_row, len(clouds), "EMD bounds")
+    _in_parallel(fill_row, len(clouds), "EMD bounds", track)
     return bounds + bounds.T
 
 
 def _nearest_metrics(
-    name: str, distance: Callable[[int, int], float], bounds: np.ndarray, samples: int, threads: int
+    name: str,
+    distance: Callable[[int, int], float],
+    bounds: np.ndarray,
+    samples: int,
+    threads: int,
+    track: Track,
 ) -> dict[str, float]:
     """MMD, COV and 1-NNA of pooled clouds, of which the first `samples` are the samples."""
     known = functools.cache(distance)
     is_sample = np.arange(len(bounds)) < samples
 
-    def nearest(i: int, among: np.ndarray) -> tuple[float, int]:
-        best = (np.inf, -1)
+    def nearest(i: int, among: np.ndarray) -> _Neighbour:
+        best = _Neighbour(np.inf, -1)
         for j in map(int, np.argsort(bounds[i])):
-            if bounds[i, j] > best[0] * (1 + 1e-9):
+            if bounds[i, j] > best.distance * (1 + 1e-9):
                 break
             if among[j] and j != i:
-                best = min(best, (known(min(i, j), max(i, j)), j))
+                best = min(best, _Neighbour(known(min(i, j), max(i, j)), j))
         return best
 
     def search(i: int) -> tuple[float, int, int]:
-        return *nearest(i, is_sample != is_sample[i]), nearest(i, np.ones_like(is_sample))[1]
+        return *nearest(i, is_sample != is_sample[i]), nearest(i, np.ones_like(is_sample)).cloud
 
-    found = _in_parallel(search, len(bounds), name.upper(), threads)
+    found = _in_parallel(search, len(bounds), name.upper(), track, threads)
     gap, across, overall = map(np.array, zip(*found, strict=True))
     return {
         f"mmd_{name}": float(gap[samples:].mean()),
@@ -168,19 +180,33 @@ def _nearest_metrics(
     }
 
 
-def chamfer_metrics(samples: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> dict:
+def chamfer_metrics(
+    samples: Sequence[np.ndarray], references: Sequence[np.ndarray], track: Track = untracked
+) -> dict:
     trees = [_tree(cloud) for cloud in (*samples, *references)]
     return _nearest_metrics(
-        "cd", lambda i, j: _chamfer(trees[i], trees[j]), chamfer_bounds(trees), len(samples), 0
+        "cd",
+        lambda i, j: _chamfer(trees[i], trees[j]),
+        chamfer_bounds(trees, track),
+        len(samples),
+        0,
+        track,
     )
 
 
-def emd_metrics(samples: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> dict:
+def emd_metrics(
+    samples: Sequence[np.ndarray], references: Sequence[np.ndarray], track: Track = untracked
+) -> dict:
     clouds = [np.asarray(cloud, np.float64) for cloud in (*samples, *references)]
     check_emd([len(cloud) for cloud in clouds])
     threads = min(cpu_count() or 1, _EMD_BYTES // (8 * len(clouds[0]) ** 2))
     return _nearest_metrics(
-        "emd", lambda i, j: emd(clouds[i], clouds[j]), emd_bounds(clouds), len(samples), threads
+        "emd",
+        lambda i, j: emd(clouds[i], clouds[j]),
+        emd_bounds(clouds, track),
+        len(samples),
+        threads,
+        track,
     )
 
 

@@ -9,3 +9,9 @@ if __name__ == "__main__":
     here = Path(__file__).resolve().parent
     sys.path[:1] = [str(here.parent.parent), str(here.parent)]
     sys.exit(importlib.import_module(f"{here.name}.cli").main())
+elif __package__:
+    # Importing a submodule binds it in its package, where this one would hide the function `train`.
+    # Python binds whatever is in `sys.modules` afterwards, so that is made the function.
+    from .api import train
+
+    sys.modules[__name__] = train  # type: ignore[assignment]

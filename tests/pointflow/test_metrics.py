@@ -73,17 +73,17 @@ def test_distances_in_closed_form():
     assert metrics.chamfer(line, line[:1]) == pytest.approx((1 + 4 + 9 + 16) / 5)
 
 
-def test_unequal_point_counts():
+def test_chamfer_takes_unequal_point_counts_and_emd_refuses_them():
     clouds = [cloud[: 20 + 7 * i] for i, cloud in enumerate(SHAPES)]
     expected = from_matrix("cd", all_pairs(dense_chamfer, clouds, clouds), 9)
     assert metrics.chamfer_metrics(clouds[:9], clouds[9:]) == pytest.approx(expected)
-    with pytest.raises(UserError, match=r"from 20 to 111 points.*--points 20"):
+    with pytest.raises(UserError, match=r"from 20 to 111 points.*points=20`"):
         metrics.emd_metrics(clouds[:9], clouds[9:])
 
 
 def test_emd_refuses_what_would_not_fit():
     cloud = np.zeros((metrics.MAX_EMD_POINTS + 1, 3))
-    with pytest.raises(UserError, match="--points 2048"):
+    with pytest.raises(UserError, match="points=2048"):
         metrics.emd(cloud, cloud)
 
 
@@ -99,7 +99,7 @@ def test_jsd_counts_outside_points_for_their_nearest_node():
     assert metrics.jsd([np.full((3, 3), 0.2)], [np.full((7, 3), -0.2)]) == pytest.approx(1)
 
 
-def test_the_authors_numbers(outside_data):
+def test_metrics_agree_with_the_authors(outside_data):
     known = np.load(outside_data / "reference" / "metrics.npz")
     sides = known["samples"], known["references"]
     np.testing.assert_allclose(all_pairs(metrics.chamfer, *sides), known["cd"], rtol=1e-6)

@@ -1,12 +1,15 @@
 """A model small enough to compile in seconds, and the flags that train it."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
-import pytest
 
-from hk_ode_pointflow import cli, runs
-from hk_ode_pointflow.batches import Batch
+from hk_ode_pointflow import cli, model
 from hk_ode_pointflow.config import preset, updated
+from hk_ode_pointflow.data import Shape
+from hk_ode_pointflow.storage import checkpoints
+from hk_ode_pointflow.training.batches import Batch
 
 MODEL = {
     "code_size": 4,
@@ -16,15 +19,14 @@ MODEL = {
     "latent_widths": (8,),
 }
 TRAINING = {"batch_size": 4, "points": 16, "encoder_points": 16}
+SCRIPT = Path(cli.__file__).parent.with_name("train.py")
 
+# Runs that earlier releases wrote. Format 2's was trained on the `clouds` of its expected.npz.
+RUN_FORMAT_1, RUN_FORMAT_2 = (Path(__file__).with_name(f"run_format_{n}") for n in (1, 2))
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiles():
-    """A module that imports this spends less time compiling and more running."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+# The units of the `trained` fixture, and clouds in them.
+MEAN, STD = np.array([4e6, -2e6, 30.0]), np.array([2.0, 3.0, 0.5])
+CLOUDS = MEAN + STD * np.random.default_rng(0).normal(size=(3, 40, 3))
 
 
 def config(name, objective, model=None, training=None):
@@ -35,6 +37,14 @@ def config(name, objective, model=None, training=None):
 def clouds(count=6, points=64):
     rng = np.random.default_rng(0)
     return rng.normal(size=(count, points, 3)) * rng.uniform(0.5, 1.5, (count, 1, 3))
+
+
+def shapes_of(clouds):
+    return [Shape.from_points(str(i), cloud) for i, cloud in enumerate(clouds)]
+
+
+def weights(config, dtype=np.float32):
+    return jax.tree.map(lambda x: np.asarray(x, dtype), model.initial_weights(config))
 
 
 def batch(dtype=np.float32):
@@ -54,7 +64,7 @@ def train(out, data, *more):
 
 
 def assert_same_checkpoint(first, second):
-    first, second = runs.restore(first), runs.restore(second)
+    first, second = checkpoints.restore(first), checkpoints.restore(second)
     assert first.keys() == second.keys()
     for key in first.keys() - {"progress:seconds"}:
         np.testing.assert_array_equal(first[key], second[key], err_msg=key)

@@ -1,7 +1,18 @@
-"""Users' point clouds and meshes: finding, reading, checking and writing them."""
+"""Users' point clouds and meshes: finding, reading, checking, normalising and writing them."""
 
-from .folders import describe, is_split_by_seed, load_split, read_shapes
-from .shape import Shape
+from .folders import describe, is_split_by_seed, load_split, read_shapes, seeded_split
+from .memory import shapes_from_arrays
+from .shape import POINTS, Shape
 from .writing import write_clouds
 
-__all__ = ["Shape", "describe", "is_split_by_seed", "load_split", "read_shapes", "write_clouds"]
+__all__ = [
+    "POINTS",
+    "Shape",
+    "describe",
+    "is_split_by_seed",
+    "load_split",
+    "read_shapes",
+    "seeded_split",
+    "shapes_from_arrays",
+    "write_clouds",
+]

@@ -53,14 +53,14 @@ def load_split(
         raise UserError(f"there is no split {split!r}. Choose from {', '.join(_SPLITS)}.")
     if path is None:
         if categories:
-            raise UserError("the built-in shapes have no categories. Give --data as well.")
+            raise UserError("the built-in shapes have no categories. Give `data=` as well.")
         clouds = synthetic_clouds(split)
         return [Shape.from_points(f"synthetic {split} {i}", c) for i, c in enumerate(clouds)]
     root = Path(path)
     files = _in_categories(root, _find(root), categories)
     splits = _named_splits(root, files)
     if not splits:
-        return _seeded_split(root, list(_read(root, files)), split, seed)
+        return seeded_split(root, list(_read(root, files)), split, seed)
     if outside := [file for file in files if file not in splits]:
         _log.warning("Left out %d files in no split folder, such as %s", len(outside), outside[0])
     if split not in splits.values():
@@ -155,7 +155,8 @@ def _named_splits(root: Path, files: list[Path]) -> dict[Path, str]:
     return by_name if len(named) > 1 and "" not in named and 2 * len(by_name) > len(files) else {}
 
 
-def _seeded_split(root: Path, shapes: list[Shape], split: str, seed: int) -> list[Shape]:
+def seeded_split(root: str | Path, shapes: list[Shape], split: str, seed: int) -> list[Shape]:
+    """One split of an 80:10:10 division of the shapes. `root` names them in an error."""
     held_out = max(1, len(shapes) // 10) if len(shapes) >= 3 else 0
     # RandomState's stream is frozen, so a split stays the same under every NumPy.
     order = np.random.RandomState(seed % 2**32).permutation(len(shapes))

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from ..errors import UserError
 
+POINTS = 2048  # The paper's count; also what is drawn from a mesh where a cloud is needed.
 MAX_POINTS = 500_000_000
 MAX_COORDINATE = 1e18  # Squared distances must stay finite in float32.
 
@@ -75,6 +76,12 @@ class Shape:
         a, b, c = self._stored.take(corners, axis=0).astype(np.float64, copy=False)
         along, across = np.sqrt(rng.random((n, 1))), rng.random((n, 1))
         return a + along * (b - a + across * (c - b))
+
+    def as_cloud(self, rng: np.random.Generator, most: int | None = None) -> np.ndarray:
+        """A cloud's points, or `most` of them if it has more; or a draw from a mesh's surface."""
+        if self.is_mesh:
+            return self.sample(most or POINTS, rng)
+        return self.sample(most, rng) if most and len(self._stored) > most else self.points
 
     def halves(self, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Two disjoint draws of n points each, or of half the cloud where it has fewer than 2n."""

@@ -1,0 +1,185 @@
+"""PointFlow from Python: `train`, `load` and the `Model` that both return."""
+
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .config import ARRAYS, Objective, Preset, Solver
+from .data import POINTS, shapes_from_arrays
+from .errors import UserError, check_positive, check_whole, require
+from .inference import Accuracy, Inference, generator, normal
+from .storage import runs
+from .training import options
+from .training.run import start_or_resume
+
+
+class Model:
+    """A trained PointFlow, from `train` or `load`.
+
+    Clouds are in the units of the training data. They go in as an array `(shapes, points, 3)`, or
+    as a list of arrays `(points, 3)` of any sizes. Bad input or a failed solve raises `UserError`.
+    """
+
+    def __init__(self, inference: Inference):
+        self._inference = inference
+
+    def sample(
+        self,
+        shapes: int = 8,
+        points: int = POINTS,
+        *,
+        seed: int = 0,
+        truncate: float | None = None,
+        truncate_code: float | None = None,
+    ) -> np.ndarray:
+        """New shapes, `(shapes, points, 3)`.
+
+        Args:
+          truncate: Keep the points' noise within this many deviations, for fewer stray points.
+          truncate_code: The same for the codes' noise, for more typical shapes.
+        """
+        check_whole(shapes=shapes, points=points)
+        check_positive(shapes=shapes, points=points, truncate=truncate, truncate_code=truncate_code)
+        counts, rng = [points] * shapes, generator(seed)
+        return np.stack(self._inference.sample(counts, rng, truncate, truncate_code))
+
+    def encode(self, clouds: Iterable[ArrayLike]) -> np.ndarray:
+        """Each cloud's mean code, `(shapes, code)`, from all of its points."""
+        return self._inference.encode(_checked_clouds(clouds))
+
+    def decode(
+        self,
+        codes: ArrayLike,
+        points: int = POINTS,
+        *,
+        seed: int = 0,
+        truncate: float | None = None,
+    ) -> np.ndarray:
+        """The shapes of codes `(shapes, code)`, as `(shapes, points, 3)`.
+
+        If the run normalised each shape by itself, a code holds no position or size, and its shape
+        gets those of an average training shape. `truncate` is as in `sample`.
+        """
+        check_whole(points=points)
+        check_positive(points=points, truncate=truncate)
+        codes = _checked_codes(codes, self._inference.config.code_size)
+        noise = normal(generator(seed), (len(codes), points, 3), truncate)
+        return np.stack(self._inference.decode(codes, list(noise)))
+
+    def log_prob(self, clouds: Iterable[ArrayLike]) -> np.ndarray | list[np.ndarray]:
+        """The exact log-density of each point, given the mean code of its cloud.
+
+        An array gives an array `(shapes, points)`, and a list gives a list of arrays `(points,)`.
+        """
+        checked = _checked_clouds(clouds)
+        scores = self._inference.log_prob(checked, checked)
+        return np.stack(scores) if getattr(clouds, "ndim", None) == 3 else scores
+
+
+def load(run: str | PathLike, *, tolerance: float | None = None, float64: bool = False) -> Model:
+    """The model in a run's newest checkpoint.
+
+    Args:
+      tolerance: The solver's, whatever the run was trained with. Default: 1e-5, in float64 1e-9.
+      float64: Compute in double precision.
+    """
+    return Model(Inference(runs.load(Path(run)), Accuracy(tolerance, float64)))
+
+
+def train(
+    out: str | PathLike,
+    data: str | PathLike | Iterable[ArrayLike] | None = None,
+    *,
+    preset: Preset | None = None,
+    objective: Objective | None = None,
+    solver: Solver | None = None,
+    minutes: float | None = None,
+    steps: int | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    init: str | PathLike | None = None,
+    devices: int | None = None,
+    save_every: float = 30.0,
+    tensorboard: bool = False,
+    model: Mapping[str, Any] | None = None,
+    dataset: Mapping[str, Any] | None = None,
+    training: Mapping[str, Any] | None = None,
+    progress: Callable[[dict[str, float]], object] | None = None,
+) -> Model:
+    """Trains a model in the folder `out`, or resumes the run that is there, and returns it.
+
+    An option left at None has the value of the resumed run, or else of the preset. On SIGINT or
+    SIGTERM the step is finished and saved, and `KeyboardInterrupt` is raised.
+
+    Args:
+      data: A file or folder of shapes, an array `(shapes, points, 3)`, or a list of clouds. Without
+        split folders, a fifth of the shapes is held out. Default: built-in synthetic shapes.
+      preset: "small", the default, which learns in minutes on a CPU, or "paper".
+      objective: Default: "likelihood" for the paper's preset or with `solver`, else "matching".
+      solver: The integrator for training by likelihood.
+      minutes, steps, epochs: The run's length; give at most one.
+      seed: Of the first weights and of every batch.
+      init: Begin with the model and weights of this run.
+      devices: How many of JAX's devices to use on each host. Default: as many as share a batch.
+      save_every: Seconds between checkpoints.
+      tensorboard: Also log to `out/tensorboard`.
+      model, dataset, training: Further options by name, as in `training={"batch_size": 32}`.
+        docs/training.md describes them.
+      progress: Called on the first host before the first step, about once a second, and after the
+        last. It gets a dictionary with `done`, from 0 to 1, `step`, `skipped` and `seconds`, and
+        after steps the other figures of the log.
+    """
+    changes = options.given(preset=preset, objective=objective, seed=seed)
+    changes |= options.length_changes(minutes, steps, epochs)
+    for section, values in {"model": model, "dataset": dataset, "training": training}.items():
+        changes[section] = options.section_changes(section, values)
+    changes["model"] |= options.given(solver=solver)
+    if not (isinstance(save_every, Real) and save_every >= 0):
+        raise UserError("`save_every=` must be at least 0.")
+    if tensorboard:
+        require("tensorboardX", "tensorboard")
+    if devices is not None:
+        check_whole(devices=devices)
+        if devices < 1:
+            raise UserError("`devices=` must be at least 1.")
+    if progress is not None and not callable(progress):
+        raise UserError(f"`progress=` is {progress!r}, but must be a function, such as print.")
+    if init is not None:
+        changes["init"] = str(Path(init).resolve())
+    in_memory = None
+    if isinstance(data, str | PathLike):
+        changes["data"] = str(Path(data).resolve())
+    elif data is not None:
+        changes["data"], in_memory = ARRAYS, shapes_from_arrays("data", data)
+    trained = start_or_resume(
+        Path(out),
+        changes,
+        in_memory,
+        device_count=devices,
+        save_every=save_every,
+        tensorboard=tensorboard,
+        on_progress=progress or (lambda record: None),
+    )
+    return Model(Inference(trained))
+
+
+def _checked_clouds(clouds: Iterable[ArrayLike]) -> list[np.ndarray]:
+    return [shape.points for shape in shapes_from_arrays("clouds", clouds)]
+
+
+def _checked_codes(codes: ArrayLike, size: int) -> np.ndarray:
+    expected = f"`codes=` must be numbers of shape (shapes, {size})"
+    try:
+        array = np.asarray(codes)
+    except ValueError as error:
+        raise UserError(f"{expected}, but its rows differ.") from error
+    if array.shape[1:] != (size,) or array.size == 0 or array.dtype.kind not in "fiu":
+        raise UserError(f"{expected}, not {array.dtype} {array.shape}.")
+    if len(bad := np.flatnonzero(~np.isfinite(array).all(axis=1))):
+        raise UserError(f"codes[{bad[0]}] holds NaN or infinity.")
+    return array

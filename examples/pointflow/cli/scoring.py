@@ -1,0 +1,90 @@
+"""The commands that print figures. Their docstrings are their help."""
+
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+from tyro.conf import OmitArgPrefixes
+
+from .. import evaluation
+from ..data import POINTS, describe
+from .arguments import DEFAULT_ACCURACY, AccuracyFlags, Flag
+from .bars import track
+
+
+def _report(figures: dict[str, Any], json: bool) -> None:
+    if json:
+        print(dumps(figures, allow_nan=False))
+        return
+    for name, value in figures.items():
+        print(f"{name:10} {format(value, '.6g') if isinstance(value, float) else value}")
+
+
+def evaluate(
+    run: Path,
+    /,
+    data: Path | None = None,
+    split: evaluation.Split = "val",
+    categories: tuple[str, ...] | None = None,
+    shapes: int | None = None,
+    points: int = POINTS,
+    emd: Flag = False,
+    json: Flag = False,
+    seed: int = 0,
+    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+) -> None:
+    """Scores a run's reconstructions, likelihood and new shapes on a split.
+
+    Args:
+        data: The data set. Default: the one that the run was trained on.
+        split: With all, every shape under --data, as for a folder of held-out shapes.
+        categories: Default: those that the run was trained on.
+        shapes: Use only this many of the split's shapes, drawn at random.
+        points: Points of a shape to encode, and other points to score against.
+        emd: Add the EMD figures, which are slow.
+        json: Print JSON.
+    """
+    figures = evaluation.evaluate(
+        run,
+        data=data,
+        split=split,
+        categories=categories,
+        shapes=shapes,
+        points=points,
+        emd=emd,
+        seed=seed,
+        accuracy=accuracy,
+        track=track,
+    )
+    _report(figures, json)
+
+
+def compare(
+    samples: Path,
+    references: Path,
+    /,
+    points: int | None = None,
+    emd: Flag = False,
+    json: Flag = False,
+    seed: int = 0,
+) -> None:
+    """Scores one set of shapes against another: MMD, COV, 1-NNA and JSD.
+
+    Args:
+        points: Draw at most this many from each shape. Default: all of a cloud, 2048 of a mesh.
+        emd: Add the EMD figures, which are slow and need equally many points in every cloud.
+        json: Print JSON.
+    """
+    figures = evaluation.compare(
+        samples, references, points=points, emd=emd, seed=seed, track=track
+    )
+    _report(figures, json)
+
+
+def inspect(path: Path, /, json: Flag = False) -> None:
+    """Shows what the reader sees in a file or folder.
+
+    Args:
+        json: Print JSON.
+    """
+    _report(describe(path), json)

@@ -1,0 +1,10 @@
+"""The PointFlow networks: an encoder, a flow over codes, and a flow over points given a code.
+
+Clouds are `(shapes, points, 3)` in normalised units and codes `(shapes, code_size)`. Everything
+is computed in the dtype of the inputs and parameters.
+"""
+
+from .flow import Flow
+from .pointflow import PointFlow, Weights, apply, initial_weights
+
+__all__ = ["Flow", "PointFlow", "Weights", "apply", "initial_weights"]

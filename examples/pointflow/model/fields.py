@@ -1,0 +1,96 @@
+"""The CNF that a model's options describe: its field and its solver."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+import hk_ode
+
+from ..config import ModelConfig
+
+# A flow sharpens a shape just before it reaches the data, at t = 0, so time is seen on a log scale.
+_TIME_FLOOR = 0.02
+_TIME_FREQUENCIES = (0.5, 1.0, 2.0, 4.0)
+_PRECISIONS = {name: (name, None) for name in ("default", "high", "highest")} | {
+    "bfloat16": ("highest", jnp.bfloat16)
+}
+RELU_GAIN = 6**0.5  # keeps the scale of activations through a rectifier
+
+
+def linear(x: jax.Array, width: int, name: str, gain: float = 1.0, precision: Any = None) -> Any:
+    """A layer that starts uniform in +-1/sqrt(fan in), with its weights multiplied by `gain`."""
+    bound = x.shape[-1] ** -0.5
+    w_init = hk.initializers.RandomUniform(-gain * bound, gain * bound)
+    b_init = hk.initializers.RandomUniform(-bound, bound)
+    return hk.Linear(width, w_init=w_init, b_init=b_init, name=name)(x, precision=precision)
+
+
+def with_octaves(x: jax.Array, octaves: int) -> jax.Array:
+    """`x`, with its sines and cosines at the frequencies 1, 2, 4 and so on."""
+    return jnp.concatenate([x, *_waves(x, [2.0**k for k in range(octaves)])], axis=-1)
+
+
+class FeatureField(hk.Module):
+    """`ODEnet` for one shape, with sines of the position and an embedding of time and code."""
+
+    def __init__(self, config: ModelConfig, widths: Sequence[int], octaves: int, name: str):
+        super().__init__(name=name)
+        self.config, self.widths, self.octaves = config, widths, octaves
+
+    def __call__(self, y: jax.Array, t: jax.Array, context: jax.Array | None = None) -> jax.Array:
+        config, (precision, inner_dtype) = self.config, _PRECISIONS[self.config.precision]
+        activation = getattr(jax.nn, config.activation)
+        if config.embedding:
+            time = jnp.reshape(t, 1).astype(y.dtype) / config.end_time
+            inputs = [time, *_waves(jnp.log(jnp.abs(time) + _TIME_FLOOR), _TIME_FREQUENCIES)]
+            joined = jnp.concatenate(inputs if context is None else [*inputs, context])
+            context = jax.nn.silu(
+                linear(joined, config.embedding, "embedding", RELU_GAIN, precision)
+            )
+        x = with_octaves(y, self.octaves)
+        for i, width in enumerate([*self.widths, y.shape[-1]]):
+            dtype = inner_dtype if 0 < i < len(self.widths) else None
+            layer = hk_ode.ODELayer(
+                width, config.layer, precision=precision, compute_dtype=dtype, name=f"layer_{i}"
+            )
+            x = layer(activation(x) if i else x, t, context)
+        return x
+
+
+def make_cnf(config: ModelConfig, widths: Sequence[int], octaves: int, block: int) -> hk_ode.CNF:
+    name = f"field_{block}"
+    field: hk.Module
+    if octaves or config.embedding:
+        field = FeatureField(config, widths, octaves, name)
+    else:
+        activation = getattr(jax.nn, config.activation)
+        precision, dtype = _PRECISIONS[config.precision]
+        field = hk_ode.ODEnet(
+            widths, config.layer, activation, precision=precision, compute_dtype=dtype, name=name
+        )
+    solvers = {
+        "jax": hk_ode.JaxDopri5(),
+        "dopri5": hk_ode.Dopri5(),
+        "tsit5": hk_ode.Tsit5(),
+        "bosh3": hk_ode.Bosh3(),
+        "rk4": hk_ode.RK4(config.fixed_steps),
+        "midpoint": hk_ode.Midpoint(config.fixed_steps),
+        "euler": hk_ode.Euler(config.fixed_steps),
+    }
+    return hk_ode.CNF(
+        hk_ode.ODEfunc(field),
+        T=config.end_time,
+        train_T=config.train_end_time,
+        solver=solvers[config.solver],
+        rtol=config.tolerance,
+        atol=config.tolerance,
+        mxstep=config.max_steps,
+        name=f"cnf_{block}",
+    )
+
+
+def _waves(x: jax.Array, frequencies: Sequence[float]) -> list[jax.Array]:
+    return [wave(frequency * x) for wave in (jnp.sin, jnp.cos) for frequency in frequencies]

@@ -1,0 +1,1 @@
+"""Runs on disk, and the files of other programs that can become runs."""

@@ -1,0 +1,1 @@
+"""Training a run. `run.py` starts or resumes one, and calls the rest."""

@@ -1,0 +1,49 @@
+"""Training batches. Each is a pure function of the seed and the step, on any number of hosts."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from ..config import Config
+from ..data import Shape
+from ..data.normalisation import Normalisation
+
+
+class Batch(NamedTuple):
+    clouds: Any  # (shapes, points, 3) float32, normalised
+    keys: Any  # (shapes, 2) uint32: the source of all that the loss draws for each shape
+
+
+def batch(
+    shapes: Sequence[Shape],
+    normalisation: Normalisation,
+    config: Config,
+    step: int,
+    rows: range | None = None,
+) -> Batch:
+    """Some rows of a step's batch, or all. Batches are cut from successive shuffled epochs."""
+    size = config.training.batch_size
+    points = max(config.training.points, config.training.encoder_points)
+    clouds, keys = [], []
+    for row in rows or range(size):
+        epoch, place = divmod(step * size + row, len(shapes))
+        shape = shapes[_order(config.seed, epoch, len(shapes))[place]]
+        rng = np.random.default_rng([config.seed, epoch, place, 1])
+        cloud = shape.sample(points, rng)
+        units = normalisation
+        if units.per_shape:
+            units = units.of(shape.as_cloud(rng))
+        if config.dataset.rotate != "none":
+            turn = Rotation.from_euler(config.dataset.rotate, rng.uniform(0, 2 * np.pi))
+            cloud = turn.apply(cloud - units.mean) + units.mean
+        clouds.append(units.apply(cloud))
+        keys.append(rng.integers(2**32, size=2, dtype=np.uint32))
+    return Batch(np.array(clouds, np.float32), np.array(keys))
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)

@@ -1,0 +1,63 @@
+"""Data parallelism: the devices and hosts that share a batch, each with a copy of the model."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ..errors import UserError
+
+AXIS = "shapes"
+
+
+def make_mesh(batch_size: int, devices: int | None = None) -> Mesh:
+    """`devices` on each host, or as many as share the batch evenly."""
+    hosts = jax.process_count()
+    local = [jax.local_devices(process_index=host) for host in range(hosts)]
+    most = min(map(len, local))
+    if devices and devices > most:
+        raise UserError(f"`devices=` is {devices}, but JAX sees {most}.")
+    for count in [devices] if devices else range(most, 0, -1):
+        if batch_size % (count * hosts) == 0:
+            return Mesh(np.array([device for own in local for device in own[:count]]), (AXIS,))
+    raise UserError(
+        f"a batch of {batch_size} cannot be shared evenly by {count * hosts} devices. "
+        "Change `training.batch_size=` or `devices=`."
+    )
+
+
+def compiler_options() -> dict[str, Any]:
+    """On a CPU, XLA's own kernels beat its YNNPACK ones on the small arrays of a training step."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    try:
+        jax.jit(abs, compiler_options=options).lower(0).compile()
+    except jax.errors.JaxRuntimeError:  # a version of XLA without the option
+        return {}
+    return options if jax.default_backend() == "cpu" else {}
+
+
+def own_rows(batch_size: int) -> range:
+    """The rows of a batch that this host prepares."""
+    share = batch_size // jax.process_count()
+    return range(share * jax.process_index(), share * (jax.process_index() + 1))
+
+
+def place(tree: Any, mesh: Mesh, *, split: bool = False) -> Any:
+    """Copies host arrays to every device, or with `split` shares out this host's rows."""
+    sharding = NamedSharding(mesh, PartitionSpec(AXIS) if split else PartitionSpec())
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree
+    )
+
+
+def max_over_hosts(*values: float) -> list[float]:
+    """The largest of each value over the hosts, so that all decide alike. Waits for them all."""
+    if jax.process_count() == 1:
+        return list(values)
+    return multihost_utils.process_allgather(np.array(values, np.float32)).max(0).tolist()
+
+
+def wait_for_hosts() -> None:
+    max_over_hosts(0)

@@ -1,0 +1,128 @@
+"""Starts or resumes a run: checks it against its folder and its data, then trains and draws it."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import plots
+from ..config import ARRAYS, Config, check_trainable
+from ..data import POINTS, Shape, load_split, normalisation, seeded_split
+from ..errors import UserError
+from ..inference import Inference, generator
+from ..model import Weights, initial_weights
+from ..storage import checkpoints, runs
+from . import devices, loop, options
+
+_log = logging.getLogger(__name__)
+
+
+def start_or_resume(
+    run: Path,
+    changes: Mapping[str, Any],
+    in_memory: list[Shape] | None,
+    *,
+    device_count: int | None,
+    save_every: float,
+    tensorboard: bool,
+    on_progress: loop.OnProgress,
+) -> runs.Trained:
+    """Trains a run to its end. Nothing is written until every check has passed.
+
+    Args:
+      changes: The options that the user gave, nested as in `Config`.
+      in_memory: The data set, if it was given as arrays.
+    """
+    began, first_host = time.monotonic(), jax.process_index() == 0
+    stored = runs.read_settings(run) if runs.exists(run) else None
+    if stored is None:
+        runs.check_vacant(run)
+    config = options.resumed_config(run, stored, changes) if stored else options.new_config(changes)
+    check_trainable(config)
+    options.warn_of_unused(config, changes)
+    mesh = devices.make_mesh(config.training.batch_size, device_count)
+    shapes = _training_shapes(config, in_memory)
+    if stored:
+        _check_same_data(run, stored, shapes)
+        units = stored.normalisation
+    else:
+        units = normalisation.fit(shapes, config.dataset.per_shape, config.dataset.per_axis)
+    start = runs.Trained(config, *_first_weights(run, config), units)
+    devices.wait_for_hosts()  # so that all have read the folder before the first one changes it
+
+    with runs.locked(run) if first_host else contextlib.nullcontext():
+        if first_host:
+            if stored is None:
+                runs.check_vacant(run)  # again, now that no other process can enter
+            runs.write_settings(run, runs.Settings(config, units, len(shapes)))
+            size = sum(np.size(leaf) for leaf in jax.tree.leaves(start.params))
+            _log.info(
+                f"{config.preset} PointFlow ({size:,} parameters) by {config.objective}, on "
+                f"{len(shapes)} shapes of {_describe(config.data, 'the built-in synthetic set')}, "
+                f"with {mesh.size} {jax.default_backend()} device(s)"
+            )
+        final = loop.train_to_end(
+            run,
+            start,
+            shapes,
+            mesh,
+            began=began,
+            save_every=save_every,
+            tensorboard=tensorboard,
+            on_progress=on_progress,
+        )
+        trained = start._replace(params=final.params, state=final.state)
+        if first_host:
+            save_overview(run / "overview.png", trained, shapes)
+    return trained
+
+
+def save_overview(path: Path, trained: runs.Trained, shapes: Sequence[Shape]) -> None:
+    """A picture of the first shapes, their reconstructions and new samples."""
+    net, rng = Inference(trained), generator(0)
+    clouds = [shape.as_cloud(rng, POINTS) for shape in shapes[:8]]
+    counts = [POINTS] * len(clouds)
+    rows = {"data": clouds, "reconstructions": net.reconstruct(clouds, counts, rng)}
+    if net.has_prior:
+        rows["new samples"] = net.sample(counts, rng)
+    plots.save_clouds(path, rows)
+
+
+def _training_shapes(config: Config, in_memory: list[Shape] | None) -> list[Shape]:
+    categories, seed = config.dataset.categories, config.dataset.split_seed
+    if in_memory is None:
+        return load_split(config.data, "train", categories=categories, seed=seed)
+    if categories:
+        raise UserError("arrays have no categories. Give a folder, or `dataset.categories=()`.")
+    return seeded_split("data", in_memory, "train", seed)
+
+
+def _describe(data: str | None, built_in: str) -> str:
+    return "the arrays given" if data == ARRAYS else data or built_in
+
+
+def _check_same_data(run: Path, stored: runs.Settings, shapes: Sequence[Shape]) -> None:
+    if not stored.was_trained_on(shapes):
+        raise UserError(
+            f"{run} is a run on other data: {stored.training_shapes} shapes of "
+            f"{_describe(stored.config.data, 'the built-in set')}, as they were then. Give those "
+            f"as `data=` to resume it. {options.new_run_advice(run)}"
+        )
+
+
+def _first_weights(run: Path, config: Config) -> Weights:
+    """Random weights, or those of `config.init` until the run has a checkpoint of its own."""
+    drawn = initial_weights(config.model, config.seed)
+    if config.init is None or checkpoints.saved_steps(run):
+        return drawn
+    source = runs.load(Path(config.init))
+    given = Weights(source.params, source.state)
+    if jax.tree.map(np.shape, given) != jax.tree.map(np.shape, drawn):
+        changed = "; ".join(options.differences(source.config.model, config.model, "model."))
+        raise UserError(f"the weights of {config.init} need {changed}. Leave out those options.")
+    return jax.tree.map(lambda new, old: np.asarray(old, new.dtype), drawn, given)

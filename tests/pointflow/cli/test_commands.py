@@ -1,0 +1,216 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trimesh
+from matplotlib.image import imread
+from scipy import stats
+
+import hk_ode_pointflow as pointflow
+from hk_ode_pointflow import cli, inference, metrics
+from hk_ode_pointflow.data import read_shapes
+from hk_ode_pointflow.errors import UserError
+
+from .. import tiny
+from ..tiny import CLOUDS, MEAN, STD
+
+
+@pytest.fixture
+def run(stored_runs, tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds the runs and in.npy. Returns its output or error."""
+    monkeypatch.chdir(tmp_path)
+    np.save("in.npy", CLOUDS)
+    for stored in stored_runs.iterdir():
+        Path(stored.name).symlink_to(stored)
+
+    def run(command, status=0):
+        result = cli.main(command.split())
+        printed = capsys.readouterr()
+        assert result == status, printed.err
+        return printed.err if status else printed.out
+
+    return run
+
+
+def save_unequal(folder, counts):
+    Path(folder).mkdir()
+    for i, count in enumerate(counts):
+        np.save(f"{folder}/{i}.npy", CLOUDS[i, :count])
+
+
+def test_sample_is_seeded_and_the_same_in_every_format(run):
+    for name, seed in [("a.npy", 1), ("new/b.ply", 1), ("c.npy", 2), ("d.png", 1)]:
+        run(f"sample run --shapes 3 --points 40 --seed {seed} --out {name}")
+    assert np.load("a.npy").shape == (3, 40, 3)
+    np.testing.assert_array_equal(np.load("a.npy"), [shape.points for shape in read_shapes("new")])
+    assert not np.any(np.load("a.npy") == np.load("c.npy"))
+    assert imread("d.png").shape[:2] == (200, 640)
+
+
+def test_truncated_samples_follow_the_truncated_normal_in_the_datas_units(run):
+    run("sample gaussian --shapes 2 --points 5001 --truncate 1.5 --truncate-code 1 --out a.npy")
+    noise = ((np.load("a.npy") - MEAN) / STD / (1 + 1e-4)).ravel()
+    assert len(noise) == 2 * 5001 * 3 and np.abs(noise).max() <= 1.5
+    inside = stats.norm.cdf(1.5) - stats.norm.cdf(-1.5)
+    cumulative = (stats.norm.cdf(noise) - stats.norm.cdf(-1.5)) / inside
+    assert stats.kstest(cumulative, "uniform").pvalue > 0.01
+
+
+def test_score_is_the_density_in_the_datas_units(run):
+    run("score gaussian in.npy --out a.npy")
+    expected = stats.norm.logpdf(CLOUDS, MEAN, STD * (1 + 1e-4)).sum(-1)
+    np.testing.assert_allclose(np.load("a.npy"), expected, atol=1e-4)
+
+
+def test_tiles_and_unequal_counts_change_neither_scores_nor_their_order(run, monkeypatch):
+    save_unequal("some", [40, 1, 23])
+    run("score run some --out whole.npz")
+    run("encode run some --out whole.npy")
+    run("score run in.npy --out stack.npy")
+    monkeypatch.setattr(inference, "_TILE_POINTS", 6)
+    run("score run some --out tiled.npz")
+    run("encode run some --out tiled.npy")
+    whole, tiled = (list(np.load(name).values()) for name in ("whole.npz", "tiled.npz"))
+    assert [len(scores) for scores in tiled] == [40, 1, 23]
+    np.testing.assert_allclose(np.concatenate(tiled), np.concatenate(whole), atol=1e-3)
+    np.testing.assert_allclose(tiled[0], np.load("stack.npy")[0], atol=1e-3)
+    np.testing.assert_allclose(np.load("tiled.npy"), np.load("whole.npy"), atol=1e-5)
+    assert np.load("whole.npy").shape == (3, 4) and np.ptp(np.load("whole.npy"), axis=0).all()
+    assert "--out a.npz" in run("score run some --out a.npy", 1)
+
+
+def test_interpolation_runs_from_one_reconstruction_to_the_other(run):
+    run("interpolate run in.npy --between 2 0 --frames 3 --points 40 --out path.npy")
+    for end, index in [(0, 2), (-1, 0)]:
+        np.save("one.npy", CLOUDS[index])
+        run("reconstruct run one.npy --points 40 --out end.npy")
+        np.testing.assert_allclose(
+            np.load("path.npy")[end], np.load("end.npy")[0], rtol=0, atol=1e-3
+        )
+    assert np.abs(np.diff(np.load("path.npy"), axis=0)).max(axis=(1, 2)).min() > 2e-3
+
+
+def test_a_trajectory_runs_from_noise_to_the_shape(run, trained):
+    net, noise, codes = inference.Inference(trained), list(CLOUDS - MEAN), np.ones((3, 4))
+    paths = np.array(net.decode(codes, noise, frames=8))
+    np.testing.assert_allclose((paths[:, :, 0] - MEAN) / STD, noise, rtol=2e-4)
+    np.testing.assert_allclose(paths[:, :, -1], net.decode(codes, noise), rtol=0, atol=1e-3)
+    run("trajectory run --shapes 3 --points 40 --out a.png")
+    assert imread("a.png").shape[:2] == (600, 1640)
+
+
+@pytest.mark.unoptimized
+def test_meshes_are_input_too(run):
+    trimesh.creation.box().apply_translation(MEAN.round()).export("box.obj")
+    run("score run box.obj --out a.npy")
+    run("reconstruct run box.obj --points 40 --out b.npy")
+    assert (np.load("a.npy").shape, np.load("b.npy").shape) == ((1, 8), (1, 40, 3))
+
+
+def test_evaluate_scores_a_gaussian_at_its_entropy(run):
+    for split in ("train", "val"):
+        Path("data", split).mkdir(parents=True)
+        np.save(
+            f"data/{split}/a.npy", MEAN + STD * np.random.default_rng(1).normal(size=(9, 400, 3))
+        )
+    figures = json.loads(run("evaluate gaussian --data data --shapes 8 --points 200 --emd --json"))
+    kinds = ("recon", "mmd", "cov", "nna")
+    assert set(figures) == {"nll", "jsd"} | {f"{k}_{d}" for k in kinds for d in ("cd", "emd")}
+    assert figures["nll"] == pytest.approx(stats.norm.entropy(scale=STD).mean(), abs=0.03)
+    draws = STD * np.random.default_rng(2).normal(size=(2, 20, 200, 3))
+    assert figures["recon_cd"] == pytest.approx(np.mean(list(map(metrics.chamfer, *draws))), 0.15)
+
+
+def test_compare_scores_a_shift_and_inspect_counts_points(run):
+    np.save("moved.npy", CLOUDS + np.array([0.003, 0.004, 0]))
+    figures = json.loads(run("compare moved.npy in.npy --emd --json"))
+    expected = dict(mmd_cd=5e-5, mmd_emd=0.005, cov_cd=1, cov_emd=1, nna_cd=0, nna_emd=0, jsd=0)
+    assert figures == pytest.approx(expected)
+    save_unequal("some", [40, 30, 20])
+    assert "--points 20" in run("compare some in.npy --emd", 1)
+    assert "nna_emd" in run("compare some in.npy --emd --points 20")
+    seen = json.loads(run("inspect some --json"))
+    assert (seen["shapes"], seen["points"]) == (3, 90)
+
+
+def test_a_failed_solve_is_an_error_and_writes_nothing(run, trained):
+    for command in ("sample broken --shapes 3 --points 40", "score broken in.npy"):
+        assert "failed on shape 0" in run(f"{command} --out a.npy", 1)
+        assert not Path("a.npy").exists()
+    with pytest.raises(UserError, match="failed on shape 1"):
+        inference.Inference(trained).decode(
+            np.full((3, 4), [[0], [np.nan], [0]]), list(CLOUDS - MEAN)
+        )
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("smaple run", "no command 'smaple'"),
+        ("sample nowhere --out a.npy", "not a run"),
+        ("sample nowhere --out a.jpg", "must end in .npy or .ply or .png"),
+        ("sample nowhere --out in.npy/a.npy", "cannot write"),
+        ("sample run --out a.npy --points 0", "--points is 0"),
+        ("sample run --out a.npy --truncate nan", "--truncate is nan"),
+        ("sample run --out a.npy --seed -1", "--seed is -1"),
+        ("sample run --out a.npy --tolerance 0", "tolerance is 0"),
+        ("sample run --out a.png --shapes 500", "up to 64 shapes"),
+        ("encode run in.npy --out in.npy", "would overwrite"),
+        ("reconstruct run missing.ply --out a.npy", "no such file"),
+        ("interpolate run in.npy --between 0 3 --out a.npy", "--between"),
+        ("evaluate run", "Give --data"),
+        ("import in.npy --out new", "cannot be read as a PyTorch checkpoint"),
+        ("import missing.pt --out new", "missing.pt"),
+        ("import in.npy --out run", "already in use"),
+        ("import in.npy --out new --std 1 2", "one or three"),
+    ],
+)
+def test_mistakes_get_one_line(run, command, message):
+    error = run(command, 1)
+    assert message in error and error.count("\n") == 1
+    np.testing.assert_array_equal(np.load("in.npy"), CLOUDS)
+
+
+def test_a_missing_extra_is_named(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tyro", None)
+    assert 'pip install ".[pointflow]"' in run("inspect in.npy", 1)
+
+
+def test_every_command_has_help(run, capsys):
+    names = [line.split()[0] for line in run("--help").splitlines()[2:]]
+    assert {"train", "sample", "import"} <= set(names)
+    for name in names:
+        with pytest.raises(SystemExit, match="0"):
+            cli.main([name, "--help"])
+        assert f"hk-ode-pointflow {name}" in capsys.readouterr().out
+
+
+def test_the_script_works_from_any_folder_and_trains_by_default(tmp_path):
+    command = [sys.executable, tiny.SCRIPT, "--out", "run", "--data", "missing"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "missing: there is no such file" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_numbered_files_are_never_overwritten(run):
+    Path("scans").mkdir()
+    Path("scans/scan_000.ply").write_text("mine")
+    assert "is there already" in run("reconstruct run in.npy --out scans/scan.ply", status=1)
+    assert Path("scans/scan_000.ply").read_text() == "mine"
+
+
+def test_python_gives_what_the_commands_write(run):
+    loaded = pointflow.load("run")
+    run("sample run --shapes 3 --points 40 --seed 1 --truncate 2 --truncate-code 1 --out new.npy")
+    new = loaded.sample(3, 40, seed=1, truncate=2, truncate_code=1)
+    np.testing.assert_array_equal(new, np.load("new.npy"))
+    run("encode run in.npy --out codes.npy")
+    np.testing.assert_array_equal(loaded.encode(CLOUDS), np.load("codes.npy"))
+    run("reconstruct run in.npy --points 40 --seed 2 --truncate 3 --out again.npy")
+    again = loaded.decode(np.load("codes.npy"), 40, seed=2, truncate=3)
+    np.testing.assert_array_equal(again, np.load("again.npy"))
+    run("score run in.npy --out scores.npy")
+    np.testing.assert_array_equal(loaded.log_prob(CLOUDS), np.load("scores.npy"))
