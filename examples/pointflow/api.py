@@ -86,7 +86,7 @@ def load(run: str | PathLike, *, tolerance: float | None = None, float64: bool =
 
     Args:
       tolerance: The solver's, whatever the run was trained with. Default: 1e-5, in float64 1e-9.
-      float64: Compute in double precision.
+      float64: Compute in double precision, as is always done with `jax_enable_x64` on.
     """
     return Model(Inference(runs.load(Path(run)), Accuracy(tolerance, float64)))
 
@@ -129,7 +129,7 @@ def train(
       save_every: Seconds between checkpoints.
       tensorboard: Also log to `out/tensorboard`.
       model, dataset, training: Further options by name, as in `training={"batch_size": 32}`.
-        docs/training.md describes them.
+        `config.py` describes each.
       progress: Called on the first host before the first step, about once a second, and after the
         last. It gets a dictionary with `done`, from 0 to 1, `step`, `skipped` and `seconds`, and
         after steps the other figures of the log.
@@ -138,7 +138,8 @@ def train(
     changes |= options.length_changes(minutes, steps, epochs)
     for section, values in {"model": model, "dataset": dataset, "training": training}.items():
         changes[section] = options.section_changes(section, values)
-    changes["model"] |= options.given(solver=solver)
+    if solver is not None and changes["model"].setdefault("solver", solver) != solver:
+        raise UserError("the solver is given twice, and differently. Give only `solver=`.")
     if not (isinstance(save_every, Real) and save_every >= 0):
         raise UserError("`save_every=` must be at least 0.")
     if tensorboard:

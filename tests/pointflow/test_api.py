@@ -95,6 +95,7 @@ def test_bad_codes_and_counts_are_refused(gaussian, method, options, message):
         ({"model": "small"}, "must be a dictionary"),
         ({"dataset": {"categories": "chair"}}, "must be of type"),
         ({"dataset": {"categories": ["chair"]}}, "arrays have no categories"),
+        ({"solver": "rk4", "model": {"solver": "euler"}}, "given twice"),
         ({"preset": "tiny"}, "choose one of"),
         ({"steps": 2.5}, "`steps=` is 2.5"),
         ({"minutes": "10"}, "`minutes=` must be above 0"),
@@ -140,6 +141,25 @@ def test_a_finished_run_gives_its_model(array_run, no_overview):
     assert isinstance(trained, pointflow.Model)
     loaded = pointflow.load(str(array_run))
     np.testing.assert_array_equal(trained.encode(TRAINING_ARRAYS), loaded.encode(TRAINING_ARRAYS))
+
+
+@pytest.mark.unoptimized
+def test_a_signal_in_the_last_step_is_not_swallowed(array_run):
+    def progress(record):
+        if record["done"] == 1:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt, match="after step 4"):
+        pointflow.train(array_run, TRAINING_ARRAYS, steps=4, progress=progress)
+
+
+def test_a_failed_overview_says_that_the_run_is_saved(array_run, monkeypatch):
+    def fail(*_):
+        raise pointflow.UserError("the model failed")
+
+    monkeypatch.setattr("hk_ode_pointflow.training.run.save_overview", fail)
+    with pytest.raises(pointflow.UserError, match="finished and saved"):
+        pointflow.train(array_run, TRAINING_ARRAYS)
 
 
 def test_a_run_on_arrays_resumes_only_on_the_same_ones(array_run):

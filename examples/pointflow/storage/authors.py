@@ -19,9 +19,8 @@ from .torch_file import read_state_dict
 Tensors = dict[str, np.ndarray]
 
 _COUNTERS = ("step", "_num_evals", "num_batches_tracked")
-_WARM_COUNT = (
-    10_000  # Updates after which Haiku's moving averages no longer correct for their start.
-)
+# Updates after which Haiku's moving averages no longer correct for their start.
+_WARM_COUNT = 10_000
 _LAYERS = "odefunc.diffeq.layers"
 _PART_NAMES = {
     "w": "_layer.weight",

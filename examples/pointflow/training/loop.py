@@ -20,7 +20,7 @@ from ..storage import checkpoints, runs
 from . import batches, devices
 from .log import TrainingLog
 from .signals import Interrupted, deferred_signals
-from .state import Progress, resume, to_arrays
+from .state import Progress, TrainState, to_arrays
 from .step import make_step
 
 OnProgress = Callable[[dict[str, float]], object]
@@ -39,7 +39,9 @@ _CAUSES = {
 
 def train_to_end(
     run: Path,
-    start: runs.Trained,
+    settings: runs.Settings,
+    state: TrainState,
+    progress: Progress,
     shapes: Sequence[Shape],
     mesh: Mesh,
     *,
@@ -48,13 +50,12 @@ def train_to_end(
     tensorboard: bool,
     on_progress: OnProgress,
 ) -> Weights:
-    """Trains from the run's last checkpoint if it has one, else from `start`, to the final model.
+    """Trains from `state` to the final model, and keeps `progress` up to date.
 
     `began` is the `time.monotonic()` from which this process's time counts. After SIGINT or
     SIGTERM this saves and raises `Interrupted`. Only the first host writes and reports progress.
     """
-    config, first_host = start.config, jax.process_index() == 0
-    state, progress = resume(run, config.training, Weights(start.params, start.state))
+    config, first_host = settings.config, jax.process_index() == 0
     done = min(progress.done(config, len(shapes)), 1.0)
     if first_host:
         on_progress(vars(progress) | {"done": done})
@@ -69,7 +70,7 @@ def train_to_end(
 
     def batch(index: int) -> batches.Batch:
         rows = devices.own_rows(config.training.batch_size)
-        local = batches.batch(shapes, start.normalisation, config, index, rows)
+        local = batches.batch(shapes, settings.normalisation, config, index, rows)
         return devices.place(local, mesh, split=True)
 
     with contextlib.ExitStack() as stack:
@@ -109,7 +110,8 @@ def train_to_end(
 
     if stuck:
         raise _stuck_error(run, config, progress, in_a_row, Status(int(result.status)))
-    if done < 1:
+    # Also after the last step: a program that trains several runs must not go on to the next.
+    if signal_number := max([signal_number, *signals]):
         raise Interrupted(int(signal_number), progress.step)
     return jax.device_get(state.average)
 

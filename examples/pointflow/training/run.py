@@ -18,6 +18,7 @@ from ..inference import Inference, generator
 from ..model import Weights, initial_weights
 from ..storage import checkpoints, runs
 from . import devices, loop, options
+from .state import resume
 
 _log = logging.getLogger(__name__)
 
@@ -52,23 +53,30 @@ def start_or_resume(
         units = stored.normalisation
     else:
         units = normalisation.fit(shapes, config.dataset.per_shape, config.dataset.per_axis)
-    start = runs.Trained(config, *_first_weights(run, config), units)
+    weights = _first_weights(run, config)
     devices.wait_for_hosts()  # so that all have read the folder before the first one changes it
 
     with runs.locked(run) if first_host else contextlib.nullcontext():
         if first_host:
             if stored is None:
                 runs.check_vacant(run)  # again, now that no other process can enter
-            runs.write_settings(run, runs.Settings(config, units, len(shapes)))
-            size = sum(np.size(leaf) for leaf in jax.tree.leaves(start.params))
+            size = sum(np.size(leaf) for leaf in jax.tree.leaves(weights.params))
             _log.info(
                 f"{config.preset} PointFlow ({size:,} parameters) by {config.objective}, on "
                 f"{len(shapes)} shapes of {_describe(config.data, 'the built-in synthetic set')}, "
                 f"with {mesh.size} {jax.default_backend()} device(s)"
             )
+        state, progress = resume(run, config.training, weights)
+        # Writing the settings raises the run's format, which an older release then refuses. So a
+        # run whose checkpoint does not fit, or that has nothing left to do, is left as it is.
+        settings = runs.Settings(config, units, len(shapes))
+        if first_host and (settings != stored or progress.done(config, len(shapes)) < 1):
+            runs.write_settings(run, settings)
         final = loop.train_to_end(
             run,
-            start,
+            settings,
+            state,
+            progress,
             shapes,
             mesh,
             began=began,
@@ -76,9 +84,15 @@ def start_or_resume(
             tensorboard=tensorboard,
             on_progress=on_progress,
         )
-        trained = start._replace(params=final.params, state=final.state)
+        trained = runs.Trained(config, final.params, final.state, units)
         if first_host:
-            save_overview(run / "overview.png", trained, shapes)
+            try:
+                save_overview(run / "overview.png", trained, shapes)
+            except UserError as error:
+                raise UserError(
+                    f"{run} is finished and saved, but its model could not draw the overview. Use "
+                    "it with `float64=` or a larger `tolerance=`, or train a new one."
+                ) from error
     return trained
 
 

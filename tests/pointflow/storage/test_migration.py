@@ -61,6 +61,15 @@ def test_a_checkpoint_of_another_optimiser_is_refused():
         migration.upgraded(arrays, "sgd")
 
 
+def test_a_run_that_cannot_be_resumed_keeps_its_format(tmp_path):
+    run = shutil.copytree(tiny.RUN_FORMAT_1, tmp_path / "run")
+    settings = (run / "run.json").read_text().replace('"muon"', '"adam"')
+    (run / "run.json").write_text(settings)
+    with pytest.raises(pointflow.UserError, match="does not fit its settings"):
+        pointflow.train(run, minutes=100)
+    assert (run / "run.json").read_text() == settings
+
+
 @pytest.mark.unoptimized
 def test_a_run_of_the_first_release_goes_on_for_its_minutes_and_loses_nothing_if_stopped(
     tmp_path, no_overview
