@@ -194,6 +194,6 @@ def test_importing_the_script_does_not_hide_the_function():
 
 
 def test_the_package_imports_without_its_extra_and_then_names_it():
-    program = "import sys; sys.modules['scipy'] = None; import hk_ode_pointflow as p; p.load"
+    program = "import sys; sys.modules['numpy'] = None; import hk_ode_pointflow as p; p.load"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert re.search(r'ImportError: this needs scipy.*pip install "\.\[pointflow\]"', done.stderr)
+    assert re.search(r'ImportError: this needs numpy.*pip install "\.\[pointflow\]"', done.stderr)

@@ -42,9 +42,10 @@ def test_imports_point_one_way():
                     assert name.partition(".")[0] in ORDER[: ORDER.index(part)], (file, name)
 
 
-def test_every_option_that_a_message_names_is_a_flag_or_an_argument_of_a_model():
+def test_every_option_that_a_message_names_exists():
     pinned = (Path(__file__).parent.parent / "public_api.txt").read_text()
     named = {name for f in LIBRARY for name in re.findall(r"`([a-z][\w.]*)=", f.read_text())}
     assert len(named) > 15
+    python_only = {"codes", "progress", "training"}
     flags = set(re.findall(r"--[\w.-]+", pinned))
-    assert {name for name in named if as_flags(f"`{name}=`") not in flags} == {"codes", "progress"}
+    assert {name for name in named if as_flags(f"`{name}=`") not in flags} == python_only

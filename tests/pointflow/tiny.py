@@ -18,6 +18,8 @@ MODEL = {
     "point_widths": (16,),
     "latent_widths": (8,),
 }
+# The small preset's extra inputs, each at its least, since every sine takes time to compile.
+FEW_FEATURES = {"octaves": 1, "encoder_octaves": 1, "embedding": 8}
 TRAINING = {"batch_size": 4, "points": 16, "encoder_points": 16}
 SCRIPT = Path(cli.__file__).parent.with_name("train.py")
 
@@ -53,7 +55,7 @@ def batch(dtype=np.float32):
 
 def arguments(out, data, *more):
     flags = ["train", "--out", out, "--data", data]
-    for section, options in (("model", MODEL), ("training", TRAINING)):
+    for section, options in (("model", MODEL | FEW_FEATURES), ("training", TRAINING)):
         for name, value in options.items():
             flags += [f"--{section}.{name.replace('_', '-')}", *np.atleast_1d(value)]
     return [str(flag) for flag in (*flags, *more)]

@@ -29,7 +29,8 @@ def unbroken(tmp_path_factory):
     np.save(folder / "clouds.npy", tiny.clouds(10))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hk_ode_pointflow.training.run.save_overview", lambda *_: None)
-        options = {"model": tiny.MODEL | {"latent_flow": False}, "training": tiny.TRAINING}
+        model = tiny.MODEL | tiny.FEW_FEATURES | {"latent_flow": False}
+        options = {"model": model, "training": tiny.TRAINING}
         pointflow.train(folder / "run", tiny.clouds(10), steps=100, devices=2, **options)
     return folder / "run"
 
@@ -38,7 +39,10 @@ def unbroken(tmp_path_factory):
 def launch(tmp_path, unbroken):
     """Starts `train` on the same data in a process of its own."""
     processes = []
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(unbroken.parent / "cache"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
 
     def start(*flags):
         arguments = tiny.arguments(tmp_path / "run", unbroken.parent / "clouds.npy", *flags)

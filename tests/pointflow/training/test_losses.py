@@ -47,7 +47,9 @@ def test_auto_encoder_penalises_a_constant_drift_by_its_kinetic_energy():
 
 
 def test_matching_moves_neither_the_norms_nor_the_codes_towards_a_smaller_loss():
-    config = tiny.config("small", "matching", training={"recon_weight": 0, "kl_weight": 0})
+    config = tiny.config(
+        "small", "matching", tiny.FEW_FEATURES, training={"recon_weight": 0, "kl_weight": 0}
+    )
     params, state = tiny.weights(config.model)
     loss = loss_of(config, state, tiny.batch())
     grads = jax.jit(jax.grad(lambda params: loss(params).total.sum()))(params)
@@ -61,7 +63,7 @@ def test_stretched_shapes_teach_the_point_flow_but_not_the_prior():
 
     def terms(stretch):
         options = {"stretch": stretch, "recon_weight": 0, "kl_weight": 0}
-        config = tiny.config("small", "matching", training=options)
+        config = tiny.config("small", "matching", tiny.FEW_FEATURES, training=options)
         params, state = tiny.weights(config.model)
         prior, figures, _ = jax.jit(loss_of(config, state, batch))(params)
         return prior, figures["recon"]

@@ -17,7 +17,7 @@ RECIPES = [("paper", "likelihood"), ("small", "matching")]
 
 
 def test_a_step_averages_weights_and_a_bad_one_changes_nothing():
-    config = tiny.config("paper", "matching", training={"average": 0.9})
+    config = tiny.config("paper", "matching", {"latent_flow": False}, training={"average": 0.9})
     advance = jax.jit(step.make_step(config, devices.make_mesh(4, 1)))
     old = initial_state(config.training, model.initial_weights(config.model))
     old, batch = old._replace(updates=np.int32(1000)), tiny.batch()
@@ -43,7 +43,8 @@ def test_a_step_averages_weights_and_a_bad_one_changes_nothing():
 
 @pytest.mark.parametrize(("preset", "objective"), [*RECIPES, ("paper", "matching")])
 def test_four_devices_give_one_devices_loss_gradient_and_statistics(preset, objective, x64):
-    config = tiny.config(preset, objective, MODEL | {"solver": "bosh3"})
+    features = tiny.FEW_FEATURES if preset == "small" else {}
+    config = tiny.config(preset, objective, MODEL | features | {"solver": "bosh3"})
     weights = jax.tree.map(
         lambda x: np.float64(x) if x.dtype == np.float32 else x,
         model.initial_weights(config.model),
