@@ -21,15 +21,6 @@ _KINDS: dict[str, tuple[Callable[[jax.Array], jax.Array] | None, bool]] = {
 }
 
 
-@jax.custom_jvp
-def _tanh(x: jax.Array) -> jax.Array:
-    """`jnp.tanh` with a shorter derivative, which training differentiates again."""
-    return jnp.tanh(x)
-
-
-_tanh.defjvps(lambda tangent, y, _: tangent * (1 - y * y))
-
-
 class ODELayer(hk.Module):
     """`(x w + b) * gate(u gate_w + gate_b) + u shift_w` with `u = [t, context]`, or a part of it.
 
@@ -152,7 +143,7 @@ class ODEnet(hk.Module):
             raise TypeError(f"hidden is a list of widths, such as [64, 64], not {hidden!r}.")
         self._hidden = [check_count("A hidden width", width, 1) for width in hidden]
         self._layer = layer
-        self._activation = _tanh if activation is jnp.tanh else activation
+        self._activation = activation
         self._precision, self._compute_dtype = precision, compute_dtype
 
     def __call__(self, y: jax.Array, t: Any, context: Any = None) -> jax.Array:
