@@ -11,18 +11,24 @@ import jax.numpy as jnp
 
 from ._backends.base import Solver
 from ._backends.jax_ode import JaxDopri5
+from ._inputs import mistakes
 from ._inputs.options import Options, read_options
 from ._inputs.state import StateTree
 from ._inputs.times import Times, read_times
 from ._jax.manual_axes import vary, varying_axes
 from ._jax.packing import Packing
 from ._loop.problem import Arguments
-from ._solution import Solution, Status
+from ._solution import Result, Solution, Status
 from ._tracing import haiku_frame
 from ._tracing.cache import compile_once
-from ._tracing.functions import Functions
+from ._tracing.functions import Arrays, Functions
 from ._tracing.haiku_frame import StateUpdates
+from ._tracing.inspection import mantissa_bits
 from ._tracing.lifting import Call, lift_for_solve
+
+Tolerance = float | Callable[[float], float] | None
+
+_BISECTIONS = 8
 
 
 def odeint(
@@ -30,8 +36,8 @@ def odeint(
     y0: Any,
     t: Any,
     *args: Any,
-    rtol: float | None = None,
-    atol: float | None = None,
+    rtol: Tolerance = None,
+    atol: Any = None,
     mxstep: float = 4096,
     hmax: float = math.inf,
     solver: Solver | None = None,
@@ -53,9 +59,10 @@ def odeint(
         y0: the first state, any pytree of arrays.
         t: output times, monotonic in either direction. They may repeat.
         *args: passed on to `func` as they are.
-        rtol: relative error allowed in a step: 1.4e-8 for float64, 1e-6 for float32 and 1e-3
-            for 16-bit states, unless given.
-        atol: absolute error allowed in a step, with the same defaults.
+        rtol: relative error allowed in a step. The default follows the precision of the state and
+            of `func`: 1.4e-8 for float64, 1e-6 for float32, and up to 1e-3 for coarser ones. A
+            function is called with that default, and returns the tolerance.
+        atol: absolute error allowed in a step, likewise; or a pytree of those, like the state.
         mxstep: most attempted steps from one output time to the next.
         hmax: longest step.
         solver: `JaxDopri5()` unless given.
@@ -91,8 +98,8 @@ def solve(
     y0: Any,
     t: Any,
     *args: Any,
-    rtol: float | None = None,
-    atol: float | None = None,
+    rtol: Tolerance = None,
+    atol: Any = None,
     mxstep: float = 4096,
     hmax: float = math.inf,
     solver: Solver | None = None,
@@ -106,13 +113,10 @@ def solve(
     >>> print(solution.ok, solution.ys.round(3))
     False [ 1.  2. nan]
     """
-    solver = JaxDopri5() if solver is None else solver
-    if not isinstance(solver, Solver):
-        raise TypeError(f"solver must be an instance such as hk_ode.Dopri5(), not {solver!r}.")
+    solver = _read_solver(solver)
     haiku_frame.check_state_updates(state_updates)
     state = StateTree(y0)
     packing = Packing.of(state.leaves)
-    options = read_options(packing, rtol, atol, mxstep, hmax)
     times = read_times(t, jnp.finfo(packing.dtype).dtype)
     user_functions = _user_functions(func, args, state, packing, times)
 
@@ -123,8 +127,9 @@ def solve(
             for function in user_functions.values():
                 function.call(state.structure.unflatten(state.leaves), times.start)
         if not solve_at_init:
+            read_options(state, rtol, atol, mxstep, hmax)
             ys = [jnp.broadcast_to(y, times.offsets.shape + y.shape) for y in state.leaves]
-            return solver._without_steps(state.structure.unflatten(ys))
+            return _solution(solver._without_steps(ys, times.end), state)
 
     def for_solver(function: _UserFunction, y: jax.Array, offset: jax.Array) -> jax.Array:
         """Solvers see the state as one vector, and a time that rises from 0."""
@@ -137,10 +142,43 @@ def solve(
         state_updates=None if at_init else state_updates,
         axes=varying_axes((y, times)),
     )
-    y, offsets, valid = vary((y, times.offsets, times.valid), axes)
-    run = compile_once(_run, functions, solver, options, packing)
-    solution = run(Arguments(y, offsets, consts), valid)
-    return solution._replace(ys=state.structure.unflatten(solution.ys))
+    field = functions["field"]
+    options = read_options(state, rtol, atol, mxstep, hmax, mantissa_bits(field.graph, field.args))
+    mistakes.warn_of_coarse_time(functions, t, zero.dtype)
+    y, times = vary((y, times), axes)
+    run = partial(compile_once(_run, functions, solver, options, packing), y, consts)
+    result = run(times)
+    if isinstance(solver, JaxDopri5):
+        result = _locate_failure(result, run, times)
+    return _solution(result, state)
+
+
+def _read_solver(solver: Any) -> Solver:
+    if solver is None or isinstance(solver, Solver):
+        return solver or JaxDopri5()
+    if type(solver).__module__.startswith("diffrax."):
+        name = type(solver).__name__
+        raise TypeError(f"Wrap a solver of diffrax: solver=hk_ode.Diffrax(diffrax.{name}()).")
+    raise TypeError(f"solver must be an instance such as hk_ode.Dopri5(), not {solver!r}.")
+
+
+def _solution(result: Result, state: StateTree) -> Solution:
+    ys, status, num_steps, num_evals, end = result
+    return Solution(state.structure.unflatten(ys), status, num_steps, num_evals, end_time=end)
+
+
+def _locate_failure(result: Result, run: Callable[[Times], Result], times: Times) -> Result:
+    """JAX's solver shows only which outputs it reached. Outside `jit`, bisection tells more."""
+    if isinstance(result.status, jax.core.Tracer) or result.status in (Status.OK, Status.BAD_TIMES):
+        return result
+    times, end = jax.lax.stop_gradient((times, result.end))
+    good = jnp.abs(end - times.start)
+    bad = times.offsets.min(where=times.offsets > good, initial=times.offsets[-1])
+    for _ in range(_BISECTIONS):
+        middle = (good + bad) / 2
+        failed = run(times._replace(offsets=jnp.minimum(times.offsets, middle))).status
+        good, bad = (good, middle) if failed else (middle, bad)
+    return result._replace(end=times.at(good))
 
 
 class _UserFunction(NamedTuple):
@@ -153,8 +191,8 @@ def _user_functions(
 ) -> dict[str, _UserFunction]:
     """All that a solver may call, by name. Each may use Haiku modules."""
     field = _UserFunction(
-        call=lambda y, t: state.derivative(func(y, t, *args)),
-        to_array=lambda dy: packing.pack(dy) * times.direction.astype(packing.dtype),
+        call=mistakes.explain_calls(func, lambda y, t: state.derivative(func(y, t, *args))),
+        to_array=lambda dy: packing.pack([x * times.direction.astype(x.dtype) for x in dy]),
     )
     return {"field": field}
 
@@ -164,16 +202,22 @@ def _run(
     solver: Solver,
     options: Options,
     packing: Packing,
-    args: Arguments,
-    valid_times: jax.Array,
-) -> Solution:
+    y0: jax.Array,
+    consts: Arrays,
+    times: Times,
+) -> Result:
+    """The solver's result, with the state's leaves for `ys` and the user's time for `end`."""
     # Bad times take the way of any other failure: a solver that is handed NaN stops at once.
-    y0 = args.y0 + jnp.where(valid_times, 0, jnp.nan).astype(args.y0.dtype)
-    if len(args.times) == 1 or y0.size == 0:
-        solution = solver._without_steps(jnp.broadcast_to(y0, args.times.shape + y0.shape))
-        status = jnp.where(jnp.isfinite(y0).all(), solution.status, Status.NON_FINITE)
+    y0 = y0 + jnp.where(times.valid, 0, jnp.nan).astype(y0.dtype)
+    span = times.offsets[-1]
+    if len(times.offsets) == 1 or y0.size == 0:
+        result = solver._without_steps(jnp.broadcast_to(y0, times.offsets.shape + y0.shape), span)
+        status = jnp.where(jnp.isfinite(y0).all(), result.status, Status.NON_FINITE)
     else:
-        solution = solver._integrate(functions, options, args._replace(y0=y0))
-        status = solution.status
-    status = jnp.where(valid_times, status, Status.BAD_TIMES).astype(jnp.int32)
-    return solution._replace(ys=packing.unpack(solution.ys), status=status)
+        result = solver._integrate(functions, options, Arguments(y0, times.offsets, consts), times)
+        status = result.status
+    return result._replace(
+        ys=packing.unpack(mistakes.warn_of_kinks_in_gradient(functions, result.ys)),
+        status=jnp.where(times.valid, status, Status.BAD_TIMES).astype(jnp.int32),
+        end=jnp.where(result.end < span, jax.lax.stop_gradient(times.at(result.end)), times.end),
+    )

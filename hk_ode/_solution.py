@@ -1,10 +1,11 @@
 """What a solve returns, and how it fails."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from jax.tree_util import GetAttrKey
 
 
 class Status(enum.IntEnum):
@@ -21,7 +22,7 @@ _EXPLANATIONS = {
     Status.STEP_LIMIT: (
         "it hit the step limit before an output time. Raise mxstep or loosen rtol and atol. If the "
         "problem is stiff, take an implicit solver through hk_ode.Diffrax; if the solution blows "
-        "up, end earlier."
+        "up, end earlier. If only a differentiated solve fails, its gradient needs the steps."
     ),
     Status.STEP_UNDERFLOW: (
         "the step size underflowed. The solution may blow up there; otherwise loosen rtol and "
@@ -29,8 +30,8 @@ _EXPLANATIONS = {
     ),
     Status.NON_FINITE: (
         "it met a non-finite value. Check y0, the parameters and func for NaN or infinity. If only "
-        "trial steps leave the domain of func, take hk_ode.Dopri5(), which retries them; with a "
-        "fixed-step solver, take more steps."
+        "trial steps leave the domain of func, pass solver=hk_ode.Dopri5(), which retries them; "
+        "with a fixed-step solver, take more steps."
     ),
     Status.BAD_TIMES: (
         "the times are not finite and monotonic. Sort them; to pad a series, repeat its last time."
@@ -42,25 +43,54 @@ class SolveError(RuntimeError):
     """A solve failed. The message gives the cause and a remedy."""
 
 
-class Solution(NamedTuple):
+class Result(NamedTuple):
+    """What a solver returns: a `Solution` for the state as one vector."""
+
+    ys: Any
+    status: jax.Array
+    num_steps: jax.Array | None
+    num_evals: jax.Array | None
+    end: jax.Array  # How far from the first time it is known to have come.
+
+
+class _FourValues(NamedTuple):
+    ys: Any
+    status: jax.Array
+    num_steps: jax.Array | None
+    num_evals: jax.Array | None
+
+
+class Solution(_FourValues):
     """The result of `solve`. Under `vmap`, every part has an entry for each lane.
+
+    It is a pytree, and a named tuple of its first four parts.
 
     Attributes:
         ys: the state at each output time; NaN at those that were not reached.
         status: a `Status`, as an integer array.
         num_steps: accepted steps, or `None` if the solver cannot count them.
         num_evals: evaluations of the function, rejected steps included, or `None`.
+        end_time: `t[-1]`, or the last time that a failed solve is known to have reached.
     """
 
-    ys: Any
-    status: jax.Array
-    num_steps: jax.Array | None
-    num_evals: jax.Array | None
+    end_time: Any = None
+
+    def __new__(
+        cls, ys: Any, status: Any, num_steps: Any, num_evals: Any, *, end_time: Any = None
+    ) -> Self:
+        solution = super().__new__(cls, ys, status, num_steps, num_evals)
+        # Axes or shardings for the four parts, as in `vmap(out_axes=...)`, must cover the fifth.
+        is_axis = type(status) is int or isinstance(status, jax.P | jax.sharding.Sharding)
+        solution.end_time = status if end_time is None and is_axis else end_time
+        return solution
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
+        return type(self)(**{name: getattr(self, name) for name in _PARTS} | changes)
 
     @property
     def ok(self) -> jax.Array:
         """Whether the solve succeeded, so that every output has a value."""
-        return self.status == Status.OK
+        return self.status == Status.OK.value
 
     def check(self) -> None:
         """Raises `SolveError` if any lane failed. Does nothing while the status is traced."""
@@ -68,8 +98,21 @@ class Solution(NamedTuple):
             return
         codes = np.ravel(self.status)
         if codes.any():
-            status = Status(codes[codes != Status.OK][0])
+            lane = np.flatnonzero(codes)[0]
+            status, when = Status(codes[lane]), ""
+            if self.end_time is not None and status != Status.BAD_TIMES:
+                time = np.ravel(jax.lax.stop_gradient(self.end_time))[lane]
+                when = f" after reaching t = {time:.7g}"
             raise SolveError(
-                f"The solve failed ({status.name}): {_EXPLANATIONS[status]} "
+                f"The solve failed ({status.name}){when}: {_EXPLANATIONS[status]} "
                 "hk_ode.solve returns the status and the outputs reached instead of raising."
             )
+
+
+_PARTS = (*Solution._fields, "end_time")
+
+jax.tree_util.register_pytree_with_keys(
+    Solution,
+    lambda solution: ([(GetAttrKey(name), getattr(solution, name)) for name in _PARTS], None),
+    lambda _, parts: Solution(**dict(zip(_PARTS, parts, strict=True))),
+)

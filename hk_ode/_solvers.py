@@ -3,21 +3,23 @@
 import abc
 import numbers
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, ClassVar
+from functools import cache, partial, wraps
+from typing import Any, ClassVar, get_args
 
 from ._adjoints.checkpointed import Checkpointed
 from ._backends.base import Solver
 from ._controllers.adaptive import Adaptive
 from ._controllers.fixed import FixedSteps
-from ._inputs.options import Options
+from ._controllers.sensitivity import Sensitivity
+from ._inputs.options import Norm, Options
+from ._inputs.times import Times
 from ._loop.problem import Arguments, Problem
 from ._loop.stops import StepLimit
 from ._methods import tableaux
 from ._methods.runge_kutta import ExplicitRungeKutta
 from ._primitives import rules
 from ._primitives.primitive import Operands
-from ._solution import Solution
+from ._solution import Result
 from ._tracing.functions import Functions
 
 
@@ -40,15 +42,37 @@ class _RungeKutta(Solver):
     def _problem(self, functions: Functions, options: Options) -> Problem:
         """The parts that the loop runs."""
 
-    def _integrate(self, functions: Functions, options: Options, args: Arguments) -> Solution:
+    def _integrate(
+        self, functions: Functions, options: Options, args: Arguments, times: Times
+    ) -> Result:
         problem = self._problem(functions, options)
         return rules.solve(problem, Checkpointed(self.checkpoints), Operands(args))
 
 
+@dataclass(frozen=True, kw_only=True)
 class _AdaptiveStep(_RungeKutta):
+    norm: Norm = "max"
+    control_gradient: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.norm not in get_args(Norm):
+            raise ValueError(f'norm must be "max" or "rms", not {self.norm!r}.')
+        if not isinstance(self.control_gradient, bool):
+            raise TypeError(f"control_gradient must be a bool, not {self.control_gradient!r}.")
+
     def _problem(self, functions: Functions, options: Options) -> Problem:
         method = ExplicitRungeKutta(self._tableau)
-        controller = partial(Adaptive, options=options, order=method.order)
+        # It traces the field, which the forward and the backward pass need not both do.
+        sensitivity = cache(partial(Sensitivity, functions, options, self._tableau.error))
+        controller = partial(
+            Adaptive,
+            options=options,
+            order=method.order,
+            norm=self.norm,
+            reads_time=functions.field_reads_time,
+            sensitivity=sensitivity if self.control_gradient else None,
+        )
         return Problem(functions, method, controller, stops=(StepLimit(options.mxstep),))
 
 
@@ -59,6 +83,10 @@ class Dopri5(_AdaptiveStep):
 
     Args:
         checkpoints: how many steps the gradient keeps in memory. It recomputes the rest.
+        norm: `"max"` holds every entry of the state to the tolerance. `"rms"` holds only each
+            leaf's root mean square to it, so easy entries can hide the error of a hard one.
+        control_gradient: when the solve is differentiated, choose steps that keep its derivative
+            within the tolerance too.
     """
 
     _tableau = tableaux.DOPRI5
@@ -76,6 +104,25 @@ class Bosh3(_AdaptiveStep):
     _tableau = tableaux.BOSH3
 
 
+def _asking_for_steps(cls: Any) -> Any:
+    """Gives a call without `steps` a message that says what they are."""
+    plain = cls.__init__
+
+    @wraps(plain)
+    def checked(self: Any, *args: Any, **options: Any) -> None:
+        if not args and "steps" not in options:
+            name = type(self).__name__
+            raise TypeError(
+                f"{name} needs the number of steps between output times, as in {name}(steps=20). "
+                "For steps that follow a tolerance, take hk_ode.Dopri5()."
+            )
+        plain(self, *args, **options)
+
+    cls.__init__ = checked
+    return cls
+
+
+@_asking_for_steps
 @dataclass(frozen=True)
 class _FixedStep(_RungeKutta):
     steps: int

@@ -25,6 +25,17 @@ def _optimizations(request):
 
 
 @pytest.fixture(scope="module", autouse=True)
+def _strict_promotion(request):
+    """The library must work for users who forbid implicit promotion. Its applications need not."""
+    applications = "pointflow", "test_benchmarks.py", "test_docs.py", "test_examples.py"
+    if request.path.relative_to(Path(__file__).parent).parts[0] in applications:
+        yield
+        return
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
 def _quick_collections():
     """JAX's leak checker collects garbage all the time, so spare it the objects that are old."""
     gc.collect()
@@ -44,4 +55,11 @@ def outside_data():
 @pytest.fixture
 def x64():
     with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def standard_promotion():
+    """For tests whose own field mixes dtypes, or whose peers do, as Haiku's batch norm does."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield

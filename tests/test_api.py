@@ -18,9 +18,7 @@ PINNED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
 def signature(fn):
     def plain(p):
-        default = (
-            p.default.__name__ if callable(p.default) and p.default is not p.empty else p.default
-        )
+        default = p.default if p.default is p.empty else getattr(p.default, "__name__", p.default)
         return p.replace(annotation=p.empty, default=default)
 
     parameters = [plain(p) for p in inspect.signature(fn).parameters.values() if p.name != "self"]

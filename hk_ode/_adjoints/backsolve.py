@@ -1,24 +1,38 @@
 """The continuous adjoint (Chen et al. 2018): a second ODE, solved from each output time backwards.
 
 It stores no steps, so it serves a solver whose loop we cannot look into. It handles one lane.
+
+That ODE holds the state too, and a flow that contracts forwards amplifies the state's error
+backwards. So each backward solve must end near the state that the forward one had there. Where it
+does not, a forward solve stores states that cut the interval into shorter pieces, and the backward
+solve starts afresh from each. The pieces that remain form a stack of bounded depth.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._inputs.options import Options
-from .._jax.arrays import nan_where, zero_unless
+from .._jax.arrays import nan_where, select, zero_unless
 from .._jax.graph import Graph
-from .._jax.manual_axes import require_varying
+from .._jax.manual_axes import require_varying, vary, varying_axes
 from .._jax.packing import Packing
+from .._jax.reversible_loop import reversible_while_loop
 from .._jax.trees import Static, merge, only
 from .._loop.problem import Arguments
 from .._tracing.functions import Arrays, DifferentiatedInvariants, Functions
 from .failure import read_cotangent
+
+_PIECES, _DEPTH = 4, 8  # A cut makes so many pieces, which may be cut again so many times.
+_STACK = 2 + _DEPTH * (_PIECES - 1)
+_REGROWTH = 1.1  # Of the longest piece to try, after each that succeeded.
+_EFFORT_OF_FAILURE = 64  # A backward solve that gives up counts as so many that arrive.
+_SECOND_ORDER_ROUNDS = 128  # Beyond one an output. Differentiating the gradient stores each.
 
 
 class Outputs(NamedTuple):
@@ -39,111 +53,228 @@ class Residuals(NamedTuple):
     perturbed: Static[Arguments]
 
 
-class _Interval(NamedTuple):
-    """The solution between two output times."""
+class _Piece(NamedTuple):
+    """The solution between two times."""
 
     start: jax.Array
-    end: jax.Array
+    length: jax.Array
     y_start: jax.Array
     y_end: jax.Array
-    output_bar: jax.Array  # The cotangent of the output at `end`.
 
 
-class _Cotangents(NamedTuple):
-    y: jax.Array
-    invariants: Arrays
+class _Carry(NamedTuple):
+    output: jax.Array  # The index of the output that ends the current interval.
+    times: jax.Array  # A stack of times in that interval, up to the one that it has come back to.
+    ys: jax.Array  # The states at those times.
+    top: jax.Array  # The index of the last of them. At 0, the interval is done.
+    longest: jax.Array  # The longest piece that is worth a try.
+    effort: jax.Array  # Spent on the interval, in backward solves.
+    y_bar: jax.Array
+    invariants_bar: Arrays
     undefined: jax.Array
+
+    def unfinished(self) -> jax.Array:
+        return ((self.top > 0) | (self.output > 1)) & ~self.undefined
+
+    def last_piece(self) -> _Piece:
+        start, end = self.times[self.top - 1], self.times[self.top]
+        return _Piece(start, end - start, self.ys[self.top - 1], self.ys[self.top])
 
 
 def pull_back(
     solve: Solve, functions: Functions, options: Options, residuals: Residuals, ys_bar: jax.Array
 ) -> Arguments:
-    """The cotangents of a solve's arguments. They are NaN if a backward solve fails."""
+    """The cotangents of a solve's arguments. They are NaN if no pieces are short enough."""
     args, outputs, perturbed = residuals.args, residuals.outputs, residuals.perturbed.value
     require_varying(only(perturbed.consts, args.consts), outputs.ys)
     ys_bar, last, undefined = read_cotangent(ys_bar, outputs.reached)
     invariants = DifferentiatedInvariants(
         functions, functions.precompute, args.consts, perturbed.consts
     )
-    # Intervals that the gradient does not need may hold NaN, so they shrink to length 0.
-    index = jnp.minimum(jnp.arange(len(args.times)), last)
+    # Outputs that the gradient does not need may be NaN, so they give way to the last that it does.
+    index = jnp.minimum(jnp.arange(len(args.times), dtype=last.dtype), last)
     ys, times = outputs.ys[index], jnp.asarray(args.times)[index]
 
-    def reverse(bars: _Cotangents, interval: _Interval) -> tuple[_Cotangents, Any]:
-        end_bar = bars.y + interval.output_bar
-        new = _solve_backwards(solve, functions, options, invariants, interval, end_bar)
-        time_bar = None
-        if perturbed.times:
-            slope = functions.field(invariants.values, interval.y_end, interval.end)
-            time_bar = (slope * interval.output_bar).real.sum()
-        total = jax.tree.map(jnp.add, bars.invariants, new.invariants)
-        return _Cotangents(new.y, total, bars.undefined | new.undefined), time_bar
-
-    bars = _Cotangents(jnp.zeros_like(ys[0]), invariants.zero_cotangents(), undefined)
-    intervals = _Interval(times[:-1], times[1:], ys[:-1], ys[1:], ys_bar[1:])
-    bars, times_bar = lax.scan(reverse, bars, intervals, reverse=True)
+    backsolve = _Backsolve(solve, functions, options, invariants, times, ys, ys_bar)
+    start = _Carry(
+        output=last + 1,
+        times=jnp.zeros(_STACK, times.dtype),
+        ys=jnp.zeros((_STACK, ys.shape[1]), ys.dtype),
+        top=jnp.zeros_like(last),
+        longest=jnp.full((), jnp.inf, times.dtype),
+        effort=jnp.zeros_like(last),
+        y_bar=jnp.zeros_like(ys[0]),
+        invariants_bar=invariants.zero_cotangents(),
+        undefined=undefined,
+    )
+    start, rounds = vary(start, varying_axes(ys)), len(times) + _SECOND_ORDER_ROUNDS
+    done = reversible_while_loop(_Carry.unfinished, backsolve.round, start, rounds)
+    undefined = done.undefined | done.unfinished()
 
     def finish(bar: jax.Array) -> jax.Array:
-        return nan_where(bars.undefined, zero_unless(last > 0, bar))
+        return nan_where(undefined, zero_unless(last > 0, bar))
 
-    return Arguments(
-        y0=nan_where(bars.undefined, bars.y + ys_bar[0]),
+    times_bar = None
+    if perturbed.times:
+        slopes = lax.map(lambda at: functions.field(invariants.values, *at), (ys[1:], times[1:]))
         # The first time is always 0, so its cotangent does not matter.
-        times=finish(jnp.pad(times_bar, (1, 0)).astype(times.dtype)) if perturbed.times else None,
-        consts=jax.tree.map(finish, invariants.pull_back(bars.invariants)),
+        times_bar = finish(jnp.pad((slopes * ys_bar[1:]).real.sum(1), (1, 0)).astype(times.dtype))
+    return Arguments(
+        y0=nan_where(undefined, done.y_bar + ys_bar[0]),
+        times=times_bar,
+        consts=jax.tree.map(finish, invariants.pull_back(done.invariants_bar)),
     )
 
 
-def _solve_backwards(
-    solve: Solve,
-    functions: Functions,
-    options: Options,
-    invariants: DifferentiatedInvariants,
-    interval: _Interval,
-    end_bar: jax.Array,
-) -> _Cotangents:
-    """Carries `end_bar` to the interval's start, and gathers the invariants' share on the way."""
-    # The cotangent is scaled to length 1, so that the tolerances do not depend on the scale of the
-    # loss. Dividing by its largest entry first keeps the squares from overflowing.
-    peak = lax.stop_gradient(jnp.abs(end_bar).max())
-    unit = lax.stop_gradient(end_bar) / jnp.where(peak > 0, peak, 1)
-    scale = jnp.where(peak > 0, peak * jnp.linalg.norm(unit), 1)
-    zeros, structure = jax.tree.flatten(invariants.zero_cotangents())
-    parts = [interval.y_end, end_bar / scale, *zeros]
-    packing = Packing.of(parts)
+class _Backsolve(NamedTuple):
+    solve: Solve
+    functions: Functions
+    options: Options
+    invariants: DifferentiatedInvariants
+    times: jax.Array
+    ys: jax.Array
+    ys_bar: jax.Array
 
-    def adjoint_field(state: jax.Array, elapsed: jax.Array) -> jax.Array:
-        def field(y: jax.Array, perturbed: Arrays) -> jax.Array:
-            return functions.field(merge(perturbed, invariants.values), y, interval.end - elapsed)
+    def round(self, carry: _Carry) -> _Carry:
+        """Cuts the last piece if it is too long, and goes back over the last if that is not.
 
-        y, y_bar, *_ = packing.unpack(state)
-        slope, vjp = jax.vjp(field, y, invariants.perturbed)
-        return packing.pack([-slope, *jax.tree.leaves(vjp(y_bar))])
+        Under `vmap` every lane runs every solve, so one that is not wanted gets the length 0.
+        """
+        going = carry.unfinished()
+        carry = self._next_interval(carry)
+        too_long = going & (carry.last_piece().length > carry.longest)
+        has_room = carry.top + _PIECES <= _STACK
+        carry = self._cut(carry, too_long & has_room)
 
-    state, length = packing.pack(parts), interval.end - interval.start
-    adjoint, consts = Functions.of(field=Graph.trace(adjoint_field, state, length))
-    widened = options._replace(leaf_sizes=options.leaf_sizes + packing.sizes[1:])
-    span = jnp.stack([jnp.zeros_like(length), length])
-    outputs = solve(adjoint, widened, Arguments(state, span, consts), interval.end)
+        piece = carry.last_piece()
+        tried = going & (piece.length <= carry.longest)
+        piece = piece._replace(length=zero_unless(tried, piece.length))
+        arrived, y_start, y_bar, share = self._solve_backwards(piece, carry.y_bar)
+        good = tried & arrived & self._returned(piece, y_start)
 
-    y_start, *_ = packing.unpack(outputs.ys[-1])
-    trusted = (outputs.reached == len(span)) & _returns_to_start(options, interval, y_start)
-    _, y_bar, *shares = packing.unpack(zero_unless(trusted, outputs.ys[-1]))
-    shares = [x * scale.astype(x.dtype) for x in shares]
-    return _Cotangents(y_bar * scale, jax.tree.unflatten(structure, shares), ~trusted & (peak != 0))
+        effort = carry.effort + jnp.where(arrived, 1, _EFFORT_OF_FAILURE)
+        # The forward solve took up to `mxstep` steps, and a piece may be as short as one of them.
+        hopeless = too_long & ~has_room | (effort > 2 * self.options.mxstep + 512)
+        shorter = jnp.where(tried, piece.length / 2, carry.longest)
+        return carry._replace(
+            top=jnp.where(hopeless, 0, jnp.where(good, carry.top - 1, carry.top)),
+            longest=lax.stop_gradient(jnp.where(good, _REGROWTH * carry.longest, shorter)),
+            effort=effort,
+            y_bar=select(good, y_bar, carry.y_bar),
+            invariants_bar=jax.tree.map(
+                lambda total, x: total + zero_unless(good, x), carry.invariants_bar, share
+            ),
+            undefined=carry.undefined | hopeless & (carry.y_bar != 0).any(),
+        )
+
+    def _next_interval(self, carry: _Carry) -> _Carry:
+        """If the stack is used up, fills it with the interval before."""
+        done = carry.top == 0
+        output = jnp.where(done, carry.output - 1, carry.output)
+
+        def refill(stack: jax.Array, outputs: jax.Array) -> jax.Array:
+            ends = lax.dynamic_slice_in_dim(outputs, jnp.maximum(output - 1, 0), 2)
+            return stack.at[:2].set(select(done, ends, stack[:2]))
+
+        return carry._replace(
+            output=output,
+            times=refill(carry.times, self.times),
+            ys=refill(carry.ys, self.ys),
+            top=jnp.maximum(carry.top, 1),
+            effort=zero_unless(~done, carry.effort),
+            y_bar=carry.y_bar + zero_unless(done, self.ys_bar[output]),
+        )
+
+    def _cut(self, carry: _Carry, wanted: jax.Array) -> _Carry:
+        """Replaces the last piece by shorter ones, by solving it forwards again.
+
+        Its end is replaced too, since the old state there has the error of a longer solve.
+        """
+        piece, end = carry.last_piece(), carry.times[carry.top]
+        shares = jnp.linspace(0, 1, _PIECES + 1, dtype=end.dtype)
+        offsets = zero_unless(wanted, piece.length) * shares
+
+        def field(y: jax.Array, elapsed: jax.Array) -> jax.Array:
+            return self.functions.field(self.invariants.values, y, piece.start + elapsed)
+
+        def solve() -> jax.Array:
+            shifted, consts = Functions.of(field=Graph.trace(field, piece.y_start, piece.length))
+            args = Arguments(piece.y_start, offsets, consts)
+            return self.solve(shifted, self.options, args, self.times[-1] - piece.start).ys[1:]
+
+        def push(stack: jax.Array, new: jax.Array) -> jax.Array:
+            old = lax.dynamic_slice_in_dim(stack, carry.top, _PIECES)
+            return lax.dynamic_update_slice_in_dim(stack, select(wanted, new, old), carry.top, 0)
+
+        ys = lax.cond(wanted, solve, lambda: carry.ys[:_PIECES])
+        return carry._replace(
+            times=push(carry.times, jnp.append(piece.start + offsets[1:-1], end)),
+            ys=push(carry.ys, ys),
+            top=jnp.where(wanted, carry.top + _PIECES - 1, carry.top),
+        )
+
+    def _solve_backwards(
+        self, piece: _Piece, end_bar: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Arrays]:
+        """Whether it reached the piece's start; the state and its cotangent there; and the share
+        that the piece adds to the invariants' cotangents."""
+        functions, invariants, end = self.functions, self.invariants, piece.start + piece.length
+        # A cotangent shorter than 1 is scaled up to that, lest a small loss drown in `atol`. A very
+        # large one is scaled down. Dividing by the largest entry keeps squares from overflowing.
+        peak = lax.stop_gradient(jnp.abs(end_bar).max())
+        unit = lax.stop_gradient(jnp.abs(end_bar)) / jnp.where(peak > 0, peak, 1)
+        scale = jnp.clip(1, peak / 100, peak * jnp.linalg.norm(unit))
+        scale = jnp.where(peak > 0, scale, 1).astype(end_bar.dtype)
+        zeros, structure = jax.tree.flatten(invariants.zero_cotangents())
+        parts = [piece.y_end, end_bar / scale, *zeros]
+        packing = Packing.of(parts)
+
+        def adjoint_field(state: jax.Array, elapsed: jax.Array) -> jax.Array:
+            def field(y: jax.Array, perturbed: Arrays) -> jax.Array:
+                return functions.field(merge(perturbed, invariants.values), y, end - elapsed)
+
+            y, y_bar, *_ = packing.unpack(state)
+            slope, vjp = jax.vjp(field, y, invariants.perturbed)
+            return packing.pack([-slope, *jax.tree.leaves(vjp(y_bar))])
+
+        state = packing.pack(parts)
+        adjoint, consts = Functions.of(field=Graph.trace(adjoint_field, state, piece.length))
+        span = jnp.stack([jnp.zeros_like(piece.length), piece.length])
+        options = _undiluted(self.options, packing)
+        outputs = self.solve(adjoint, options, Arguments(state, span, consts), end)
+
+        arrived = outputs.reached == len(span)
+        y_start, y_bar, *shares = packing.unpack(zero_unless(arrived, outputs.ys[-1]))
+        shares = [
+            x * (scale if jnp.iscomplexobj(x) else scale.real).astype(x.dtype) for x in shares
+        ]
+        return arrived, y_start, y_bar * scale, jax.tree.unflatten(structure, shares)
+
+    def _returned(self, piece: _Piece, y: jax.Array) -> jax.Array:
+        """Whether a backward solve that ended at `y` kept close to the forward one."""
+        options, size = self.options, jnp.maximum(jnp.abs(piece.y_start), jnp.abs(piece.y_end))
+        tolerances = float(np.clip(1e-2 / max(options.rtol, 1e-30), 3, 100))
+        atols = jnp.maximum(options.atols(y.shape), float(jnp.finfo(y.dtype).tiny) ** 0.5)
+        allowed = tolerances * (atols + options.rtol * size) + 8 * options.field_eps * size
+        return options.norm(jnp.abs(y - piece.y_start) / allowed, "rms") <= 1
 
 
-def _returns_to_start(options: Options, interval: _Interval, y: jax.Array) -> jax.Array:
-    """Whether the backward solve ended near the state that the forward one began with.
+def _undiluted(options: Options, packing: Packing) -> Options:
+    """Options for the state, its cotangent and those of the invariants, packed in that order.
 
-    A flow that contracts forwards amplifies errors backwards. If the state is grossly off for that
-    reason, so is the gradient that was computed along it.
+    The solver takes the mean square error over all their entries, in which many parameters would
+    hide the error of the state, and a large matrix that of a scalar. Tolerances that shrink with
+    the root of each part's share of the entries make it about the sum of the parts' mean squares.
     """
-    gap, at_start, at_end = (
-        jnp.stack(options.leaf_norms(x))
-        for x in (y - interval.y_start, interval.y_start, interval.y_end)
+    total = sum(packing.sizes)
+    state_share, *shares = (math.sqrt(max(size, 1) / total) for size in packing.sizes)
+    state_atol = [
+        tuple(state_share * x for x in atol) if isinstance(atol, tuple) else state_share * atol
+        for atol in options.atol
+    ]
+    return options._replace(
+        rtol=state_share * options.rtol,
+        atol=(*state_atol, *(share * options.least_atol for share in shares)),
+        leaf_sizes=options.leaf_sizes + packing.sizes[1:],
+        dtype=jnp.finfo(packing.dtype).dtype,
     )
-    size = jnp.maximum(at_start, at_end)
-    # A leaf that is near 0 at both ends, as a log-density may be, need not be so in between.
-    size = jnp.maximum(size, jnp.minimum(size.max(), options.atol / max(options.rtol, 1e-30)))
-    return (gap <= 30 * options.atol + (0.02 + 30 * options.rtol) * size).all()

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from .._loop.problem import Arguments, Problem
-from .._solution import Solution
+from .._solution import Result
 
 
 class Adjoint(abc.ABC):
@@ -16,7 +16,7 @@ class Adjoint(abc.ABC):
     """
 
     @abc.abstractmethod
-    def forward(self, problem: Problem, args: Arguments) -> tuple[Solution, Any]:
+    def forward(self, problem: Problem, args: Arguments) -> tuple[Result, Any]:
         """The solution and the record."""
 
     @abc.abstractmethod

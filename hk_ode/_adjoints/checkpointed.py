@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 
 from .._controllers.base import RUNNING, Position
-from .._jax.arrays import buffer_of, nan_where, read, select, write, zero_unless
+from .._jax.arrays import before, buffer_of, nan_where, read, select, write, zero_unless
 from .._jax.manual_axes import require_varying, while_loop
 from .._jax.stacked import Stacked
 from .._jax.trees import only
 from .._loop.loop import Loop
 from .._loop.problem import Arguments, Problem
 from .._loop.state import State, Step, Tape
-from .._solution import Solution
+from .._solution import Result
 from .._tracing.functions import DifferentiatedInvariants
 from .base import Adjoint
 from .failure import read_cotangent
@@ -41,28 +41,26 @@ class _Record(NamedTuple):
 class Checkpointed(Adjoint):
     checkpoints: int  # The capacity of the tape.
 
-    def forward(self, problem: Problem, args: Arguments) -> tuple[Solution, _Record]:
+    def forward(self, problem: Problem, args: Arguments) -> tuple[Result, _Record]:
         loop = Loop.of(problem, args)
         start = loop.init(args.y0)
         run = loop.run(start, self._empty_tape(loop, start))
         assert run.tape is not None
         written = jnp.full(len(args.y0), run.tape.written)
         passed = run.end.position.outputs
-        return run.solution, _Record(
-            Stacked.of(start), run.tape.slots, written, run.reached, passed
-        )
+        return run.result, _Record(Stacked.of(start), run.tape.slots, written, run.reached, passed)
 
     def record_structure(self, problem: Problem) -> Any:
         def blank_record() -> _Record:
             loop = Loop(problem, (), jnp.zeros((1, 2)))
-            start = loop.blank_state(jnp.zeros((1, 1)))
+            start = loop.blank_state(jnp.zeros((1, 2)))
             return _Record(Stacked.of(start), self._empty_tape(loop, start).slots, 0, 0, 0)
 
         return jax.tree.structure(jax.eval_shape(blank_record))
 
     def _empty_tape(self, loop: Loop, start: State) -> Tape:
         capacity = min(self.checkpoints, loop.controller.num_steps or self.checkpoints)
-        return Tape.empty(start, loop.method.stages, capacity)
+        return Tape.empty(start.position, loop.solution_part(start.y), loop.method.stages, capacity)
 
     def backward(
         self, problem: Problem, args: Arguments, record: _Record, ys_bar: jax.Array
@@ -85,7 +83,7 @@ class Checkpointed(Adjoint):
 
         end_bar = outputs.ys[:, -1]
         if problem.may_succeed_early:
-            held = jnp.arange(loop.num_outputs - 1) >= record.passed[:, None]
+            held = ~before(record.passed, loop.num_outputs - 1)
             end_bar += zero_unless(held, outputs.ys[:, :-1]).sum(1)
         bars = Cotangents(end_bar, jnp.zeros_like(times), invariants.zero_cotangents())
         tape = Tape(record.slots, jnp.where(needed.any(), record.written[0], 0))
@@ -143,15 +141,17 @@ def _reverse_with_recomputation(
         half = (gap + capacity) // (2 * capacity) * capacity  # Rounded to whole tapes.
         limit = jnp.where((gap > capacity) & (top < _MAX_DEPTH - 1), half, jnp.iinfo(jnp.int32).max)
         state = read(old.checkpoints, jnp.maximum(top, 0)).unstack()
-        state, _, tape = loop.advance(state, old.goal, tape=old.tape, limit=limit * unfinished)
+        state, _, tape = loop.advance(
+            state, old.goal, tape=old.tape, limit=jnp.where(unfinished, limit, 0)
+        )
         short = loop.controller.is_before(state.position, old.goal) & unfinished
         push = (short & (state.status == RUNNING)).any()
         # The slot above the top is written whether or not it is pushed, which spares a branch.
         return old._replace(
-            tape=tape._replace(written=tape.written * ~push),
+            tape=tape._replace(written=jnp.where(push, 0, tape.written)),
             checkpoints=write(old.checkpoints, top + 1, Stacked.of(state)),
             gaps=old.gaps.at[top + 1].set(gap - tape.written).at[top].set(tape.written),
-            top=top + push,
+            top=jnp.where(push, top + 1, top),
             diverged=old.diverged | short & (state.status != RUNNING),
         )
 

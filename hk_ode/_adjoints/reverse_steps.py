@@ -26,7 +26,7 @@ class Cotangents(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    remaining: jax.Array  # How many steps lie before the position that the pass has come back to.
+    done: jax.Array  # How many steps the pass has gone back.
     bars: Cotangents
 
 
@@ -45,13 +45,13 @@ class ReverseSteps:
     def over_tape(self, bars: Cotangents, tape: Tape) -> Cotangents:
         """Goes back over all steps that are still on the tape."""
 
-        def body(carry: _Carry) -> _Carry:
-            number = carry.remaining - 1
-            return _Carry(number, self._over_step(carry.bars, tape.step(number)))
+        count, step = tape.own_steps()
 
-        oldest = tape.overwritten
-        start = _Carry(tape.written, bars)
-        return while_loop(lambda carry: carry.remaining > oldest, body, start).bars
+        def body(carry: _Carry) -> _Carry:
+            return _Carry(carry.done + 1, self._over_step(carry.bars, step(carry.done)))
+
+        start = _Carry(jnp.zeros_like(count), bars)
+        return while_loop(lambda carry: carry.done < count, body, start).bars
 
     def _over_step(self, bars: Cotangents, step: Step) -> Cotangents:
         loop = self.loop

@@ -1,13 +1,18 @@
 """What `odeint` asks of a solver."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._inputs.options import Options
+from .._inputs.times import Times
+from .._jax.arrays import before, zero_unless
 from .._loop.problem import Arguments
-from .._solution import Solution
+from .._solution import Result
 from .._tracing.functions import Functions
 
 
@@ -18,10 +23,37 @@ class Solver(abc.ABC):
     # a frozen dataclass does by its fields.
 
     @abc.abstractmethod
-    def _integrate(self, functions: Functions, options: Options, args: Arguments) -> Solution:
-        """Solves one lane for a state vector. Outputs that are not reached must be NaN."""
+    def _integrate(
+        self, functions: Functions, options: Options, args: Arguments, times: Times
+    ) -> Result:
+        """Solves one lane for a state vector. Outputs that are not reached must be NaN.
 
-    def _without_steps(self, ys: Any) -> Solution:
-        """The solution of a solve that had no step to take."""
+        `times` relates the user's times to those of `args`, for options that are given in them.
+        """
+
+    def _without_steps(self, ys: Any, end: jax.Array) -> Result:
+        """The result of a solve that had no step to take."""
         zero = jnp.zeros((), jnp.int32)
-        return Solution(ys, zero, zero, zero)
+        return Result(ys, zero, zero, zero, end)
+
+
+def last_reached(times: jax.Array, reached: jax.Array) -> jax.Array:
+    """The last of the first `reached` output times, for a solver that shows no other time."""
+    return jax.lax.stop_gradient(zero_unless(before(reached, len(times)), times)).max()
+
+
+def single_atol(
+    options: Options, y0: jax.Array, slope: Callable[[], jax.Array]
+) -> tuple[float, Any]:
+    """For a solver that takes one `atol`: that, and weights for the state that give each entry its
+    own. They are `None` if none are needed."""
+    tiny, atols = float(jnp.finfo(y0.dtype).tiny), options.atols(y0.shape)
+    atol = max(options.least_atol, tiny**0.5)  # Its square must not underflow.
+    if options.least_atol < tiny**0.4:
+        # Neither the weighted state may overflow, nor the square of the first slope over `atol`.
+        floor = jnp.where(y0 == 0, tiny**0.5, jnp.maximum(tiny**0.9 * jnp.abs(y0), tiny))
+        starts_small = options.rtol * jnp.abs(y0) < (steep := tiny**0.45 * jnp.abs(slope()))
+        atols = jnp.maximum(atols, jnp.where(starts_small, jnp.maximum(floor, steep), floor))
+    elif len(set(options.atol)) == 1 and np.ndim(options.atol[0]) == 0:
+        return atol, None
+    return atol, jax.lax.stop_gradient(atol / atols).astype(y0.dtype)

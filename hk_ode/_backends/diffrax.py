@@ -11,14 +11,31 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from .._adjoints.failure import read_cotangent
 from .._inputs.options import Options
-from .._jax.arrays import nan_where, zero_unless
+from .._inputs.times import Times
+from .._jax.arrays import before, nan_where, zero_unless
+from .._jax.hooks import Hooks, raising
 from .._jax.trees import merge, only
 from .._loop.problem import Arguments
-from .._solution import Solution, Status
-from .._tracing.functions import Functions
-from .base import Solver
+from .._solution import Result, Status
+from .._tracing.functions import Arrays, Functions
+from .base import Solver, last_reached, single_atol
 
 _OPTIONS = ("adjoint", "dt0", "max_steps", "stepsize_controller")
+
+_NO_FORWARD_MODE = Hooks(
+    on_forward_mode=raising(
+        TypeError,
+        "For a forward-mode derivative, as jvp, jacfwd and hessian need, give hk_ode.Diffrax "
+        "adjoint=diffrax.ForwardMode(), or pass solver=hk_ode.Dopri5().",
+    )
+)
+_NO_REVERSE_MODE = Hooks(
+    on_reverse_mode=raising(
+        ValueError,
+        "With adjoint=diffrax.ForwardMode() there is no reverse-mode derivative, as grad and "
+        "jacrev need. Leave that option out, or take jax.jacfwd.",
+    )
+)
 
 
 class _Outcome(NamedTuple):
@@ -41,13 +58,13 @@ def _diffrax() -> ModuleType:
 class Diffrax(Solver):
     """A diffrax solver, for stiff problems and other methods that hk_ode lacks.
 
-    diffrax sees the state as one vector, and time as the distance from `t[0]`. It does not count
-    evaluations, and its step limit is for the whole solve: `mxstep` for each output interval.
+    diffrax sees the state as one vector. It does not count evaluations, it does not control the
+    error of a gradient, and its step limit is for the whole solve: `mxstep` for each interval.
 
     Args:
         solver: for example `diffrax.Kvaerno5()`.
         **options: `adjoint`, `dt0`, `max_steps` or `stepsize_controller`, for `diffeqsolve`. The
-            default controller follows `rtol`, `atol` and `hmax`.
+            default controller follows `rtol`, `atol` and `hmax`, and holds every entry to them.
     """
 
     def __init__(self, solver: Any, **options: Any):
@@ -65,11 +82,11 @@ class Diffrax(Solver):
     def __hash__(self) -> int:
         return hash(self._settings)
 
-    def _without_steps(self, ys: Any) -> Solution:
-        return super()._without_steps(ys)._replace(num_evals=None)
+    def _without_steps(self, ys: Any, end: jax.Array) -> Result:
+        return super()._without_steps(ys, end)._replace(num_evals=None)
 
     def _call(
-        self, functions: Functions, options: Options, args: Arguments
+        self, functions: Functions, options: Options, args: Arguments, user_times: Times
     ) -> tuple[jax.Array, _Outcome]:
         """Calls diffrax. Outputs that it did not reach are as it leaves them."""
         diffrax, (solver, given) = _diffrax(), self._settings
@@ -79,20 +96,23 @@ class Diffrax(Solver):
         # diffrax would raise on bad times, and retry NaN up to its limit, so it gets an empty span.
         times = zero_unless(finite, args.times)
         hmax = options.hmax if options.hmax < math.inf else None
-        controller = diffrax.PIDController(
-            options.rtol, options.atol, dtmax=hmax, norm=self._norm(options)
-        )
+        atol, weights = single_atol(options, y0, lambda: slope)
+        atol = atol if weights is None else atol / weights.real
+        controller = diffrax.PIDController(options.rtol, atol, dtmax=hmax, norm=_worst_entry)
         settings = {
             "dt0": None,
             "max_steps": min(options.mxstep * (len(times) - 1), 2**30),
             "stepsize_controller": controller,
             **dict(given),
         }
-        term = diffrax.ODETerm(
-            lambda t, y, invariants: functions.field(invariants, y, jnp.asarray(t, times.dtype))
-        )
+        controller = _in_offsets(settings["stepsize_controller"], user_times)
+        dt0 = None if settings["dt0"] is None else abs(settings["dt0"])
+
+        def field(t: jax.Array, y: jax.Array, invariants: Arrays) -> jax.Array:
+            return functions.field(invariants, y, jnp.asarray(t, times.dtype))
+
         solution = diffrax.diffeqsolve(
-            term,
+            diffrax.ODETerm(field),
             solver,
             times[0],
             times[-1],
@@ -100,7 +120,7 @@ class Diffrax(Solver):
             args=invariants,
             saveat=diffrax.SaveAt(ts=times),
             throw=False,
-            **settings,
+            **settings | {"stepsize_controller": controller, "dt0": dt0},
         )
         good = jnp.isfinite(solution.ys).all(1) & finite
         reached = jnp.where(good.all(), len(times), jnp.maximum(jnp.argmin(good), 1))
@@ -115,47 +135,57 @@ class Diffrax(Solver):
         ys = jnp.concatenate([y0[None], solution.ys[1:]])
         return ys, _Outcome(reached, status, steps)
 
-    @staticmethod
-    def _norm(options: Options) -> Any:
-        """The worst leaf, also for the arrays of other shapes that implicit solvers measure."""
-
-        def norm(tree: Any) -> jax.Array:
-            x = jax.lax.stop_gradient(jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)]))
-            return options.norm(x.reshape(-1, sum(options.leaf_sizes))).max()
-
-        return norm
-
-    def _integrate(self, functions: Functions, options: Options, args: Arguments) -> Solution:
+    def _integrate(
+        self, functions: Functions, options: Options, args: Arguments, times: Times
+    ) -> Result:
         call = partial(self._call, functions, options)
 
-        def finish(ys: jax.Array, outcome: _Outcome) -> Solution:
-            ys = nan_where(jnp.arange(len(ys)) >= outcome.reached, ys)
-            return Solution(ys, outcome.status, outcome.num_steps, None)
+        def finish(ys: jax.Array, outcome: _Outcome, offsets: jax.Array) -> Result:
+            ys = nan_where(~before(outcome.reached, len(ys)), ys)
+            end = last_reached(offsets, outcome.reached)
+            return Result(ys, outcome.status, outcome.num_steps, None, end)
 
-        def solve(args: Arguments) -> Solution:
-            return finish(*call(args))
+        def solve(args: Arguments, times: Times) -> Result:
+            return finish(*call(args, times), args.times)
 
-        def forward(primals: Any) -> tuple[Solution, Any]:
-            args = custom_vjp_primal_tree_values(primals)
+        def forward(primals: Any, times: Any) -> tuple[Result, Any]:
+            args, times = custom_vjp_primal_tree_values((primals, times))
             chosen = only(jax.tree.map(lambda x: x.perturbed, primals), args)
-            ys, vjp, outcome = jax.vjp(lambda xs: call(merge(xs, args)), chosen, has_aux=True)
-            return finish(ys, outcome), (vjp, outcome.reached)
+            ys, vjp, outcome = jax.vjp(lambda x: call(merge(x, args), times), chosen, has_aux=True)
+            return finish(ys, outcome, args.times), (vjp, outcome.reached)
 
-        def backward(residuals: Any, solution_bar: Solution) -> tuple[Arguments | None]:
+        def backward(residuals: Any, result_bar: Result) -> tuple[Arguments | None, None]:
             """diffrax's own gradient, under our rules for a solve that failed."""
             vjp, reached = residuals
-            if isinstance(solution_bar.ys, SymbolicZero):
-                return (None,)
-            outputs = read_cotangent(solution_bar.ys, reached)
+            if isinstance(result_bar.ys, SymbolicZero):
+                return None, None
+            outputs = read_cotangent(result_bar.ys, reached)
             (bars,) = vjp(outputs.ys.at[0].set(0))
             bars = jax.tree.map(partial(zero_unless, outputs.last > 0), bars)
             if bars.y0 is not None:  # The first output is y0 itself, even if no step succeeded.
                 bars = bars._replace(y0=bars.y0 + outputs.ys[0])
-            return (jax.tree.map(partial(nan_where, outputs.undefined), bars),)
+            return jax.tree.map(partial(nan_where, outputs.undefined), bars), None
 
-        _, given = self._settings
+        (_, given), times = self._settings, jax.lax.stop_gradient(times)
         if isinstance(dict(given).get("adjoint"), _diffrax().ForwardMode):
-            return solve(args)
+            result = solve(args, times)
+            return result._replace(ys=_NO_REVERSE_MODE.attach(result.ys))
         guarded = jax.custom_vjp(solve)
         guarded.defvjp(forward, backward, symbolic_zeros=True)
-        return guarded(args)
+        return guarded(_NO_FORWARD_MODE.attach(args), times)
+
+
+def _worst_entry(tree: Any) -> jax.Array:
+    leaves = jax.lax.stop_gradient(jax.tree.leaves(tree))
+    return jnp.abs(jnp.concatenate([x.ravel() for x in leaves])).max()
+
+
+def _in_offsets(controller: Any, times: Times) -> Any:
+    """`controller`, with the times that it steps to as distances from `t[0]`, as diffrax's are."""
+
+    def convert(path: Any, leaf: Any) -> Any:
+        if getattr(path[-1], "name", None) not in ("jump_ts", "step_ts", "ts"):
+            return leaf
+        return jnp.sort(times.direction * (leaf.astype(times.start.dtype) - times.start))
+
+    return jax.tree.map_with_path(convert, controller)

@@ -1,22 +1,27 @@
 """Step sizes under error control, after Hairer, Norsett and Wanner, Solving ODEs I, II.4."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._inputs.options import Options
+from .._inputs.options import Norm, Options
 from .._jax.arrays import column
 from .._jax.manual_axes import while_loop
+from .._jax.trees import Mask
 from .._methods.base import Field
 from .._solution import Status
 from .base import RUNNING, Attempt, Controller, Decision, Position, Start
+from .sensitivity import Sensitivity
 
 _SAFETY, _MIN_FACTOR, _MAX_FACTOR = 0.9, 0.2, 10
 
 # A state is at rest while it would move by fewer than this many tolerances over the whole span.
 _AT_REST = 100.0
+_LEAST_SAMPLES = 10  # Steps a span, while a field that reads time leaves the state steady.
+_LEAST_STEP = 50  # That the derivative's error can ask for, in roundings of the time.
 
 
 class _State(NamedTuple):
@@ -42,14 +47,31 @@ class _Probing(NamedTuple):
 class Adaptive(Controller):
     """Accepts a step if its estimated error is within tolerance, and sizes the next by it.
 
-    A state at rest has no error to control, so its steps would grow without bound. But its
-    derivative, which says how nearby states move, needs short steps as much as they would. So a
-    differentiated solve bounds its steps for as long as the state rests.
+    A state at rest has no error to control, so its steps would grow without bound. They are bounded
+    in two cases. A field that reads time may yet change. And the derivative, which says how nearby
+    states move, needs short steps as much as they would, unless it has error control of its own.
+
+    Args:
+        sensitivity: gives the directional derivative to control, from the perturbed constants.
     """
 
-    def __init__(self, times: jax.Array, differentiated: bool, *, options: Options, order: int):
-        super().__init__(times, differentiated)
-        self.options, self.order, self.span = options, order, self.times[:, -1]
+    def __init__(
+        self,
+        times: jax.Array,
+        perturbed: Mask | None,
+        *,
+        options: Options,
+        order: int,
+        norm: Norm,
+        reads_time: bool,
+        sensitivity: Callable[[Mask], Sensitivity] | None,
+    ):
+        super().__init__(times, perturbed)
+        self.options, self.order, self.norm, self.reads_time = options, order, norm, reads_time
+        self.span = self.times[:, -1]
+        if sensitivity and perturbed is not None:
+            self.sensitivity = sensitivity(perturbed)
+        self.bounds_rest = self.differentiated and not self.sensitivity
 
     def blank_state(self) -> _State:
         return _State(jnp.zeros_like(self.span), jnp.zeros_like(self.span))
@@ -61,6 +83,7 @@ class Adaptive(Controller):
         curvature = second.change / first.h
         guess = jnp.minimum(jnp.fmax(first.change, curvature) ** -exponent, 100 * first.h)
         h = jnp.where(guess > 0, guess, 1e-4 * self.span)
+        h = self._bound_if_steady(h, curvature * self.span)
 
         # At rest, the second probe was `_AT_REST` tolerances away, which gives the time scale of
         # nearby states. A step is `accuracy**exponent` of 6 such time scales, or of the span if
@@ -71,7 +94,7 @@ class Adaptive(Controller):
         longest = jnp.where(longest > 0, longest, self.span)
         state = _State(
             h=jnp.where(at_rest, longest / 10, h),
-            h_at_rest=jnp.where(at_rest & self.differentiated, longest, jnp.inf),
+            h_at_rest=jnp.where(at_rest & self.bounds_rest, longest, jnp.inf),
         )
         return Start(state, first.slope, evals=2)
 
@@ -80,15 +103,17 @@ class Adaptive(Controller):
 
         A state at rest would not move in that step, so it is displaced in a fixed direction.
         """
-        y = lax.stop_gradient(y0)
-        scale = self._scale(y)
+        y = self._state_part(lax.stop_gradient(y0))
+        scale = self._scale(jnp.abs(y))
         # Cosines of multiples of the golden angle make a direction that favours no pattern.
-        displacement = _AT_REST * scale * jnp.cos(2.4 * jnp.arange(y.shape[1], dtype=scale.dtype))
+        pattern = jnp.cos(2.4 * jnp.arange(y.shape[1], dtype=scale.dtype))[None]
+        displacement = (_AT_REST * scale * pattern).astype(y0.dtype)
+        displacement = jnp.pad(displacement, [(0, 0), (0, y0.shape[1] - y.shape[1])])
 
         def probe(carry: _Probing) -> _Probing:
             slope = field(carry.y, carry.newer.h)
-            difference = slope - carry.newer.slope
-            size, change = self._norm(lax.stop_gradient(jnp.stack([y, difference])) / scale)
+            difference = self._state_part(lax.stop_gradient(slope - carry.newer.slope))
+            size, change = self._norm(jnp.abs(jnp.stack([y, difference])) / scale[None])
             h = jnp.minimum(0.01 * jnp.maximum(size, 1) / change, self.span)
             at_rest = change * self.span <= _AT_REST
             h = jnp.where(at_rest | jnp.isnan(h), 0, h)
@@ -133,27 +158,48 @@ class Adaptive(Controller):
     def adapt_step_size(self, state: _State, attempt: Attempt) -> Decision:
         start, end, y0, result = attempt
         assert result.error is not None and result.slope is not None
-        scale = self._scale(jnp.maximum(jnp.abs(y0), jnp.abs(result.y)))
-        error = jnp.where(jnp.isfinite(result.y), result.error, jnp.nan)
-        if self.differentiated:
-            error_ratio, speed = self._norm(jnp.stack([error, result.slope]) / scale)
-            left_rest = (error_ratio <= 1) & (speed * self.span > _AT_REST)
-            state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
-        else:
-            error_ratio = self._norm(error / scale)
+        size = jnp.maximum(jnp.abs(y0), jnp.abs(result.y))
+        error = jnp.where(jnp.isfinite(result.y), jnp.abs(result.error), jnp.nan)
+        scale, length = self._scale(self._state_part(size)), end.t - start.t
+        error_ratio = self._norm(self._state_part(error) / scale)
+        if self.sensitivity:
+            ratio = self.sensitivity.error_ratio(y0, size, error, start.steps, self.norm)
+            ratio = ratio.astype(length.dtype)
+            # A derivative that is singular at one time must not stop the solve there.
+            resolvable = length > _LEAST_STEP * jnp.finfo(length.dtype).eps * start.t
+            error_ratio = jnp.maximum(error_ratio, jnp.where(resolvable, ratio, 0))
+
+        speed = jnp.abs(self._state_part(result.slope)) / scale
+        bend = jnp.abs(self._state_part(result.slope - result.k[:, 0])) / scale
+        unsteady = jnp.minimum(speed, bend * column(self.span / length, bend))
         accepted = error_ratio <= 1
+        if self.bounds_rest:
+            left_rest = accepted & (self._norm(speed) * self.span > _AT_REST)
+            state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
         # `fmax` ignores NaN, so a step that left the field's domain is tried again, shorter.
         factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / self.order), _MIN_FACTOR)
-        h = jnp.minimum(end.t - start.t, state.h) * jnp.minimum(factor, _MAX_FACTOR)
+        h = jnp.minimum(length, state.h) * jnp.minimum(factor, _MAX_FACTOR)
+        h = self._bound_if_steady(h, self._norm(unsteady))
 
         precision = jnp.finfo(h.dtype)
         underflow = h < jnp.maximum(precision.eps * start.t, precision.tiny)
         underflow &= ~accepted | (end.t == start.t) & (self.span > 0)
-        cause = jnp.where(jnp.isnan(error_ratio), Status.NON_FINITE, Status.STEP_UNDERFLOW)
+        cause = jnp.where(jnp.isfinite(error_ratio), Status.STEP_UNDERFLOW, Status.NON_FINITE)
         return Decision(accepted, state._replace(h=h), jnp.where(underflow, cause, RUNNING))
 
-    def _scale(self, y: jax.Array) -> jax.Array:
-        return self.options.atol + self.options.rtol * jnp.abs(y)
+    def _bound_if_steady(self, h: jax.Array, rate: jax.Array) -> jax.Array:
+        """Bounds `h` where the state strays from rest or a straight line at a negligible `rate`."""
+        if not self.reads_time:
+            return h
+        negligible = min(_AT_REST, 1e-2 / max(self.options.rtol, 1e-30))
+        steady = (rate * self.span <= negligible) & (self.span > 0)
+        return jnp.where(steady, jnp.minimum(h, self.span / _LEAST_SAMPLES), h)
+
+    def _state_part(self, x: jax.Array) -> jax.Array:
+        return x[:, : self.options.size]
+
+    def _scale(self, size: jax.Array) -> jax.Array:
+        return self.options.atols(size.shape) + self.options.rtol * size
 
     def _norm(self, x: jax.Array) -> jax.Array:
-        return self.options.norm(x).astype(self.span.dtype)
+        return self.options.norm(x, self.norm).astype(self.span.dtype)

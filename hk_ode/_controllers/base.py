@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .._jax.trees import Mask
 from .._methods.base import Field, StepResult
+from .sensitivity import Sensitivity
 
 RUNNING = -1  # The status of a lane that has not stopped. One that has stopped has a `Status`.
 
@@ -48,13 +50,14 @@ class Controller(abc.ABC):
 
     Args:
         times: the output times, `(lanes, outputs)`, from 0 and never decreasing.
-        differentiated: whether the steps must also suit a derivative of the solution.
+        perturbed: if the steps must also suit a derivative, the constants that it is taken by.
     """
 
     num_steps: int | None = None  # Of the whole solve, if that is known beforehand.
+    sensitivity: Sensitivity | None = None  # If set, every state that it is shown is `[y, v]`.
 
-    def __init__(self, times: jax.Array, differentiated: bool):
-        self.times, self.differentiated = jax.lax.stop_gradient(times), differentiated
+    def __init__(self, times: jax.Array, perturbed: Mask | None):
+        self.times, self.differentiated = jax.lax.stop_gradient(times), perturbed is not None
 
     def blank_state(self) -> Any:
         """A pytree like what the controller carries between steps. Each leaf has a lane axis."""

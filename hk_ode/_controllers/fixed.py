@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._jax.trees import Mask
 from .._solution import Status
 from .base import RUNNING, Attempt, Controller, Decision, Position
 
@@ -16,8 +17,8 @@ class FixedSteps(Controller):
     miss the output times by rounding.
     """
 
-    def __init__(self, times: jax.Array, differentiated: bool, *, steps: int):
-        super().__init__(times, differentiated)
+    def __init__(self, times: jax.Array, perturbed: Mask | None, *, steps: int):
+        super().__init__(times, perturbed)
         self.steps, self.num_steps = steps, steps * (times.shape[1] - 1)
 
     def final_position(self) -> Position:
@@ -35,7 +36,9 @@ class FixedSteps(Controller):
     def interval(
         self, times: jax.Array, start: Position, end: Position
     ) -> tuple[jax.Array, jax.Array]:
-        around = jnp.minimum(start.outputs, times.shape[1] - 1)[:, None] + jnp.array([-1, 0])
+        around = jnp.minimum(start.outputs, times.shape[1] - 1)[:, None] + jnp.array(
+            [[-1, 0]], jnp.int32
+        )
         previous, following = jnp.take_along_axis(times, around, 1).T
         h = (following - previous) / self.steps
         return previous + (start.steps % self.steps).astype(h.dtype) * h, h

@@ -1,60 +1,135 @@
-"""Tolerances and step limits, with their defaults, and the norm in which errors are measured."""
+"""Tolerances and step limits, with their defaults, and the norms in which errors are measured."""
 
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._jax.packing import Packing
+from .state import StateTree
+
+Norm = Literal["max", "rms"]
+
+# The default tolerance of a field that keeps at least so many bits of mantissa.
+_DEFAULT_TOLERANCES = {52: 1.4e-8, 21: 1e-6, 15: 1e-5, 10: 1e-4, 0: 1e-3}
 
 
 class Options(NamedTuple):
-    """Checked options of a solve, and the sizes of the leaves that make up its state vector."""
+    """Checked options of a solve, and the leaves that make up its state vector."""
 
     rtol: float
-    atol: float
+    atol: tuple[float | tuple[float, ...], ...]  # For each leaf: one, or one for each entry.
     mxstep: int
     hmax: float
     leaf_sizes: tuple[int, ...]
+    dtype: np.dtype  # The real one of the vector.
+    field_eps: float  # The relative rounding error of the field.
 
-    def leaf_norms(self, x: jax.Array) -> list[jax.Array]:
-        """The root mean square of each leaf along the last axis."""
+    @property
+    def size(self) -> int:
+        return sum(self.leaf_sizes)
+
+    @property
+    def least_atol(self) -> float:
+        return min(float(np.min(atol)) for atol in self.atol)
+
+    def atols(self, shape: tuple[int, ...]) -> jax.Array:
+        """Each entry's `atol`, for states of `shape`."""
+        if len(set(self.atol)) == 1 and isinstance(self.atol[0], float):
+            return jnp.full(shape, self.atol[0], self.dtype)
+        pairs = zip(self.atol, self.leaf_sizes, strict=True)
+        leaves = [jnp.full(size, np.array(atol), self.dtype) for atol, size in pairs]
+        return jnp.broadcast_to(jnp.concatenate(leaves), shape)
+
+    def norm(self, x: jax.Array, kind: Norm) -> jax.Array:
+        """Along the last axis: the worst entry, or the worst root mean square of a leaf."""
+        if kind == "max":
+            return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(-1)
         squares = jnp.square(jnp.abs(x))
         edges = itertools.pairwise(itertools.accumulate(self.leaf_sizes, initial=0))
-        return [jnp.sqrt(squares[..., a:b].mean(-1)) for a, b in edges if b > a]
-
-    def norm(self, x: jax.Array) -> jax.Array:
-        """The worst leaf's norm, so that a large leaf cannot hide the error of a small one."""
-        return functools.reduce(jnp.maximum, self.leaf_norms(x))
+        means = [squares[..., a:b].mean(-1) for a, b in edges if b > a]
+        return jnp.sqrt(functools.reduce(jnp.maximum, means))
 
 
-def read_options(packing: Packing, rtol: Any, atol: Any, mxstep: Any, hmax: Any) -> Options:
-    """Checks the options. Tolerances that are `None` follow the precision of the state."""
-    bits = {jnp.finfo(dtype).bits for dtype in packing.dtypes}
-    default = 1.4e-8 if min(bits) == 64 else 1e-6 if max(bits) >= 32 else 1e-3
-    rtol = default if rtol is None else _number("rtol", rtol)
-    atol = default if atol is None else _number("atol", atol)
+def read_options(
+    state: StateTree, rtol: Any, atol: Any, mxstep: Any, hmax: Any, field_bits: int = 52
+) -> Options:
+    """Checks the options. Default tolerances follow the precision of the state and the field."""
+    packing = Packing.of(state.leaves)
+    precision = jnp.finfo(packing.dtype)
+    bits = min(field_bits, precision.nmant)
+    default = next(tolerance for least, tolerance in _DEFAULT_TOLERANCES.items() if bits >= least)
+    if all(jnp.finfo(dtype).bits <= 16 for dtype in packing.dtypes):
+        default = _DEFAULT_TOLERANCES[0]
+
+    def given(tolerance: Any) -> Any:
+        if tolerance is None:
+            return default
+        return tolerance(default) if callable(tolerance) else tolerance
+
+    rtol, atols = _number("rtol", given(rtol)), _leaf_atols(state, atol, given)
+    for entry in (entry for atol in atols for entry in np.unique(atol)):
+        if not (min(rtol, entry) >= 0 and 0 < rtol + entry < math.inf):
+            raise ValueError(
+                "rtol and atol must be finite, not negative and not both 0; "
+                f"got {rtol} and {entry}."
+            )
     mxstep, hmax = _number("mxstep", mxstep), _number("hmax", hmax)
-    if not (min(rtol, atol) >= 0 and 0 < rtol + atol < math.inf):
-        raise ValueError(
-            f"rtol and atol must be finite, not negative and not both 0; got {rtol} and {atol}."
-        )
     if not mxstep >= 1:
         raise ValueError(f"mxstep must be at least 1, not {mxstep}.")
     if not hmax > 0:
         raise ValueError(f"hmax must be positive, also when time runs backwards, not {hmax}.")
     # Errors are divided by atol + rtol |y|, which must not be 0 where an entry of y is.
-    atol = max(atol, math.sqrt(jnp.finfo(packing.dtype).tiny))
-    return Options(rtol, atol, int(min(mxstep, 2**29)), hmax, packing.sizes)
+    atols = [np.maximum(atol, float(precision.tiny)) for atol in atols]
+    return Options(
+        rtol=rtol,
+        atol=tuple(tuple(atol.tolist()) if atol.size > 1 else atol.item() for atol in atols),
+        mxstep=int(min(mxstep, 2**29)),
+        hmax=hmax,
+        leaf_sizes=packing.sizes,
+        dtype=precision.dtype,
+        field_eps=2.0**-bits,
+    )
+
+
+def _leaf_atols(state: StateTree, atol: Any, given: Callable[[Any], Any]) -> list[np.ndarray]:
+    """For each leaf of the state: one number, or a vector with one for each of its entries."""
+    try:
+        tree = given(None) if atol is None else atol
+        leaves = jax.tree.leaves(jax.tree.broadcast(state.arranged(tree), state.tree))
+        pairs = list(zip(leaves, state.leaves, strict=True))
+    except ValueError as error:
+        raise TypeError(
+            f"atol must be a number or a pytree like the state, {state.structure}, not {atol!r}."
+        ) from error
+    atols = []
+    for path, (leaf, y) in zip(state.paths, pairs, strict=True):
+        array = _numbers(f"atol{path}", given(leaf))
+        trailing = zip(array.shape[::-1], y.shape[::-1], strict=False)
+        if array.ndim > y.ndim or any(n not in (1, m) for n, m in trailing):
+            raise TypeError(
+                f"atol{path} has shape {array.shape}, which does not broadcast to the shape of "
+                f"y0{path}, {y.shape}. Give one number, or one for each entry."
+            )
+        entries = array if array.size == 1 else np.broadcast_to(array, y.shape)
+        atols.append(entries.ravel() if entries.size else np.ones(1))
+    return atols
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} cannot be traced. Pass a Python number, or make it static in jit.")
+    if np.asarray(value).dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be real, not {value!r}.")
+    return np.asarray(value, float)
 
 
 def _number(name: str, value: Any) -> float:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} cannot be traced. Pass a Python number, or make it static in jit.")
-    if np.ndim(value) != 0 or np.asarray(value).dtype.kind not in "iuf":
+    if np.ndim(value) != 0:
         raise TypeError(f"{name} must be one real number, not {value!r}.")
-    return float(value)
+    return float(_numbers(name, value))

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import keystr
 
 
@@ -17,10 +18,15 @@ class StateTree:
             raise ValueError(f"y0 must hold at least one array, but it is {y0!r}.")
         self.paths = [keystr(path) for path, _ in entries]
         self.leaves = [_floating(leaf, f"y0{keystr(path)}") for path, leaf in entries]
+        self.tree = self.structure.unflatten(self.leaves)
+
+    def arranged(self, tree: Any) -> Any:
+        """`tree` in the state's containers, wherever the order of its entries leaves no doubt."""
+        return _arrange(tree, self.tree)
 
     def derivative(self, dy: Any) -> list[jax.Array]:
-        """The leaves of `dy` in the state's shapes. Lists and tuples count as the same."""
-        entries, structure = jax.tree.flatten_with_path(dy)
+        """The leaves of `dy` in the state's shapes."""
+        entries, structure = jax.tree.flatten_with_path(self.arranged(dy))
         if [keystr(path) for path, _ in entries] != self.paths:
             got = ", ".join(f"dy{keystr(path)} {jnp.shape(leaf)}" for path, leaf in entries)
             wanted = ", ".join(
@@ -29,12 +35,13 @@ class StateTree:
             raise TypeError(
                 f"The derivative must have the structure of the state, {self.structure}: {wanted}. "
                 f"func returned {structure}: {got or 'no arrays'}. Return one derivative for each "
-                "leaf of the state (jnp.stack joins components into one array)."
+                "leaf of the state."
             )
         leaves = []
         for path, y, (_, leaf) in zip(self.paths, self.leaves, entries, strict=True):
             leaf = _floating(leaf, f"dy{path}")
-            if [n for n in leaf.shape if n != 1] != [n for n in y.shape if n != 1]:
+            axes = [n for n in leaf.shape if n != 1]
+            if axes not in ([n for n in y.shape if n != 1], [y.size]):
                 raise ValueError(
                     f"The derivative dy{path} has shape {leaf.shape}, but the state y{path} has "
                     f"shape {y.shape}. func must return the state's shapes, in the state's order."
@@ -46,6 +53,30 @@ class StateTree:
                 )
             leaves.append(leaf.reshape(y.shape))
         return leaves
+
+
+def _arrange(tree: Any, like: Any) -> Any:
+    """Joins a list that stands for an array, and takes apart an array that stands for a list."""
+    if type(like) is type(tree) is dict and like.keys() == tree.keys():
+        return {key: _arrange(tree[key], like[key]) for key in like}
+    if isinstance(like, jax.Array) and type(tree) in (list, tuple) and tree:
+        return _join(tree, like)
+    if isinstance(like, list | tuple):
+        is_array = isinstance(tree, jax.Array | np.ndarray) and tree.ndim > 0
+        if (is_array or type(tree) in (list, tuple, type(like))) and len(tree) == len(like):
+            container: Any = jax.tree.structure(like, is_leaf=lambda x: x is not like)
+            if container.num_leaves == len(like):
+                return container.unflatten(map(_arrange, tree, like))
+    return tree
+
+
+def _join(parts: list | tuple, like: jax.Array) -> Any:
+    """The rows of an array, or the pieces of a vector, as one array. Others stay as they are."""
+    xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(parts)) else np
+    try:
+        return xp.hstack([xp.asarray(x) for x in parts]) if like.ndim < 2 else xp.asarray(parts)
+    except (TypeError, ValueError):
+        return parts
 
 
 def _floating(leaf: Any, name: str) -> jax.Array:

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._jax.precision import widest
+
 
 class Times(NamedTuple):
     """The output times as offsets from the first, and what it takes to turn them back."""
@@ -14,13 +16,14 @@ class Times(NamedTuple):
     offsets: jax.Array  # |t - t[0]|
     start: jax.Array
     end: jax.Array
+    bounds: tuple[jax.Array, jax.Array]  # The two again, the lower first, with no derivative.
     direction: jax.Array  # 1 or -1
     valid: jax.Array  # False for traced times that are not finite and monotonic.
 
     def at(self, offset: jax.Array) -> jax.Array:
         """The user's time. Its value is held inside the span; its derivative is left alone."""
         time = self.start + self.direction * offset
-        held = jnp.clip(time, jnp.minimum(self.start, self.end), jnp.maximum(self.start, self.end))
+        held = jnp.clip(time, *self.bounds)
         return lax.stop_gradient(held) + (time - lax.stop_gradient(time))
 
 
@@ -28,7 +31,7 @@ def read_times(t: Any, dtype: np.dtype) -> Times:
     """Checks `t` and casts it to at least `dtype`. Bad times raise, unless they are traced."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(t))
     if jnp.issubdtype(getattr(t, "dtype", int), jnp.floating):
-        dtype = jnp.promote_types(dtype, jax.dtypes.canonicalize_dtype(t.dtype))
+        dtype = widest(dtype, jax.dtypes.canonicalize_dtype(t.dtype))
     xp: Any = jnp if traced else np
     t = xp.asarray(t)
     if t.ndim != 1 or t.size == 0:
@@ -57,4 +60,5 @@ def read_times(t: Any, dtype: np.dtype) -> Times:
     parts = offsets, t[0], t[-1], xp.where(rising, 1, -1)
     offsets, start, end, direction = (jnp.asarray(part.astype(dtype)) for part in parts)
     valid = jnp.asarray(finite & in_order.all())
-    return Times(offsets, start, lax.stop_gradient(end), direction, valid)
+    bounds = lax.stop_gradient((jnp.minimum(start, end), jnp.maximum(start, end)))
+    return Times(offsets, start, end, bounds, direction, valid)

@@ -15,8 +15,14 @@ def align_left(flags: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def column(time: jax.Array, y: jax.Array) -> jax.Array:
-    """Times with one more axis and the precision of the states `y`, so that they multiply."""
-    return time[..., None].astype(jnp.finfo(y.dtype).dtype)
+    """Times with one more axis and the dtype of the states `y`, so that they multiply."""
+    return time[..., None].astype(y.dtype)
+
+
+def before(count: jax.Array, length: int) -> jax.Array:
+    """Flags along a new last axis of `length`, of which the first `count` are set."""
+    index = lax.broadcasted_iota(count.dtype, (*count.shape, length), count.ndim)
+    return index < count[..., None]
 
 
 def select(flags: jax.Array, a: T, b: T) -> T:

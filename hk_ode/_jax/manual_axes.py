@@ -55,7 +55,7 @@ def unchecked(fn: Callable[..., T], *args: Any) -> T:
     # would look inside, so it has a rule of its own below.
     @jax.jit
     def untyped(*args: Any) -> T:
-        return fn(*(lax.expand_dims(x, [0])[0] for x in args))  # Any operation drops the axes.
+        return fn(*jax.tree.map(lambda x: x[None][0], args))  # Any operation drops the axes.
 
     def call(*args: Any) -> T:
         with without_varying_check():

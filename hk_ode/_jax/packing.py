@@ -1,6 +1,5 @@
 """Leaves of any shapes and dtypes as one vector."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from .explicit_axes import gather, lay_out, layout
+from .precision import widest
 
 
 class Packing(NamedTuple):
@@ -27,7 +27,7 @@ class Packing(NamedTuple):
     @property
     def dtype(self) -> np.dtype:
         """The vector's dtype: wide enough for every leaf, and float32 at least."""
-        return functools.reduce(jnp.promote_types, self.dtypes, np.dtype("float32"))
+        return widest(*self.dtypes)
 
     @property
     def sizes(self) -> tuple[int, ...]:

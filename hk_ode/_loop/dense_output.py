@@ -32,7 +32,7 @@ def fold_outputs(step: Step, num_outputs: int, visit: Callable[[T, Window], T], 
     wide windows, because their cost is the loop's overhead and not the arithmetic.
     """
     width = int(np.clip(2048 // step.y.size, 1, min(num_outputs - 2, 32)))
-    offsets = jnp.arange(width)
+    offsets = jnp.arange(width, dtype=jnp.int32)[None]
     end = jnp.where(step.accepted, jnp.minimum(step.end.outputs, num_outputs - 1), 0)
 
     def body(carry: _Carry) -> _Carry:

@@ -55,6 +55,11 @@ class Lanes(NamedTuple):
             fn = jax.vmap(fn, (_vmap_axes(functions.depending_on(mapped)), 0))
         return self.flatten(fn(invariants, tuple(map(self.unflatten, args))))
 
+    def over_invariants(self, functions: Functions, shared: int) -> "Lanes":
+        """The same lanes, with `shared` arrays and the functions' invariants for constants."""
+        mapped = ((False,) * shared + functions.depending_on(mask) for mask in self.mapped)
+        return Lanes(self.shape, tuple(mapped))
+
     def any_using(self, const: int, flags: jax.Array) -> jax.Array:
         """For each copy of constant number `const`, whether any lane that uses it has its flag."""
         shared = [axis for axis, mapped in enumerate(self.mapped) if not mapped[const]]

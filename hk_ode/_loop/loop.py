@@ -1,5 +1,6 @@
 """The loop itself: propose a step, compute it, accept or reject it, and see whether to stop."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -7,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._controllers.base import RUNNING, Attempt, Position
-from .._jax.arrays import buffer_of, nan_where, select
+from .._jax.arrays import before, buffer_of, nan_where, select
 from .._jax.manual_axes import while_loop
 from .._jax.stacked import Stacked
-from .._methods.base import Segment
-from .._solution import Solution, Status
+from .._methods.base import Field, Segment, StepStart
+from .._solution import Result, Status
 from .._tracing.functions import Arrays
 from .dense_output import Window, fold_outputs
 from .problem import Arguments, Problem
@@ -33,7 +34,7 @@ class Progress(NamedTuple):
 class Run(NamedTuple):
     """A finished solve."""
 
-    solution: Solution
+    result: Result
     reached: jax.Array  # How many of its outputs have a value. The others are NaN.
     end: State
     tape: Tape | None
@@ -45,7 +46,7 @@ class Loop:
     def __init__(self, problem: Problem, invariants: Arrays, times: jax.Array):
         self.problem, self.invariants, self.times = problem, invariants, times
         self.method, self.num_outputs = problem.method, times.shape[1]
-        self.controller = problem.controller(times, differentiated=problem.perturbed is not None)
+        self.controller = problem.controller(times, problem.perturbed and problem.perturbed.consts)
 
     @classmethod
     def of(cls, problem: Problem, args: Arguments) -> "Loop":
@@ -55,8 +56,19 @@ class Loop:
         """Evaluates one of the solve's functions in every lane."""
         return self.problem.lanes.call(self.problem.functions, name, self.invariants, *args)
 
-    def field(self, y: jax.Array, t: jax.Array) -> jax.Array:
-        return self.call("field", y, t)
+    def field(self) -> Field:
+        """The field of `State.y`. Call this outside loops, since it does any work before them."""
+        sensitivity = self.controller.sensitivity
+        if sensitivity is None:
+            return partial(self.call, "field")
+        functions, captured = sensitivity.functions, sensitivity.captured
+        lanes = self.problem.lanes.over_invariants(self.problem.functions, len(captured))
+        invariants = lanes.precompute(functions, (*captured, *self.invariants))
+        return partial(lanes.call, functions, "field", invariants)
+
+    def solution_part(self, x: jax.Array) -> jax.Array:
+        """States or stages, without the controller's directional derivative."""
+        return x[..., : x.shape[-1] // 2] if self.controller.sensitivity else x
 
     def blank_state(self, y0: jax.Array) -> State:
         """The state at the start, apart from what takes evaluations of the field."""
@@ -65,6 +77,7 @@ class Loop:
         return State(
             position=Position(t, outputs=zero + 1, steps=zero),
             y=y0,
+            residue=jnp.zeros_like(y0),
             slope=jnp.zeros_like(y0) if self.method.fsal else None,
             controller=self.controller.blank_state(),
             attempts=zero,
@@ -73,11 +86,14 @@ class Loop:
         )
 
     def init(self, y0: jax.Array) -> State:
-        state, start = self.blank_state(y0), self.controller.init(self.field, y0)
+        if self.controller.sensitivity and self.problem.perturbed:
+            y0 = self.controller.sensitivity.extend(y0, self.problem.perturbed.y0)
+        field = self.field()
+        state, start = self.blank_state(y0), self.controller.init(field, y0)
         state = state._replace(controller=start.state, evals=state.evals + start.evals)
         if not self.method.fsal:
             return state
-        slope = self.field(y0, state.position.t) if start.slope is None else start.slope
+        slope = field(y0, state.position.t) if start.slope is None else start.slope
         finite = jnp.isfinite(lax.stop_gradient(y0 + 0 * slope)).all(1)
         return state._replace(
             slope=slope,
@@ -88,21 +104,24 @@ class Loop:
     def is_active(self, state: State, goal: Position) -> jax.Array:
         return self.controller.is_before(state.position, goal) & (state.status == RUNNING)
 
-    def attempt(self, old: State, goal: Position) -> tuple[State, Step]:
+    def attempt(self, field: Field, old: State, goal: Position) -> tuple[State, Step]:
         """Tries one step in all lanes. Those that are not active compute it too, and ignore it."""
         start = old.position
         end = self.controller.propose(old.controller, start, goal)
         t, h = self.controller.interval(self.times, start, end)
-        result = self.method.step(self.field, old.y, t, h, old.slope)
+        result = self.method.step(field, StepStart(old.y, old.residue, old.slope), t, h)
         decision = self.controller.adapt_step_size(
             *lax.stop_gradient((old.controller, Attempt(start, end, old.y, result)))
         )
         active = self.is_active(old, goal)
         accepted = decision.accepted & active
-        step = Step(start, end, old.y, result.k, accepted)
+        step = Step(start, end, self.solution_part(old.y), self.solution_part(result.k), accepted)
+        sensitivity = self.controller.sensitivity
+        y = sensitivity.disturb(result.y) if sensitivity else result.y
         new = State(
             position=select(accepted, end, start),
-            y=select(accepted, result.y, old.y),
+            y=select(accepted, y, old.y),
+            residue=select(accepted, result.residue, old.residue),
             slope=select(accepted, result.slope, old.slope),
             controller=decision.state,
             attempts=jnp.where(accepted & (end.outputs > start.outputs), 0, old.attempts + 1),
@@ -112,7 +131,7 @@ class Loop:
         now = jnp.where(accepted, t + h, t)
         for stop in self.problem.stops:
             asked = (new.status == RUNNING) & (accepted | (stop.status != Status.OK))
-            holds = asked & stop.holds(new, now, self.call)
+            holds = asked & stop.holds(new._replace(y=self.solution_part(new.y)), now, self.call)
             new = new._replace(status=jnp.where(holds, stop.status, new.status))
         return select(active, new, old), step
 
@@ -123,6 +142,7 @@ class Loop:
 
         With a `limit`, it also ends once that many steps were written to the tape.
         """
+        field = self.field()
 
         def unfinished(carry: _Carry) -> jax.Array:
             going = self.is_active(carry.state.unstack(), goal).any()
@@ -133,7 +153,7 @@ class Loop:
             )
 
         def iterate(carry: _Carry) -> _Carry:
-            state, step = self.attempt(carry.state.unstack(), goal)
+            state, step = self.attempt(field, carry.state.unstack(), goal)
             return _Carry(
                 Stacked.of(state),
                 None if carry.ys is None else self._write_outputs(carry.ys, step),
@@ -145,19 +165,21 @@ class Loop:
 
     def run(self, start: State, tape: Tape | None = None) -> Run:
         """Solves from the first output time to the last."""
-        count = self.num_outputs
-        ys = buffer_of(start.y, count) if count > 2 else None
+        count, y0 = self.num_outputs, self.solution_part(start.y)
+        ys = buffer_of(y0, count) if count > 2 else None
         end, ys, tape = self.advance(start, self.controller.final_position(), ys, tape)
-        between = [] if ys is None else [ys[:, 1:-1]]
-        ys = jnp.concatenate([start.y[:, None], *between, end.y[:, None]], 1)
+        between, last = [] if ys is None else [ys[:, 1:-1]], self.solution_part(end.y)[:, None]
+        ys = jnp.concatenate([y0[:, None], *between, last], 1)
 
         status = jnp.where(end.status == RUNNING, Status.OK, end.status)
         reached = end.position.outputs
         if self.problem.may_succeed_early:
-            ys = select(jnp.arange(count) < reached[:, None], ys, end.y[:, None])
+            ys = select(before(reached, count), ys, last)
             reached = jnp.where(status == Status.OK, count, reached)
-        ys = nan_where(jnp.arange(count) >= reached[:, None], ys)
-        return Run(Solution(ys, status, end.position.steps, end.evals), reached, end, tape)
+        ys = nan_where(~before(reached, count), ys)
+        t, _ = self.controller.interval(self.times, end.position, end.position)
+        t = lax.stop_gradient(jnp.where(end.status == RUNNING, self.times[:, -1], t))
+        return Run(Result(ys, status, end.position.steps, end.evals, t), reached, end, tape)
 
     def _write_outputs(self, ys: jax.Array, step: Step) -> jax.Array:
         segment = Segment(
@@ -172,7 +194,7 @@ class Loop:
         return fold_outputs(step, self.num_outputs, visit, ys)
 
 
-def integrate(problem: Problem, args: Arguments) -> Solution:
+def integrate(problem: Problem, args: Arguments) -> Result:
     """Solves, and keeps nothing for a gradient."""
     loop = Loop.of(problem, args)
-    return loop.run(loop.init(args.y0)).solution
+    return loop.run(loop.init(args.y0)).result

@@ -1,5 +1,6 @@
 """What the loop carries from one step to the next, and what it can store of each step."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,8 @@ class State(NamedTuple):
     """Every lane between two attempts at a step."""
 
     position: Position
-    y: jax.Array
+    y: jax.Array  # Followed by the controller's directional derivative, if it has one.
+    residue: jax.Array  # What rounding has left out of `y`.
     slope: jax.Array | None  # The field at `y`, if the method takes it over from the last step.
     controller: Any  # The step-size controller's own state.
     attempts: jax.Array  # Since the last output time.
@@ -43,9 +45,9 @@ class Tape(NamedTuple):
     written: jax.Array  # How many steps were counted, those since overwritten included.
 
     @classmethod
-    def empty(cls, state: State, stages: int, capacity: int) -> "Tape":
-        k, accepted = buffer_of(state.y, stages), jnp.zeros_like(state.status, bool)
-        step = Step(state.position, state.position, state.y, k, accepted)
+    def empty(cls, position: Position, y: jax.Array, stages: int, capacity: int) -> "Tape":
+        accepted = jnp.zeros_like(position.steps, bool)
+        step = Step(position, position, y, buffer_of(y, stages), accepted)
         return cls(buffer_of(Stacked.of(step), capacity + 1), jnp.int32(0))
 
     @property
@@ -59,7 +61,31 @@ class Tape(NamedTuple):
 
     def append(self, step: Step) -> "Tape":
         slots = write(self.slots, self.written % (self.capacity + 1), Stacked.of(step))
-        return Tape(slots, self.written + step.accepted.any())
+        return Tape(slots, self.written + step.accepted.any().astype(jnp.int32))
 
     def step(self, number: jax.Array) -> Step:
         return read(self.slots, number % (self.capacity + 1)).unstack()
+
+    def own_steps(self) -> tuple[jax.Array, Callable[[jax.Array], Step]]:
+        """The most steps that a lane has here, and a map from `i` to each lane's `i`-th last.
+
+        Lanes reject at different times, so that is fewer than the tape holds. For a lane that has
+        no such step, the result is marked as not accepted.
+        """
+        held, size = self.written - self.overwritten, self.capacity + 1
+        if len(self.slots.reals) == 1:
+            return held, lambda i: self.step(self.written - 1 - i)
+        ages = jnp.arange(self.capacity, dtype=jnp.int32)
+        accepted = jax.vmap(lambda slot: slot.unstack().accepted, 1, 1)(self.slots)
+        counts = jnp.cumsum(
+            accepted[:, (self.written - 1 - ages) % size] & (ages < held)[None], 1, jnp.int32
+        )
+
+        def own(i: jax.Array) -> Step:
+            slot = (self.written - 1 - (counts <= i).sum(1, dtype=jnp.int32)) % size
+            step = jax.vmap(lambda slots, j: jax.tree.map(lambda x: x[j], slots))(
+                self.slots, slot
+            ).unstack()
+            return step._replace(accepted=i < counts[:, -1])
+
+        return counts[:, -1].max(), own

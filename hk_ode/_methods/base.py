@@ -12,8 +12,15 @@ Field = Callable[[jax.Array, jax.Array], jax.Array]
 FieldVjp = Callable[[jax.Array, jax.Array, jax.Array], tuple[Any, jax.Array, jax.Array]]
 
 
+class StepStart(NamedTuple):
+    y: jax.Array
+    residue: jax.Array  # What rounding has left out of `y` so far.
+    slope: jax.Array | None  # The field at `y`, if the method is `fsal`.
+
+
 class StepResult(NamedTuple):
     y: jax.Array  # At the step's end.
+    residue: jax.Array  # What rounding left out of `y`.
     error: jax.Array | None  # The estimated local error, if the method has one.
     slope: jax.Array | None  # The field at the step's end, if the method is `fsal`.
     k: jax.Array  # The stages: (lanes, stages, state).
@@ -36,10 +43,8 @@ class Method(abc.ABC):
     fsal: bool  # First same as last: a step's last stage serves as the next step's first.
 
     @abc.abstractmethod
-    def step(
-        self, field: Field, y: jax.Array, t: jax.Array, h: jax.Array, slope: jax.Array | None
-    ) -> StepResult:
-        """Steps from `y` at `t` to `t + h`. `slope` is `field(y, t)` if the method is `fsal`."""
+    def step(self, field: Field, start: StepStart, t: jax.Array, h: jax.Array) -> StepResult:
+        """Steps from `t` to `t + h`."""
 
     @abc.abstractmethod
     def interpolate(self, segment: Segment, times: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._jax.arrays import column, read, write
 from .._jax.manual_axes import while_loop
-from .base import Field, FieldVjp, Method, Segment, StepResult
+from .base import Field, FieldVjp, Method, Segment, StepResult, StepStart
 from .tableaux import Tableau
 
 
@@ -33,20 +33,24 @@ class ExplicitRungeKutta(Method):
         self.tableau = tableau
         self.order, self.stages, self.fsal = tableau.order, len(tableau.b), tableau.fsal
 
-    def step(
-        self, field: Field, y: jax.Array, t: jax.Array, h: jax.Array, slope: jax.Array | None
-    ) -> StepResult:
+    def step(self, field: Field, start: StepStart, t: jax.Array, h: jax.Array) -> StepResult:
+        y, residue, slope = start
+
         def evaluate(carry: _Forward) -> _Forward:
             i, k = carry
             return _Forward(i + 1, write(k, i, field(*self._stage_input(i, Segment(t, h, y, k)))))
 
         first = jnp.zeros_like(y) if slope is None else slope
         k = jnp.pad(first[:, None], [(0, 0), (0, self.stages - 1), (0, 0)])
-        start = _Forward(0 if slope is None else 1, k)
-        k = while_loop(lambda carry: carry.stage < self.stages, evaluate, start).k
+        stages = _Forward(0 if slope is None else 1, k)
+        k = while_loop(lambda carry: carry.stage < self.stages, evaluate, stages).k
         weights, error_weights = self.tableau.b, self.tableau.error
+        # Kahan's compensated sum, so that increments below the rounding of y still add up.
+        increment = column(h, k) * _combine(weights, k) + residue
+        end = y + increment
         return StepResult(
-            y=y + column(h, k) * _combine(weights, k),
+            y=end,
+            residue=increment - (end - y),
             error=column(h, k) * _combine(error_weights, k) if error_weights.size else None,
             slope=k[:, -1] if self.fsal else None,
             k=k,
@@ -77,10 +81,10 @@ class ExplicitRungeKutta(Method):
             k_bar = column(h, y) * increment_bar + (0 if bar.k is None else read(bar.k, i))
             share, input_bar, time_bar = field_vjp(*self._stage_input(i, segment), k_bar)
             if t_bar is not None:
-                through_increment = (increment_bar * read(k, i)).real.sum(1)
+                through_increment = (increment_bar * read(k, i)).real.sum(1).astype(t.dtype)
                 t_bar += time_bar
                 h_bar += _row(tableau.c, i, t.dtype) * time_bar + through_increment
-            total = jax.tree.map(jnp.add, total, share)
+            total = jax.tree.map(lambda sum_, x: sum_ + x.astype(sum_.dtype), total, share)
             return _Backward(i - 1, write(inputs_bar, i, input_bar), t_bar, h_bar, total)
 
         # An FSAL stage has no weight in the step's end, and the next step differentiates it as its
@@ -100,7 +104,7 @@ class ExplicitRungeKutta(Method):
 
 def _combine(weights: Any, k: jax.Array) -> jax.Array:
     """A weighted sum of stages. It is no matmul, which accelerators would round coarsely."""
-    weights = jnp.asarray(weights, jnp.finfo(k.dtype).dtype)
+    weights = jnp.asarray(weights, k.dtype)
     terms = [
         w * stage for w, stage in zip(jnp.unstack(weights), jnp.unstack(k, axis=1), strict=True)
     ]
@@ -108,5 +112,5 @@ def _combine(weights: Any, k: jax.Array) -> jax.Array:
 
 
 def _row(table: np.ndarray, i: jax.Array, dtype: Any) -> jax.Array:
-    """`table[i]` for a traced `i`, in the precision of `dtype`."""
-    return read(jnp.asarray(table[None], jnp.finfo(dtype).dtype), i)[0]
+    """`table[i]` for a traced `i`, as a `dtype`."""
+    return read(jnp.asarray(table[None], dtype), i)[0]

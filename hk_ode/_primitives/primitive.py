@@ -10,8 +10,18 @@ from jax.extend import core
 from jax.interpreters import ad, mlir
 
 from .._adjoints.base import Adjoint
+from .._jax.hooks import Hooks, raising
+from .._jax.precision import full_precision
 from .._jax.trees import merge, only
 from .._loop.problem import Arguments, Problem
+
+_NO_REVERSE = Hooks(
+    on_reverse_mode=raising(
+        ValueError,
+        "This solver has no reverse-mode derivative of a derivative, as in grad of grad. Take the "
+        "outer one in forward mode, as jax.hessian does, or pass solver=hk_ode.JaxDopri5().",
+    )
+)
 
 
 class Operands(NamedTuple):
@@ -64,7 +74,8 @@ class Primitive:
         """Runs the body in place of the primitive, for the default back end unless told which."""
         problem = replace(params.problem, on_cpu=_default_is_cpu() if on_cpu is None else on_cpu)
         operands = params.structure.unflatten(leaves)
-        return jax.tree.leaves(self._body(problem, params.adjoint, operands))
+        with full_precision():  # For custom derivative rules, which are traced only now.
+            return jax.tree.leaves(self._body(problem, params.adjoint, operands))
 
     def _trace(self, avals: Sequence[Any], params: Params, on_cpu: bool) -> core.ClosedJaxpr:
         """Tracing is slow, and both the results' types and the lowering need it, so it is kept."""
@@ -91,7 +102,10 @@ class Primitive:
             [only(perturbed, list(tangents))],
         )
         pairs = zip(results, dots, strict=True)
-        return results, [zero_tangent(x) if dot.dtype == jax.float0 else dot for x, dot in pairs]
+        return results, [
+            zero_tangent(x) if dot.dtype == jax.float0 else _NO_REVERSE.attach(dot, is_tangent=True)
+            for x, dot in pairs
+        ]
 
 
 def zero_tangent(x: Any) -> ad.Zero:

@@ -25,7 +25,7 @@ from .._jax.manual_axes import vary, varying_axes
 from .._jax.trees import merge, only
 from .._loop.loop import integrate
 from .._loop.problem import Arguments, Problem
-from .._solution import Solution
+from .._solution import Result
 from .._tracing.functions import Arrays
 from .lane_order import over_lanes
 from .primitive import Operands, Params, Primitive, zero_tangent
@@ -42,11 +42,11 @@ def _forward_pass(
     return results
 
 
-def _solve(problem: Problem, adjoint: Adjoint, operands: Operands) -> Solution:
+def _solve(problem: Problem, adjoint: Adjoint, operands: Operands) -> Result:
     return _forward_pass(integrate, problem, operands.args)
 
 
-def _forward(problem: Problem, adjoint: Adjoint, operands: Operands) -> tuple[Solution, Any]:
+def _forward(problem: Problem, adjoint: Adjoint, operands: Operands) -> tuple[Result, Any]:
     return _forward_pass(adjoint.forward, problem, operands.args)
 
 
@@ -71,14 +71,14 @@ def _backward(problem: Problem, adjoint: Adjoint, operands: Operands) -> Argumen
     return only(problem.perturbed, bars._replace(consts=consts_bar))
 
 
-_SOLUTION = jax.tree.structure(Solution._make(Solution._fields))
+_RESULT = jax.tree.structure(Result._make(Result._fields))
 
-solve = Primitive("hk_ode_solve", _solve, lambda *_: _SOLUTION)
+solve = Primitive("hk_ode_solve", _solve, lambda *_: _RESULT)
 forward = Primitive(
     "hk_ode_forward",
     _forward,
     lambda problem, adjoint: jax.tree_util.treedef_tuple(
-        [_SOLUTION, adjoint.record_structure(problem)]
+        [_RESULT, adjoint.record_structure(problem)]
     ),
 )
 tangent = Primitive("hk_ode_tangent", _tangent, lambda *_: jax.tree.structure("ys"))
@@ -95,7 +95,7 @@ def _solve_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any
     problem, operands = replace(params.problem, perturbed=perturbed), named(primals)
     solution, record = forward(problem, params.adjoint, operands)
     operands = operands._replace(record=record, tangents=only(perturbed, named(tangents).args))
-    dots = Solution._make(map(zero_tangent, solution))
+    dots = Result._make(map(zero_tangent, solution))
     return list(solution), list(dots._replace(ys=tangent(problem, params.adjoint, operands)))
 
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax.graph import Graph, Var, types, variables
+from .._jax.precision import widest
 from .._jax.trees import Mask, merge, only
 
 Arrays = tuple[Any, ...]
@@ -69,10 +70,13 @@ class Functions(Mapping[str, Function]):
 
     def call(self, name: str, invariants: Arrays, *args: jax.Array) -> jax.Array:
         """The one array that a function returns."""
-        remaining = iter(invariants)
-        own = {n: list(islice(remaining, len(f.before_loop.outputs))) for n, f in self.items()}
-        (result,) = self[name].in_loop(*own[name], *args)
+        (result,) = self[name].in_loop(*self.own_invariants(name, invariants), *args)
         return result
+
+    def own_invariants(self, name: str, invariants: Arrays) -> Arrays:
+        remaining = iter(invariants)
+        own = {n: tuple(islice(remaining, len(f.before_loop.outputs))) for n, f in self.items()}
+        return own[name]
 
     def field(self, invariants: Arrays, y: jax.Array, t: jax.Array) -> jax.Array:
         return self.call("field", invariants, y, t)
@@ -134,9 +138,7 @@ class DifferentiatedInvariants:
 
     def zero_cotangents(self) -> Arrays:
         """Accumulators like `perturbed`, in float32 or better, since they sum many small terms."""
-        return jax.tree.map(
-            lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32)), self.perturbed
-        )
+        return jax.tree.map(lambda x: jnp.zeros_like(x, widest(x.dtype)), self.perturbed)
 
     def pull_back(self, cotangents: Arrays) -> Arrays:
         """The cotangent of each constant, or `None` for one that is not perturbed."""

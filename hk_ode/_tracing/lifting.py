@@ -9,7 +9,9 @@ import jax.numpy as jnp
 
 from .._jax import manual_axes
 from .._jax.manual_axes import Axes
+from .._jax.precision import full_precision
 from . import haiku_frame
+from .cache import make_shareable
 from .functions import Arrays, Functions
 from .haiku_frame import StateUpdates
 
@@ -65,8 +67,9 @@ def lift_for_solve(
     vary = partial(manual_axes.vary, axes=axes)
     traced = {}
     for name, (fn, args) in calls.items():
-        graph, captured, _ = haiku_frame.trace(fn, vary(args), state_updates, vary)
-        traced[name] = manual_axes.hoist_casts(graph, captured, axes)
+        with full_precision():
+            graph, captured, _ = haiku_frame.trace(fn, vary(args), state_updates, vary)
+        traced[name] = make_shareable(*manual_axes.hoist_casts(graph, captured, axes))
     functions, consts = Functions.of(**traced)
     # A tracer of vmap may wrap a NumPy array, which cannot take traced indices or enter a cond.
     consts = tuple(jnp.copy(x) if isinstance(x, jax.core.Tracer) else x for x in consts)

@@ -1,13 +1,15 @@
 """What all flows share: the call protocol, densities, sampling and chaining."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import SequenceKey
 
 
 def check_count(name: str, value: Any, least: int) -> int:
@@ -22,12 +24,31 @@ def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def wide_dtype(x: jax.Array) -> np.dtype:
+    """The dtype for sums over `x`: its own, or float32 if that is wider."""
+    return x.dtype if x.dtype.itemsize >= 4 else np.dtype("float32")
+
+
+@contextlib.contextmanager
+def promoting() -> Iterator[None]:
+    """For formulas that mean to broadcast and to mix dtypes, where a user has set JAX to refuse."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def row_sum(x: jax.Array, event_ndims: int) -> jax.Array:
     return x.sum(tuple(range(x.ndim - event_ndims, x.ndim)))
 
 
 def read_rows(x: Any, logpx: Any, event_ndims: int) -> tuple[jax.Array, Any, tuple[int, ...]]:
     """Returns `x` as floats, `logpx` (or `None`) with one entry a row, and the rows' shape."""
+    if not all(
+        type(key) is SequenceKey for path, _ in jax.tree.leaves_with_path(x) for key in path
+    ):
+        raise TypeError(
+            f"A flow takes one array, whose last axes are the event, not a {type(x).__name__}. "
+            "Join its parts, as with jnp.concatenate(parts, axis=-1)."
+        )
     x = jnp.asarray(x)
     if jnp.iscomplexobj(x):
         raise TypeError("A flow needs real x. Stack the real and imaginary parts.")
@@ -89,13 +110,18 @@ class Flow(hk.Module):
     ) -> jax.Array:
         """The log-density of each row of `x`: an estimate, unless the divergence is exact."""
         x, _, rows = read_rows(x, None, self.event_ndims)
-        zeros = jnp.zeros(rows, jnp.promote_types(x.dtype, jnp.float32))
+        zeros = jnp.zeros(rows, wide_dtype(x))
         z, change = self(x, zeros, context=context, is_training=is_training, divergence=divergence)
         base = -0.5 * (z.astype(change.dtype) ** 2 + math.log(2 * math.pi))
         return row_sum(base, self.event_ndims) - change
 
     def sample(self, shape: Sequence[int], *, context: Any = None, dtype: Any = float) -> jax.Array:
         """Draws an array of `shape`, event axes included."""
+        if np.ndim(shape) != 1:
+            raise TypeError(
+                f"sample takes the shape of its result, event axes included, not {shape!r}: "
+                f"for rows of size d, write sample(({shape}, d))."
+            )
         noise = jax.random.normal(hk.next_rng_key(), tuple(shape), dtype)
         return self(noise, context=context, reverse=True)
 

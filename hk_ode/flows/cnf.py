@@ -15,9 +15,19 @@ from .._solution import Solution
 from .._solvers import Dopri5
 from .._tracing.lifting import StateUpdates
 from . import matching
-from .base import Flow, check_choice, check_count, read_rows, read_shares
+from .base import Flow, check_choice, check_count, promoting, read_rows, read_shares, wide_dtype
 from .odefunc import DIVERGENCES, ODEfunc
 from .penalties import Penalty
+
+
+class _AtLeast(float):
+    """A tolerance that gives way to `odeint`'s default, where a coarse field makes that looser."""
+
+    def __call__(self, default: float) -> float:
+        return max(float(self), default)
+
+
+_DEFAULT_TOLERANCE = _AtLeast(1e-5)
 
 
 class FlowSolution(NamedTuple):
@@ -55,6 +65,8 @@ class CNF(Flow):
         T: the end time.
         train_T: learn the end time, as the square of the parameter `sqrt_end_time`.
         solver: `Dopri5()` unless given. The next six options are those of `odeint` too.
+        rtol: 1e-5 unless given, or `odeint`'s default if the field's precision makes that looser.
+        atol: likewise. A tuple has one for `x`, and one for the log-density and the penalties.
         event_ndims: how many trailing axes of `x` make one row; 3 for images.
         name: the module's name.
     """
@@ -65,8 +77,8 @@ class CNF(Flow):
         T: float = 1.0,
         train_T: bool = False,
         solver: Solver | None = None,
-        rtol: float | None = 1e-5,
-        atol: float | None = 1e-5,
+        rtol: Any = _DEFAULT_TOLERANCE,
+        atol: Any = _DEFAULT_TOLERANCE,
         *,
         mxstep: float = 4096,
         hmax: float = math.inf,
@@ -85,12 +97,11 @@ class CNF(Flow):
         self.event_ndims = check_count("event_ndims", event_ndims, 0)
         self._func, self._T, self._train_T = func, T, train_T
         check_choice("state_updates", state_updates, get_args(StateUpdates))
-        self._state_updates = state_updates
+        self._state_updates, self._atol = state_updates, atol
         self._solve = partial(
             solve,
             solver=Dopri5() if solver is None else solver,
             rtol=rtol,
-            atol=atol,
             mxstep=mxstep,
             hmax=hmax,
             state_updates=state_updates,
@@ -149,20 +160,26 @@ class CNF(Flow):
                 "penalties must be a list of functions, such as [hk_ode.kinetic_energy], "
                 f"not {penalties!r}."
             )
-        dtype = jnp.promote_types(x.dtype, jnp.float32)
+        dtype = wide_dtype(x)
         shares = read_shares([0, 1] if times is None else times, dtype, whole_way=True)
         t = self._end_time(dtype) * (1 - shares if reverse else shares)
         # The integrals start at 0, so that their tolerance does not depend on logpx.
         zeros = jnp.zeros(rows, dtype) if logpx is not None or penalties else None
+        integrals, atol = [zeros] * (1 + len(penalties)), self._atol
+        if isinstance(atol, tuple) and len(atol) == 2:
+            atol = (atol[0], *[None if zeros is None else atol[1]] * len(integrals))
         solution = self._solve(
             partial(self._func, divergence=divergence, penalties=tuple(penalties)),
-            (x, zeros, *[zeros] * len(penalties)),
+            (x, *integrals),
             t,
             *(() if context is None else (context,)),
+            atol=atol,
         )
         z, change, *totals = jax.tree.map(lambda path: path[-1], solution.ys)
         totals = [-total if reverse else total for total in totals]
-        return FlowSolution(z, None if logpx is None else logpx + change, tuple(totals), solution)
+        with promoting():
+            logp = None if logpx is None else logpx + change
+        return FlowSolution(z, logp, tuple(totals), solution)
 
     def matching_loss(
         self, x: Any, *, context: Any = None, noise: Any = None, times: Any = 8
@@ -183,10 +200,10 @@ class CNF(Flow):
         """
         x, _, _ = read_rows(x, None, self.event_ndims)
         args = () if context is None else (context,)
-        end = jax.lax.stop_gradient(self._end_time(jnp.promote_types(x.dtype, jnp.float32)))
+        end = jax.lax.stop_gradient(self._end_time(wide_dtype(x)))
 
         def velocity(y: jax.Array, share: jax.Array) -> jax.Array:
-            return end * self._func((y, None), end * share, *args)[0]
+            return end * self._func((y, None), end * share, *args)[0].astype(end.dtype)
 
         return matching.loss(velocity, x, noise, times, self.event_ndims, self._state_updates)
 
@@ -194,4 +211,4 @@ class CNF(Flow):
         if not self._train_T:
             return jnp.asarray(self._T, dtype)
         init = hk.initializers.Constant(self._T**0.5)
-        return hk.get_parameter("sqrt_end_time", (), dtype, init) ** 2
+        return hk.get_parameter("sqrt_end_time", (), dtype, init).astype(dtype) ** 2

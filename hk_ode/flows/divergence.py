@@ -1,15 +1,17 @@
 """The divergence of a field that treats rows independently, from products with its Jacobian."""
 
 import math
+import warnings
 from collections.abc import Callable
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
-from .base import row_sum
+from .base import row_sum, wide_dtype
 
 Product = Callable[[jax.Array], jax.Array]
 
@@ -33,6 +35,26 @@ def _has_custom_vjp(jaxpr: core.Jaxpr) -> bool:
     """In a linearized function, JAX stands `custom_lin` in for such a rule's missing JVP."""
     here = any(eqn.primitive is core.primitives.custom_lin_p for eqn in jaxpr.eqns)
     return here or any(map(_has_custom_vjp, core.subjaxprs(jaxpr)))
+
+
+def warn_of_coupled_rows(product: Product, dy: jax.Array, event_ndims: int) -> None:
+    """Moves the first row and then the last, and warns if another follows. It needs values."""
+    rows = dy.shape[: dy.ndim - event_ndims]
+    count = math.prod(rows)
+    if count < 2 or dy.size == 0 or isinstance(dy, jax.core.Tracer):
+        return
+    for row in 0, count - 1:
+        probe = np.zeros((count, dy.size // count))
+        probe[row] = np.random.default_rng(0).normal(size=probe.shape[1])
+        image = product(jnp.asarray(probe.reshape(dy.shape), dy.dtype) + jnp.zeros_like(dy))
+        if (np.abs(np.delete(np.reshape(image, probe.shape), row, 0)) > 0).any():
+            warnings.warn(
+                f"hk_ode: the field couples the rows of y, {rows} of shape {dy.shape}, so the "
+                "divergence and log-densities are wrong. Make all coupled axes part of the event, "
+                "as event_ndims=3 does for a convolution, and use no statistics of the batch.",
+                stacklevel=2,
+            )
+            return
 
 
 def hutchinson(
@@ -61,8 +83,9 @@ def _measure(
     product: Product, probe: jax.Array, y: jax.Array, event_ndims: int
 ) -> tuple[jax.Array, jax.Array]:
     # Adding zeros gives the probe the type of y: its shape, and how it lies on devices.
-    image = product(probe + jnp.zeros_like(y)).astype(jnp.promote_types(y.dtype, jnp.float32))
-    return row_sum(probe * image, event_ndims), row_sum(image**2, event_ndims)
+    probe = jnp.broadcast_to(probe, y.shape) + jnp.zeros_like(y)
+    image = product(probe).astype(wide_dtype(y))
+    return row_sum(probe.astype(image.dtype) * image, event_ndims), row_sum(image**2, event_ndims)
 
 
 def _sum_over(measure: Callable, items: jax.Array) -> tuple[jax.Array, jax.Array]:

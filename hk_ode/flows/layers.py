@@ -8,7 +8,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from .base import check_choice, check_count
+from .base import check_choice, check_count, promoting
 
 # For each kind: how it gates, and whether it shifts.
 _KINDS: dict[str, tuple[Callable[[jax.Array], jax.Array] | None, bool]] = {
@@ -29,7 +29,7 @@ class ODELayer(hk.Module):
         kind: `"concatsquash"` gates by a sigmoid, and `"concatscale"` without one. `"squash"` and
             `"scale"` are those two without the shift. `"concat"` only shifts, and `"ignore"` is
             a plain linear layer.
-        precision: of the matmuls, as in `jax.lax.Precision`; JAX's default unless given.
+        precision: of the matmuls, as in `jax.lax.Precision`; in a solve, full unless given.
         compute_dtype: a dtype such as `jnp.bfloat16` to round the operands of `x w` to. The sum
             and the parameters keep the dtype of `x`.
         name: the module's name.
@@ -49,6 +49,7 @@ class ODELayer(hk.Module):
         self._width = check_count("width", width, 1)
         self._kind, self._precision, self._compute_dtype = kind, precision, compute_dtype
 
+    @promoting()
     def __call__(self, x: jax.Array, t: Any, context: Any = None) -> jax.Array:
         """The leaves of `context` are `(..., C)`; their leading axes match `x` from the left."""
         gating, shifts = _KINDS[self._kind]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._tracing.lifting import StateUpdates, lift
-from .base import check_count, read_shares
+from .base import check_count, promoting, read_shares, wide_dtype
 
 
 def loss(
@@ -20,7 +20,7 @@ def loss(
     state_updates: StateUpdates,
 ) -> jax.Array:
     """The mean of `(velocity(x + s (z - x), s) - (z - x))^2` over times `s` and row entries."""
-    dtype = jnp.promote_types(x.dtype, jnp.float32)
+    dtype = wide_dtype(x)
     if jnp.ndim(jnp.asarray(times)) == 1:
         shares = read_shares(times, dtype, whole_way=False)
     else:
@@ -36,7 +36,11 @@ def loss(
     noise = jnp.broadcast_to(noise, shape)
 
     def error(z: jax.Array, share: jax.Array) -> jax.Array:
-        return velocity((x + share * (z - x)).astype(x.dtype), share) - (z - x)
+        with promoting():
+            y, target = (x + share * (z - x)).astype(x.dtype), z - x
+        field = velocity(y, share)
+        with promoting():
+            return field - target
 
     # As in a solve, the field runs once: its names, keys and writes are those of one call.
     if hk.running_init():

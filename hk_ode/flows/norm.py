@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .base import Flow, check_count, read_rows
+from .base import Flow, check_count, promoting, read_rows, wide_dtype
 
 
 class MovingBatchNorm(Flow):
@@ -41,6 +41,7 @@ class MovingBatchNorm(Flow):
         self.event_ndims = check_count("event_ndims", event_ndims, 1)
         self._decay_rate, self._eps, self._axis = decay_rate, eps, cross_replica_axis
 
+    @promoting()
     def __call__(
         self,
         x: Any,
@@ -53,7 +54,7 @@ class MovingBatchNorm(Flow):
     ) -> Any:
         """Returns `z`, or `(z, logpz)` if `logpx` is given, as `CNF` does."""
         x, logpx, rows = read_rows(x, logpx, self.event_ndims)
-        shape, dtype = x.shape[-1:], jnp.promote_types(x.dtype, jnp.float32)
+        shape, dtype = x.shape[-1:], wide_dtype(x)
         weight = hk.get_parameter("weight", shape, dtype, jnp.zeros)
         bias = hk.get_parameter("bias", shape, dtype, jnp.zeros)
         mean = hk.get_state("mean", shape, dtype, jnp.zeros)

@@ -14,6 +14,11 @@ from .penalties import Evaluation, Penalty
 
 DIVERGENCES = ("hutchinson", "exact")
 
+_HOW_IT_IS_CALLED = (
+    "ODEfunc calls field(y, t, *args), with the state first. For a module that takes no time, "
+    "pass lambda y, t: module(y)."
+)
+
 
 class ODEfunc(hk.Module):
     """`d(y, logp)/dt = (f, -div f)` for `f = field(y, t, *args)` (Grathwohl et al. 2019, FFJORD).
@@ -72,11 +77,15 @@ class ODEfunc(hk.Module):
         y, logp = jnp.asarray(state[0]), state[1]
 
         def field(y: jax.Array) -> jax.Array:
-            dy = self._field(y, t, *args)
+            try:
+                dy = self._field(y, t, *args)
+            except Exception as error:
+                error.add_note(_HOW_IT_IS_CALLED)
+                raise
             if getattr(dy, "shape", None) != y.shape:
                 raise ValueError(
                     f"The field must return an array of the shape of y, {y.shape}, "
-                    f"not {jax.tree.map(jnp.shape, dy)}."
+                    f"not {jax.tree.map(jnp.shape, dy)}. {_HOW_IT_IS_CALLED}"
                 )
             return dy.astype(y.dtype)
 
@@ -89,6 +98,8 @@ class ODEfunc(hk.Module):
         event_ndims = _event_ndims(y.shape, jnp.shape(logp))
         with _writes_without_tangents():
             dy, product = divergences.linearize(field, y)
+        if hk.running_init():
+            divergences.warn_of_coupled_rows(product, dy, event_ndims)
         if divergence == "exact":
             trace, norm = divergences.exact(product, y, event_ndims)
         else:

@@ -76,10 +76,10 @@ def test_a_checkpoint_budget_changes_no_gradient(x64):
                     return field(jnp, y, t, w, 0.7) + growth * y**3
 
                 solver = Dopri5(checkpoints=checkpoints)
-                return solve(func, y0, t, rtol=1e-5, atol=1e-5, mxstep=500, solver=solver)
+                return solve(func, y0, t, rtol=1e-5, atol=1e-5, mxstep=900, solver=solver)
 
             solution = jax.vmap(lane)(y0, t, growth)
-            return (jnp.nan_to_num(solution.ys) * WEIGHTS).sum(), solution
+            return (jnp.nan_to_num(solution.ys) * WEIGHTS[None]).sum(), solution
 
         t = np.outer([0.1, 1, 30, 1, 7], TIMES)
         args = W, np.tile(Y0, (5, 1)), t, np.array([0, 0, 0, 0.4, 0])

@@ -29,7 +29,7 @@ def test_robertson_against_scipy(x64):
 
     def forward():
         def func(y, t):
-            return robertson(y, hk.get_parameter("rate", (), init=hk.initializers.Constant(0.04)))
+            return robertson(y, hk.get_parameter("rate", (), float, hk.initializers.Constant(0.04)))
 
         ys = odeint(func, y0, t, rtol=1e-8, atol=1e-11, solver=Diffrax(diffrax.Kvaerno5()))
         return ys[0][-1], jnp.stack(ys, 1)
@@ -102,3 +102,19 @@ def test_hmax_makes_the_gradient_of_a_state_at_rest_right():
         return odeint(lambda y, t: -5 * (y - a), 1.0, [0, 1], solver=solver, hmax=0.1)[1]
 
     assert_allclose(jax.jit(jax.grad(end))(1.0), 1 - np.exp(-5), rtol=1e-4)
+
+
+@pytest.mark.parametrize("option", ["jump_ts", "step_ts"])
+def test_the_times_of_a_controller_are_times_and_not_distances_from_the_start(option):
+    edges = jnp.array([112.0, 112.25])
+    controller = diffrax.PIDController(1e-5, 1e-5, **{option: edges})
+    solver = Diffrax(diffrax.Tsit5(), stepsize_controller=controller)
+
+    @jax.jit
+    @jax.value_and_grad
+    def dose(rate, t):
+        func = lambda y, t: jnp.where((t > edges[0]) & (t < edges[1]), rate, 0)  # noqa: E731
+        return odeint(func, 0.0, t, solver=solver)[1]
+
+    assert_allclose(dose(400.0, jnp.array([100.0, 124])), [100, 0.25], rtol=1e-3)
+    assert_allclose(dose(400.0, jnp.array([124.0, 90])), [-100, -0.25], rtol=1e-3)

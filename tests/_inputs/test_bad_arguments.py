@@ -30,7 +30,7 @@ def decay(y, t):
         (dict(y0={"a": "text"}), TypeError, r"y0\['a'\]"),
         (dict(y0=jax.random.key(0)), TypeError, "key"),
         (dict(func=None), TypeError, "callable"),
-        (dict(func=lambda y, t: 1j * y), TypeError, "complex"),
+        (dict(func=lambda y, t: jax.lax.complex(y, y)), TypeError, "complex"),
         (dict(func=lambda y, t: None), TypeError, "structure"),
         (dict(rtol=-1), ValueError, "rtol"),
         (dict(rtol=0, atol=0), ValueError, "rtol"),

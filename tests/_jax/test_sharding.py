@@ -26,7 +26,7 @@ def model(solver, lanes):
 
     def one(x):
         def func(y, t):
-            return jax.nn.relu(y * y) * hk.Linear(1, with_bias=False)(jnp.ones(1))
+            return jax.nn.relu(y * y) * hk.Linear(1, with_bias=False)(jnp.ones(1))[0]
 
         return odeint(func, x, [0, hk.get_parameter("end", ())], solver=solver)[1]
 
@@ -34,7 +34,7 @@ def model(solver, lanes):
 
 
 def closed_form(params, x):
-    return x / (1 - params["linear"]["w"][0] * params["~"]["end"] * x)
+    return x / (1 - params["linear"]["w"][0, 0] * params["~"]["end"] * x)
 
 
 def with_gradients(apply):

@@ -73,7 +73,7 @@ def test_after_a_successful_stop_outputs_hold_the_state_and_its_gradient(solver)
 
     def loss(params, y0):
         solution = solve_lanes(params, y0)
-        return (solution.ys * weights).sum(), solution
+        return (solution.ys @ weights).sum(), solution
 
     with jax.checking_leaks():
         (params_bar, y0_bar), solution = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, Y0)

@@ -1,12 +1,14 @@
 """A failed solve never gives a finite wrong number."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hk_ode import RK4, Dopri5, JaxDopri5, SolveError, Status, odeint, solve
+from hk_ode import RK4, Dopri5, JaxDopri5, Solution, SolveError, Status, odeint, solve
 
 TOL = dict(rtol=1e-5, atol=1e-5)
 adaptive = pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5()], ids=repr)
@@ -39,7 +41,7 @@ def test_a_step_limit_that_only_the_adjoint_meets_gives_no_wrong_gradient():
 
     value, grad = jax.jit(jax.value_and_grad(end))(0.0)
     assert_allclose(value, 1, rtol=1e-4)
-    assert np.isnan(grad) or np.isclose(grad, np.sin(40) / 40, atol=1e-3)
+    assert_allclose(grad, np.sin(40) / 40, atol=1e-3)
 
 
 def test_a_solve_just_within_the_step_limit_can_be_recomputed():
@@ -47,7 +49,7 @@ def test_a_solve_just_within_the_step_limit_can_be_recomputed():
         solution = solve(decay, y0, [0, 3], mxstep=mxstep, solver=Dopri5(checkpoints=1), **TOL)
         return solution.ys[1], solution.num_evals
 
-    attempts = int(end(1.0, 100)[1]) // 6
+    attempts = int(jax.vjp(lambda y0: end(y0, 100), 1.0, has_aux=True)[2]) // 6
     assert_allclose(jax.grad(end, has_aux=True)(1.0, attempts)[0], np.exp(-3), rtol=1e-3)
 
 
@@ -67,3 +69,36 @@ def test_step_underflow_is_named():
 def test_failure_needs_no_host_callback(solver):
     step = jax.jit(jax.grad(lambda y, t: odeint(decay, y, t, solver=solver).sum()))
     assert "callback" not in step.lower(1.0, jnp.arange(3.0)).as_text()
+
+
+@adaptive
+def test_a_failure_says_when_it_happened(solver):
+    def blow_up(t):
+        return solve(lambda y, t: y**2 * jnp.sign(t), 1.0, t, mxstep=200, solver=solver)
+
+    for sign in 1, -1:
+        solution = blow_up(sign * np.array([3, 3.5, 5]))
+        assert_allclose(solution.end_time, sign * 4, atol=0.01)
+        with pytest.raises(SolveError, match=r"after reaching t = -?(3\.99|4)"):
+            solution.check()
+    assert 3.5 <= jax.jit(blow_up)(np.array([3, 3.5, 5])).end_time < 4.01
+    assert blow_up(np.array([3, 3.1, 3.3])).end_time == np.float32(3.3)
+
+
+def test_a_step_beyond_the_domain_is_not_blamed_on_the_step_limit():
+    def grow(solver):
+        func = lambda y, t: jnp.where(y > 20, jnp.nan, y)  # noqa: E731
+        return odeint(func, 1.0, [0, np.log(19.9)], rtol=1e-4, atol=1e-4, solver=solver)[1]
+
+    with pytest.raises(SolveError, match=r"NON_FINITE.* t = 2\..*Dopri5\(\), which retries"):
+        grow(JaxDopri5())
+    assert_allclose(grow(Dopri5()), 19.9, rtol=1e-3)
+
+
+def test_a_solution_is_still_a_tuple_of_four():
+    lane = lambda end: solve(decay, 1.0, [0, end], solver=RK4(1))  # noqa: E731
+    solution = jax.vmap(lane, out_axes=Solution(1, 0, 0, 0))(jnp.ones(2))
+    ys, status, _, _ = solution
+    assert ys is solution.ys and status is solution[1]
+    assert_array_equal(solution._replace(ys=None).end_time, [1, 1])
+    assert_array_equal(pickle.loads(pickle.dumps(solution)).end_time, [1, 1])

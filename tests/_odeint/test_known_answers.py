@@ -1,5 +1,6 @@
 """Solves with known answers, most of which the stock solver gets wrong without a word."""
 
+import collections
 from functools import partial
 
 import jax
@@ -185,13 +186,13 @@ def test_args_may_be_integers_booleans_keys_and_python_values(solver):
         def func(y, t, m, other_key, options):
             assert options == {"name": "text", "layers": None}
             noise = jax.random.uniform(key) + jax.random.uniform(other_key)
-            return -jnp.where(flag, a, 2 * a) * (n + m) * noise * y
+            return -jnp.where(flag, a, 2 * a) * (n + m).astype(a.dtype) * noise * y
 
         options = {"name": "text", "layers": None}
         return odeint(func, 1.0, [0, 1], n, key, options, solver=solver, **TOL)[1]
 
     n, flags, keys = np.array([1, 2]), np.array([True, False]), jax.random.split(jax.random.key(0))
-    rate = np.where(flags, 1, 2) * 2 * n * 2 * jax.vmap(jax.random.uniform)(keys)
+    rate = np.where(flags, 1, 2) * 2 * n * 2 * np.array(jax.vmap(jax.random.uniform)(keys))
     grads = jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0, 0)))(0.1, n, flags, keys)
     assert_allclose(grads, -rate * np.exp(-0.1 * rate), rtol=1e-3)
 
@@ -207,12 +208,12 @@ def test_a_state_may_mix_dtypes_and_have_empty_leaves(solver):
 
     def loss(a, y0):
         def func(y, t):
-            dy = jax.tree.map(lambda y: -a * y, y)
+            dy = jax.tree.map(lambda y: -a.astype(y.dtype) * y, y)
             dy["coarse_field"] = dy["coarse_field"].astype(jnp.bfloat16)
-            return {**dy, "complex": 1j * a * y["complex"]}
+            return {**dy, "complex": 1j * a.astype("complex64") * y["complex"]}
 
         ys = odeint(func, y0, [0, 1], solver=solver, rtol=1e-4, atol=1e-4)
-        return sum(y[1].real.sum() for y in ys.values()), ys
+        return sum(y[1].real.sum().astype("float32") for y in ys.values()), ys
 
     (a_bar, y0_bar), ys = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(1.0, y0)
     for name, y in y0.items():
@@ -252,10 +253,9 @@ def test_the_gradient_of_a_state_at_rest_scales_with_the_loss(solver, scale, res
 
 
 @every_solver
-def test_the_gradient_of_a_contracting_flow_is_right_or_nan(solver):
+def test_the_gradient_of_a_contracting_flow_is_right(solver):
     _, (_, _, a_bar) = run(solver, "cubic", 2, [0, 1])
-    if not (solver == JaxDopri5() and np.isnan(a_bar)):
-        assert_allclose(a_bar, 1 / 3, rtol=1e-2)
+    assert_allclose(a_bar, 1 / 3, rtol=1e-2)
 
 
 @pytest.mark.parametrize("solver", TUNED, ids=repr)
@@ -279,7 +279,7 @@ def test_hmax_finds_a_narrow_pulse(solver):
 
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5(), RK4(200)], ids=repr)
-def test_an_adjoint_that_loses_the_state_gives_no_wrong_gradient(solver):
+def test_the_gradient_is_right_where_a_backward_solve_would_lose_the_state(solver):
     def loss(w):
         def func(y, t):
             return -w * jnp.tanh(y[0]), y[0] ** 2
@@ -287,8 +287,7 @@ def test_an_adjoint_that_loses_the_state_gives_no_wrong_gradient(solver):
         return odeint(func, (2.0, 0.0), [0, 1], solver=solver, **TOL)[1][1]
 
     grad = jax.jit(jax.grad(loss))(20.0)
-    if not (solver == JaxDopri5() and np.isnan(grad)):
-        assert_allclose(grad, -0.007869, rtol=5e-3)
+    assert_allclose(grad, -0.007869, rtol=5e-3)
 
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5()], ids=repr)
@@ -338,3 +337,25 @@ def test_a_derivative_may_differ_by_axes_of_size_one():
     ys = odeint(lambda y, t: (1.0, jnp.ones((1, 2))), (jnp.zeros(1), jnp.zeros((2, 1))), [0, 2])
     assert_allclose(ys[0], [[0], [2]], rtol=1e-5)
     assert_allclose(ys[1][1], [[2], [2]], rtol=1e-5)
+
+
+Pair = collections.namedtuple("Pair", "x v")
+
+
+@pytest.mark.parametrize(
+    "y0, func",
+    [
+        (np.array([1.0, 0]), lambda y, t: [y[1], -y[0]]),
+        (np.array([1.0, 0]), lambda y, t: (y[1:], -y[:1])),
+        (np.array([[1.0], [0]]), lambda y, t: [y[1], -y[0]]),
+        ([1.0, 0.0], lambda y, t: jnp.array([y[1], -y[0]])),
+        (collections.OrderedDict(a=1.0, b=0.0), lambda y, t: {"a": y["b"], "b": -y["a"]}),
+        (Pair(1.0, 0.0), lambda y, t: (y.v, -y.x)),
+        ({"y": np.array([1.0, 0])}, lambda y, t: {"y": [y["y"][1], -y["y"][0]]}),
+    ],
+)
+def test_a_derivative_may_be_a_list_for_a_vector_or_a_vector_for_a_list(y0, func):
+    ys = odeint(func, y0, [0, 1], solver=RK4(20))
+    assert jax.tree.structure(ys) == jax.tree.structure(y0)
+    end = np.concatenate([np.ravel(y[1]) for y in jax.tree.leaves(ys)])
+    assert_allclose(end, [np.cos(1), -np.sin(1)], rtol=1e-5)

@@ -85,7 +85,7 @@ def test_our_flow_around_a_haiku_field_leaks_no_tracer():
 
 
 @both
-def test_a_field_may_use_batch_norm_and_integrate_a_gradient(solver):
+def test_a_field_may_use_batch_norm_and_integrate_a_gradient(solver, standard_promotion):
     frozen = hk.without_apply_rng(hk.transform(lambda x: jnp.tanh(hk.Linear(1)(x))))
     x = normal(2, 3, 3, 1).astype(np.float32)
     frozen_params = frozen.init(KEY, x)
@@ -137,7 +137,7 @@ def test_a_field_may_use_batch_norm_and_integrate_a_gradient(solver):
 
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), RK4(4)], ids=repr)
-def test_two_networks_differentiated_through_each_other(solver):
+def test_two_networks_differentiated_through_each_other(solver, standard_promotion):
     def forward(x, updates):
         def func(y, t):
             return jnp.tanh(hk.BatchNorm(True, True, 0.9)(hk.Linear(2)(y), is_training=True))

@@ -99,7 +99,7 @@ def check_lane(a, y0, t, weights, grads, solution, may_lose_gradient):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_random_solve_is_right_or_reports_failure(seed, x64):
+def test_a_random_solve_is_right_or_reports_failure(seed, x64, standard_promotion):
     rng, solver = np.random.default_rng(seed), SOLVERS[seed % len(SOLVERS)]
     program, tree, count = random_program(rng, solver), random_tree(rng), rng.integers(2, 7)
     compared = 0

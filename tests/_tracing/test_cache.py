@@ -124,5 +124,63 @@ def test_the_cache_keeps_no_parameters_alive():
 
 def test_the_cache_is_bounded():
     for c in range(40):
-        assert odeint(lambda y, t, c=c: c * y, 1.0, [0]) == 1
+        assert odeint(lambda y, t, c=c: y**c, 1.0, [0]) == 1
     assert cache._jitted.cache_info().currsize < 40
+
+
+@pytest.mark.parametrize("number", [float, np.float32, np.float64, np.array])
+def test_a_float_that_changes_compiles_once_and_can_be_branched_on(number, compiles):
+    def func(y, t, k):
+        return -k * y if k > 0 else y
+
+    for k in 0.5, 1.5, 2.5:
+        compiles.clear()
+        assert_allclose(odeint(func, 1.0, [0, 1], number(k))[1], np.exp(-k), rtol=1e-4)
+    assert not compiles
+    assert_allclose(odeint(func, 1.0, [0, 1], number(-1))[1], np.e, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda k: lambda y, t: y * k.astype("f4", copy=False),
+        lambda k: lambda y, t: jax.lax.cond(y > 0, lambda: y * jnp.asarray(k, "f4"), lambda: y),
+        lambda k: jax.jit(lambda y, t: y * jnp.asarray(k, "f4").sum()),
+        lambda k: (
+            lambda y, t: jax.lax.custom_linear_solve(
+                lambda x: x / jnp.asarray(k, "f4"),
+                y,
+                lambda _, b: b * jnp.asarray(k, "f4"),
+                symmetric=True,
+            )
+        ),
+    ],
+    ids=["plain", "cond", "jit", "linear_solve"],
+)
+@pytest.mark.parametrize("three", [np.array(3, "f4"), np.array(3, "i4")], ids=["float", "integer"])
+def test_an_array_changed_after_its_call_does_not_reach_another_call(make, three):
+    def mapped(k, lanes):
+        return jax.vmap(lambda y0: step(make(k), y0))(jnp.ones(lanes))
+
+    k = three.copy()
+    assert mapped(k, 1) == 3
+    k += 1
+    assert mapped(three.copy(), 2).tolist() == [3, 3]
+    assert jax.grad(lambda y0: step(make(three.copy()), y0))(1.0) == 3
+
+
+@pytest.mark.parametrize("kind", ["vjp", "jvp", "jvp_of_relu"])
+def test_a_rule_that_reads_a_changed_object_does_not_reach_another_call(kind):
+    def field(slope):
+        if kind == "vjp":
+            fn = jax.custom_vjp(lambda x: x)
+            fn.defvjp(lambda x: (x, None), lambda _, bar: (slope[0] * bar,))
+        else:
+            fn = jax.custom_jvp(jax.nn.relu if kind == "jvp_of_relu" else lambda x: x)
+            fn.defjvps(lambda dot, *_: slope[0] * dot)
+        return lambda y, t: fn(y)
+
+    slope = [3.0]
+    jax.vmap(lambda y0: step(field(slope), y0))(jnp.ones(1))
+    slope[0] = 4.0
+    assert jax.grad(lambda y0: step(field([3.0]), y0))(1.0) == 3

@@ -275,7 +275,7 @@ SETTINGS = {
     "scan": in_scan,
     "cond": in_cond,
     "remat": lambda solve, x: hk.remat(lambda x: solve(layer, x))(x),
-    "vmap": lambda solve, x: hk.vmap(lambda x: solve(layer, x), split_rng=False)(x * X[:, None]),
+    "vmap": lambda solve, x: hk.vmap(lambda x: solve(layer, x), split_rng=False)(jnp.outer(X, x)),
     "layer_stack": lambda solve, x: hk.layer_stack(2)(lambda x: solve(layer, x))(x),
     "solve": lambda solve, x: solve(lambda y, t: solve(layer, y) - y, x),
 }

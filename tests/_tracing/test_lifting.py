@@ -24,7 +24,8 @@ def test_a_lifted_function_has_the_parameters_keys_and_gradient_of_one_plain_cal
             tree = jax.lax.fori_loop(0, 1, lambda _, tree: pure(tree), tree)
         else:
             tree = layer(tree)
-        return hk.Linear(1)(tree["x"])[0] * tree["count"] + jax.random.normal(hk.next_rng_key())
+        count = jnp.float32(tree["count"])
+        return hk.Linear(1)(tree["x"])[0] * count + jax.random.normal(hk.next_rng_key())
 
     def results(lifted):
         transformed = hk.transform(lambda x: model(x, lifted))

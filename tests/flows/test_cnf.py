@@ -20,7 +20,8 @@ def linear(y, t):
 
 
 def inline(y, t, context=0.0):
-    return hk.Linear(y.shape[-1])(jnp.tanh(hk.Linear(4)(y) + t + context))
+    shift = jnp.broadcast_to(t + context, (*y.shape[:-1], 4))
+    return hk.Linear(y.shape[-1])(jnp.tanh(hk.Linear(4)(y) + shift))
 
 
 @pytest.mark.parametrize("solver", [None, hk_ode.JaxDopri5(), hk_ode.RK4(200)], ids=repr)
@@ -103,7 +104,7 @@ def test_solve_records_the_path_and_the_counts(reverse):
 
 
 def test_an_event_may_be_an_image():
-    scale = normal(4, 5, 1)
+    scale = normal(1, 4, 5, 1)
 
     def model(x):
         # The roll mixes pixels, but adds nothing to the trace.
@@ -310,7 +311,7 @@ def test_bad_traced_times_fail():
         (lambda f, x: CNF(f, solver="dopri5")(x), TypeError, r"Dopri5\(\)"),
         (lambda f, x: CNF(f, event_ndims=3)(x), ValueError, "too few axes"),
         (lambda f, x: CNF(f)(x, np.ones((5, 4))), ValueError, "context="),
-        (lambda f, x: CNF(f)(x * 1j), TypeError, "real"),
+        (lambda f, x: CNF(f)(x.astype("complex64")), TypeError, "real"),
         (lambda f, x: CNF(f).log_prob(x, divergence="trace"), ValueError, "'exact'"),
         (lambda f, x: CNF(f).solve(x, times=[0, 0.5]), ValueError, "from 0 to 1"),
         (lambda f, x: CNF(f).solve(x, times=[1, 0]), ValueError, "from 0 to 1"),
@@ -322,3 +323,20 @@ def test_bad_traced_times_fail():
 def test_misuse_gets_a_message_that_names_the_cause(misuse, error, message):
     with pytest.raises(error, match=message):
         shapes_at_init(lambda x: misuse(ODEfunc(linear), x), normal(5, 3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_narrow_flow_keeps_its_dtype_when_float64_is_on(dtype, x64):
+    def loss(x):
+        cnf = CNF(ODEfunc(ODEnet([4])), train_T=True)
+        flow = hk_ode.SequentialFlow([hk_ode.MovingBatchNorm(), cnf])
+        assert flow.sample(x.shape, context=jnp.ones(2), dtype=dtype).dtype == dtype
+        terms = flow.log_prob(x, context=jnp.ones(2), is_training=True)
+        return (terms + cnf.matching_loss(x, context=jnp.ones(2))).sum()
+
+    model, x = hk.transform_with_state(loss), jnp.ones((3, 2), dtype)
+    params, state = jax.eval_shape(model.init, KEY, x)
+    gradient = jax.value_and_grad(model.apply, has_aux=True)
+    (value, _), grads = jax.eval_shape(gradient, params, state, KEY, x)
+    assert value.dtype == "float32"
+    assert jax.tree.map(lambda x: x.dtype, grads) == jax.tree.map(lambda x: x.dtype, params)

@@ -17,7 +17,7 @@ from .tools import KEY, assert_gradient, normal, random_params, run, shapes_at_i
 def test_loss_follows_its_formula(x64, noise_shape, event_ndims):
     def field(y, t, context):
         assert jnp.shape(t) == () and y.shape == (4, 5, 2)
-        return jnp.sin(y) * t + context
+        return jnp.sin(y) * t + jnp.broadcast_to(context, y.shape)
 
     def model(x, noise, context):
         cnf = CNF(ODEfunc(field), T=0.5, event_ndims=event_ndims)
@@ -33,7 +33,9 @@ def test_loss_follows_its_formula(x64, noise_shape, event_ndims):
 def test_drawn_times_are_stratified_and_noise_is_standard_normal():
     def model():
         # Row k has an error of 1 at times in the k-th eighth of the way, and 0 at others.
-        eighths = CNF(ODEfunc(lambda y, t: 1.0 * (jnp.floor(8 * t) == jnp.arange(8)[:, None])))
+        eighths = CNF(
+            ODEfunc(lambda y, t: jnp.float32(jnp.floor(8 * t) == jnp.arange(8.0)[:, None]))
+        )
         still = CNF(ODEfunc(lambda y, t: 0 * y))
         x = jnp.zeros((8, 1))
         return eighths.matching_loss(x, noise=x), still.matching_loss(jnp.zeros((20000, 1)))
@@ -46,7 +48,7 @@ def test_drawn_times_are_stratified_and_noise_is_standard_normal():
 def test_a_conditional_model_trained_by_matching_has_the_right_density_and_samples():
     def field(y, t, label):
         weights = hk.get_parameter("w", (2, 2, 6), init=jnp.zeros)
-        slope, offset = (weights[label] @ jnp.cos(jnp.pi * t * jnp.arange(6))).T
+        slope, offset = (weights[label] @ jnp.cos(jnp.pi * t * jnp.arange(6.0))).T
         return (slope * y[:, 0] + offset)[:, None]
 
     def flow():
@@ -76,7 +78,7 @@ def test_a_conditional_model_trained_by_matching_has_the_right_density_and_sampl
 
 
 def linear_loss(x, context, **options):
-    cnf = CNF(ODEfunc(lambda y, t, c: jnp.tanh(hk.Linear(2)(y) + t * c)), **options)
+    cnf = CNF(ODEfunc(lambda y, t, c: jnp.tanh(hk.Linear(2)(y) + t * c[None])), **options)
     return cnf.matching_loss(x, context=context, noise=jnp.cos(x), times=[0.2, 0.7]).sum()
 
 
@@ -88,7 +90,7 @@ def test_gradients_match_finite_differences(x64):
 
 def test_the_end_time_is_not_trained():
     def model():
-        return linear_loss(normal(3, 2), 1.0, train_T=True)
+        return linear_loss(normal(3, 2), jnp.ones(2), train_T=True)
 
     gradient = jax.jit(jax.grad(hk.transform(model).apply))(random_params(model), None)
     assert gradient["cnf"]["sqrt_end_time"] == 0 and np.all(gradient["ode_func/linear"]["w"])

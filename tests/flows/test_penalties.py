@@ -17,7 +17,9 @@ def test_integrals_have_their_closed_forms(x64, reverse):
         return at.t * at.divergence + (at.dy / at.y).sum((-2, -1))
 
     def model(x):
-        cnf = CNF(ODEfunc(lambda y, t: rates * y), T=end, rtol=1e-10, atol=1e-10, event_ndims=2)
+        cnf = CNF(
+            ODEfunc(lambda y, t: rates[None] * y), T=end, rtol=1e-10, atol=1e-10, event_ndims=2
+        )
         return cnf.solve(x, reverse=reverse, penalties=(kinetic_energy, jacobian_norm, own))
 
     x = normal(3, 2, 2)

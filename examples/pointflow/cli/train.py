@@ -61,8 +61,7 @@ def train(
       data: A file or folder of shapes. Default: built-in synthetic shapes.
       preset: Default: small, which learns in minutes on a CPU.
       objective: Default: likelihood for paper or with --solver, otherwise matching.
-      solver: The integrator for likelihood training; jax is JAX's own odeint, and lowers the
-        preset's tolerance to 1e-5. Default: dopri5.
+      solver: The integrator for likelihood training; jax is JAX's own odeint. Default: dopri5.
       minutes: The run's length by the clock, compilation included. Default for small: 10.
       steps: The run's length in steps, which makes it repeatable.
       epochs: The run's length in passes over the data. Default for paper: 4000.

@@ -80,15 +80,17 @@ def make_cnf(config: ModelConfig, widths: Sequence[int], octaves: int, block: in
         "midpoint": hk_ode.Midpoint(config.fixed_steps),
         "euler": hk_ode.Euler(config.fixed_steps),
     }
+    # The default is also that of `CNF`, which loosens it for a field that rounds coarsely.
+    chosen = config.tolerance != ModelConfig.tolerance
+    tolerances: Any = {"rtol": config.tolerance, "atol": config.tolerance} if chosen else {}
     return hk_ode.CNF(
         hk_ode.ODEfunc(field),
         T=config.end_time,
         train_T=config.train_end_time,
         solver=solvers[config.solver],
-        rtol=config.tolerance,
-        atol=config.tolerance,
         mxstep=config.max_steps,
         name=f"cnf_{block}",
+        **tolerances,
     )
 
 

@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 
 from hk_ode import Status
 
-from ..config import Config
 from ..data import Shape
 from ..errors import UserError
 from ..model import Weights
@@ -109,20 +108,15 @@ def train_to_end(
     devices.wait_for_hosts()  # so that none leaves before the checkpoint is whole
 
     if stuck:
-        raise _stuck_error(run, config, progress, in_a_row, Status(int(result.status)))
+        raise _stuck_error(run, progress, in_a_row, Status(int(result.status)))
     # Also after the last step: a program that trains several runs must not go on to the next.
     if signal_number := max([signal_number, *signals]):
         raise Interrupted(int(signal_number), progress.step)
     return jax.device_get(state.average)
 
 
-def _stuck_error(
-    run: Path, config: Config, progress: Progress, in_a_row: int, status: Status
-) -> UserError:
+def _stuck_error(run: Path, progress: Progress, in_a_row: int, status: Status) -> UserError:
     cause, remedy = _CAUSES[status]
-    if status == Status.OK and config.objective == "likelihood" and config.model.solver == "jax":
-        cause += ', as when the backward solve of `solver="jax"` goes astray'
-        remedy = f'a smaller `model.tolerance=`, `solver="dopri5"` or {remedy}'
     if progress.skipped < progress.step:
         remedy += f', and with `init="{run}"` to keep what this one learnt'
     return UserError(

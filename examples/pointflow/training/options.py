@@ -67,9 +67,6 @@ def new_config(changes: Mapping[str, Any]) -> Config:
         )
     else:
         base = preset(changes.get("preset", "small"), objective)
-    if changes["model"].get("solver") == "jax":
-        # The backward solve of JAX's odeint fails at the loose tolerance of the small preset.
-        base = updated(base, {"model": {"tolerance": min(base.model.tolerance, 1e-5)}})
     return updated(base, changes)
 
 

@@ -9,14 +9,6 @@ def test_a_solver_implies_likelihood():
     assert new_config({"model": {"solver": "jax"}}).objective == "likelihood"
 
 
-def test_the_stock_solver_gets_a_tight_tolerance_unless_one_is_given():
-    def tolerance(**flags):
-        return new_config({"model": flags}).model.tolerance
-
-    assert tolerance(solver="jax") == 1e-5 < tolerance(solver="dopri5")
-    assert tolerance(solver="jax", tolerance=1e-3) == 1e-3
-
-
 def test_an_imported_run_trains_only_on_data_that_is_named(stored_runs):
     changes = {"model": {}, "init": str(stored_runs / "run")}
     with pytest.raises(UserError, match="Give `data=`"):

@@ -1,0 +1,102 @@
+"""Random directions, and a derivative along them that spares most products of matrices."""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+
+from .._jax.graph import Graph, Var, types
+
+_LARGE_MATRIX = 32  # Rows and columns, from which a sketch saves time.
+
+
+def random_entries(shape: tuple[int, ...], seed: int) -> jax.Array:
+    """Magnitudes between 0.5 and 1.5 with either sign, so that none is lost and no two cancel.
+
+    They come from a hash of the index, since JAX's generators are slow to compile.
+    """
+    bits = lax.iota(jnp.uint32, math.prod(shape)) + jnp.uint32((seed + 1) * 0x9E3779B9 % 2**32)
+    for factor in 0x85EBCA6B, 0xC2B2AE35:
+        bits = (bits ^ (bits >> 15)) * jnp.uint32(factor)
+    uniform = (bits >> 8).astype(jnp.float32) / 2**23 - 1
+    return (uniform + jnp.where(uniform < 0, -0.5, 0.5)).reshape(shape)
+
+
+class SketchedProducts:
+    """A rewrite of a field that gives each product `x @ w` with large weights a cheaper derivative.
+
+    Error control needs a derivative that changes as fast as the true one, and no exact value. So
+    of `dx @ w + x @ dw`, a term `a @ b` may become `(a @ u) (u @ b)`, for a random unit vector `u`.
+    That is done to the second term, where it amounts to another random direction. The first decides
+    whether steps are stable, and is sketched only if it never returns into the field, as a flow's
+    divergence does not. The values of the products stay exact.
+    """
+
+    def __init__(self, field: Graph, y: Var):
+        self._from_state = field.downstream([y])
+        feedback = field.cut(field.inputs, _slopes_of_entries_read(field, y))
+        self._fed_back = {var for eqn in feedback.eqns for var in eqn.outvars}
+
+    def __call__(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+        if eqn.primitive is not core.primitives.dot_general_p:
+            return None
+        moving = [isinstance(atom, Var) and atom in self._from_state for atom in eqn.invars]
+        (summed, batch), weights = eqn.params["dimension_numbers"], int(moving[0])
+        shape = operands[weights].shape
+        is_matrix = len(shape) == 2 and len(summed[0]) == 1 and not batch[0]
+        if sum(moving) != 1 or not is_matrix or min(shape) < _LARGE_MATRIX:
+            return None
+        size = shape[summed[weights][0]]
+
+        def exact(a: jax.Array, b: jax.Array) -> jax.Array:
+            return eqn.primitive.bind(a, b, **eqn.params)
+
+        def sketch(pair: list[jax.Array], gain: float) -> jax.Array:
+            u = random_entries((size,), 0) * math.sqrt(gain / size)
+            a, b = (
+                jnp.expand_dims(jnp.tensordot(x, u.astype(x.dtype), (axes, (0,))), axes)
+                for x, axes in zip(pair, summed, strict=True)
+            )
+            return exact(a, b)
+
+        def term(primals: list[jax.Array], i: int, tangent: jax.Array) -> jax.Array:
+            pair = [primals[0], tangent] if i else [tangent, primals[1]]
+            if i == weights:  # With no gain, so that a wide layer does not drown out one parameter.
+                return sketch(pair, 1)
+            return exact(*pair) if eqn.outvars[0] in self._fed_back else sketch(pair, size**0.5)
+
+        def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+            given = [(i, x) for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
+            first, *others = (term(primals, i, tangent) for i, tangent in given)
+            return exact(*primals), sum(others, first)
+
+        product = jax.custom_jvp(exact)
+        product.defjvp(jvp, symbolic_zeros=True)
+        return [product(*operands)]
+
+
+def _slopes_of_entries_read(field: Graph, y: Var) -> list[Any]:
+    """The parts of the field's result for leaves that it reads; or the whole, if that is unclear.
+
+    The state's leaves are slices of `y`, and the last equation concatenates their slopes.
+    """
+    readers = [eqn for eqn in field.eqns if any(atom is y for atom in eqn.invars)]
+    joins = [eqn for eqn in field.eqns[-1:] if eqn.primitive is core.primitives.concatenate_p]
+    sliced = all(eqn.primitive is core.primitives.slice_p for eqn in readers)
+    if not (sliced and joins and joins[0].outvars[0] is field.outputs[0]):
+        return list(field.outputs)
+    read = [(eqn.params["start_indices"][0], eqn.params["limit_indices"][0]) for eqn in readers]
+    parts = joins[0].invars
+    edges = itertools.pairwise(
+        itertools.accumulate((aval.size for aval in types(parts)), initial=0)
+    )
+    return [
+        part
+        for part, (start, end) in zip(parts, edges, strict=True)
+        if any(first < end and start < limit for first, limit in read)
+    ]

@@ -1,0 +1,85 @@
+"""Messages for common mistakes, and warnings where no right number is to be had."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import haiku as hk
+import jax
+import numpy as np
+
+from .._jax.hooks import Hooks
+from .._tracing.functions import Functions
+from .._tracing.inspection import differentiates_a_kink
+
+_TIME_NAMES = ("t", "time", "_t")
+_ORDER = "hk_ode calls func(y, t, *args), with the state first"
+
+
+def explain_calls(func: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
+    """`call`, which uses `func`. If the signature of `func` looks wrong, the user hears of it."""
+    try:
+        first, second, *_ = *inspect.signature(func).parameters.values(), None, None
+    except (TypeError, ValueError):
+        return call
+    if first and second and first.name in _TIME_NAMES and second.name not in (*_TIME_NAMES, "_"):
+        advice = (
+            f"func takes ({first.name}, {second.name}), as in torchdiffeq and SciPy, but {_ORDER}. "
+            "Swap its arguments, or pass lambda y, t: func(t, y)."
+        )
+        _warn(advice)
+    elif isinstance(func, hk.Module) and not _could_be_time(second):
+        advice = (
+            f"The module {type(func).__name__} takes no time, but {_ORDER}. "
+            "Pass lambda y, t: module(y)."
+        )
+    else:
+        return call
+
+    def explained(*args: Any) -> Any:
+        try:
+            return call(*args)
+        except (TypeError, ValueError, IndexError, AttributeError) as error:
+            raise TypeError(f"{advice} The call failed with: {error}") from error
+
+    return explained
+
+
+def _could_be_time(parameter: inspect.Parameter | None) -> bool:
+    if parameter is None or parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
+        return False
+    return parameter.name in _TIME_NAMES or parameter.default is parameter.empty
+
+
+def warn_of_coarse_time(functions: Functions, t: Any, dtype: np.dtype) -> None:
+    """Warns if the field reads a time whose floats are too far apart to resolve the span."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(t)):
+        return
+    start, end = np.asarray(t, float)[[0, -1]]
+    spacing = float(np.spacing(dtype.type(max(abs(start), abs(end)))))
+    # A short span at an ordinary time, as in a loop over small steps, is rarely worth a warning.
+    share = 1e-4 if spacing > 1e-4 else 1e-2
+    if spacing > share * abs(end - start) > 0 and functions.field_reads_time:
+        _warn(
+            f"func reads t, but near t = {start:g} a {dtype} moves in steps of {spacing:g}, and "
+            f"the span is only {abs(end - start):g}. Measure time from t[0], or turn on "
+            "jax_enable_x64 and pass t as a float64 array."
+        )
+
+
+def warn_of_kinks_in_gradient(functions: Functions, ys: jax.Array) -> jax.Array:
+    """`ys`, with a warning for whoever differentiates it, if the field jumps at a kink."""
+    field = functions["field"]
+    if not differentiates_a_kink(field.graph, field.args[0]):
+        return ys
+    message = (
+        "func holds a derivative, such as a flow's divergence, of a function with kinks, such as "
+        "ReLU. Where that derivative jumps, the gradient of the solve lacks the term "
+        "for how the jumps move, so it is biased. Take a smooth activation, such as tanh or silu."
+    )
+    return Hooks(on_derivative=lambda: _warn(message)).attach(ys)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"hk_ode: {message}", stacklevel=2)

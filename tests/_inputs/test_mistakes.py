@@ -1,0 +1,140 @@
+"""Common mistakes get the remedy, and a number that cannot be right gets a warning."""
+
+import diffrax
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from hk_ode import CNF, RK4, Diffrax, Dopri5, JaxDopri5, ODEfunc, ODEnet, odeint, solve
+
+pytestmark = pytest.mark.unoptimized
+KEY, X = jax.random.key(0), np.linspace(-1, 1, 8, dtype=np.float32).reshape(4, 2)
+
+
+def init(fn):
+    return hk.transform(fn).init(KEY)
+
+
+def test_a_field_with_the_time_first():
+    with pytest.warns(UserWarning, match="Swap"), pytest.raises(TypeError, match="state first"):
+        init(lambda: odeint(lambda t, y: hk.Linear(2)(y), X, [0, 1]))
+    with pytest.warns(UserWarning, match=r"takes \(t, y\)"):  # A scalar state raises no error.
+        odeint(lambda t, y: -y, 1.0, [0])
+
+
+@pytest.mark.parametrize(
+    "module",
+    [lambda: hk.nets.MLP([2]), lambda: hk.Linear(2), lambda: hk.Sequential([hk.Linear(2)])],
+    ids=["mlp", "linear", "sequential"],
+)
+def test_a_module_that_takes_no_time(module):
+    with pytest.raises(TypeError, match=r"lambda y, t: module\(y\)"):
+        init(lambda: odeint(module(), X, [0, 1]))
+    with pytest.raises((TypeError, ValueError), match=r"lambda y, t: module\(y\)"):
+        init(lambda: CNF(ODEfunc(module())).log_prob(X))
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: CNF(ODEfunc(ODEnet([2]))).log_prob({"a": X}), "one array.*concatenate"),
+        (lambda: CNF(ODEfunc(ODEnet([2]))).sample(100), r"sample\(\(100, d\)\)"),
+        (lambda: solve(jnp.add, X, [0], solver=diffrax.Tsit5()), r"Diffrax\(diffrax.Tsit5\(\)\)"),
+        (RK4, r"RK4\(steps=20\)"),
+        (lambda: Dopri5(control_gradient="no"), "bool"),
+        (lambda: solve(lambda y, t: y, {"a": X}, [0], atol={"b": 1}), "pytree like the state"),
+        (lambda: solve(jnp.add, X, [0], atol=np.ones(4)), r"\(4,\).*\(4, 2\)"),
+    ],
+)
+def test_a_wrong_kind_of_argument(call, message):
+    with pytest.raises(TypeError, match=message):
+        init(call)
+
+
+def test_an_unknown_norm():
+    with pytest.raises(ValueError, match='"max" or "rms"'):
+        Dopri5(norm="l2")
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "solver, derivative, message",
+    [
+        (JaxDopri5(), jax.jacfwd, r"solver=hk_ode.Dopri5\(\)"),
+        (JaxDopri5(), jax.hessian, r"solver=hk_ode.Dopri5\(\)"),
+        (RK4(2), lambda fn: jax.grad(jax.grad(fn)), r"jax.hessian.*JaxDopri5"),
+        (Diffrax(diffrax.Bosh3()), jax.jacfwd, "ForwardMode"),
+        (Diffrax(diffrax.Bosh3(), adjoint=diffrax.ForwardMode()), jax.grad, "Leave that option"),
+    ],
+)
+def test_a_derivative_that_the_solver_lacks(solver, derivative, message, wrap):
+    def end(k):
+        return odeint(lambda y, t: -k * y, 1.0, [0, 1], solver=solver)[1]
+
+    with pytest.raises((TypeError, ValueError), match=message):
+        wrap(derivative(end))(1.0)
+
+
+def trace_a_flow(activation, divergence, transform):
+    model = hk.transform(
+        lambda: CNF(ODEfunc(ODEnet([3], activation=activation), divergence)).log_prob(X).sum()
+    )
+    jax.eval_shape(transform(model.apply), jax.eval_shape(model.init, KEY), KEY)
+
+
+@pytest.mark.parametrize(
+    "activation, divergence",
+    [
+        (jax.nn.relu, "exact"),
+        (jax.nn.leaky_relu, "hutchinson"),
+        (jax.nn.selu, "hutchinson"),
+        (jnp.abs, "hutchinson"),
+        (lambda x: jnp.maximum(x, 0), "hutchinson"),
+    ],
+)
+def test_the_gradient_of_a_density_through_kinks_warns_once(activation, divergence):
+    trace_a_flow(activation, divergence, lambda fn: fn)  # The density itself is right.
+    with pytest.warns(UserWarning, match="smooth activation") as caught:
+        trace_a_flow(activation, divergence, lambda fn: jax.grad(jax.jit(fn)))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("name", ["softplus", "elu", "silu", "gelu", "softmax", "standardize"])
+def test_smooth_activations_do_not_warn(name, recwarn):
+    trace_a_flow(getattr(jax.nn, name), "hutchinson", jax.grad)
+    assert not recwarn
+
+
+def test_a_smooth_maximum_does_not_warn(recwarn):
+    trace_a_flow(lambda x: x - jax.nn.logsumexp(x, -1, keepdims=True), "exact", jax.grad)
+    assert not recwarn
+
+
+@pytest.mark.parametrize(
+    "field, shape",
+    [
+        (lambda y, t: y.mean(0, keepdims=True) - y, (64, 2)),
+        (lambda y, t: hk.Conv2D(2, 3)(y), (2, 4, 4, 2)),
+    ],
+    ids=["mean", "convolution"],
+)
+def test_a_field_that_couples_rows_warns_at_init(field, shape):
+    with pytest.warns(UserWarning, match="couples the rows.*event_ndims"):
+        init(lambda: CNF(ODEfunc(field)).log_prob(jnp.ones(shape)))
+    init(lambda: CNF(ODEfunc(field), event_ndims=len(shape)).log_prob(jnp.ones(shape)))
+
+
+def test_a_time_too_coarse_for_the_span_warns_only_if_it_is_read():
+    def trace(func, t):
+        jax.eval_shape(lambda: odeint(func, np.float32(0), t, solver=RK4(1)))
+
+    timestamps = np.array([1.7e9, 1.7e9 + 60])
+    with pytest.warns(UserWarning, match=r"steps of 128.*from t\[0\]"):
+        trace(lambda y, t: jnp.cos(t - 1.7e9), timestamps)
+    trace(lambda y, t: -y, timestamps)
+    trace(lambda y, t: jnp.cos(t), [100, 160])
+    trace(lambda y, t: jnp.cos(t), [1, 1.001])
+    with jax.enable_x64():
+        trace(lambda y, t: jnp.cos(t - 1.7e9), timestamps)
