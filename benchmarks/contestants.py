@@ -43,8 +43,9 @@ def diffrax_odeint(
     ).ys
 
 
-def stock_odeint(tol: float, f: Any, y0: Any, t: Any, args: Any) -> Any:
-    return jax.tree.map(lambda ys: ys[1:], ode.odeint(f, y0, t, args, rtol=tol, atol=tol))
+def stock_odeint(tol: float, f: Any, y0: Any, t: Any, args: Any, **options: Any) -> Any:
+    ys = ode.odeint(f, y0, t, args, rtol=tol, atol=tol, **options)
+    return jax.tree.map(lambda ys: ys[1:], ys)
 
 
 def our_odeint(solver: Any, tol: float, f: Any, y0: Any, t: Any, args: Any) -> Any:
@@ -90,7 +91,7 @@ def ours(
             lane = our_lane(work, solver=solver, rtol=tol, atol=tol, **options)
             return compiled(whole(work, lane, devices), params, inputs)
 
-        yield Family(f"hk_ode{label}", name, build)
+        yield Family(f"hk_ode{label}", name, build, first=1e-2)
 
 
 def peers(work: Work, params: Any, inputs: Inputs) -> Iterator[Family]:

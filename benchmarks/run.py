@@ -39,7 +39,8 @@ def reference(work: Work, params: Any, inputs: Inputs, folder: Path) -> Any:
     """The result in float64 at 1e-10, on the plain field. It is kept for later runs."""
     path = folder / f"reference-{work.name}-{work.training_steps}.npz"
     if not path.exists():
-        odeint = functools.partial(contestants.our_odeint, hk_ode.Tsit5(checkpoints=128), 1e-10)
+        solver = hk_ode.Tsit5(checkpoints=128, norm="rms", control_gradient=False)
+        odeint = functools.partial(contestants.our_odeint, solver, 1e-10)
         with jax.enable_x64():
             wide = jax.tree.map(lambda x: x.astype(float), (params, inputs))
             result = whole(work, peer_lane(work, contestants.to_the_end(odeint), tricks=True))(

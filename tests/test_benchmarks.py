@@ -14,7 +14,7 @@ import hk_ode
 def run(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
     module = importlib.import_module("run")
-    monkeypatch.setattr("measure.TOLERANCES", (1e-3, 1e-5))
+    monkeypatch.setattr("measure.TOLERANCES", (1e-2, 1e-3, 1e-5))
     return module
 
 
@@ -64,3 +64,26 @@ def test_a_sweep_ends_beside_the_loosest_accurate_tolerance(run, first, loosen, 
 
     trials = measure.sweep([measure.Family("any", "", build, first)], np.zeros(3), loosen)
     assert [trial.tolerance for trial in trials] == tried
+
+
+@pytest.mark.parametrize(
+    "kind, rows, solver",
+    [
+        ("contracting", 1, "JaxDopri5"),
+        ("oscillating", 100, "Tsit5"),
+        ("forced", 100, "Dopri5"),
+        ("at rest", 1, "Bosh3"),
+        ("neural", 1, "Dopri5"),
+    ],
+)
+def test_random_problems_are_solved_and_differentiated_rightly(run, kind, rows, solver):
+    accuracy = importlib.import_module("accuracy")
+    results = list(accuracy.sweep(kind, rows, 8, [solver]))
+    assert list(map(accuracy.outcome, results)) == ["right"] * 8
+
+
+def test_the_sweep_of_random_problems_sees_a_wrong_gradient(run):
+    accuracy = importlib.import_module("accuracy")
+    results = list(accuracy.sweep("at rest", 1, 4, ["Dopri5, rms, gradient not controlled"]))
+    (line,) = accuracy.summary(results)["well-conditioned"]
+    assert line["silently wrong"] > 0 and line["value: worst"] < 10
