@@ -35,13 +35,11 @@ def _strict_promotion(request):
         yield
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def _quick_collections():
-    """JAX's leak checker collects garbage all the time, so spare it the objects that are old."""
+    """Spares the garbage collector JAX's caches, which it would walk through again and again."""
     gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
