@@ -106,16 +106,20 @@ def matmul_share(
     inputs, tol = make_inputs(work), trials[0].tolerance
 
     @hk.transform
-    def solve(x: jax.Array, context: jax.Array) -> hk_ode.Solution:
+    def solve(x: jax.Array, context: jax.Array) -> tuple[jax.Array, hk_ode.Solution]:
         cnf = make_cnf(work.width, solver=solver, rtol=tol, atol=tol)
-        return cnf.solve(x, jnp.zeros(len(x)), context=context).solution
+        result = cnf.solve(x, jnp.zeros(len(x)), context=context)
+        return result.x, result.solution
 
-    counts = jax.jit(jax.vmap(solve.apply, (None, 0, 0, 0)))(
-        params, inputs.keys, inputs.x, inputs.context
-    )
-    # An evaluation multiplies by two hidden matrices twice; going back over a stage, six times.
+    def lanes(params: Any) -> Any:
+        return jax.vmap(solve.apply, (None, 0, 0, 0))(params, inputs.keys, inputs.x, inputs.context)
+
+    # A differentiated solve takes steps of its own, so those are the ones to count.
+    counts = jax.jit(lambda params: jax.vjp(lanes, params, has_aux=True)[2])(params)
+    # An evaluation multiplies by each of two hidden matrices three times: for the state, the probe
+    # and the gradient's error control. Going back over a stage takes six.
     stages = 3 if isinstance(solver, hk_ode.Bosh3) else 6
-    products = 2 * (2 * counts.num_evals.sum() + 6 * stages * counts.num_steps.sum())
+    products = 2 * (3 * counts.num_evals.sum() + 6 * stages * counts.num_steps.sum())
     flop = 2.0 * int(products) * inputs.x.shape[1] * work.width**2
 
     square = jnp.ones((2048, 2048))
