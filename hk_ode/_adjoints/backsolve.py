@@ -31,6 +31,7 @@ from .failure import read_cotangent
 _PIECES, _DEPTH = 4, 8  # A cut makes so many pieces, which may be cut again so many times.
 _STACK = 2 + _DEPTH * (_PIECES - 1)
 _REGROWTH = 1.1  # Of the longest piece to try, after each that succeeded.
+_LOOSEST_RTOL = 1e-4
 _EFFORT_OF_FAILURE = 64  # A backward solve that gives up counts as so many that arrive.
 _SECOND_ORDER_ROUNDS = 128  # Beyond one an output. Differentiating the gradient stores each.
 
@@ -200,7 +201,8 @@ class _Backsolve(NamedTuple):
         def solve() -> jax.Array:
             shifted, consts = Functions.of(field=Graph.trace(field, piece.y_start, piece.length))
             args = Arguments(piece.y_start, offsets, consts)
-            return self.solve(shifted, self.options, args, self.times[-1] - piece.start).ys[1:]
+            options = _not_loose(self.options)
+            return self.solve(shifted, options, args, self.times[-1] - piece.start).ys[1:]
 
         def push(stack: jax.Array, new: jax.Array) -> jax.Array:
             old = lax.dynamic_slice_in_dim(stack, carry.top, _PIECES)
@@ -240,7 +242,7 @@ class _Backsolve(NamedTuple):
         state = packing.pack(parts)
         adjoint, consts = Functions.of(field=Graph.trace(adjoint_field, state, piece.length))
         span = jnp.stack([jnp.zeros_like(piece.length), piece.length])
-        options = _undiluted(self.options, packing)
+        options = _undiluted(_not_loose(self.options), packing)
         outputs = self.solve(adjoint, options, Arguments(state, span, consts), end)
 
         arrived = outputs.reached == len(span)
@@ -259,6 +261,20 @@ class _Backsolve(NamedTuple):
         return options.norm(jnp.abs(y - piece.y_start) / allowed, "rms") <= 1
 
 
+def _not_loose(options: Options) -> Options:
+    """Options for the gradient's own solves, no looser than the field's rounding requires.
+
+    At a loose tolerance their ordinary error would pass for straying, and every piece be cut.
+    """
+    loosest = max(_LOOSEST_RTOL, options.field_eps / 8)
+    return _tightened(options, loosest / max(options.rtol, loosest))
+
+
+def _tightened(options: Options, factor: float) -> Options:
+    atol = jax.tree.map(lambda x: factor * x, options.atol)
+    return options._replace(rtol=factor * options.rtol, atol=atol)
+
+
 def _undiluted(options: Options, packing: Packing) -> Options:
     """Options for the state, its cotangent and those of the invariants, packed in that order.
 
@@ -268,13 +284,9 @@ def _undiluted(options: Options, packing: Packing) -> Options:
     """
     total = sum(packing.sizes)
     state_share, *shares = (math.sqrt(max(size, 1) / total) for size in packing.sizes)
-    state_atol = [
-        tuple(state_share * x for x in atol) if isinstance(atol, tuple) else state_share * atol
-        for atol in options.atol
-    ]
-    return options._replace(
-        rtol=state_share * options.rtol,
-        atol=(*state_atol, *(share * options.least_atol for share in shares)),
+    of_state = _tightened(options, state_share)
+    return of_state._replace(
+        atol=(*of_state.atol, *(share * options.least_atol for share in shares)),
         leaf_sizes=options.leaf_sizes + packing.sizes[1:],
         dtype=jnp.finfo(packing.dtype).dtype,
     )

@@ -39,6 +39,13 @@ def test_a_drug_that_is_absorbed_and_cleared():
     assert_allclose(jax.grad(level)(1.5), jax.grad(exact)(1.5), rtol=1e-3)
 
 
+def test_a_loose_tolerance_does_not_loosen_the_backward_solve():
+    def end(a):
+        return odeint(lambda y, t: 1 + a * jnp.cos(40 * t), 0.0, [0, 1], rtol=1e-2, atol=1e-2)[-1]
+
+    assert_allclose(jax.grad(end)(0.0), np.sin(40) / 40, atol=2e-3)
+
+
 def test_grad_of_grad_on_a_contracting_flow():
     t = np.array([0, 5], np.float32)
     ours, exact = (jax.jit(jax.grad(jax.grad(fn)))(3.0, t) for fn in (relaxed, relaxed_exactly))
