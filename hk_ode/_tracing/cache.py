@@ -89,9 +89,9 @@ def _copy(value: Any) -> Any:
         params = {name: _copy(param) for name, param in value.params.items()}
         return value.replace(invars=_copy(value.invars), params=params)
     if isinstance(value, core.ClosedJaxpr):
-        return core.ClosedJaxpr(_copy(value.jaxpr), _copy(value.consts))
+        return core.ClosedJaxpr(_copy_body(value.jaxpr), _copy(value.consts))
     if isinstance(value, core.Jaxpr):
-        return value.replace(eqns=_copy(value.eqns), outvars=_copy(value.outvars))
+        return _copy_body(value)
     if isinstance(value, core.Literal):
         return core.Literal(_copy(value.val), value.aval)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -99,6 +99,11 @@ def _copy(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_copy, value))
     return copy.deepcopy(value) if isinstance(value, np.ndarray) else value
+
+
+def _copy_body(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Apart from `_copy`, since in newer JAX a closed jaxpr is its own `.jaxpr`."""
+    return jaxpr.replace(eqns=_copy(jaxpr.eqns), outvars=_copy(jaxpr.outvars))
 
 
 def _has_users_rule(graph: Graph) -> bool:
