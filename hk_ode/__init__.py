@@ -3,9 +3,11 @@
 from ._backends.base import Solver
 from ._backends.diffrax import Diffrax
 from ._backends.jax_ode import JaxDopri5
+from ._inputs.events import Event, Jumps
 from ._odeint import odeint, solve
 from ._solution import Solution, SolveError, Status
 from ._solvers import RK4, Bosh3, Dopri5, Euler, Midpoint, Tsit5
+from ._tracing.lifting import lift
 from .flows import (
     CNF,
     Evaluation,
@@ -27,8 +29,10 @@ __all__ = [
     "Dopri5",
     "Euler",
     "Evaluation",
+    "Event",
     "FlowSolution",
     "JaxDopri5",
+    "Jumps",
     "Midpoint",
     "MovingBatchNorm",
     "ODELayer",
@@ -42,6 +46,7 @@ __all__ = [
     "Tsit5",
     "jacobian_norm",
     "kinetic_energy",
+    "lift",
     "odeint",
     "solve",
 ]

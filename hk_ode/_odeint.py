@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +12,26 @@ import jax.numpy as jnp
 from ._backends.base import Solver
 from ._backends.jax_ode import JaxDopri5
 from ._inputs import mistakes
+from ._inputs.events import Event, Jumps, Resets, read_events
+from ._inputs.jump_times import read_jump_times
 from ._inputs.options import Options, read_options
 from ._inputs.state import StateTree
 from ._inputs.times import Times, read_times
+from ._inputs.user_functions import UserFunctions
+from ._jax.arrays import with_value
 from ._jax.manual_axes import vary, varying_axes
 from ._jax.packing import Packing
 from ._loop.problem import Arguments
 from ._solution import Result, Solution, Status
+from ._solvers import Dopri5
 from ._tracing import haiku_frame
 from ._tracing.cache import compile_once
 from ._tracing.functions import Arrays, Functions
 from ._tracing.haiku_frame import StateUpdates
 from ._tracing.inspection import mantissa_bits
-from ._tracing.lifting import Call, lift_for_solve
+from ._tracing.lifting import lift_for_solve
 
 Tolerance = float | Callable[[float], float] | None
-
-_BISECTIONS = 8
 
 
 def odeint(
@@ -41,6 +44,8 @@ def odeint(
     mxstep: float = 4096,
     hmax: float = math.inf,
     solver: Solver | None = None,
+    events: Event | Sequence[Event] | None = None,
+    jumps: Jumps | None = None,
     state_updates: StateUpdates = "error",
     solve_at_init: bool = False,
 ) -> Any:
@@ -63,9 +68,11 @@ def odeint(
             of `func`: 1.4e-8 for float64, 1e-6 for float32, and up to 1e-3 for coarser ones. A
             function is called with that default, and returns the tolerance.
         atol: absolute error allowed in a step, likewise; or a pytree of those, like the state.
-        mxstep: most attempted steps from one output time to the next.
+        mxstep: most attempted steps, and most events, from one output time to the next.
         hmax: longest step.
-        solver: `JaxDopri5()` unless given.
+        solver: unless given, `JaxDopri5()`; or `Dopri5()` if there are events or jumps.
+        events: an `Event`, or a list of them. Of several at one time, the first fires first.
+        jumps: `Jumps`, at which the solver lands and starts afresh.
         state_updates: what becomes of Haiku state that `func` writes. `"start"` keeps the writes
             of one call at `(y0, t[0])`, `"discard"` drops them, and `"error"` refuses them.
         solve_at_init: solve at init too. Otherwise init returns `y0` at every time.
@@ -86,6 +93,8 @@ def odeint(
         mxstep=mxstep,
         hmax=hmax,
         solver=solver,
+        events=events,
+        jumps=jumps,
         state_updates=state_updates,
         solve_at_init=solve_at_init,
     )
@@ -103,6 +112,8 @@ def solve(
     mxstep: float = 4096,
     hmax: float = math.inf,
     solver: Solver | None = None,
+    events: Event | Sequence[Event] | None = None,
+    jumps: Jumps | None = None,
     state_updates: StateUpdates = "error",
     solve_at_init: bool = False,
 ) -> Solution:
@@ -113,88 +124,69 @@ def solve(
     >>> print(solution.ok, solution.ys.round(3))
     False [ 1.  2. nan]
     """
-    solver = _read_solver(solver)
+    listed = read_events(events)
+    resets = Resets.of(listed, jumps)
+    solver = _read_solver(solver, resets)
     haiku_frame.check_state_updates(state_updates)
     state = StateTree(y0)
     packing = Packing.of(state.leaves)
     times = read_times(t, jnp.finfo(packing.dtype).dtype)
-    user_functions = _user_functions(func, args, state, packing, times)
+    user = UserFunctions(state, packing, times, args)
+    calls = user.field(func, clocked=jumps is not None) | user.events(listed)
+    if jumps is not None:
+        jump_times = read_jump_times(jumps, t, times)
+        calls |= user.jumps(jumps.update, jump_times)
+        times = times._replace(valid=times.valid & jump_times.valid)
 
     at_init = haiku_frame.running_init()
     if at_init:
         # Plain calls create the parameters. If a solve follows, it builds the same modules again.
         with haiku_frame.names_forgotten() if solve_at_init else contextlib.nullcontext():
-            for function in user_functions.values():
-                function.call(state.structure.unflatten(state.leaves), times.start)
+            for call in calls.values():
+                call.fn(*call.args)
         if not solve_at_init:
             read_options(state, rtol, atol, mxstep, hmax)
             ys = [jnp.broadcast_to(y, times.offsets.shape + y.shape) for y in state.leaves]
-            return _solution(solver._without_steps(ys, times.end), state)
+            counts = jnp.zeros(len(listed), jnp.int32)
+            result = solver._without_steps(ys, times.end)._replace(event_counts=counts)
+            return _solution(result, state, events)
 
-    def for_solver(function: _UserFunction, y: jax.Array, offset: jax.Array) -> jax.Array:
-        """Solvers see the state as one vector, and a time that rises from 0."""
-        result = function.call(state.structure.unflatten(packing.unpack(y)), times.at(offset))
-        return function.to_array(result)
-
-    y, zero = packing.pack(state.leaves), jnp.zeros((), times.offsets.dtype)
     functions, consts, axes = lift_for_solve(
-        {name: Call(partial(for_solver, f), (y, zero)) for name, f in user_functions.items()},
-        state_updates=None if at_init else state_updates,
-        axes=varying_axes((y, times)),
+        calls, state_updates=None if at_init else state_updates, axes=varying_axes((user.y0, times))
     )
     field = functions["field"]
     options = read_options(state, rtol, atol, mxstep, hmax, mantissa_bits(field.graph, field.args))
-    mistakes.warn_of_coarse_time(functions, t, zero.dtype)
-    y, times = vary((y, times), axes)
+    options = options._replace(resets=resets)
+    mistakes.warn_of_coarse_time(functions, t, times.offsets.dtype)
+    y, times = vary((user.y0, times), axes)
     run = partial(compile_once(_run, functions, solver, options, packing), y, consts)
-    result = run(times)
-    if isinstance(solver, JaxDopri5):
-        result = _locate_failure(result, run, times)
-    return _solution(result, state)
+    return _solution(solver._locate_failure(run(times), run, times), state, events)
 
 
-def _read_solver(solver: Any) -> Solver:
-    if solver is None or isinstance(solver, Solver):
-        return solver or JaxDopri5()
+def _read_solver(solver: Any, resets: Resets | None) -> Solver:
+    if solver is None:
+        return Dopri5() if resets else JaxDopri5()
     if type(solver).__module__.startswith("diffrax."):
         name = type(solver).__name__
         raise TypeError(f"Wrap a solver of diffrax: solver=hk_ode.Diffrax(diffrax.{name}()).")
-    raise TypeError(f"solver must be an instance such as hk_ode.Dopri5(), not {solver!r}.")
+    if not isinstance(solver, Solver):
+        raise TypeError(f"solver must be an instance such as hk_ode.Dopri5(), not {solver!r}.")
+    if resets and not solver._does_resets:
+        raise ValueError(
+            f"{type(solver).__name__} cannot do events or jumps. Leave solver out, or pass a tuned "
+            "one, such as hk_ode.Dopri5() or hk_ode.RK4(steps)."
+        )
+    return solver
 
 
-def _solution(result: Result, state: StateTree) -> Solution:
-    ys, status, num_steps, num_evals, end = result
-    return Solution(state.structure.unflatten(ys), status, num_steps, num_evals, end_time=end)
-
-
-def _locate_failure(result: Result, run: Callable[[Times], Result], times: Times) -> Result:
-    """JAX's solver shows only which outputs it reached. Outside `jit`, bisection tells more."""
-    if isinstance(result.status, jax.core.Tracer) or result.status in (Status.OK, Status.BAD_TIMES):
-        return result
-    times, end = jax.lax.stop_gradient((times, result.end))
-    good = jnp.abs(end - times.start)
-    bad = times.offsets.min(where=times.offsets > good, initial=times.offsets[-1])
-    for _ in range(_BISECTIONS):
-        middle = (good + bad) / 2
-        failed = run(times._replace(offsets=jnp.minimum(times.offsets, middle))).status
-        good, bad = (good, middle) if failed else (middle, bad)
-    return result._replace(end=times.at(good))
-
-
-class _UserFunction(NamedTuple):
-    call: Callable[[Any, jax.Array], Any]  # From the user's state and time to a checked result.
-    to_array: Callable[[Any], jax.Array]  # From that result to what the solver gets.
-
-
-def _user_functions(
-    func: Callable[..., Any], args: tuple, state: StateTree, packing: Packing, times: Times
-) -> dict[str, _UserFunction]:
-    """All that a solver may call, by name. Each may use Haiku modules."""
-    field = _UserFunction(
-        call=mistakes.explain_calls(func, lambda y, t: state.derivative(func(y, t, *args))),
-        to_array=lambda dy: packing.pack([x * times.direction.astype(x.dtype) for x in dy]),
-    )
-    return {"field": field}
+def _solution(result: Result, state: StateTree, events: Any) -> Solution:
+    ys, status, num_steps, num_evals, end, counts = result
+    if events is None or isinstance(events, Event):
+        counts = events and counts[0]
+    elif counts is None:
+        counts = jnp.zeros(0, jnp.int32)
+    ys = state.structure.unflatten(ys)
+    return Solution(ys, status, num_steps, num_evals, end_time=end, event_counts=counts)
 
 
 def _run(
@@ -209,15 +201,26 @@ def _run(
     """The solver's result, with the state's leaves for `ys` and the user's time for `end`."""
     # Bad times take the way of any other failure: a solver that is handed NaN stops at once.
     y0 = y0 + jnp.where(times.valid, 0, jnp.nan).astype(y0.dtype)
-    span = times.offsets[-1]
-    if len(times.offsets) == 1 or y0.size == 0:
-        result = solver._without_steps(jnp.broadcast_to(y0, times.offsets.shape + y0.shape), span)
+    offsets, span = times.offsets, times.offsets[-1]
+    if options.resets and y0.size == 0:
+        raise ValueError("Events and jumps need a state with at least one entry, but y0 is empty.")
+    if options.resets and len(offsets) == 1:  # A jump may lie at that one time.
+        result = solver._integrate(
+            functions, options, Arguments(y0, offsets.repeat(2), consts), times
+        )
+        result, status = result._replace(ys=result.ys[1:]), result.status
+    elif len(offsets) == 1 or y0.size == 0:
+        result = solver._without_steps(jnp.broadcast_to(y0, offsets.shape + y0.shape), span)
         status = jnp.where(jnp.isfinite(y0).all(), result.status, Status.NON_FINITE)
     else:
-        result = solver._integrate(functions, options, Arguments(y0, times.offsets, consts), times)
+        result = solver._integrate(functions, options, Arguments(y0, offsets, consts), times)
         status = result.status
+    end = times.at(result.end)
+    end_time = jnp.where(result.end < span, jax.lax.stop_gradient(end), times.end)
+    if options.resets and any(options.resets.terminal):
+        end_time = jnp.where(status == Status.OK, with_value(end_time, end), end_time)
     return result._replace(
         ys=packing.unpack(mistakes.warn_of_kinks_in_gradient(functions, result.ys)),
         status=jnp.where(times.valid, status, Status.BAD_TIMES).astype(jnp.int32),
-        end=jnp.where(result.end < span, jax.lax.stop_gradient(times.at(result.end)), times.end),
+        end=end_time,
     )

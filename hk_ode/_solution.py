@@ -16,6 +16,7 @@ class Status(enum.IntEnum):
     STEP_UNDERFLOW = 2
     NON_FINITE = 3
     BAD_TIMES = 4
+    ENDLESS_EVENTS = 5
 
 
 _EXPLANATIONS = {
@@ -29,12 +30,18 @@ _EXPLANATIONS = {
         "atol, or use float64."
     ),
     Status.NON_FINITE: (
-        "it met a non-finite value. Check y0, the parameters and func for NaN or infinity. If only "
-        "trial steps leave the domain of func, pass solver=hk_ode.Dopri5(), which retries them; "
-        "with a fixed-step solver, take more steps."
+        "it met a non-finite value. Check y0, the parameters, func and any condition or update for "
+        "NaN or infinity. If only trial steps leave the domain of func, pass "
+        "solver=hk_ode.Dopri5(), which retries them; with a fixed-step solver, take more steps."
     ),
     Status.BAD_TIMES: (
-        "the times are not finite and monotonic. Sort them; to pad a series, repeat its last time."
+        "the times are not finite and monotonic, or the jump times are NaN or in another order. "
+        "Sort them; to pad a series, repeat its last time, and pad its jump times with inf."
+    ),
+    Status.ENDLESS_EVENTS: (
+        "events fired without end, as the bounces of a ball do before it comes to rest: sooner "
+        "than the time can resolve, or more than mxstep times before an output time. Add an event "
+        "that ends the solve or lets the state rest, or raise mxstep if they are meant."
     ),
 }
 
@@ -51,6 +58,7 @@ class Result(NamedTuple):
     num_steps: jax.Array | None
     num_evals: jax.Array | None
     end: jax.Array  # How far from the first time it is known to have come.
+    event_counts: jax.Array | None = None
 
 
 class _FourValues(NamedTuple):
@@ -70,22 +78,40 @@ class Solution(_FourValues):
         status: a `Status`, as an integer array.
         num_steps: accepted steps, or `None` if the solver cannot count them.
         num_evals: evaluations of the function, rejected steps included, or `None`.
-        end_time: `t[-1]`, or the last time that a failed solve is known to have reached.
+        end_time: `t[-1]`, the time of the event that ended the solve, or the last time that a
+            failed solve is known to have reached.
+        event_counts: how often each event fired: one count for an `Event`, an array of them for a
+            list, and `None` without events.
     """
 
     end_time: Any = None
+    event_counts: Any = None
 
     def __new__(
-        cls, ys: Any, status: Any, num_steps: Any, num_evals: Any, *, end_time: Any = None
+        cls,
+        ys: Any,
+        status: Any,
+        num_steps: Any,
+        num_evals: Any,
+        *,
+        end_time: Any = None,
+        event_counts: Any = None,
     ) -> Self:
         solution = super().__new__(cls, ys, status, num_steps, num_evals)
-        # Axes or shardings for the four parts, as in `vmap(out_axes=...)`, must cover the fifth.
+        # Axes or shardings for the four parts, as in `vmap(out_axes=...)`, must cover the others.
         is_axis = type(status) is int or isinstance(status, jax.P | jax.sharding.Sharding)
         solution.end_time = status if end_time is None and is_axis else end_time
+        solution.event_counts = status if event_counts is None and is_axis else event_counts
+        return solution
+
+    @classmethod
+    def _of_parts(cls, ys: Any, status: Any, num_steps: Any, num_evals: Any, **others: Any) -> Self:
+        solution = cls(ys, status, num_steps, num_evals)
+        vars(solution).update(others)
         return solution
 
     def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
-        return type(self)(**{name: getattr(self, name) for name in _PARTS} | changes)
+        return self._of_parts(**{name: getattr(self, name) for name in _PARTS} | changes)
 
     @property
     def ok(self) -> jax.Array:
@@ -109,10 +135,10 @@ class Solution(_FourValues):
             )
 
 
-_PARTS = (*Solution._fields, "end_time")
+_PARTS = (*Solution._fields, "end_time", "event_counts")
 
 jax.tree_util.register_pytree_with_keys(
     Solution,
     lambda solution: ([(GetAttrKey(name), getattr(solution, name)) for name in _PARTS], None),
-    lambda _, parts: Solution(**dict(zip(_PARTS, parts, strict=True))),
+    lambda _, parts: Solution._of_parts(**dict(zip(_PARTS, parts, strict=True))),
 )

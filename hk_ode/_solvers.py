@@ -2,7 +2,7 @@
 
 import abc
 import numbers
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial, wraps
 from typing import Any, ClassVar, get_args
 
@@ -33,6 +33,7 @@ def _check_count(name: str, value: Any) -> None:
 @dataclass(frozen=True)
 class _RungeKutta(Solver):
     _tableau: ClassVar[tableaux.Tableau]
+    _does_resets = True
     checkpoints: int = field(default=32, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -46,6 +47,7 @@ class _RungeKutta(Solver):
         self, functions: Functions, options: Options, args: Arguments, times: Times
     ) -> Result:
         problem = self._problem(functions, options)
+        problem = replace(problem, resets=options.resets, max_events=options.mxstep)
         return rules.solve(problem, Checkpointed(self.checkpoints), Operands(args))
 
 
@@ -70,7 +72,7 @@ class _AdaptiveStep(_RungeKutta):
             options=options,
             order=method.order,
             norm=self.norm,
-            reads_time=functions.field_reads_time,
+            reads_time=functions.reads_time("field"),
             sensitivity=sensitivity if self.control_gradient else None,
         )
         return Problem(functions, method, controller, stops=(StepLimit(options.mxstep),))
@@ -139,8 +141,8 @@ class _FixedStep(_RungeKutta):
 class RK4(_FixedStep):
     """The classical method of order 4, with `steps` equal steps between output times.
 
-    Nothing controls its error: `rtol`, `atol`, `mxstep` and `hmax` do not apply. `checkpoints` is
-    as for `Dopri5`.
+    Jumps and events part the way as output times do. Nothing controls the error: `rtol`, `atol`
+    and `hmax` do not apply, and `mxstep` bounds only events. `checkpoints` is as for `Dopri5`.
     """
 
     _tableau = tableaux.RK4

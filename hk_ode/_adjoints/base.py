@@ -1,12 +1,21 @@
 """What the primitives ask of a way to differentiate the loop in reverse mode."""
 
 import abc
-from typing import Any
-
-import jax
+from typing import Any, NamedTuple
 
 from .._loop.problem import Arguments, Problem
 from .._solution import Result
+
+
+class Outputs(NamedTuple):
+    """The parts of a result that have derivatives; or their tangents, or their cotangents."""
+
+    ys: Any
+    end: Any  # `None` unless an event can end the solve.
+
+    @classmethod
+    def of(cls, problem: Problem, result: Result) -> "Outputs":
+        return cls(result.ys, result.end if problem.has_terminal_event else None)
 
 
 class Adjoint(abc.ABC):
@@ -20,11 +29,11 @@ class Adjoint(abc.ABC):
         """The solution and the record."""
 
     @abc.abstractmethod
-    def record_structure(self, problem: Problem) -> Any:
-        """The record's tree structure, found without tracing the field, which is slow."""
+    def blank_record(self, problem: Problem) -> Any:
+        """A pytree like the record, found without tracing the field, which is slow."""
 
     @abc.abstractmethod
     def backward(
-        self, problem: Problem, args: Arguments, record: Any, ys_bar: jax.Array
+        self, problem: Problem, args: Arguments, record: Any, outputs_bar: Outputs
     ) -> Arguments:
         """The cotangents of the arguments, with `None` for constants that are not perturbed."""

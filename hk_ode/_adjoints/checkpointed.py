@@ -17,13 +17,15 @@ from .._jax.arrays import before, buffer_of, nan_where, read, select, write, zer
 from .._jax.manual_axes import require_varying, while_loop
 from .._jax.stacked import Stacked
 from .._jax.trees import only
+from .._loop.choice import loop_of, make_loop
 from .._loop.loop import Loop
 from .._loop.problem import Arguments, Problem
 from .._loop.state import State, Step, Tape
 from .._solution import Result
 from .._tracing.functions import DifferentiatedInvariants
-from .base import Adjoint
+from .base import Adjoint, Outputs
 from .failure import read_cotangent
+from .reverse_resets import ReverseResets
 from .reverse_steps import Cotangents, ReverseSteps
 
 _MAX_DEPTH = 12  # Of the bisection. Beyond 2^11 tapes of steps, the result is right but slower.
@@ -42,7 +44,7 @@ class Checkpointed(Adjoint):
     checkpoints: int  # The capacity of the tape.
 
     def forward(self, problem: Problem, args: Arguments) -> tuple[Result, _Record]:
-        loop = Loop.of(problem, args)
+        loop = loop_of(problem, args)
         start = loop.init(args.y0)
         run = loop.run(start, self._empty_tape(loop, start))
         assert run.tape is not None
@@ -50,45 +52,46 @@ class Checkpointed(Adjoint):
         passed = run.end.position.outputs
         return run.result, _Record(Stacked.of(start), run.tape.slots, written, run.reached, passed)
 
-    def record_structure(self, problem: Problem) -> Any:
-        def blank_record() -> _Record:
-            loop = Loop(problem, (), jnp.zeros((1, 2)))
+    def blank_record(self, problem: Problem) -> Any:
+        def blank() -> _Record:
+            loop = make_loop(problem, (), jnp.zeros((1, 2)))
             start = loop.blank_state(jnp.zeros((1, 2)))
             return _Record(Stacked.of(start), self._empty_tape(loop, start).slots, 0, 0, 0)
 
-        return jax.tree.structure(jax.eval_shape(blank_record))
+        return jax.eval_shape(blank)
 
     def _empty_tape(self, loop: Loop, start: State) -> Tape:
-        capacity = min(self.checkpoints, loop.controller.num_steps or self.checkpoints)
-        return Tape.empty(start.position, loop.solution_part(start.y), loop.method.stages, capacity)
+        capacity = min(self.checkpoints, loop.num_steps or self.checkpoints)
+        return Tape.empty(loop.blank_step(start), capacity)
 
     def backward(
-        self, problem: Problem, args: Arguments, record: _Record, ys_bar: jax.Array
+        self, problem: Problem, args: Arguments, record: _Record, outputs_bar: Outputs
     ) -> Arguments:
         assert problem.perturbed is not None
         lanes, perturbed = problem.lanes, problem.perturbed.consts
         require_varying(only(perturbed, args.consts), args.y0)
-        outputs = read_cotangent(ys_bar, record.reached)
+        outputs = read_cotangent(outputs_bar.ys, record.reached)
+        given = record.start.unstack().position.outputs  # 1, unless a jump moves the first output.
         # A lane that needs no step may have failed because its arguments are NaN. It computes with
         # the others, and 0 * NaN would reach shared parameters, so it gets another's arguments.
-        needed = outputs.last > 0
+        needed = (outputs.last >= given) & (record.reached > given)
         y0, times = lanes.fill_in(needed, args.y0), lanes.fill_in(needed, args.times)
         consts = tuple(lanes.fill_in_const(needed, i, x) for i, x in enumerate(args.consts))
 
         precompute = partial(lanes.precompute, problem.functions)
         invariants = DifferentiatedInvariants(problem.functions, precompute, consts, perturbed)
         stops = tuple(filter(None, (stop.when_recomputing() for stop in problem.stops)))
-        loop = Loop(replace(problem, stops=stops), invariants.values, times)
-        reverse = ReverseSteps(loop, invariants, y0, outputs)
+        loop = make_loop(replace(problem, stops=stops), invariants.values, times)
+        reverse = (ReverseResets if problem.resets else ReverseSteps)(loop, invariants, y0, outputs)
 
-        end_bar = outputs.ys[:, -1]
+        y_bar = outputs.ys[:, -1]
         if problem.may_succeed_early:
             held = ~before(record.passed, loop.num_outputs - 1)
-            end_bar += zero_unless(held, outputs.ys[:, :-1]).sum(1)
-        bars = Cotangents(end_bar, jnp.zeros_like(times), invariants.zero_cotangents())
+            y_bar += zero_unless(held, outputs.ys[:, :-1]).sum(1)
+        bars = reverse.zero_cotangents(y_bar, outputs_bar.end)
         tape = Tape(record.slots, jnp.where(needed.any(), record.written[0], 0))
         undefined = outputs.undefined
-        if loop.controller.num_steps == tape.capacity:  # No step can have been overwritten.
+        if loop.num_steps == tape.capacity:  # No step can have been overwritten.
             bars = reverse.over_tape(bars, tape)
         else:
             bars, diverged = _reverse_with_recomputation(reverse, bars, tape, record.start, needed)
@@ -100,7 +103,7 @@ class Checkpointed(Adjoint):
 
         consts_bar = invariants.pull_back(bars.invariants)
         return Arguments(
-            y0=nan_where(undefined, bars.y + outputs.ys[:, 0]),
+            y0=nan_where(undefined, bars.y + zero_unless(given > 0, outputs.ys[:, 0])),
             times=nan_where(undefined, zero_unless(needed, bars.times)),
             consts=tuple(None if x is None else finish(i, x) for i, x in enumerate(consts_bar)),
         )
@@ -144,7 +147,7 @@ def _reverse_with_recomputation(
         state, _, tape = loop.advance(
             state, old.goal, tape=old.tape, limit=jnp.where(unfinished, limit, 0)
         )
-        short = loop.controller.is_before(state.position, old.goal) & unfinished
+        short = loop.is_before(state.position, old.goal) & unfinished
         push = (short & (state.status == RUNNING)).any()
         # The slot above the top is written whether or not it is pushed, which spares a branch.
         return old._replace(

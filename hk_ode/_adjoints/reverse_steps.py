@@ -1,5 +1,6 @@
 """Carries cotangents backwards over recorded steps: the exact derivative of what was computed."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ class Cotangents(NamedTuple):
     y: jax.Array  # Of the state at the position that it has come back to.
     times: jax.Array
     invariants: Arrays
+    t: Any = None  # Of the time at that position, in a hybrid solve.
 
 
 class _Carry(NamedTuple):
@@ -38,9 +40,17 @@ class ReverseSteps:
         y0: jax.Array,
         outputs: OutputCotangent,
     ):
-        assert loop.problem.perturbed is not None
         self.loop, self.invariants, self.y0, self.outputs = loop, invariants, y0, outputs
-        self.times_perturbed = loop.problem.perturbed.times
+
+    @property
+    def through_time(self) -> bool:
+        """Whether the times of steps have a derivative."""
+        assert self.loop.problem.perturbed is not None
+        return self.loop.problem.perturbed.times
+
+    def zero_cotangents(self, y_bar: jax.Array, end_bar: jax.Array | None) -> Cotangents:
+        """Those at the end of the solve, from the cotangents of its last state and time."""
+        return Cotangents(y_bar, jnp.zeros_like(self.loop.times), self.invariants.zero_cotangents())
 
     def over_tape(self, bars: Cotangents, tape: Tape) -> Cotangents:
         """Goes back over all steps that are still on the tape."""
@@ -54,19 +64,11 @@ class ReverseSteps:
         return while_loop(lambda carry: carry.done < count, body, start).bars
 
     def _over_step(self, bars: Cotangents, step: Step) -> Cotangents:
-        loop = self.loop
-        needed = step.accepted & (step.start.outputs <= self.outputs.last)
-        (t, h), interval_vjp = jax.vjp(
+        loop, needed = self.loop, self._needs(step)
+        interval, interval_vjp = jax.vjp(
             lambda times: loop.controller.interval(times, step.start, step.end), loop.times
         )
-        # The other lanes compute too, with a cotangent of 0. Their step may hold NaN, and 0 * NaN
-        # would reach shared parameters. So they get an empty step at y0, where the field is finite.
-        segment = Segment(
-            t=zero_unless(needed, t),
-            h=zero_unless(needed, h),
-            y=select(needed, step.y, self.y0),
-            k=zero_unless(needed, step.k),
-        )
+        segment = self._segment_if(needed, Segment(*interval, step.y, step.k))
         bar, times_bar = jax.tree.map(jnp.zeros_like, segment), bars.times
         if loop.num_outputs > 2:
             bar, times_bar = self._over_outputs(
@@ -74,21 +76,50 @@ class ReverseSteps:
             )
         else:
             bar = bar._replace(k=None)
-        if not self.times_perturbed:
-            bar = bar._replace(t=None, h=None)
-
-        def field_vjp(y: jax.Array, t: jax.Array, slope_bar: jax.Array) -> Any:
-            invariants_bar, y_bar, t_bar = self._field_vjp(y, t, slope_bar)
-            return invariants_bar, zero_unless(needed, y_bar), t_bar
-
-        end_bar = zero_unless(needed, bars.y)
-        bar, invariants_bar = loop.method.pull_back(
-            field_vjp, segment, end_bar, bar, bars.invariants
-        )
-        if self.times_perturbed:
+        bar, invariants_bar = self._over_stages(needed, segment, bars, bar, lambda _, t: t)
+        if self.through_time:
             (share,) = interval_vjp((zero_unless(needed, bar.t), zero_unless(needed, bar.h)))
             times_bar += share
         return Cotangents(select(needed, bar.y, bars.y), times_bar, invariants_bar)
+
+    def _needs(self, step: Step) -> jax.Array:
+        return step.accepted & (step.start.outputs <= self.outputs.last)
+
+    def _segment_if(self, needed: jax.Array, segment: Segment) -> Segment:
+        """The other lanes compute too, with a cotangent of 0. Their step may hold NaN, and 0 * NaN
+        would reach shared parameters. So they get an empty step at y0, where the field is finite.
+        """
+        empty = jax.tree.map(jnp.zeros_like, segment)._replace(y=self.y0)
+        return select(needed, segment, empty)
+
+    def _over_stages(
+        self,
+        needed: jax.Array,
+        segment: Segment,
+        bars: Cotangents,
+        bar: Segment,
+        clock: Callable[[Arrays, jax.Array], jax.Array],
+    ) -> tuple[Segment, Arrays]:
+        """The whole cotangent of `segment`, and those of the invariants with its share added.
+
+        `clock` gives the field's time, from the perturbed invariants and the solver's time.
+        """
+        problem = self.loop.problem
+
+        def field_vjp(y: jax.Array, t: jax.Array, slope_bar: jax.Array) -> Any:
+            def field(perturbed: Arrays, y: jax.Array, time: jax.Array) -> jax.Array:
+                invariants = merge(perturbed, self.invariants.values)
+                # Closing over `t` spares its derivative where nobody asked for it.
+                time = clock(perturbed, time if self.through_time else t)
+                return problem.lanes.call(problem.functions, "field", invariants, y, time)
+
+            invariants_bar, y_bar, t_bar = self._vjp(field, slope_bar, y, t)
+            return invariants_bar, zero_unless(needed, y_bar), t_bar
+
+        if not self.through_time:
+            bar = bar._replace(t=None, h=None)
+        end_bar = zero_unless(needed, bars.y)
+        return self.loop.method.pull_back(field_vjp, segment, end_bar, bar, bars.invariants)
 
     def _over_outputs(
         self, step: Step, segment: Segment, bar: Segment, times_bar: jax.Array
@@ -100,24 +131,17 @@ class ReverseSteps:
             times = jnp.where(window.in_step, self.loop.times[window.at], segment.t[:, None])
             _, vjp = jax.vjp(self.loop.method.interpolate, segment, times)
             share, window_bar = vjp(zero_unless(window.in_step, self.outputs.ys[window.at]))
-            if self.times_perturbed:
+            if self.through_time:
                 times_bar = times_bar.at[window.at].add(window_bar)
             return jax.tree.map(jnp.add, bar, share), times_bar
 
         return fold_outputs(step, self.loop.num_outputs, visit, (bar, times_bar))
 
-    def _field_vjp(self, y: jax.Array, t: jax.Array, slope_bar: jax.Array) -> Any:
-        """The cotangents of the perturbed invariants, of `y` and of `t`."""
-        problem = self.loop.problem
-
-        def field(perturbed: Arrays, y: jax.Array, time: jax.Array) -> jax.Array:
-            invariants = merge(perturbed, self.invariants.values)
-            # Closing over `t` spares its derivative where nobody asked for it.
-            time = time if self.times_perturbed else t
-            return problem.lanes.call(problem.functions, "field", invariants, y, time)
+    def _vjp(self, fn: Callable[..., Any], result_bar: Any, *args: Any) -> Any:
+        """The cotangents of the arguments of `fn(perturbed invariants, *args)`."""
 
         def pull_back() -> Any:
-            _, vjp = jax.vjp(field, self.invariants.perturbed, y, t)
-            return vjp(slope_bar)
+            _, vjp = jax.vjp(fn, self.invariants.perturbed, *args)
+            return vjp(result_bar)
 
-        return cpu.with_plain_matmuls(pull_back) if problem.on_cpu else pull_back()
+        return cpu.with_plain_matmuls(pull_back) if self.loop.problem.on_cpu else pull_back()

@@ -22,6 +22,8 @@ class Solver(abc.ABC):
     # Equal solvers share compiled programs, so a subclass must compare by all of its settings, as
     # a frozen dataclass does by its fields.
 
+    _does_resets = False  # Whether it obeys `Options.resets`.
+
     @abc.abstractmethod
     def _integrate(
         self, functions: Functions, options: Options, args: Arguments, times: Times
@@ -30,6 +32,12 @@ class Solver(abc.ABC):
 
         `times` relates the user's times to those of `args`, for options that are given in them.
         """
+
+    def _locate_failure(
+        self, result: Result, run: Callable[[Times], Result], times: Times
+    ) -> Result:
+        """`result`, with a better `end` if further solves by `run` can find one."""
+        return result
 
     def _without_steps(self, ys: Any, end: jax.Array) -> Result:
         """The result of a solve that had no step to take."""

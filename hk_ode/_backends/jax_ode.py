@@ -11,6 +11,7 @@ there would put a kink in the last step, so a field that reads time is solved in
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ from .._tracing.functions import Arrays, Functions
 from .base import Solver, last_reached, single_atol
 
 _BLOCK = 128  # Most output times, and so markers, in one call of the solver.
+_BISECTIONS = 8
 
 _NO_FORWARD_MODE = Hooks(
     on_forward_mode=raising(
@@ -68,6 +70,22 @@ class JaxDopri5(Solver):
         end = last_reached(args.times, outputs.reached)
         return Result(outputs.ys, outputs.status, None, None, end)
 
+    def _locate_failure(
+        self, result: Result, run: Callable[[Times], Result], times: Times
+    ) -> Result:
+        """JAX's solver shows only which outputs it reached. Outside `jit`, bisection tells more."""
+        status = result.status
+        if isinstance(status, jax.core.Tracer) or status in (Status.OK, Status.BAD_TIMES):
+            return result
+        times, end = lax.stop_gradient((times, result.end))
+        good = jnp.abs(end - times.start)
+        bad = times.offsets.min(where=times.offsets > good, initial=times.offsets[-1])
+        for _ in range(_BISECTIONS):
+            middle = (good + bad) / 2
+            failed = run(times._replace(offsets=jnp.minimum(times.offsets, middle))).status
+            good, bad = (good, middle) if failed else (middle, bad)
+        return result._replace(end=times.at(good))
+
     def _without_steps(self, ys: Any, end: jax.Array) -> Result:
         return super()._without_steps(ys, end)._replace(num_steps=None, num_evals=None)
 
@@ -81,7 +99,7 @@ def _solve_block(
     times: jax.Array,
 ) -> _Block:
     """One call of the solver."""
-    size, markers, reads_time = len(y0), len(times) - 1, functions.field_reads_time
+    size, markers, reads_time = len(y0), len(times) - 1, functions.reads_time("field")
     dilution = math.sqrt(size / (size + markers))  # The markers add zeros to the mean error.
     atol, weights = single_atol(options, y0, lambda: functions.field(invariants, y0, times[0]))
     # The solver's first step is too short, the more so for a large state. In a longer unit of time

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._inputs.options import Norm, Options
-from .._jax.arrays import column
+from .._jax.arrays import column, count_up_to
 from .._jax.manual_axes import while_loop
 from .._jax.trees import Mask
 from .._methods.base import Field
@@ -135,16 +135,25 @@ class Adaptive(Controller):
         return (position.t < goal.t) | (position.outputs < goal.outputs)
 
     def propose(self, state: _State, start: Position, goal: Position) -> Position:
-        """Divides the rest of the span evenly, so that the last step is not wastefully short."""
-        remaining = self.span - start.t
+        t = jnp.minimum(self.end_of_step(state, start.t, self.span, start.steps), goal.t)
+        return Position(t, count_up_to(self.times, t), start.steps + 1)
+
+    def end_of_step(
+        self, state: _State, t: jax.Array, horizon: jax.Array, taken: jax.Array
+    ) -> jax.Array:
+        """Divides the rest of the way evenly, so that the last step is not wastefully short."""
         longest = jnp.minimum(jnp.minimum(state.h, state.h_at_rest), self.options.hmax)
-        pieces = jnp.ceil(remaining / longest)
-        t = jnp.minimum(jnp.where(pieces > 1, start.t + remaining / pieces, self.span), goal.t)
-        if self.times.shape[1] <= 1024:  # Up to there, comparing with all is faster than bisection.
-            outputs = (self.times <= t[:, None]).sum(1, dtype=jnp.int32)
-        else:
-            outputs = jax.vmap(lambda a, v: jnp.searchsorted(a, v, "right"))(self.times, t)
-        return Position(t, outputs, start.steps + 1)
+        pieces = jnp.ceil((horizon - t) / longest)
+        return jnp.where(pieces > 1, t + (horizon - t) / pieces, horizon)
+
+    def resume(self, before: _State, after: _State, length: jax.Array, used: jax.Array) -> _State:
+        # A step that the horizon kept short, and that was easy, says nothing against longer ones.
+        h = jnp.where(after.h >= 2 * length, jnp.maximum(after.h, before.h), after.h)
+        # The interpolant of a step far longer than the time between events is too coarse for them.
+        cut = (used > 0) & (used < length)
+        floor = _LEAST_STEP * jnp.finfo(h.dtype).eps * self.span
+        h = jnp.where(cut, jnp.minimum(h, jnp.maximum(jnp.maximum(4 * used, length / 4), floor)), h)
+        return after._replace(h=self._bound_if_steady(h, jnp.zeros_like(h)))
 
     def interval(
         self, times: jax.Array, start: Position, end: Position

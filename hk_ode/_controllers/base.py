@@ -18,6 +18,8 @@ class Position(NamedTuple):
     t: jax.Array  # It stays 0 under a controller that goes by the count of steps.
     outputs: jax.Array  # How many output times lie behind, the first one included.
     steps: jax.Array  # Accepted ones.
+    resets: Any = None  # In a hybrid solve, how many events and jumps lie behind.
+    jumps: Any = None  # The jumps alone, if the solve has any.
 
 
 class Start(NamedTuple):
@@ -88,3 +90,20 @@ class Controller(abc.ABC):
     @abc.abstractmethod
     def adapt_step_size(self, state: Any, attempt: Attempt) -> Decision:
         """Accepts or rejects an attempt, and prepares the next."""
+
+    # A hybrid solve keeps its own positions, and calls the following in place of `propose`.
+
+    def horizon(self, times: jax.Array, t: jax.Array) -> jax.Array:
+        """The next of `times` that a step must land on, as a differentiable function of them."""
+        return times[:, -1]
+
+    def end_of_step(
+        self, state: Any, t: jax.Array, horizon: jax.Array, taken: jax.Array
+    ) -> jax.Array:
+        """Where the attempt from `t` ends, after `taken` steps on the way to `horizon`."""
+        raise NotImplementedError(f"{type(self).__name__} does not support events and jumps.")
+
+    def resume(self, before: Any, after: Any, length: jax.Array, used: jax.Array) -> Any:
+        """The state after a step that reached the horizon, or of whose `length` an event left only
+        `used`. `before` and `after` are the states around `adapt_step_size`."""
+        return after

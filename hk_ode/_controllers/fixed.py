@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._jax.arrays import count_up_to
 from .._jax.trees import Mask
 from .._solution import Status
 from .base import RUNNING, Attempt, Controller, Decision, Position
@@ -14,7 +15,8 @@ class FixedSteps(Controller):
     """Takes `steps` steps from each output time to the next.
 
     It goes by the count of steps and leaves `Position.t` at 0, since a sum of step sizes would
-    miss the output times by rounding.
+    miss the output times by rounding. In a hybrid solve, jumps and events part the way as output
+    times do.
     """
 
     def __init__(self, times: jax.Array, perturbed: Mask | None, *, steps: int):
@@ -42,6 +44,18 @@ class FixedSteps(Controller):
         previous, following = jnp.take_along_axis(times, around, 1).T
         h = (following - previous) / self.steps
         return previous + (start.steps % self.steps).astype(h.dtype) * h, h
+
+    def horizon(self, times: jax.Array, t: jax.Array) -> jax.Array:
+        last = times.shape[1] - 1
+        index = jnp.minimum(count_up_to(self.times, jax.lax.stop_gradient(t)), last)
+        following = jnp.take_along_axis(times, index[:, None], 1)[:, 0]
+        return jnp.where(following < times[:, last], following, times[:, last])
+
+    def end_of_step(
+        self, state: Any, t: jax.Array, horizon: jax.Array, taken: jax.Array
+    ) -> jax.Array:
+        left = (self.steps - taken).astype(t.dtype)
+        return jnp.where(left > 1, t + (horizon - t) / left, horizon)
 
     def adapt_step_size(self, state: Any, attempt: Attempt) -> Decision:
         finite = jnp.isfinite(attempt.result.y).all(1)

@@ -14,24 +14,26 @@ from .._tracing.functions import Functions
 from .._tracing.inspection import differentiates_a_kink
 
 _TIME_NAMES = ("t", "time", "_t")
-_ORDER = "hk_ode calls func(y, t, *args), with the state first"
 
 
-def explain_calls(func: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
+def explain_calls(
+    func: Callable[..., Any], call: Callable[..., Any], name: str = "func"
+) -> Callable[..., Any]:
     """`call`, which uses `func`. If the signature of `func` looks wrong, the user hears of it."""
+    order = f"hk_ode calls {name}(y, t, *args), with the state first"
     try:
         first, second, *_ = *inspect.signature(func).parameters.values(), None, None
     except (TypeError, ValueError):
         return call
     if first and second and first.name in _TIME_NAMES and second.name not in (*_TIME_NAMES, "_"):
         advice = (
-            f"func takes ({first.name}, {second.name}), as in torchdiffeq and SciPy, but {_ORDER}. "
-            "Swap its arguments, or pass lambda y, t: func(t, y)."
+            f"{name} takes ({first.name}, {second.name}), as in torchdiffeq and SciPy, but "
+            f"{order}. Swap its arguments, or pass lambda y, t: {name}(t, y)."
         )
         _warn(advice)
     elif isinstance(func, hk.Module) and not _could_be_time(second):
         advice = (
-            f"The module {type(func).__name__} takes no time, but {_ORDER}. "
+            f"The module {type(func).__name__} takes no time, but {order}. "
             "Pass lambda y, t: module(y)."
         )
     else:
@@ -60,11 +62,12 @@ def warn_of_coarse_time(functions: Functions, t: Any, dtype: np.dtype) -> None:
     spacing = float(np.spacing(dtype.type(max(abs(start), abs(end)))))
     # A short span at an ordinary time, as in a loop over small steps, is rarely worth a warning.
     share = 1e-4 if spacing > 1e-4 else 1e-2
-    if spacing > share * abs(end - start) > 0 and functions.field_reads_time:
+    timed = [name for name in functions if name == "field" or name.startswith("condition")]
+    if spacing > share * abs(end - start) > 0 and any(map(functions.reads_time, timed)):
         _warn(
-            f"func reads t, but near t = {start:g} a {dtype} moves in steps of {spacing:g}, and "
-            f"the span is only {abs(end - start):g}. Measure time from t[0], or turn on "
-            "jax_enable_x64 and pass t as a float64 array."
+            f"func or a condition reads t, but near t = {start:g} a {dtype} moves in steps of "
+            f"{spacing:g}, and the span is only {abs(end - start):g}. Measure time from t[0], or "
+            "turn on jax_enable_x64 and pass t as a float64 array."
         )
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.packing import Packing
+from .events import Resets
 from .state import StateTree
 
 Norm = Literal["max", "rms"]
@@ -29,6 +30,7 @@ class Options(NamedTuple):
     leaf_sizes: tuple[int, ...]
     dtype: np.dtype  # The real one of the vector.
     field_eps: float  # The relative rounding error of the field.
+    resets: Resets | None = None
 
     @property
     def size(self) -> int:

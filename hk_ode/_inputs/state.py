@@ -26,29 +26,37 @@ class StateTree:
 
     def derivative(self, dy: Any) -> list[jax.Array]:
         """The leaves of `dy` in the state's shapes."""
-        entries, structure = jax.tree.flatten_with_path(self.arranged(dy))
+        return self._like_state(dy, "func", "derivative", "dy")
+
+    def updated(self, y: Any) -> list[jax.Array]:
+        """Likewise for what an update returned."""
+        return self._like_state(y, "update", "new value", "new_y")
+
+    def _like_state(self, tree: Any, source: str, noun: str, name: str) -> list[jax.Array]:
+        entries, structure = jax.tree.flatten_with_path(self.arranged(tree))
         if [keystr(path) for path, _ in entries] != self.paths:
-            got = ", ".join(f"dy{keystr(path)} {jnp.shape(leaf)}" for path, leaf in entries)
+            got = ", ".join(f"{name}{keystr(path)} {jnp.shape(leaf)}" for path, leaf in entries)
             wanted = ", ".join(
                 f"y{p} {y.shape}" for p, y in zip(self.paths, self.leaves, strict=True)
             )
             raise TypeError(
-                f"The derivative must have the structure of the state, {self.structure}: {wanted}. "
-                f"func returned {structure}: {got or 'no arrays'}. Return one derivative for each "
+                f"The {noun} must have the structure of the state, {self.structure}: {wanted}. "
+                f"{source} returned {structure}: {got or 'no arrays'}. Return one {noun} for each "
                 "leaf of the state."
             )
         leaves = []
         for path, y, (_, leaf) in zip(self.paths, self.leaves, entries, strict=True):
-            leaf = _floating(leaf, f"dy{path}")
+            leaf = _floating(leaf, f"{name}{path}")
             axes = [n for n in leaf.shape if n != 1]
             if axes not in ([n for n in y.shape if n != 1], [y.size]):
                 raise ValueError(
-                    f"The derivative dy{path} has shape {leaf.shape}, but the state y{path} has "
-                    f"shape {y.shape}. func must return the state's shapes, in the state's order."
+                    f"The {noun} {name}{path} has shape {leaf.shape}, but the state y{path} has "
+                    f"shape {y.shape}. {source} must return the state's shapes, in the state's "
+                    "order."
                 )
             if jnp.iscomplexobj(leaf) and not jnp.iscomplexobj(y):
                 raise TypeError(
-                    f"The derivative dy{path} is complex, but the state y{path} is {y.dtype}. "
+                    f"The {noun} {name}{path} is complex, but the state y{path} is {y.dtype}. "
                     "Make y0 complex."
                 )
             leaves.append(leaf.reshape(y.shape))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._jax.arrays import with_value
 from .._jax.precision import widest
 
 
@@ -23,8 +24,7 @@ class Times(NamedTuple):
     def at(self, offset: jax.Array) -> jax.Array:
         """The user's time. Its value is held inside the span; its derivative is left alone."""
         time = self.start + self.direction * offset
-        held = jnp.clip(time, *self.bounds)
-        return lax.stop_gradient(held) + (time - lax.stop_gradient(time))
+        return with_value(jnp.clip(time, *self.bounds), time)
 
 
 def read_times(t: Any, dtype: np.dtype) -> Times:

@@ -1,6 +1,7 @@
 """Masking and indexing for arrays whose leading axis counts lanes, the elements of a `vmap`."""
 
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,16 @@ def before(count: jax.Array, length: int) -> jax.Array:
     return index < count[..., None]
 
 
+def count_up_to(rows: jax.Array, limit: jax.Array, inclusive: Any = True) -> jax.Array:
+    """How many entries of each sorted row are below its `limit`, or equal to it if `inclusive`."""
+    if rows.shape[1] <= 1024:  # Up to there, comparing with all is faster than bisection.
+        below, up_to = (op(rows, limit[:, None]).sum(1, dtype=jnp.int32) for op in (lax.lt, lax.le))
+    else:
+        search = (partial(jnp.searchsorted, side=side) for side in ("left", "right"))
+        below, up_to = (jax.vmap(fn)(rows, limit) for fn in search)
+    return up_to if inclusive is True else jnp.where(inclusive, up_to, below)
+
+
 def select(flags: jax.Array, a: T, b: T) -> T:
     """The pytree `a` in lanes where `flags` is set, and `b` in the others."""
     return jax.tree.map(lambda a, b: jnp.where(align_left(flags, a), a, b), a, b)
@@ -38,6 +49,11 @@ def zero_unless(wanted: jax.Array, x: jax.Array) -> jax.Array:
 def nan_where(bad: jax.Array, x: jax.Array) -> jax.Array:
     """`x` with NaN where `bad`. It multiplies, so that derivatives there are NaN too, and not 0."""
     return x * align_left(jnp.where(bad, jnp.nan, 1).astype(x.dtype), x)
+
+
+def with_value(value: jax.Array, x: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `x`, which must be finite."""
+    return lax.stop_gradient(value) + (x - lax.stop_gradient(x))
 
 
 def buffer_of(entry: T, length: int) -> T:

@@ -45,6 +45,11 @@ def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
     return lax.while_loop(cond, lambda carry: vary(body(carry), axes), vary(carry, axes))
 
 
+def when(flag: jax.Array, fn: Callable[[T], T], value: T) -> T:
+    """`fn(value)` if `flag` is set, else `value`. A loop updates in place, and a branch copies."""
+    return while_loop(lambda carry: carry[0], lambda c: (~c[0], fn(c[1])), (flag, value))[1]
+
+
 def unchecked(fn: Callable[..., T], *args: Any) -> T:
     """Calls code whose loops do not keep track of varying axes. It must not communicate."""
     axes = varying_axes(args)

@@ -14,6 +14,11 @@ def only(mask: Any, tree: T) -> T:
     return jax.tree.map(lambda wanted, x: x if wanted else None, mask, tree)
 
 
+def present(chosen: Any, like: Any) -> Any:
+    """The mask of the leaves of `like` for which `chosen` has anything but `None`."""
+    return jax.tree.map(lambda _, x: x is not None, like, chosen)
+
+
 def merge(chosen: Any, others: T) -> T:
     """The leaves of `chosen`, and those of `others` wherever `chosen` has `None`."""
     return jax.tree.map(

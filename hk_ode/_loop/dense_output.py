@@ -31,7 +31,7 @@ def fold_outputs(step: Step, num_outputs: int, visit: Callable[[T, Window], T], 
     The last output of a solve is not among them, since a step ends exactly there. Small states get
     wide windows, because their cost is the loop's overhead and not the arithmetic.
     """
-    width = int(np.clip(2048 // step.y.size, 1, min(num_outputs - 2, 32)))
+    width = int(np.clip(2048 // step.y.size, 1, min(max(num_outputs - 2, 1), 32)))
     offsets = jnp.arange(width, dtype=jnp.int32)[None]
     end = jnp.where(step.accepted, jnp.minimum(step.end.outputs, num_outputs - 1), 0)
 

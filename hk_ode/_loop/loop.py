@@ -15,7 +15,7 @@ from .._methods.base import Field, Segment, StepStart
 from .._solution import Result, Status
 from .._tracing.functions import Arrays
 from .dense_output import Window, fold_outputs
-from .problem import Arguments, Problem
+from .problem import Problem
 from .state import State, Step, Tape
 
 
@@ -47,10 +47,7 @@ class Loop:
         self.problem, self.invariants, self.times = problem, invariants, times
         self.method, self.num_outputs = problem.method, times.shape[1]
         self.controller = problem.controller(times, problem.perturbed and problem.perturbed.consts)
-
-    @classmethod
-    def of(cls, problem: Problem, args: Arguments) -> "Loop":
-        return cls(problem, problem.lanes.precompute(problem.functions, args.consts), args.times)
+        self.fsal, self.num_steps = self.method.fsal, self.controller.num_steps
 
     def call(self, name: str, *args: jax.Array) -> jax.Array:
         """Evaluates one of the solve's functions in every lane."""
@@ -78,20 +75,26 @@ class Loop:
             position=Position(t, outputs=zero + 1, steps=zero),
             y=y0,
             residue=jnp.zeros_like(y0),
-            slope=jnp.zeros_like(y0) if self.method.fsal else None,
+            slope=jnp.zeros_like(y0) if self.fsal else None,
             controller=self.controller.blank_state(),
             attempts=zero,
             evals=zero,
             status=zero + RUNNING,
         )
 
-    def init(self, y0: jax.Array) -> State:
+    def blank_step(self, state: State) -> Step:
+        """A step with the shapes of those that the tape holds."""
+        position, y = state.position, self.solution_part(state.y)
+        accepted = jnp.zeros_like(position.steps, bool)
+        return Step(position, position, y, buffer_of(y, self.method.stages), accepted)
+
+    def init(self, y0: jax.Array, field: Field | None = None) -> State:
         if self.controller.sensitivity and self.problem.perturbed:
             y0 = self.controller.sensitivity.extend(y0, self.problem.perturbed.y0)
-        field = self.field()
+        field = field or self.field()
         state, start = self.blank_state(y0), self.controller.init(field, y0)
         state = state._replace(controller=start.state, evals=state.evals + start.evals)
-        if not self.method.fsal:
+        if not self.fsal:
             return state
         slope = field(y0, state.position.t) if start.slope is None else start.slope
         finite = jnp.isfinite(lax.stop_gradient(y0 + 0 * slope)).all(1)
@@ -101,8 +104,14 @@ class Loop:
             status=jnp.where(finite, state.status, Status.NON_FINITE),
         )
 
+    def is_before(self, position: Position, goal: Position) -> jax.Array:
+        return self.controller.is_before(position, goal)
+
     def is_active(self, state: State, goal: Position) -> jax.Array:
-        return self.controller.is_before(state.position, goal) & (state.status == RUNNING)
+        return self.is_before(state.position, goal) & (state.status == RUNNING)
+
+    def segment(self, step: Step) -> Segment:
+        return Segment(*self.controller.interval(self.times, step.start, step.end), step.y, step.k)
 
     def attempt(self, field: Field, old: State, goal: Position) -> tuple[State, Step]:
         """Tries one step in all lanes. Those that are not active compute it too, and ignore it."""
@@ -125,15 +134,19 @@ class Loop:
             slope=select(accepted, result.slope, old.slope),
             controller=decision.state,
             attempts=jnp.where(accepted & (end.outputs > start.outputs), 0, old.attempts + 1),
-            evals=old.evals + self.method.stages - int(self.method.fsal),
+            evals=old.evals + self.method.stages - int(self.fsal),
             status=decision.status,
         )
-        now = jnp.where(accepted, t + h, t)
-        for stop in self.problem.stops:
-            asked = (new.status == RUNNING) & (accepted | (stop.status != Status.OK))
-            holds = asked & stop.holds(new._replace(y=self.solution_part(new.y)), now, self.call)
-            new = new._replace(status=jnp.where(holds, stop.status, new.status))
+        new = self.apply_stops(new, jnp.where(accepted, t + h, t), accepted)
         return select(active, new, old), step
+
+    def apply_stops(self, state: State, t: jax.Array, accepted: jax.Array) -> State:
+        """The state after an attempt, with the status of the first stop condition that holds."""
+        for stop in self.problem.stops:
+            asked = (state.status == RUNNING) & (accepted | (stop.status != Status.OK))
+            holds = stop.holds(state._replace(y=self.solution_part(state.y)), t, self.call)
+            state = state._replace(status=jnp.where(asked & holds, stop.status, state.status))
+        return state
 
     def advance(
         self, state: State, goal: Position, ys: Any = None, tape: Any = None, limit: Any = None
@@ -168,23 +181,26 @@ class Loop:
         count, y0 = self.num_outputs, self.solution_part(start.y)
         ys = buffer_of(y0, count) if count > 2 else None
         end, ys, tape = self.advance(start, self.controller.final_position(), ys, tape)
-        between, last = [] if ys is None else [ys[:, 1:-1]], self.solution_part(end.y)[:, None]
-        ys = jnp.concatenate([y0[:, None], *between, last], 1)
+        run = self.finish([y0[:, None], *([] if ys is None else [ys[:, 1:-1]])], end, tape)
+        t, _ = self.controller.interval(self.times, end.position, end.position)
+        t = lax.stop_gradient(jnp.where(end.status == RUNNING, self.times[:, -1], t))
+        return run._replace(result=run.result._replace(end=t))
 
+    def finish(self, outputs: list[jax.Array], end: State, tape: Tape | None) -> Run:
+        """The run that came to `end`, from all outputs but the last, in pieces."""
+        count, last = self.num_outputs, self.solution_part(end.y)[:, None]
+        ys = jnp.concatenate([*outputs, last], 1)
         status = jnp.where(end.status == RUNNING, Status.OK, end.status)
         reached = end.position.outputs
         if self.problem.may_succeed_early:
             ys = select(before(reached, count), ys, last)
             reached = jnp.where(status == Status.OK, count, reached)
         ys = nan_where(~before(reached, count), ys)
-        t, _ = self.controller.interval(self.times, end.position, end.position)
-        t = lax.stop_gradient(jnp.where(end.status == RUNNING, self.times[:, -1], t))
-        return Run(Result(ys, status, end.position.steps, end.evals, t), reached, end, tape)
+        result = Result(ys, status, end.position.steps, end.evals, end.position.t)
+        return Run(result, reached, end, tape)
 
     def _write_outputs(self, ys: jax.Array, step: Step) -> jax.Array:
-        segment = Segment(
-            *self.controller.interval(self.times, step.start, step.end), step.y, step.k
-        )
+        segment = self.segment(step)
 
         def visit(ys: jax.Array, window: Window) -> jax.Array:
             # Padding lands in the slot of the last output, which `run` does not read.
@@ -192,9 +208,3 @@ class Loop:
             return ys.at[window.at].set(states)
 
         return fold_outputs(step, self.num_outputs, visit, ys)
-
-
-def integrate(problem: Problem, args: Arguments) -> Result:
-    """Solves, and keeps nothing for a gradient."""
-    loop = Loop.of(problem, args)
-    return loop.run(loop.init(args.y0)).result

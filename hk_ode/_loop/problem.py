@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._controllers.base import Controller
+from .._inputs.events import Resets
 from .._methods.base import Method
 from .._solution import Status
 from .._tracing.functions import Functions
@@ -26,6 +27,8 @@ class Problem:
     method: Method
     controller: Callable[..., Controller]  # Takes the arguments of `Controller.__init__`.
     stops: tuple[StopCondition, ...] = ()
+    resets: Resets | None = None  # With these, the solve is hybrid.
+    max_events: int = 0  # From one output time to the next.
 
     # JAX's transformations fill in the rest.
     lanes: Lanes = field(default_factory=Lanes)
@@ -34,4 +37,12 @@ class Problem:
 
     @property
     def may_succeed_early(self) -> bool:
-        return any(stop.status == Status.OK for stop in self.stops)
+        return self.has_terminal_event or any(stop.status == Status.OK for stop in self.stops)
+
+    @property
+    def has_terminal_event(self) -> bool:
+        return self.resets is not None and any(self.resets.terminal)
+
+    @property
+    def num_events(self) -> int:
+        return len(self.resets.directions) if self.resets else 0

@@ -22,6 +22,7 @@ class State(NamedTuple):
     attempts: jax.Array  # Since the last output time.
     evals: jax.Array  # Of the field.
     status: jax.Array  # `RUNNING`, or the `Status` with which the lane stopped.
+    hybrid: Any = None  # What a solve with events or jumps keeps besides.
 
 
 class Step(NamedTuple):
@@ -32,6 +33,7 @@ class Step(NamedTuple):
     y: jax.Array  # At the start.
     k: jax.Array  # The stages: (lanes, stages, state).
     accepted: jax.Array
+    reset: Any = None  # In a hybrid solve, how the step ended.
 
 
 class Tape(NamedTuple):
@@ -45,10 +47,8 @@ class Tape(NamedTuple):
     written: jax.Array  # How many steps were counted, those since overwritten included.
 
     @classmethod
-    def empty(cls, position: Position, y: jax.Array, stages: int, capacity: int) -> "Tape":
-        accepted = jnp.zeros_like(position.steps, bool)
-        step = Step(position, position, y, buffer_of(y, stages), accepted)
-        return cls(buffer_of(Stacked.of(step), capacity + 1), jnp.int32(0))
+    def empty(cls, like: Step, capacity: int) -> "Tape":
+        return cls(buffer_of(Stacked.of(like), capacity + 1), jnp.int32(0))
 
     @property
     def capacity(self) -> int:

@@ -52,9 +52,15 @@ def _tableau(
 
 EULER = _tableau(1, [], [1])
 
-MIDPOINT = _tableau(2, [[1 / 2]], [0, 1])
+MIDPOINT = _tableau(2, [[1 / 2]], [0, 1], dense=[[1, -1], [0, 1]])
 
-RK4 = _tableau(4, [[1 / 2], [0, 1 / 2], [0, 0, 1]], [1 / 6, 1 / 3, 1 / 3, 1 / 6])
+# Its interpolant has order 3, which is enough for an event to keep the order of the solve.
+RK4 = _tableau(
+    order=4,
+    a=[[1 / 2], [0, 1 / 2], [0, 0, 1]],
+    b=[1 / 6, 1 / 3, 1 / 3, 1 / 6],
+    dense=[[1, -3 / 2, 2 / 3], [0, 1, -2 / 3], [0, 1, -2 / 3], [0, -1 / 2, 2 / 3]],
+)
 
 # Bogacki and Shampine (1989), with cubic Hermite interpolation.
 BOSH3 = _tableau(

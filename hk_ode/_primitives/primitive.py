@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -18,17 +18,25 @@ from .._loop.problem import Arguments, Problem
 _NO_REVERSE = Hooks(
     on_reverse_mode=raising(
         ValueError,
-        "This solver has no reverse-mode derivative of a derivative, as in grad of grad. Take the "
-        "outer one in forward mode, as jax.hessian does, or pass solver=hk_ode.JaxDopri5().",
+        "This solver has reverse-mode derivatives up to the second, as in grad of grad. Take any "
+        "further one in forward mode, with jax.jvp or jax.jacfwd.",
     )
 )
+
+
+class Direction(NamedTuple):
+    """In which a first derivative is differentiated."""
+
+    args: Any  # With `None` for those that stay as they are.
+    outputs: Any  # For `outputs_bar`.
 
 
 class Operands(NamedTuple):
     args: Arguments
     record: Any = None  # From the adjoint's forward pass.
     tangents: Arguments | None = None  # With `None` for arguments that are not perturbed.
-    ys_bar: Any = None
+    outputs_bar: Any = None
+    direction: Any = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +46,7 @@ class Params:
     problem: Problem
     adjoint: Adjoint
     structure: Any  # Turns that list back into `Operands`.
+    in_axes: tuple[tuple[int | None, ...], ...] = ()  # Of `vmap`s around the body, outermost first.
     traces: dict[Any, core.ClosedJaxpr] = field(default_factory=dict, init=False)
 
 
@@ -47,7 +56,7 @@ class Primitive:
     Args:
         name: as it shows in a jaxpr.
         body: computes the results from the problem, the adjoint and the operands.
-        results: gives their tree structure from the problem and the adjoint.
+        results: gives a pytree like them from the problem and the adjoint.
     """
 
     def __init__(
@@ -68,14 +77,22 @@ class Primitive:
     def __call__(self, problem: Problem, adjoint: Adjoint, operands: Operands) -> Any:
         leaves, structure = jax.tree.flatten(operands)
         results = self.flat.bind(*leaves, params=Params(problem, adjoint, structure))
-        return self._results(problem, adjoint).unflatten(results)
+        return self.structure(problem, adjoint).unflatten(results)
+
+    def structure(self, problem: Problem, adjoint: Adjoint) -> Any:
+        """That of the results."""
+        return jax.tree.structure(self._results(problem, adjoint))
 
     def inline(self, *leaves: Any, params: Params, on_cpu: bool | None = None) -> list[Any]:
         """Runs the body in place of the primitive, for the default back end unless told which."""
         problem = replace(params.problem, on_cpu=_default_is_cpu() if on_cpu is None else on_cpu)
-        operands = params.structure.unflatten(leaves)
-        with full_precision():  # For custom derivative rules, which are traced only now.
+
+        def body(*leaves: Any) -> list[Any]:
+            operands = params.structure.unflatten(leaves)
             return jax.tree.leaves(self._body(problem, params.adjoint, operands))
+
+        with full_precision():  # For custom derivative rules, which are traced only now.
+            return reduce(jax.vmap, params.in_axes[::-1], body)(*leaves)
 
     def _trace(self, avals: Sequence[Any], params: Params, on_cpu: bool) -> core.ClosedJaxpr:
         """Tracing is slow, and both the results' types and the lowering need it, so it is kept."""

@@ -1,118 +1,137 @@
-"""The four primitives of a solve, and the rules by which transformations go from one to another.
-
-    solve      (args)                    -> solution
-    forward    (args)                    -> solution, record
-    tangent    (args, record, tangents)  -> the tangent of ys
-    backward   (args, record, ys_bar)    -> the cotangents of args
+"""The rules by which transformations go from one primitive of a solve to another.
 
 Differentiation turns `solve` into `forward` and `tangent`; reverse mode then transposes `tangent`
-into `backward`. `vmap` only adds an axis to the problem's lanes, at any depth and through `jit`.
-That is why these are primitives: a batched `custom_vjp` would keep a copy of every parameter's
-cotangent in every lane.
+into `backward`. Differentiating those again brings in `tangent_jvp` and `backward_jvp`. A record
+has no derivative, so these two solve afresh. `vmap` adds an axis to the problem's lanes, at any
+depth and through `jit`.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from .._adjoints.base import Adjoint
+from .._adjoints.base import Outputs
 from .._jax.explicit_axes import vmap_gathered
-from .._jax.manual_axes import vary, varying_axes
-from .._jax.trees import merge, only
-from .._loop.loop import integrate
-from .._loop.problem import Arguments, Problem
+from .._jax.trees import merge, only, present
+from .._loop.problem import Arguments
 from .._solution import Result
-from .._tracing.functions import Arrays
-from .lane_order import over_lanes
-from .primitive import Operands, Params, Primitive, zero_tangent
+from .passes import backward, backward_jvp, forward, solve, tangent, tangent_jvp
+from .primitive import Direction, Operands, Params, Primitive, zero_tangent
+
+__all__ = ["solve"]
 
 
-def _forward_pass(
-    fn: Callable[[Problem, Arguments], Any], problem: Problem, args: Arguments
-) -> Any:
-    def run(problem: Problem, args: Arguments, consts: Arrays) -> tuple[Any, Arrays]:
-        results = fn(problem, args._replace(consts=consts))
-        return vary(results, varying_axes(args.y0)), (None,) * len(consts)
-
-    results, _ = over_lanes(run, problem, args._replace(consts=()), args.consts)
-    return results
+def _named(params: Params, primals: Any, tangents: Any) -> tuple[Operands, Operands]:
+    """The operands and their tangents, with `None` for those that are 0."""
+    nonzero = [None if isinstance(x, ad.Zero) else x for x in tangents]
+    return params.structure.unflatten(primals), params.structure.unflatten(nonzero)
 
 
-def _solve(problem: Problem, adjoint: Adjoint, operands: Operands) -> Result:
-    return _forward_pass(integrate, problem, operands.args)
+def _zero_tangents(tree: Any) -> Any:
+    return jax.tree.map(zero_tangent, tree)
 
 
-def _forward(problem: Problem, adjoint: Adjoint, operands: Operands) -> tuple[Result, Any]:
-    return _forward_pass(adjoint.forward, problem, operands.args)
+def _flat(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+    leaves, structure = jax.tree.flatten(primals)
+    return leaves, structure.flatten_up_to(tangents)
 
 
-def _tangent(problem: Problem, adjoint: Adjoint, operands: Operands) -> jax.Array:
-    """Forward mode solves again. The record is an operand only so that the transpose has it."""
-
-    def ys(chosen: Arguments) -> jax.Array:
-        return _forward_pass(integrate, problem, merge(chosen, operands.args)).ys
-
-    _, ys_dot = jax.jvp(ys, [only(problem.perturbed, operands.args)], [operands.tangents])
-    return ys_dot
+def _with_tangents(result: Result, dots: Outputs) -> Result:
+    zeros = _zero_tangents(result)
+    return zeros._replace(ys=dots.ys, end=zeros.end if dots.end is None else dots.end)
 
 
-def _backward(problem: Problem, adjoint: Adjoint, operands: Operands) -> Arguments:
-    def run(problem: Problem, operands: Operands, consts: Arrays) -> tuple[Arguments, Arrays]:
-        args = operands.args._replace(consts=consts)
-        bars = adjoint.backward(problem, args, operands.record, operands.ys_bar)
-        return bars._replace(consts=()), bars.consts
-
-    per_lane = operands._replace(args=operands.args._replace(consts=()))
-    bars, consts_bar = over_lanes(run, problem, per_lane, operands.args.consts, backward=True)
-    return only(problem.perturbed, bars._replace(consts=consts_bar))
-
-
-_RESULT = jax.tree.structure(Result._make(Result._fields))
-
-solve = Primitive("hk_ode_solve", _solve, lambda *_: _RESULT)
-forward = Primitive(
-    "hk_ode_forward",
-    _forward,
-    lambda problem, adjoint: jax.tree_util.treedef_tuple(
-        [_RESULT, adjoint.record_structure(problem)]
-    ),
-)
-tangent = Primitive("hk_ode_tangent", _tangent, lambda *_: jax.tree.structure("ys"))
-backward = Primitive(
-    "hk_ode_backward",
-    _backward,
-    lambda problem, _: jax.tree.structure(only(problem.perturbed, problem.perturbed)),
-)
+def _linearize(params: Params, args: Arguments, dots: Arguments) -> tuple[Result, Any, Outputs]:
+    """A solve whose steps suit the derivative along `dots`, its record, and that derivative."""
+    problem = replace(params.problem, perturbed=present(dots, args))
+    result, record = forward(problem, params.adjoint, Operands(args))
+    return result, record, tangent(problem, params.adjoint, Operands(args, record, dots))
 
 
 def _solve_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any]:
-    named = params.structure.unflatten
-    perturbed = named([not isinstance(x, ad.Zero) for x in tangents]).args
-    problem, operands = replace(params.problem, perturbed=perturbed), named(primals)
-    solution, record = forward(problem, params.adjoint, operands)
-    operands = operands._replace(record=record, tangents=only(perturbed, named(tangents).args))
-    dots = Result._make(map(zero_tangent, solution))
-    return list(solution), list(dots._replace(ys=tangent(problem, params.adjoint, operands)))
+    operands, dots = _named(params, primals, tangents)
+    result, _, outputs_dot = _linearize(params, operands.args, dots.args)
+    return _flat(result, _with_tangents(result, outputs_dot))
 
 
-def _tangent_type(*avals: Any, params: Params) -> tuple[Any, Any]:
-    """`tangent` is usually transposed and never run, so its type is found without tracing it."""
-    args = params.structure.unflatten(avals).args
-    y0, shape = args.y0, (*args.times.shape, args.y0.shape[-1])
-    return [y0.update(shape=shape, sharding=y0.sharding.update(spec=jax.P()))], set()
+def _forward_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any]:
+    operands, dots = _named(params, primals, tangents)
+    result, record, outputs_dot = _linearize(params, operands.args, dots.args)
+    if present(dots.args, operands.args) != params.problem.perturbed:
+        result, record = forward(params.problem, params.adjoint, operands)
+    return _flat((result, record), (_with_tangents(result, outputs_dot), _zero_tangents(record)))
 
 
-def _tangent_transpose(cotangents: Any, *leaves: Any, params: Params) -> list[Any]:
-    named, (ys_bar,) = params.structure.unflatten, cotangents
-    operands = named(leaves)._replace(tangents=None, ys_bar=ad.instantiate_zeros(ys_bar))
-    bars = backward(params.problem, params.adjoint, operands)
-    wanted = named([ad.is_undefined_primal(x) for x in leaves]).tangents
-    nothing = named([None] * len(leaves))
-    return params.structure.flatten_up_to(nothing._replace(tangents=only(wanted, bars)))
+def _tangent_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any]:
+    problem, adjoint = params.problem, params.adjoint
+    operands, dots = _named(params, primals, tangents)
+    outputs, terms = tangent(problem, adjoint, operands), []
+    if jax.tree.leaves(dots.tangents):
+        filled = _or_zeros(dots.tangents, operands.tangents)
+        terms.append(tangent(problem, adjoint, operands._replace(tangents=filled)))
+    if jax.tree.leaves(dots.args):
+        moved = operands._replace(record=None, direction=Direction(dots.args, None))
+        terms.append(tangent_jvp(problem, adjoint, moved))
+    return _flat(outputs, jax.tree.map(lambda first, *more: sum(more, first), *terms))
+
+
+def _backward_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any]:
+    if params.in_axes:  # One `vmap` at a time goes outside the derivative.
+        dims, inner = params.in_axes[0], replace(params, in_axes=params.in_axes[1:])
+
+        def one(primals: Any, nonzero: Any) -> tuple[Any, Any]:
+            return _backward_jvp(
+                primals, merge(nonzero, list(map(zero_tangent, primals))), params=inner
+            )
+
+        nonzero = [None if isinstance(x, ad.Zero) else x for x in tangents]
+        return jax.vmap(one, (list(dims), list(dims)))(list(primals), nonzero)
+    problem, adjoint = params.problem, params.adjoint
+    operands, dots = _named(params, primals, tangents)
+    direction = Direction(dots.args, _or_zeros(dots.outputs_bar, operands.outputs_bar))
+    moved = operands._replace(record=None, direction=direction)
+    return _flat(backward(problem, adjoint, operands), backward_jvp(problem, adjoint, moved).args)
+
+
+def _or_zeros(chosen: Any, like: Any) -> Any:
+    return merge(chosen, jax.tree.map(jnp.zeros_like, like))
+
+
+def _transpose(primitive: Primitive, cotangents: Any, *leaves: Any, params: Params) -> list[Any]:
+    """Of the three primitives that are linear in their `tangents` or their `direction`."""
+    problem, adjoint, named = params.problem, params.adjoint, params.structure.unflatten
+    operands, nothing = named(leaves), named([None] * len(leaves))
+    wanted = named([ad.is_undefined_primal(x) for x in leaves])
+    bar = primitive.structure(problem, adjoint).unflatten(map(ad.instantiate_zeros, cotangents))
+    if primitive is tangent:
+        bars = backward(problem, adjoint, operands._replace(tangents=None, outputs_bar=bar))
+        return params.structure.flatten_up_to(
+            nothing._replace(tangents=only(wanted.tangents, bars))
+        )
+
+    if primitive is tangent_jvp:
+        direction = Direction(operands.tangents, jax.tree.map(jnp.zeros_like, bar))
+        transposed = Operands(operands.args, outputs_bar=bar, direction=direction)
+    else:
+        transposed = operands._replace(direction=bar)
+    problem = replace(problem, perturbed=present(wanted.direction.args, operands.args))
+    bars = backward_jvp(problem, adjoint, transposed)
+    bars = bars._replace(outputs=None) if primitive is tangent_jvp else bars
+    return params.structure.flatten_up_to(nothing._replace(direction=only(wanted.direction, bars)))
+
+
+def _linear_type(primitive: Primitive, *avals: Any, params: Params) -> tuple[Any, Any]:
+    """Linear primitives are usually transposed and never run, so they are not traced for this."""
+    args, problem = params.structure.unflatten(avals).args, params.problem
+    y0, times = (x.update(sharding=x.sharding.update(spec=jax.P())) for x in (args.y0, args.times))
+    ys, end = y0.update(shape=(*times.shape, y0.shape[-1])), times.update(shape=times.shape[:-1])
+    outputs = Outputs(ys, end if problem.has_terminal_event else None)
+    bars = only(problem.perturbed, args) if primitive is backward_jvp else None
+    return [x.update(weak_type=False) for x in jax.tree.leaves((bars, outputs))], set()
 
 
 def _vmap(primitive: Primitive, axis: Any, leaves: Any, dims: Any, *, params: Params) -> Any:
@@ -124,7 +143,7 @@ def _vmap(primitive: Primitive, axis: Any, leaves: Any, dims: Any, *, params: Pa
         results = vmap_gathered(bind, leaves, dims)
     elif primitive is backward:
         # As in `vmap(grad(f))`, each new lane asks for a gradient of its own, so none is shared.
-        results = jax.vmap(partial(primitive.inline, params=params), tuple(dims))(*leaves)
+        results = bind(*leaves, params=replace(params, in_axes=(tuple(dims), *params.in_axes)))
     else:
         results = _add_lane_axis(primitive, axis.size, leaves, dims, params)
     return results, [0] * len(results)
@@ -132,27 +151,33 @@ def _vmap(primitive: Primitive, axis: Any, leaves: Any, dims: Any, *, params: Pa
 
 def _add_lane_axis(primitive: Primitive, size: int, leaves: Any, dims: Any, params: Params) -> Any:
     """Gives all operands a leading axis, except constants that the new lanes share."""
-    problem = params.problem
-    has_axis: Operands = params.structure.unflatten([dim is not None for dim in dims])
-    mapped = has_axis.args.consts
-    if has_axis.tangents is not None:  # A constant and its tangent must have the same axes.
-        mapped = tuple(map(any, zip(mapped, has_axis.tangents.consts, strict=True)))
-    args = Arguments(y0=True, times=True, consts=mapped)
-    needs_axis = Operands(
-        args=args,
-        record=jax.tree.map(lambda _: True, has_axis.record),
-        tangents=None if has_axis.tangents is None else only(problem.perturbed, args),
-    )
+    problem, named = params.problem, params.structure.unflatten
+    has_axis: Operands = named([dim is not None for dim in dims])
+    # A constant must have the same axes as its tangents, and as a cotangent that each lane gets.
+    alike = [has_axis.args, has_axis.tangents, has_axis.direction and has_axis.direction.args]
+    alike += [problem.perturbed] if primitive is backward_jvp else []
+    mapped = tuple(map(any, zip(*(args.consts for args in alike if args), strict=True)))
+
+    def needs_axis(x: Any) -> Any:
+        if isinstance(x, Arguments):
+            return only(present(x, has_axis.args), Arguments(True, True, mapped))
+        return True
+
+    needed = jax.tree.map(needs_axis, has_axis, is_leaf=lambda x: isinstance(x, Arguments))
     leaves = [
-        batching.bdim_at_front(x, dim, size) if needed else x
-        for x, dim, needed in zip(leaves, dims, jax.tree.leaves(needs_axis), strict=True)
+        batching.bdim_at_front(x, dim, size) if flag else x
+        for x, dim, flag in zip(leaves, dims, jax.tree.leaves(needed), strict=True)
     ]
     problem = replace(problem, lanes=problem.lanes.with_outer(size, mapped))
     return primitive.flat.bind(*leaves, params=replace(params, problem=problem))
 
 
 ad.primitive_jvps[solve.flat] = _solve_jvp
-tangent.flat.def_effectful_abstract_eval(_tangent_type)
-ad.primitive_transposes[tangent.flat] = _tangent_transpose
-for _primitive in solve, forward, tangent, backward:
+ad.primitive_jvps[forward.flat] = _forward_jvp
+ad.primitive_jvps[tangent.flat] = _tangent_jvp
+ad.primitive_jvps[backward.flat] = _backward_jvp
+for _primitive in tangent, tangent_jvp, backward_jvp:
+    _primitive.flat.def_effectful_abstract_eval(partial(_linear_type, _primitive))
+    ad.primitive_transposes[_primitive.flat] = partial(_transpose, _primitive)
+for _primitive in solve, forward, tangent, backward, tangent_jvp, backward_jvp:
     batching.fancy_primitive_batchers[_primitive.flat] = partial(_vmap, _primitive)

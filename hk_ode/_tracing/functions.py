@@ -97,9 +97,8 @@ class Functions(Mapping[str, Function]):
             for depends, aval in zip(self.depending_on(consts), avals, strict=True)
         )
 
-    @property
-    def field_reads_time(self) -> bool:
-        graph, (_y, t) = self["field"].in_loop, self["field"].args
+    def reads_time(self, name: str) -> bool:
+        graph, (_y, t) = self[name].in_loop, self[name].args
         return not graph.downstream([t]).isdisjoint(variables(graph.outputs))
 
     @property

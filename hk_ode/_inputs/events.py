@@ -1,0 +1,111 @@
+"""`Event` and `Jumps`, the two ways in which a solve can be interrupted."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """Ends a solve, or changes its state, where a condition crosses zero.
+
+    >>> import hk_ode, jax.numpy as jnp
+    >>> fall = lambda y, t: jnp.array([y[1], -9.81])
+    >>> ground = hk_ode.Event(lambda y, t: y[0], direction=-1)
+    >>> solution = hk_ode.solve(fall, jnp.array([10.0, 0.0]), [0.0, 5.0], events=ground)
+    >>> print(f"{solution.end_time:.4f}")
+    1.4278
+
+    Args:
+        condition: `condition(y, t, *args)` returns a scalar, continuous in `y` and `t`. A zero at
+            the start of the solve, or just after the event's own update, is no crossing.
+        direction: 1 fires where the condition rises as the solve proceeds, -1 where it falls, and
+            0 at both.
+        update: `update(y, t, *args)` returns the state with which the solve goes on. Without it
+            the solve ends, as a success, and later outputs hold the state at the event.
+    """
+
+    condition: Callable[..., Any]
+    direction: int = 0
+    update: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.condition):
+            raise TypeError(
+                f"An Event's condition must be a function (y, t, *args), not {self.condition!r}. "
+                "For times that are known beforehand, take hk_ode.Jumps."
+            )
+        if callable(self.direction) or self.direction not in (-1, 0, 1):
+            raise ValueError(
+                f"direction must be 1 (rising), -1 (falling) or 0 (both), not {self.direction!r}. "
+                "Pass an update by name, as update=."
+            )
+        _check_update(self.update, "(y, t, *args)")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Jumps:
+    """Known times at which the field breaks, and the state may jump. The solver lands on each.
+
+    >>> import hk_ode
+    >>> doses = hk_ode.Jumps([1.0, 2.0], update=lambda y, t, i: y + 5)
+    >>> print(hk_ode.odeint(lambda y, t: -y, 0.0, [0.0, 1.0, 3.0], jumps=doses).round(3))
+    [0.    5.    2.516]
+
+    Args:
+        times: ordered as the output times are. They may repeat, be traced and be differentiated.
+            Those outside the solve's span are ignored, so `inf` pads a series.
+        update: `update(y, t, i, *args)` returns the state after the jump at `times[i]`. An output
+            at that time is this state. Without it the state stays as it is.
+    """
+
+    times: Any
+    update: Callable[..., Any] | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        _check_update(self.update, "(y, t, i, *args)")
+
+
+def _check_update(update: Any, arguments: str) -> None:
+    if update is not None and not callable(update):
+        raise TypeError(
+            f"update must be a function {arguments} that returns the new state, not {update!r}."
+        )
+
+
+class Resets(NamedTuple):
+    """What can interrupt a solve, without its functions and arrays.
+
+    The functions are lifted beside the field, under these names:
+
+        condition_<j>, update_<j>   of (y, t), for event number j
+        jump                        of (y, n), the update of the n-th jump within the span
+        jump_time                   of (n,), its time; infinite once there are no more
+        clock                       of (t, n), the user's time, held strictly before that jump and
+                                    after the one before. With jumps, the field takes this time.
+    """
+
+    directions: tuple[int, ...]  # Of each event.
+    terminal: tuple[bool, ...]  # Likewise.
+    jumps: bool
+
+    @classmethod
+    def of(cls, events: tuple[Event, ...], jumps: Jumps | None) -> "Resets | None":
+        if not events and jumps is None:
+            return None
+        directions = tuple(int(event.direction) for event in events)
+        return cls(directions, tuple(event.update is None for event in events), jumps is not None)
+
+
+def read_events(events: Any) -> tuple[Event, ...]:
+    events = () if events is None else events if isinstance(events, list | tuple) else (events,)
+    for event in events:
+        if not isinstance(event, Event):
+            raise TypeError(
+                f"events must be an hk_ode.Event(condition) or a list of them, not {event!r}."
+            )
+    return tuple(events)

@@ -1,0 +1,86 @@
+"""The user's functions in the form that solvers call: of one state vector, and a time from 0."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._jax.packing import Packing
+from .._tracing.lifting import Call
+from .events import Event
+from .jump_times import JumpTimes
+from .mistakes import explain_calls
+from .state import StateTree
+from .times import Times
+
+
+class UserFunctions:
+    """Each method gives calls by name, ready to be lifted. `Resets` lists the names."""
+
+    def __init__(self, state: StateTree, packing: Packing, times: Times, args: tuple):
+        self.state, self.packing, self.times, self.args = state, packing, times, args
+        self.y0, self.zero = packing.pack(state.leaves), jnp.zeros((), times.offsets.dtype)
+
+    def field(self, func: Callable[..., Any], clocked: bool) -> dict[str, Call]:
+        """A `clocked` field takes the user's time, and any other the offset from the first."""
+        call = explain_calls(func, lambda y, t: self.state.derivative(func(y, t, *self.args)))
+
+        def field(y: jax.Array, t: jax.Array) -> jax.Array:
+            dy = call(self._tree(y), t if clocked else self.times.at(t))
+            return self.packing.pack([x * self.times.direction.astype(x.dtype) for x in dy])
+
+        return {"field": Call(field, (self.y0, self.times.start if clocked else self.zero))}
+
+    def events(self, events: Sequence[Event]) -> dict[str, Call]:
+        calls, start = {}, (self.y0, self.zero)
+        for j, event in enumerate(events):
+            condition = self._of_vector(event.condition, "condition", self._scalar)
+            calls[f"condition_{j}"] = Call(condition, start)
+            if event.update is not None:
+                update = self._of_vector(event.update, "update", self._new_state)
+                calls[f"update_{j}"] = Call(update, start)
+        return calls
+
+    def jumps(self, update: Callable[..., Any] | None, jumps: JumpTimes) -> dict[str, Call]:
+        first = jnp.zeros((), jnp.int32)
+        calls = {
+            "jump_time": Call(lambda n: jumps.offsets[n], (first,)),
+            "clock": Call(partial(jumps.clock, self.times), (self.zero, first)),
+        }
+        if update is None or len(jumps.index) == 1:
+            return calls
+        call = explain_calls(update, lambda *at: self._new_state(update(*at, *self.args)), "update")
+
+        def jump(y: jax.Array, n: jax.Array) -> jax.Array:
+            return call(self._tree(y), jumps.time[n], jumps.index[n])
+
+        return calls | {"jump": Call(jump, (self.y0, first))}
+
+    def _of_vector(
+        self, fn: Callable[..., Any], name: str, check: Callable[[Any], jax.Array]
+    ) -> Callable[..., jax.Array]:
+        call = explain_calls(fn, lambda y, t: check(fn(y, t, *self.args)), name)
+        return lambda y, offset: call(self._tree(y), self.times.at(offset))
+
+    def _tree(self, y: jax.Array) -> Any:
+        return self.state.structure.unflatten(self.packing.unpack(y))
+
+    def _new_state(self, y: Any) -> jax.Array:
+        return self.packing.pack(self.state.updated(y))
+
+    def _scalar(self, value: Any) -> jax.Array:
+        if not isinstance(value, float | int) and getattr(value, "size", None) != 1:
+            got = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
+            raise ValueError(
+                f"An event's condition must return a scalar, but returned {got}. For several "
+                "conditions pass a list of events, and for a batch of states vmap the solve."
+            )
+        value = jnp.asarray(value)
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            raise TypeError(
+                f"An event's condition must return a real float that crosses zero, not "
+                f"{value.dtype}. In place of y < 1, return y - 1 and pass direction=-1."
+            )
+        return value.reshape(()).astype(self.zero.dtype)

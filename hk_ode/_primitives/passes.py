@@ -1,0 +1,125 @@
+"""The primitives of a solve, and what each computes. `rules.py` says how one leads to the next.
+
+    solve         (args)                          -> solution
+    forward       (args)                          -> solution, record
+    tangent       (args, record, tangents)        -> the tangents of the outputs
+    backward      (args, record, outputs_bar)     -> the cotangents of args
+    tangent_jvp   (args, tangents, direction)     -> the derivative of `tangent`
+    backward_jvp  (args, outputs_bar, direction)  -> those of `backward` and of the outputs
+
+They are primitives for the sake of `vmap`: a batched `custom_vjp` would keep a copy of every
+parameter's cotangent in every lane.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .._adjoints.base import Adjoint, Outputs
+from .._jax.manual_axes import vary, varying_axes
+from .._jax.trees import merge, only, present
+from .._loop.choice import integrate
+from .._loop.problem import Arguments, Problem
+from .._solution import Result
+from .._tracing.functions import Arrays
+from .lane_order import over_lanes
+from .primitive import Direction, Operands, Primitive
+
+
+def _forward_pass(
+    fn: Callable[[Problem, Arguments], Any], problem: Problem, args: Arguments
+) -> Any:
+    def run(problem: Problem, args: Arguments, consts: Arrays) -> tuple[Any, Arrays]:
+        results = fn(problem, args._replace(consts=consts))
+        return vary(results, varying_axes(args.y0)), (None,) * len(consts)
+
+    results, _ = over_lanes(run, problem, args._replace(consts=()), args.consts)
+    return results
+
+
+def _solve(problem: Problem, adjoint: Adjoint, operands: Operands) -> Result:
+    return _forward_pass(integrate, problem, operands.args)
+
+
+def _forward(problem: Problem, adjoint: Adjoint, operands: Operands) -> tuple[Result, Any]:
+    return _forward_pass(adjoint.forward, problem, operands.args)
+
+
+def _tangent(problem: Problem, adjoint: Adjoint, operands: Operands) -> Outputs:
+    """Forward mode solves again. The record is an operand only so that the transpose has it."""
+
+    def outputs(args: Arguments) -> Outputs:
+        return Outputs.of(problem, _forward_pass(integrate, problem, args))
+
+    return _derivative(outputs, operands.args, operands.tangents)
+
+
+def _backward(problem: Problem, adjoint: Adjoint, operands: Operands) -> Arguments:
+    def run(problem: Problem, operands: Operands, consts: Arrays) -> tuple[Arguments, Arrays]:
+        args = operands.args._replace(consts=consts)
+        bars = adjoint.backward(problem, args, operands.record, operands.outputs_bar)
+        return bars._replace(consts=()), bars.consts
+
+    per_lane = operands._replace(args=operands.args._replace(consts=()))
+    bars, consts_bar = over_lanes(run, problem, per_lane, operands.args.consts, backward=True)
+    return only(problem.perturbed, bars._replace(consts=consts_bar))
+
+
+def _tangent_jvp(problem: Problem, adjoint: Adjoint, operands: Operands) -> Outputs:
+    def tangents(args: Arguments) -> Outputs:
+        return _tangent(problem, adjoint, operands._replace(args=args))
+
+    return _derivative(tangents, operands.args, operands.direction.args)
+
+
+def _backward_jvp(problem: Problem, adjoint: Adjoint, operands: Operands) -> Direction:
+    """The Hessian of `outputs_bar . outputs(args)` by both, times the direction.
+
+    A Hessian is symmetric, so this is its own transpose, and reverse mode over reverse mode needs
+    no more memory than forward mode does.
+    """
+
+    def gradient(at: Direction) -> Direction:
+        result, record = _forward(problem, adjoint, Operands(at.args))
+        bars = _backward(problem, adjoint, Operands(at.args, record, outputs_bar=at.outputs))
+        return Direction(bars, Outputs.of(problem, result))
+
+    return _derivative(gradient, Direction(operands.args, operands.outputs_bar), operands.direction)
+
+
+def _derivative(fn: Callable[[Any], Any], at: Any, tangents: Any) -> Any:
+    """The derivative of `fn` along `tangents`, in which `None` stands for 0."""
+    chosen = only(present(tangents, at), at)
+    return jax.jvp(lambda chosen: fn(merge(chosen, at)), [chosen], [tangents])[1]
+
+
+# The results of each primitive, with any values for leaves.
+
+
+def _result(problem: Problem) -> Result:
+    return Result._make(Result._fields)._replace(event_counts=problem.num_events or None)  # type: ignore[arg-type]
+
+
+def _outputs(problem: Problem, adjoint: Adjoint) -> Outputs:
+    return Outputs.of(problem, _result(problem))
+
+
+def _cotangents(problem: Problem, adjoint: Adjoint) -> Arguments | None:
+    return only(problem.perturbed, problem.perturbed)
+
+
+solve = Primitive("hk_ode_solve", _solve, lambda problem, _: _result(problem))
+forward = Primitive(
+    "hk_ode_forward",
+    _forward,
+    lambda problem, adjoint: (_result(problem), adjoint.blank_record(problem)),
+)
+tangent = Primitive("hk_ode_tangent", _tangent, _outputs)
+backward = Primitive("hk_ode_backward", _backward, _cotangents)
+tangent_jvp = Primitive("hk_ode_tangent_jvp", _tangent_jvp, _outputs)
+backward_jvp = Primitive(
+    "hk_ode_backward_jvp",
+    _backward_jvp,
+    lambda *both: Direction(_cotangents(*both), _outputs(*both)),
+)
