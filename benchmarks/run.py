@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import contestants
+import hybrid_work
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +32,7 @@ WORKS = {
     "paper": Work("paper", 512, 2, 2048, training_steps=250),
     "sampling": Work("sampling", 128, 16, 2048, sampling=True),
 }
-PARTS = (*WORKS, "tiny", "overhead", "growth")
+PARTS = (*WORKS, "tiny", *hybrid_work.WORKS, "overhead", "growth")
 PER_CORE = ", a device a core"
 
 
@@ -142,6 +143,10 @@ class Benchmark:
             params = tiny_work.trained_weights()
             families = self.chosen(tiny_work.ours(params), tiny_work.peers(params))
             self.race(part, sweep(families, tiny_work.reference(params)))
+        elif part in hybrid_work.WORKS:
+            work = hybrid_work.WORKS[part]()
+            families = self.chosen(hybrid_work.ours(work), hybrid_work.peers(work))
+            self.race(part, sweep(families, hybrid_work.reference(work)))
         elif part == "overhead":
             self.tables[part] = list(studies.overhead(self.rounds))
         else:
