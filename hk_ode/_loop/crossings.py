@@ -26,6 +26,7 @@ _LONGEST_STRIDE = 0.382
 _FIRST_STRIDE = 2**-8  # As a share of the span.
 _NEWTON_ROUNDS = 4  # After so many, a root that is still not bracketed closely is lost in rounding.
 _NO_BAND = -1.0
+_WALKING, _CLEAR, _BRACKETED = -1, -2, -3
 
 
 class Watch(NamedTuple):
@@ -60,116 +61,143 @@ class _Sample(NamedTuple):
     slope: jax.Array
 
 
-class _Search(NamedTuple):
+class _Walk(NamedTuple):
     left: _Sample  # No event fires up to here.
-    trial: jax.Array  # The time of the next sample.
-    right: jax.Array  # The end of the bracket, if there is one.
-    bracketed: jax.Array  # The conditions that fire or are NaN by `right`.
-    narrowed: jax.Array  # Rounds since the bracket was found.
+    right: _Sample  # Yet to be judged, unless the walk is over.
+    watch: Watch
     rounds: jax.Array
-    going: jax.Array
-    found: Crossing
+    outcome: jax.Array  # `_WALKING`, `_CLEAR`, `_BRACKETED` or a `Status`.
 
 
-def first_crossing(
-    conditions: Callable[[jax.Array], jax.Array],
-    directions: tuple[int, ...],
-    watch: Watch,
-    step: tuple[jax.Array, jax.Array],
-    wanted: jax.Array,
-    max_rounds: int,
-) -> Crossing:
-    """Searches the `wanted` lanes between the two times of `step`.
+class _Bracket(NamedTuple):
+    left: _Sample
+    right: _Sample
+    trial: _Sample
+    rounds: jax.Array
 
-    `conditions` takes one time a lane, and evaluates all conditions on the interpolant there.
+
+class Search:
+    """The search of one step.
+
+    Args:
+        conditions: takes one time a lane, and evaluates all conditions on the interpolant there.
+        directions: of the events.
+        start: the step's first time.
+        end: its last.
     """
-    start, end = step
-    precision = jnp.finfo(start.dtype)
-    wrong_side = np.array([directions], start.dtype)  # A rising condition fires from below.
 
-    def sample(t: jax.Array) -> _Sample:
-        value, slope = jax.jvp(conditions, [t], [jnp.ones_like(t)])
+    def __init__(
+        self,
+        conditions: Callable[[jax.Array], jax.Array],
+        directions: tuple[int, ...],
+        start: jax.Array,
+        end: jax.Array,
+    ):
+        self.conditions, self.start, self.end = conditions, start, end
+        self.directions = np.array([directions], start.dtype)
+
+    def first_crossing(self, watch: Watch, wanted: jax.Array, max_rounds: int) -> Crossing:
+        first, due = self._sample(self.start), watch.due & wanted[:, None]
+        watch = select(wanted & watch.reset, _look_afresh(watch, first), watch)
+        outcome = jnp.where(wanted & ~due.any(1), _WALKING, _CLEAR).astype(jnp.int32)
+        walk = _Walk(first, self._stride_from(first.t, watch.stride), watch, jnp.int32(0), outcome)
+        walk = while_loop(
+            lambda walk: (walk.outcome == _WALKING).any() & (walk.rounds < max_rounds),
+            self._walk_on,
+            walk,
+        )
+        watch, bracketed = walk.watch, walk.outcome == _BRACKETED
+        firing = bracketed[:, None] & self._fires(watch, walk.right) & (watch.band < 0)
+        left, right = self._narrow_down(walk.left, walk.right, firing, watch.side)
+
+        status = jnp.where(walk.outcome == _WALKING, Status.STEP_LIMIT, walk.outcome)
+        status = jnp.where(bracketed & jnp.isnan(right.value).any(1), Status.NON_FINITE, status)
+        fired, failed = status == _BRACKETED, status > 0
+        changed = fired[:, None] & (jnp.sign(left.value) != jnp.sign(right.value))
+        t = jnp.where(fired, right.t, jnp.where(failed | due.any(1), left.t, self.end))
+        return Crossing(
+            t=t,
+            fires=due | fired[:, None] & firing & (watch.side * right.value <= 0),
+            gap=jnp.where(changed, jnp.abs(right.value - left.value), 0),
+            watch=watch,
+            status=jnp.where(failed, status, RUNNING),
+        )
+
+    def _walk_on(self, old: _Walk) -> _Walk:
+        """Judges the stretch from `left` to `right`, and samples the end of the next."""
+        left, right, watch = old.left, old.right, old.watch
+        narrow, fires = self._is_narrow(left.t, right.t), self._fires(watch, right)
+        undefined = (jnp.isnan(left.value) | jnp.isnan(right.value)).any(1)
+        # A condition that is still at zero has to be seen on its side before it can cross.
+        unseen = fires & (watch.band >= 0)
+        doubt = ~narrow & (undefined | (unseen | _leaves_doubt(left, right, watch.band)).any(1))
+
+        outcome = jnp.where(right.t == self.end, _CLEAR, _WALKING)
+        outcome = jnp.where((fires & ~unseen).any(1), _BRACKETED, outcome)
+        # After its own update an event is crossed again, sooner than floats can tell.
+        outcome = jnp.where((fires & (watch.band > 0)).any(1), Status.ENDLESS_EVENTS, outcome)
+        outcome = jnp.where(doubt, _WALKING, jnp.where(undefined, Status.NON_FINITE, outcome))
+        walking = old.outcome == _WALKING
+        outcome = jnp.where(walking, outcome, old.outcome)
+
+        passed = walking & ~doubt & ((outcome == _WALKING) | (outcome == _CLEAR))
+        off_zero = passed[:, None] & (jnp.abs(right.value) > watch.band)
+        width = right.t - left.t
+        stride = jnp.where(passed, jnp.maximum(watch.stride, 2 * width), watch.stride)
+        watch = watch._replace(
+            side=jnp.where(off_zero & (right.value != 0), jnp.sign(right.value), watch.side),
+            band=jnp.where(off_zero, _NO_BAND, watch.band),
+            largest=select(walking, jnp.fmax(watch.largest, jnp.abs(right.value)), watch.largest),
+            stride=jnp.where(walking & doubt, width / 2, stride),
+        )
+        left = select(passed, right, left)
+        right = select(outcome == _WALKING, self._stride_from(left.t, watch.stride), right)
+        return _Walk(left, right, watch, old.rounds + 1, outcome)
+
+    def _narrow_down(
+        self, left: _Sample, right: _Sample, firing: jax.Array, side: jax.Array
+    ) -> tuple[_Sample, _Sample]:
+        """The neighbouring floats between which the first of the `firing` conditions crosses."""
+
+        def is_open(bracket: _Bracket) -> jax.Array:
+            return firing.any(1) & ~self._is_narrow(bracket.left.t, bracket.right.t)
+
+        def round_(old: _Bracket) -> _Bracket:
+            trial, crossed = old.trial, (firing & ~(side * old.trial.value > 0)).any(1)
+            left = select(is_open(old) & ~crossed, trial, old.left)
+            right = select(is_open(old) & crossed, trial, old.right)
+            root = trial.t + jnp.where(firing, -trial.value / trial.slope, jnp.inf).min(1)
+            # Newton's method nears a root from one side, so it is nudged to get to the other too.
+            excess = jnp.maximum(old.rounds - _NEWTON_ROUNDS, 0).astype(root.dtype)
+            nudge = 0.6 * 2**excess * self._resolution(left.t)
+            low, high = left.t + nudge, right.t - nudge
+            usable = (root >= left.t - nudge) & (root <= right.t + nudge) & (low <= high)
+            t = jnp.where(usable, jnp.clip(root, low, high), (left.t + right.t) / 2)
+            return _Bracket(left, right, self._sample(t), old.rounds + 1)
+
+        bracket = _Bracket(left, right, right, jnp.int32(0))
+        bracket = while_loop(lambda bracket: is_open(bracket).any(), round_, bracket)
+        return bracket.left, bracket.right
+
+    def _fires(self, watch: Watch, sample: _Sample) -> jax.Array:
+        crossed = (watch.side * sample.value <= 0) & (jnp.abs(sample.value) > watch.band)
+        return crossed & (watch.side != 0) & (watch.side != self.directions)
+
+    def _sample(self, t: jax.Array) -> _Sample:
+        value, slope = jax.jvp(self.conditions, [t], [jnp.ones_like(t)])
         return _Sample(t, value, jnp.where(jnp.isfinite(slope), slope, 0))
 
-    def resolution(t: jax.Array) -> jax.Array:
+    def _stride_from(self, t: jax.Array, stride: jax.Array) -> _Sample:
+        stride = jnp.minimum(stride, _LONGEST_STRIDE * (self.end - self.start))
+        return self._sample(jnp.minimum(t + jnp.maximum(stride, self._resolution(t)), self.end))
+
+    def _is_narrow(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        return right <= left + self._resolution(left)
+
+    def _resolution(self, t: jax.Array) -> jax.Array:
         """At least the spacing of floats near `t`, and less than twice that."""
-        return jnp.maximum(precision.eps * jnp.maximum(t, precision.eps * end), precision.tiny)
-
-    def stride_from(t: jax.Array, stride: jax.Array) -> jax.Array:
-        stride = jnp.minimum(stride, _LONGEST_STRIDE * (end - start))
-        return jnp.minimum(t + jnp.maximum(stride, resolution(t)), end)
-
-    def round_(old: _Search) -> _Search:
-        left, new, watch = old.left, sample(old.trial), old.found.watch
-        width, in_bracket = new.t - left.t, old.bracketed.any(1)
-        narrow = new.t <= left.t + resolution(left.t)
-
-        at_zero = jnp.abs(new.value) <= watch.band
-        changed = (watch.side != 0) & (watch.side * new.value <= 0) & ~at_zero
-        # A condition that was 0 at the start, and never got to the side it made for, does not fire.
-        fires = changed & (watch.side != wrong_side) & ~(narrow[:, None] & (watch.band == 0))
-        undefined = jnp.isnan(new.value) | jnp.isnan(left.value)
-        doubt = _leaves_doubt(left, new, watch.band).any(1) & ~narrow & ~in_bracket
-        hit = (fires | undefined).any(1) & ~doubt
-        passed = ~hit & ~doubt
-
-        stride = jnp.where(passed & ~in_bracket, jnp.maximum(watch.stride, 2 * width), watch.stride)
-        moved_on = (passed | hit & narrow)[:, None] & ~at_zero
-        seen = watch._replace(
-            side=jnp.where(moved_on & (new.value != 0), jnp.sign(new.value), watch.side),
-            band=jnp.where(moved_on, _NO_BAND, watch.band),
-            largest=jnp.fmax(watch.largest, jnp.abs(new.value)),
-            stride=jnp.where(doubt, width / 2, stride),
-        )
-        # After its own update an event is crossed again, sooner than floats can tell.
-        endless = (fires & (watch.band > 0)).any(1)
-        failure = jnp.where(endless, Status.ENDLESS_EVENTS, RUNNING)
-        failure = jnp.where(undefined.any(1), Status.NON_FINITE, failure)
-        ends, spent = hit & narrow, old.rounds >= max_rounds
-        status = jnp.where(ends, failure, jnp.where(spent, Status.STEP_LIMIT, RUNNING))
-        fired = (ends & (status == RUNNING))[:, None]
-        found = Crossing(
-            t=jnp.where(status == RUNNING, new.t, left.t),
-            fires=fires & fired,
-            gap=jnp.where(changed & fired, jnp.abs(new.value - left.value), 0),
-            watch=seen,
-            status=status.astype(jnp.int32),
-        )
-
-        left, right = select(passed, new, left), jnp.where(hit, new.t, old.right)
-        bracketed = select(hit, fires | undefined, old.bracketed & (left.t < right)[:, None])
-        narrowed = jnp.where(bracketed.any(1), old.narrowed + 1, 0)
-        nudge = 2.0 ** jnp.maximum(narrowed - _NEWTON_ROUNDS, 0).astype(start.dtype)
-        within = _within_bracket(left.t, right, new, bracketed, nudge * resolution(left.t))
-        within = jnp.where(right <= left.t + resolution(left.t), right, within)
-        search = _Search(
-            left=left,
-            trial=jnp.where(narrowed > 0, within, stride_from(left.t, seen.stride)),
-            right=right,
-            bracketed=bracketed,
-            narrowed=narrowed,
-            rounds=old.rounds + 1,
-            going=~(ends | spent | passed & (new.t == end)),
-            found=found,
-        )
-        return select(old.going, search, old)
-
-    first = sample(start)
-    looked = select(wanted & watch.reset, _look_afresh(watch, first), watch)
-    due, zero = watch.due & wanted[:, None], jnp.zeros_like(start, jnp.int32)
-    search = _Search(
-        left=first,
-        trial=stride_from(start, watch.stride),
-        right=end,
-        bracketed=jnp.zeros_like(due),
-        narrowed=zero,
-        rounds=zero,
-        going=wanted & ~due.any(1),
-        found=Crossing(
-            jnp.where(due.any(1), start, end), due, 0 * watch.band, looked, zero + RUNNING
-        ),
-    )
-    return while_loop(lambda search: search.going.any(), round_, search).found
+        precision = jnp.finfo(t.dtype)
+        return jnp.maximum(precision.eps * jnp.maximum(t, precision.eps * self.end), precision.tiny)
 
 
 def after_event(crossing: Crossing, fired: jax.Array, values: jax.Array) -> Watch:
@@ -202,12 +230,3 @@ def _leaves_doubt(a: _Sample, b: _Sample, band: jax.Array) -> jax.Array:
     side = jnp.sign(a.value)
     dips = (side * b.value > 0) & (side * (a.value + rise_a) < 0) & (side * (b.value - rise_b) < 0)
     return (size > 0) & (reach > size) & (no_parabola | dips | (reach > 8 * size))
-
-
-def _within_bracket(
-    left: jax.Array, right: jax.Array, last: _Sample, bracketed: jax.Array, nudge: jax.Array
-) -> jax.Array:
-    """Newton's estimate of the first root, at least `nudge` from both ends; or else the middle."""
-    root = last.t + jnp.where(bracketed, -last.value / last.slope, jnp.inf).min(1)
-    usable = (root >= left - nudge) & (root <= right + nudge) & (right - left > 2 * nudge)
-    return jnp.where(usable, jnp.clip(root, left + nudge, right - nudge), (left + right) / 2)

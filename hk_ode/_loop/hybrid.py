@@ -21,7 +21,7 @@ from .._jax.manual_axes import when
 from .._methods.base import Field, Segment, StepStart
 from .._solution import Status
 from .._tracing.functions import Arrays
-from .crossings import Crossing, Watch, after_event, first_crossing
+from .crossings import Crossing, Search, Watch, after_event
 from .loop import Loop, Run
 from .problem import Problem
 from .resets import NO_RESET, Reset, ResetFunctions
@@ -87,7 +87,7 @@ class HybridLoop(Loop):
         step, t = super().blank_step(state), state.position.t
         return step._replace(reset=Reset(t, t, state.status, step.accepted, step.y))
 
-    def init(self, y0: jax.Array) -> State:
+    def init(self, y0: jax.Array, field: Field | None = None) -> State:
         if not self.resets.jumps:
             return super().init(y0)
         first = jnp.zeros(len(y0), jnp.int32)
@@ -179,14 +179,12 @@ class HybridLoop(Loop):
         """`end`, moved back to an event or to a failure of the search; and the search's status."""
         fixed, curve, step = lax.stop_gradient((self.invariants, segment, (segment.t, end.t)))
         plain = self.functions._replace(invariants=fixed)
-        crossing = first_crossing(
-            lambda t: plain.conditions(plain.interpolate(curve, t), t),
-            self.resets.directions,
-            events.watch,
-            step,
-            wanted,
-            max_rounds=min(256 + 8 * self.problem.max_events, 2**30),
+        state_at = self.method.interpolant(curve)
+        search = Search(
+            lambda t: plain.conditions(state_at(t[:, None])[:, 0], t), self.resets.directions, *step
         )
+        max_rounds = min(256 + 8 * self.problem.max_events, 2**30)
+        crossing = search.first_crossing(events.watch, wanted, max_rounds)
         failed = crossing.status != RUNNING
         end = end._replace(
             t=jnp.where(failed, crossing.t, end.t),
@@ -209,7 +207,7 @@ class HybridLoop(Loop):
         watch = after_event(crossing, fired, plain.conditions(*lax.stop_gradient((y, t))))
         return select(fires, _End(t, y, event, at_root, watch), end)
 
-    def _update(self, end: _End, jumps: jax.Array | None) -> jax.Array:
+    def _update(self, end: _End, jumps: Any) -> jax.Array:
         y = end.y
         for cause, name in self.functions.updates.items():
             wanted, at = end.cause == cause, jumps if name == "jump" else end.t

@@ -47,8 +47,11 @@ class Method(abc.ABC):
         """Steps from `t` to `t + h`."""
 
     @abc.abstractmethod
+    def interpolant(self, segment: Segment) -> Callable[[jax.Array], jax.Array]:
+        """Dense output: the map from times within a step, of shape `(lanes, n)`, to states."""
+
     def interpolate(self, segment: Segment, times: jax.Array) -> jax.Array:
-        """Dense output: the states at `times`, of shape `(lanes, n)`, within a step."""
+        return self.interpolant(segment)(times)
 
     @abc.abstractmethod
     def pull_back(

@@ -3,6 +3,8 @@
 Stages run in a loop, forwards and backwards, so that the field is compiled once and not once each.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -56,17 +58,20 @@ class ExplicitRungeKutta(Method):
             k=k,
         )
 
-    def interpolate(self, segment: Segment, times: jax.Array) -> jax.Array:
+    def interpolant(self, segment: Segment) -> Callable[[jax.Array], jax.Array]:
         t, h, y, k = segment
-        elapsed = times - t[:, None]
-        remaining = column(1 - elapsed / jnp.where(h == 0, 1, h)[:, None], y)
         # The weights sum to 1 but are large and of both signs. Applied to differences from the
         # first stage, they lose fewer digits to cancellation.
-        differences = k - k[:, :1]
-        mean = jnp.zeros((), y.dtype)
-        for weights in self.tableau.dense[::-1]:
-            mean = mean * remaining + _combine(weights, differences)[:, None]
-        return y[:, None] + column(elapsed, y) * (k[:, :1] + mean)
+        first, differences = k[:, :1], k - k[:, :1]
+        terms = [_combine(weights, differences)[:, None] for weights in self.tableau.dense[::-1]]
+
+        def states(times: jax.Array) -> jax.Array:
+            elapsed = times - t[:, None]
+            remaining = column(1 - elapsed / jnp.where(h == 0, 1, h)[:, None], y)
+            mean = functools.reduce(lambda mean, term: mean * remaining + term, terms)
+            return y[:, None] + column(elapsed, y) * (first + mean)
+
+        return states
 
     def pull_back(
         self, field_vjp: FieldVjp, segment: Segment, end_bar: jax.Array, bar: Segment, total: Any
