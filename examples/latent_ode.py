@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import hk_ode
 
-LENGTH, SPAN, NOISE, LATENT = 24, 6.0, 0.1, 4
+LENGTH, SPAN, NOISE, LATENT, MEMORY = 24, 6.0, 0.1, 4, 16
 
 
 class Series(NamedTuple):
@@ -34,13 +34,21 @@ def waves(count: int, rng: np.random.Generator) -> tuple[Series, np.ndarray]:
 
 
 def encode(series: Series) -> list[jax.Array]:
-    """The mean and log-deviation of the state at time 0, from an average over observations."""
-    angles = series.times[:, None] * jnp.linspace(0, 3, 8)
-    inputs = series.values[:, None] * jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)
-    inputs = jnp.concatenate([inputs, jnp.sin(angles), jnp.cos(angles)], axis=1)
-    features = hk.nets.MLP([64, 64], activation=jax.nn.silu)(inputs)
-    summary = features.mean(0, where=series.mask[:, None])
-    mean, log_std = jnp.split(hk.nets.MLP([64, 2 * LATENT], activation=jax.nn.silu)(summary), 2)
+    """The mean and log-deviation of the state at time 0, by an ODE-RNN (Rubanova et al. 2019).
+
+    Its memory flows backwards in time, and a GRU updates it at each observation.
+    """
+    flow, gru = hk.Linear(MEMORY, w_init=hk.initializers.Orthogonal()), hk.GRU(MEMORY)
+    times, values = jnp.where(series.mask, series.times, jnp.inf)[::-1], jnp.asarray(series.values)[::-1, None]
+    observations = hk_ode.Jumps(times, lambda memory, t, i: gru(values[i], memory)[0])
+    _, memory = hk_ode.odeint(
+        lambda memory, t: flow(jnp.tanh(memory)),
+        jnp.zeros(MEMORY),
+        [SPAN, 0],
+        jumps=observations,
+        solver=hk_ode.RK4(1),
+    )
+    mean, log_std = jnp.split(hk.nets.MLP([64, 2 * LATENT], activation=jax.nn.silu)(memory), 2)
     return [mean, log_std - 2]
 
 

@@ -181,12 +181,10 @@ def _read_solver(solver: Any, resets: Resets | None) -> Solver:
 
 def _solution(result: Result, state: StateTree, events: Any) -> Solution:
     ys, status, num_steps, num_evals, end, counts = result
-    if events is None or isinstance(events, Event):
-        counts = events and counts[0]
-    elif counts is None:
-        counts = jnp.zeros(0, jnp.int32)
+    counts = jnp.zeros(0, jnp.int32) if counts is None else counts
+    shaped = None if events is None else counts[0] if isinstance(events, Event) else counts
     ys = state.structure.unflatten(ys)
-    return Solution(ys, status, num_steps, num_evals, end_time=end, event_counts=counts)
+    return Solution(ys, status, num_steps, num_evals, end_time=end, event_counts=shaped)
 
 
 def _run(

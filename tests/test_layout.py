@@ -50,11 +50,11 @@ def test_private_names_of_jax_and_haiku_have_one_file_each():
     assert users == {("jax", "_jax/private.py"), ("haiku", "_tracing/haiku_frame.py")}
 
 
-def test_flows_take_only_public_names_and_the_lift():
+def test_flows_take_only_public_names():
     """`StateUpdates` is no more than the annotation of their argument `state_updates`."""
     taken = {
         name.rpartition(".")[2]
         for file, name in imports()
         if file.parts[0] == "flows" and name.startswith("hk_ode._")
     }
-    assert "solve" in taken and taken <= {*hk_ode.__all__, "lift", "StateUpdates"}
+    assert "solve" in taken and taken <= {*hk_ode.__all__, "StateUpdates"}

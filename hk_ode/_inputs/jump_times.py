@@ -20,7 +20,7 @@ _MARGIN = 4
 class JumpTimes(NamedTuple):
     """Entry `n` of each array is for the `n`-th jump within the span. Padding follows them."""
 
-    index: jax.Array  # Into the user's times.
+    indices: jax.Array  # Into the user's times.
     time: jax.Array
     offsets: jax.Array  # Like those of the output times. The padding, one at least, is infinite.
     bounds: jax.Array  # The lowest and the highest time that the field may see before that jump.
@@ -66,7 +66,7 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
     offsets = _among_outputs(offsets, times.offsets, following, t[following] == time)
     time = jnp.asarray(time.astype(dtype))
     return JumpTimes(
-        index=jnp.where(inside, jnp.asarray(index, jnp.int32), 0),
+        indices=jnp.where(inside, jnp.asarray(index, jnp.int32), 0),
         time=time,
         offsets=jnp.where(inside, offsets, jnp.inf),
         bounds=lax.stop_gradient(_bounds(time, inside, times)),

@@ -49,12 +49,12 @@ class UserFunctions:
             "jump_time": Call(lambda n: jumps.offsets[n], (first,)),
             "clock": Call(partial(jumps.clock, self.times), (self.zero, first)),
         }
-        if update is None or len(jumps.index) == 1:
+        if update is None or len(jumps.indices) == 1:
             return calls
         call = explain_calls(update, lambda *at: self._new_state(update(*at, *self.args)), "update")
 
         def jump(y: jax.Array, n: jax.Array) -> jax.Array:
-            return call(self._tree(y), jumps.time[n], jumps.index[n])
+            return call(self._tree(y), jumps.time[n], jumps.indices[n])
 
         return calls | {"jump": Call(jump, (self.y0, first))}
 

@@ -36,6 +36,7 @@ def _zero_tangents(tree: Any) -> Any:
 
 
 def _flat(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+    structure: Any
     leaves, structure = jax.tree.flatten(primals)
     return leaves, structure.flatten_up_to(tangents)
 

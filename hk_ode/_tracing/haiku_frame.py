@@ -47,7 +47,7 @@ that it rejects, so say which write should count:
     hk_ode.odeint(func, y0, t, state_updates="start")    # keep those of one call at (y0, t[0])
     hk_ode.odeint(func, y0, t, state_updates="discard")  # drop them
 
-CNF takes the same option."""
+CNF and lift take the same option."""
 
 
 def check_state_updates(state_updates: Any) -> None:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import manual_axes
+from .._jax.graph import types
 from .._jax.manual_axes import Axes
 from .._jax.precision import full_precision
 from . import haiku_frame
@@ -22,11 +23,20 @@ def lift(
     """`func` as a pure function of arguments like the examples, which JAX may loop over or map.
 
     Haiku's frame moves on as after one plain call on the examples: at init that creates the
-    parameters, and keys are drawn once. The result is a pytree of the arrays that `func` captured.
+    parameters, and keys are drawn once. The result is a pytree of the arrays that `func` captured,
+    so a library such as diffrax or optimistix can differentiate by them.
+
+    >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
+    >>> @hk.transform
+    ... def model(x):
+    ...     layer = hk_ode.lift(lambda x: jnp.tanh(hk.Linear(3)(x)), x)
+    ...     return jax.lax.fori_loop(0, 10, lambda _, x: layer(x), x)
+    >>> list(model.init(jax.random.key(0), jnp.ones(3)))
+    ['linear']
 
     Args:
         func: may build and call Haiku modules.
-        *example_args: pytrees of arrays.
+        *example_args: pytrees of arrays, with the shapes and dtypes of later arguments.
         state_updates: as for `odeint`.
     """
     haiku_frame.check_state_updates(state_updates)
@@ -37,11 +47,35 @@ def lift(
     graph, consts, structure = haiku_frame.trace(
         func, example_args, None if at_init else state_updates
     )
+    examples = jax.tree.structure(example_args), types(graph.inputs[len(consts) :])
 
     def pure(consts: list[Any], *args: Any) -> Any:
-        return structure.unflatten(graph(*consts, *jax.tree.leaves(args)))
+        return structure.unflatten(graph(*consts, *_like_examples(args, *examples)))
 
     return jax.tree_util.Partial(pure, consts)
+
+
+def _like_examples(args: tuple, structure: Any, examples: list[Any]) -> list[Any]:
+    """The leaves of `args`, in the examples' dtypes. A graph would take other shapes unchecked."""
+    entries, given = jax.tree.flatten_with_path(args)
+    if given != structure:
+        raise TypeError(
+            f"The function was lifted for arguments {structure}, but is called with {given}. "
+            "Give lift an example for each argument; None stands for one that is None."
+        )
+    leaves = []
+    for (path, leaf), example in zip(entries, examples, strict=True):
+        got = jax.typeof(leaf)
+        with jax.numpy_dtype_promotion("standard"):
+            fits = got.dtype == example.dtype or jnp.result_type(leaf, example.dtype) == example.dtype
+        if got.shape != example.shape or not fits:
+            raise TypeError(
+                f"The function was lifted for args{jax.tree_util.keystr(path)} of type "
+                f"{example.str_short()}, but is called with {got.str_short()}. Give lift an example "
+                "of that type, or vmap the lifted function over a batch."
+            )
+        leaves.append(leaf if got.dtype == example.dtype else jnp.asarray(leaf).astype(example.dtype))
+    return leaves
 
 
 class Call(NamedTuple):

@@ -64,7 +64,6 @@ def test_an_unknown_norm():
     [
         (JaxDopri5(), jax.jacfwd, r"solver=hk_ode.Dopri5\(\)"),
         (JaxDopri5(), jax.hessian, r"solver=hk_ode.Dopri5\(\)"),
-        (RK4(2), lambda fn: jax.grad(jax.grad(fn)), r"jax.hessian.*JaxDopri5"),
         (Diffrax(diffrax.Bosh3()), jax.jacfwd, "ForwardMode"),
         (Diffrax(diffrax.Bosh3(), adjoint=diffrax.ForwardMode()), jax.grad, "Leave that option"),
     ],

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hk_ode import RK4, Dopri5, Status, _odeint, solve
+from hk_ode import RK4, Dopri5, Status, solve
+from hk_ode._inputs.user_functions import UserFunctions
 from hk_ode._loop.stops import StopCondition
+from hk_ode._tracing.lifting import Call
 
 TIMES = np.arange(5.0)
 
@@ -34,16 +36,16 @@ def stopping(solver, status):
 @pytest.fixture(autouse=True)
 def height_beside_the_field(monkeypatch):
     """The height of y above a floor that sinks in time, and whose size is a Haiku parameter."""
-    original = _odeint._user_functions
+    original = UserFunctions.field
 
-    def user_functions(func, args, *rest):
+    def field(self, *args, **options):
         def height(y, t):
             floor = hk.get_parameter("floor", (), init=hk.initializers.Constant(FLOOR))
-            return y - args[0] * floor * jnp.exp(-SINKING * t)
+            return y[0] - self.args[0] * floor * jnp.exp(-SINKING * t)
 
-        return original(func, args, *rest) | {"height": _odeint._UserFunction(height, jnp.asarray)}
+        return original(self, *args, **options) | {"height": Call(height, (self.y0, self.zero))}
 
-    monkeypatch.setattr(_odeint, "_user_functions", user_functions)
+    monkeypatch.setattr(UserFunctions, "field", field)
 
 
 # The lanes stop in the first step, in the middle, and never.
