@@ -86,7 +86,9 @@ def ode_rnn(lanes: int = LANES) -> Work:
     times = np.sort(rng.uniform(0, SERIES_SPAN, (lanes, OBSERVATIONS)))
     values = np.sin(rng.uniform(0.5, 2, (lanes, 1, 4)) * times[..., None])
     params = _NETWORKS.init(jax.random.key(0), jnp.zeros(HIDDEN), jnp.zeros(4))
-    return Work(params, (jnp.asarray(times), jnp.asarray(values)), _our_series, _their_series, (None, 1))
+    return Work(
+        params, (jnp.asarray(times), jnp.asarray(values)), _our_series, _their_series, (None, 1)
+    )
 
 
 def _fall(params: Any, y: jax.Array, t: jax.Array) -> jax.Array:
@@ -107,7 +109,9 @@ def _their_ball(method: Any, tol: float, params: Any, y0: jax.Array) -> jax.Arra
     import diffrax
     import optimistix
 
-    ground = diffrax.Event(lambda t, y, *_, **__: y[0], optimistix.Newton(tol, tol), direction=False)
+    ground = diffrax.Event(
+        lambda t, y, *_, **__: y[0], optimistix.Newton(tol, tol), direction=False
+    )
 
     def flight(start: Any, _: None) -> tuple[Any, None]:
         t, y = start

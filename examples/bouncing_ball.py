@@ -28,7 +28,9 @@ def drop(physics: Physics, height: jax.Array) -> jax.Array:
     bounce = hk_ode.Event(
         lambda y, t: y[0], direction=-1, update=lambda y, t: (y[0], -physics.restitution * y[1])
     )
-    return hk_ode.odeint(lambda y, t: (y[1], -physics.gravity), (height, 0), TIMES, events=bounce)[0]
+    return hk_ode.odeint(lambda y, t: (y[1], -physics.gravity), (height, 0), TIMES, events=bounce)[
+        0
+    ]
 
 
 drop_all = jax.jit(jax.vmap(drop, (None, 0)))
@@ -63,7 +65,9 @@ def train(steps: int, starts: np.ndarray, heights: np.ndarray) -> list[Physics]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300, help="training steps")
-    parser.add_argument("--out", type=Path, default="bouncing_ball.png", help="the picture to write")
+    parser.add_argument(
+        "--out", type=Path, default="bouncing_ball.png", help="the picture to write"
+    )
     args = parser.parse_args(argv)
     if args.steps < 1 or not args.out.parent.is_dir():
         parser.error("--steps must be at least 1, and --out in a folder that exists")

@@ -39,7 +39,10 @@ def encode(series: Series) -> list[jax.Array]:
     Its memory flows backwards in time, and a GRU updates it at each observation.
     """
     flow, gru = hk.Linear(MEMORY, w_init=hk.initializers.Orthogonal()), hk.GRU(MEMORY)
-    times, values = jnp.where(series.mask, series.times, jnp.inf)[::-1], jnp.asarray(series.values)[::-1, None]
+    times, values = (
+        jnp.where(series.mask, series.times, jnp.inf)[::-1],
+        jnp.asarray(series.values)[::-1, None],
+    )
     observations = hk_ode.Jumps(times, lambda memory, t, i: gru(values[i], memory)[0])
     _, memory = hk_ode.odeint(
         lambda memory, t: flow(jnp.tanh(memory)),

@@ -63,7 +63,9 @@ def train(steps: int, data: np.ndarray, rng: np.random.Generator) -> hk.Params:
 
     @jax.jit
     def update(params: hk.Params, moments: Any, step: int, batch: jax.Array) -> Any:
-        misfit = jax.value_and_grad(lambda p: distance(sample(p, jax.random.key(step), PATHS), batch))
+        misfit = jax.value_and_grad(
+            lambda p: distance(sample(p, jax.random.key(step), PATHS), batch)
+        )
         loss, gradient = misfit(params)
         changes, moments = optimizer.update(gradient, moments)
         return optax.apply_updates(params, changes), moments, loss

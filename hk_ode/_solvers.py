@@ -21,6 +21,9 @@ from ._primitives import rules
 from ._primitives.primitive import Operands
 from ._solution import Result
 from ._tracing.functions import Functions
+from ._tracing.inspection import equations
+
+_LIGHT_ENTRIES, _LIGHT_OPERATIONS = 8, 48  # The most that a light field has.
 
 
 def _check_count(name: str, value: Any) -> None:
@@ -43,6 +46,13 @@ class _RungeKutta(Solver):
     def _problem(self, functions: Functions, options: Options) -> Problem:
         """The parts that the loop runs."""
 
+    def _method(self, functions: Functions, options: Options) -> ExplicitRungeKutta:
+        # Unrolling can double the time to compile. It was seen to pay for a gradient only where a
+        # light field has resets.
+        operations = sum(1 for _ in equations(functions["field"].in_loop))
+        is_light = functions.largest_array <= _LIGHT_ENTRIES and operations <= _LIGHT_OPERATIONS
+        return ExplicitRungeKutta(self._tableau, unroll=is_light and options.resets is not None)
+
     def _integrate(
         self, functions: Functions, options: Options, args: Arguments, times: Times
     ) -> Result:
@@ -64,7 +74,7 @@ class _AdaptiveStep(_RungeKutta):
             raise TypeError(f"control_gradient must be a bool, not {self.control_gradient!r}.")
 
     def _problem(self, functions: Functions, options: Options) -> Problem:
-        method = ExplicitRungeKutta(self._tableau)
+        method = self._method(functions, options)
         # It traces the field, which the forward and the backward pass need not both do.
         sensitivity = cache(partial(Sensitivity, functions, options, self._tableau.error))
         controller = partial(
@@ -135,7 +145,7 @@ class _FixedStep(_RungeKutta):
 
     def _problem(self, functions: Functions, options: Options) -> Problem:
         controller = partial(FixedSteps, steps=self.steps)
-        return Problem(functions, ExplicitRungeKutta(self._tableau), controller)
+        return Problem(functions, self._method(functions, options), controller)
 
 
 class RK4(_FixedStep):

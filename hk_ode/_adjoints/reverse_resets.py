@@ -93,8 +93,8 @@ class ReverseResets(ReverseSteps):
         reset, t = step.reset, zero_unless(wanted, step.end.t)
 
         def stop(functions: ResetFunctions, segment: Segment) -> tuple[jax.Array, jax.Array]:
-            time = functions.event_time(reset.cause, wanted & reset.at_root, segment, t)
-            return time, functions.interpolate(segment, time)
+            path = self.loop.method.interpolant(segment)
+            return functions.event(reset.cause, wanted & reset.at_root, path, t)
 
         stop_bar = zero_unless(wanted, bars.t), zero_unless(wanted, bars.y)
         bars, share = self._pull_back(stop, segment, stop_bar, bars)

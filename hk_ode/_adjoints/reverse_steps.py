@@ -129,7 +129,7 @@ class ReverseSteps:
         def visit(so_far: tuple[Segment, jax.Array], window: Window) -> tuple[Segment, jax.Array]:
             bar, times_bar = so_far
             times = jnp.where(window.in_step, self.loop.times[window.at], segment.t[:, None])
-            _, vjp = jax.vjp(self.loop.method.interpolate, segment, times)
+            _, vjp = jax.vjp(lambda s, t: self.loop.method.interpolant(s)(t), segment, times)
             share, window_bar = vjp(zero_unless(window.in_step, self.outputs.ys[window.at]))
             if self.through_time:
                 times_bar = times_bar.at[window.at].add(window_bar)

@@ -18,7 +18,7 @@ from jax import lax
 from .._controllers.base import RUNNING, Attempt, Position
 from .._jax.arrays import buffer_of, count_up_to, select, with_value, zero_unless
 from .._jax.manual_axes import when
-from .._methods.base import Field, Segment, StepStart
+from .._methods.base import Field, Interpolant, Segment, StepStart
 from .._solution import Status
 from .._tracing.functions import Arrays
 from .crossings import Crossing, Search, Watch, after_event
@@ -177,11 +177,14 @@ class HybridLoop(Loop):
         self, events: Events, segment: Segment, end: _End, wanted: jax.Array
     ) -> tuple[_End, jax.Array]:
         """`end`, moved back to an event or to a failure of the search; and the search's status."""
-        fixed, curve, step = lax.stop_gradient((self.invariants, segment, (segment.t, end.t)))
+        path = self.method.interpolant(segment)
+        fixed, fixed_path, last = lax.stop_gradient((self.invariants, path, end.t))
         plain = self.functions._replace(invariants=fixed)
-        state_at = self.method.interpolant(curve)
         search = Search(
-            lambda t: plain.conditions(state_at(t[:, None])[:, 0], t), self.resets.directions, *step
+            lambda t: plain.conditions(fixed_path.at(t), t),
+            self.resets.directions,
+            fixed_path.t,
+            last,
         )
         max_rounds = min(256 + 8 * self.problem.max_events, 2**30)
         crossing = search.first_crossing(events.watch, wanted, max_rounds)
@@ -191,19 +194,18 @@ class HybridLoop(Loop):
             cause=jnp.where(failed, NO_RESET, end.cause),
             watch=crossing.watch,
         )
-        stop = partial(self._stop_at, crossing, segment, plain)
+        stop = partial(self._stop_at, crossing, path, plain)
         return when(crossing.fires.any(), stop, end), crossing.status
 
     def _stop_at(
-        self, crossing: Crossing, segment: Segment, plain: ResetFunctions, end: _End
+        self, crossing: Crossing, path: Interpolant, plain: ResetFunctions, end: _End
     ) -> _End:
         """Ends the step at the first of the events that fire, in lanes that have one."""
         fires, watch = crossing.fires.any(1), crossing.watch
         event = jnp.argmax(crossing.fires, 1).astype(jnp.int32)
         fired = crossing.fires & self._one_hot(event)
         at_root = (fired & (~watch.due | (watch.band >= 0))).any(1)
-        t = self.functions.event_time(event, fires & at_root, segment, crossing.t)
-        y = self.functions.interpolate(segment, t)
+        t, y = self.functions.event(event, at_root, path, crossing.t)
         watch = after_event(crossing, fired, plain.conditions(*lax.stop_gradient((y, t))))
         return select(fires, _End(t, y, event, at_root, watch), end)
 

@@ -200,11 +200,10 @@ class Loop:
         return Run(result, reached, end, tape)
 
     def _write_outputs(self, ys: jax.Array, step: Step) -> jax.Array:
-        segment = self.segment(step)
+        interpolant = self.method.interpolant(self.segment(step))
 
         def visit(ys: jax.Array, window: Window) -> jax.Array:
             # Padding lands in the slot of the last output, which `run` does not read.
-            states = self.method.interpolate(segment, self.times[window.at])
-            return ys.at[window.at].set(states)
+            return ys.at[window.at].set(interpolant(self.times[window.at]))
 
         return fold_outputs(step, self.num_outputs, visit, ys)

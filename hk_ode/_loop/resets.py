@@ -4,16 +4,18 @@ The loop and its adjoint both call these, so forward and reverse mode agree.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from .._jax.arrays import select
-from .._methods.base import Segment
+from .._methods.base import Interpolant
 from .._tracing.functions import Arrays
 from .problem import Problem
+
+T = TypeVar("T")
 
 NO_RESET = -1  # Any other cause is the number of an event, or their count for a jump.
 
@@ -56,51 +58,48 @@ class ResetFunctions(NamedTuple):
         events = range(self.problem.num_events)
         return jnp.stack([self.call(f"condition_{j}", y, t) for j in events], 1)
 
-    def interpolate(self, segment: Segment, t: jax.Array) -> jax.Array:
-        return self.problem.method.interpolate(segment, t[:, None])[:, 0]
+    def event(
+        self, cause: jax.Array, at_root: jax.Array, path: Interpolant, t: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The time `t` of each lane's event and the state there, with the derivatives of its root.
 
-    def event_time(
-        self, event: jax.Array, at_root: jax.Array, segment: Segment, t: jax.Array
-    ) -> jax.Array:
-        """`t`, with the derivatives of the root of each lane's `event`, or of the step's start."""
-        time = segment.t
+        An event that is not `at_root` lies at the step's start.
+        """
+        time = path.t
         for j in range(self.problem.num_events):
-            wanted = at_root & (event == j)
-            time = jnp.where(wanted, self._root(f"condition_{j}", wanted, segment, t), time)
-        return time
+            wanted = at_root & (cause == j)
+            time = jnp.where(wanted, self._root(f"condition_{j}", wanted, path, t), time)
+        return time, path.at(time)
 
     def update(self, name: str, wanted: jax.Array, y: jax.Array, when: jax.Array) -> jax.Array:
         """`y`, updated in the `wanted` lanes. `when` is an event's time or a jump's number."""
-        functions, fill_in = self._of_lanes(wanted)
-        return select(wanted, functions.call(name, fill_in(y), fill_in(when)), y)
+        functions, args = self._mimicking(wanted, (y, when))
+        return select(wanted, functions.call(name, *args), y)
 
-    def _root(self, name: str, wanted: jax.Array, segment: Segment, t: jax.Array) -> jax.Array:
-        functions, fill_in = self._of_lanes(wanted)
-        # Where no lane is wanted there is none to mimic, so nothing may get a cotangent.
-        invariants, segment = jax.tree.map(
-            lambda x: jnp.where(wanted.any(), x, lax.stop_gradient(x)) if _is_inexact(x) else x,
-            (functions.invariants, jax.tree.map(fill_in, segment)),
-        )
-
-        def condition(t: jax.Array) -> jax.Array:
-            y = self.interpolate(segment, t)
-            return self._replace(invariants=invariants).call(name, y, t)
+    def _root(self, name: str, wanted: jax.Array, path: Interpolant, t: jax.Array) -> jax.Array:
+        functions, (path, t) = self._mimicking(wanted, (path, lax.stop_gradient(t)))
 
         def divide(linear: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
             return x / linear(jnp.ones_like(x))
 
-        return lax.custom_root(condition, fill_in(lax.stop_gradient(t)), lambda _, t: t, divide)
+        return lax.custom_root(
+            lambda t: functions.call(name, path.at(t), t), t, lambda _, t: t, divide
+        )
 
-    def _of_lanes(self, wanted: jax.Array) -> tuple["ResetFunctions", Callable[..., jax.Array]]:
-        """These functions, and a map for their arguments, with which all lanes mimic wanted ones.
+    def _mimicking(self, wanted: jax.Array, args: T) -> tuple["ResetFunctions", T]:
+        """These functions and `args`, changed so that the other lanes repeat a `wanted` one.
 
-        The others may have no finite value here, as on the padding of a series. Their cotangent
-        is 0, but 0 * NaN would reach shared parameters.
+        They may have no finite value of their own here, as on the padding of a series. Their
+        cotangent is 0, but 0 * NaN would reach shared parameters.
         """
         lanes = self.problem.lanes.over_invariants(self.problem.functions, 0)
-        filled = tuple(lanes.fill_in_const(wanted, i, x) for i, x in enumerate(self.invariants))
-        return self._replace(invariants=filled), lambda x: lanes.fill_in(wanted, x)
 
+        def invariant(i: int, x: jax.Array) -> jax.Array:
+            fixed = lanes.fill_in_const(wanted, i, lax.stop_gradient(x))
+            return select(lanes.any_using(i, wanted), x, fixed)
 
-def _is_inexact(x: jax.Array) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)
+        def argument(x: jax.Array) -> jax.Array:
+            return select(wanted, x, lax.stop_gradient(x)[jnp.argmax(wanted)][None])
+
+        invariants = tuple(invariant(i, x) for i, x in enumerate(self.invariants))
+        return self._replace(invariants=invariants), jax.tree.map(argument, args)

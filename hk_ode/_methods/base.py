@@ -1,10 +1,14 @@
 """What the loop and its adjoint ask of a method. Every array has a leading axis of lanes."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+
+from .._jax.arrays import column
 
 # (y, t) -> dy/dt
 Field = Callable[[jax.Array, jax.Array], jax.Array]
@@ -35,6 +39,27 @@ class Segment(NamedTuple):
     k: Any
 
 
+class Interpolant(NamedTuple):
+    """Dense output over one step: `y` plus the time elapsed times a polynomial, the mean slope."""
+
+    t: jax.Array
+    h: jax.Array
+    y: jax.Array
+    terms: list[jax.Array]  # Highest first, in the share of the step that remains.
+
+    def __call__(self, times: jax.Array) -> jax.Array:
+        """The states at `times`, of shape `(lanes, n)`."""
+        elapsed = times - self.t[:, None]
+        remaining = column(1 - elapsed / jnp.where(self.h == 0, 1, self.h)[:, None], self.y)
+        terms = (term[:, None] for term in self.terms)
+        mean = functools.reduce(lambda mean, term: mean * remaining + term, terms)
+        return self.y[:, None] + column(elapsed, self.y) * mean
+
+    def at(self, t: jax.Array) -> jax.Array:
+        """The state at one time a lane."""
+        return self(t[:, None])[:, 0]
+
+
 class Method(abc.ABC):
     """A one-step method for `dy/dt = field(y, t)`."""
 
@@ -47,11 +72,8 @@ class Method(abc.ABC):
         """Steps from `t` to `t + h`."""
 
     @abc.abstractmethod
-    def interpolant(self, segment: Segment) -> Callable[[jax.Array], jax.Array]:
-        """Dense output: the map from times within a step, of shape `(lanes, n)`, to states."""
-
-    def interpolate(self, segment: Segment, times: jax.Array) -> jax.Array:
-        return self.interpolant(segment)(times)
+    def interpolant(self, segment: Segment) -> Interpolant:
+        """The solution within a step."""
 
     @abc.abstractmethod
     def pull_back(

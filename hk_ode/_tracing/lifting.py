@@ -67,14 +67,18 @@ def _like_examples(args: tuple, structure: Any, examples: list[Any]) -> list[Any
     for (path, leaf), example in zip(entries, examples, strict=True):
         got = jax.typeof(leaf)
         with jax.numpy_dtype_promotion("standard"):
-            fits = got.dtype == example.dtype or jnp.result_type(leaf, example.dtype) == example.dtype
+            fits = (
+                got.dtype == example.dtype or jnp.result_type(leaf, example.dtype) == example.dtype
+            )
         if got.shape != example.shape or not fits:
             raise TypeError(
                 f"The function was lifted for args{jax.tree_util.keystr(path)} of type "
                 f"{example.str_short()}, but is called with {got.str_short()}. Give lift an example "
                 "of that type, or vmap the lifted function over a batch."
             )
-        leaves.append(leaf if got.dtype == example.dtype else jnp.asarray(leaf).astype(example.dtype))
+        leaves.append(
+            leaf if got.dtype == example.dtype else jnp.asarray(leaf).astype(example.dtype)
+        )
     return leaves
 
 

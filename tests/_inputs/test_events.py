@@ -23,7 +23,10 @@ GROUND = Event(lambda y, t: y[0])
         ({"events": Event(lambda y, t: y[0] < 0)}, "crosses zero, not bool"),
         ({"events": Event(lambda y, t: y[0], update=lambda y, t: y[0])}, r"new_y has shape \(\)"),
         ({"events": [lambda y, t: y[0]]}, r"hk_ode.Event\(condition\)"),
-        ({"jumps": Jumps([1], lambda y, t, i: {"y": y})}, "structure of the state.*update returned"),
+        (
+            {"jumps": Jumps([1], lambda y, t, i: {"y": y})},
+            "structure of the state.*update returned",
+        ),
         ({"jumps": [0.5]}, r"hk_ode.Jumps\(times\)"),
         ({"jumps": Jumps([1, 9, 0.5])}, r"times\[0\] = 1.0 is followed by 0.5. Sort"),
         ({"jumps": Jumps([np.nan])}, "NaN.*pad with inf"),
@@ -51,10 +54,14 @@ def test_bad_arguments_are_refused_at_once():
 
 def test_a_condition_that_takes_time_first_gets_a_warning():
     with pytest.warns(UserWarning, match=r"condition takes \(t, y\)"):
-        hk.transform(lambda: solve(lambda y, t: y, 1.0, [0, 1], events=Event(lambda t, y: y))).init(0)
+        hk.transform(lambda: solve(lambda y, t: y, 1.0, [0, 1], events=Event(lambda t, y: y))).init(
+            0
+        )
 
 
-@pytest.mark.parametrize("events, shape", [(None, None), (GROUND, ()), ([GROUND], (1,)), ([], (0,))])
+@pytest.mark.parametrize(
+    "events, shape", [(None, None), (GROUND, ()), ([GROUND], (1,)), ([], (0,))]
+)
 def test_counts_have_the_shape_of_the_events_at_init_and_at_apply(events, shape):
     def counts():
         solution = solve(lambda y, t: -y, jnp.ones(2), [0, 2], events=events)

@@ -195,9 +195,13 @@ def test_a_failed_lane_keeps_its_earlier_outputs_and_spares_the_shared_gradient(
         return solve(lambda y, t: speed, 0.0, [0, 1, 2], events=event, mxstep=20, solver=Euler(1))
 
     def loss(speed):
-        lanes = jnp.array([[9, 0.5, 1.5], [1.2, 1, 9], [9, np.nan, 1.5], [9, 0.99, 1.5], [1.8, 0.5, 1.5]])
+        lanes = jnp.array(
+            [[9, 0.5, 1.5], [1.2, 1, 9], [9, np.nan, 1.5], [9, 0.99, 1.5], [1.8, 0.5, 1.5]]
+        )
         solution = jax.vmap(lane, (None, 0, 0, 0))(speed, *lanes.T)
-        return solution.ys[:, 1].sum() + jnp.where(solution.ok, solution.ys[:, 2], 0).sum(), solution
+        return solution.ys[:, 1].sum() + jnp.where(
+            solution.ok, solution.ys[:, 2], 0
+        ).sum(), solution
 
     gradient, solution = jax.jit(jax.grad(loss, has_aux=True))(1.0)
     failures = Status.NON_FINITE, Status.NON_FINITE, Status.ENDLESS_EVENTS

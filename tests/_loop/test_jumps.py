@@ -14,7 +14,9 @@ INF = np.inf
 
 def test_the_time_of_a_break_in_the_field_has_a_gradient():
     def end(stop):
-        return odeint(lambda y, t: jnp.where(t < stop, -0.7 * y, 0), 1.0, [0, 3], jumps=Jumps([stop]))
+        return odeint(
+            lambda y, t: jnp.where(t < stop, -0.7 * y, 0), 1.0, [0, 3], jumps=Jumps([stop])
+        )
 
     assert_allclose(jax.jit(jax.jacfwd(end))(1.5), [0, -0.7 * np.exp(-1.05)], rtol=1e-5)
 

@@ -1,0 +1,84 @@
+"""The stages of a step, for a loop that XLA runs or for one that is unrolled as it is traced."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax.arrays import read, write
+from .._jax.manual_axes import while_loop
+
+T = TypeVar("T")
+
+
+class Looped(NamedTuple):
+    """The index of a stage is traced."""
+
+    k: jax.Array  # (lanes, stages, state)
+
+    def loop(self, indices: range, body: Callable[[Any, T], T], carry: T) -> T:
+        def round_(indexed: tuple[Any, T]) -> tuple[Any, T]:
+            i, carry = indexed
+            return i + indices.step, body(i, carry)
+
+        return while_loop(lambda now: now[0] != indices.stop, round_, (indices.start, carry))[1]
+
+    def row(self, table: np.ndarray, i: Any, dtype: Any) -> Any:
+        """`table[i]`, as a `dtype`."""
+        return read(jnp.asarray(table[None], dtype), i)[0]
+
+    def get(self, i: Any) -> jax.Array:
+        return read(self.k, i)
+
+    def set(self, i: Any, stage: jax.Array) -> "Looped":
+        return Looped(write(self.k, i, stage))
+
+    def combine(self, weights: Any) -> jax.Array:
+        """A weighted sum of stages. It is no matmul, which accelerators would round coarsely."""
+        weights = jnp.unstack(jnp.asarray(weights, self.k.dtype))
+        return _sum([w * x for w, x in zip(weights, jnp.unstack(self.k, axis=1), strict=True)])
+
+    def total(self) -> jax.Array:
+        return self.k.sum(1)
+
+    def stacked(self) -> jax.Array:
+        return self.k
+
+
+class Unrolled(NamedTuple):
+    """As `Looped`. The index is a Python integer, so stages stay apart and zeros cost nothing."""
+
+    k: list[jax.Array]
+
+    def loop(self, indices: range, body: Callable[[Any, T], T], carry: T) -> T:
+        for i in indices:
+            carry = body(i, carry)
+        return carry
+
+    def row(self, table: np.ndarray, i: int, dtype: Any) -> Any:
+        return table[i].astype(dtype)
+
+    def get(self, i: int) -> jax.Array:
+        return self.k[i]
+
+    def set(self, i: int, stage: jax.Array) -> "Unrolled":
+        return Unrolled([*self.k[:i], stage, *self.k[i + 1 :]])
+
+    def combine(self, weights: Any) -> jax.Array:
+        terms = [w * x for w, x in zip(weights.tolist(), self.k, strict=True) if w]
+        return _sum(terms or [jnp.zeros_like(self.k[0])])
+
+    def total(self) -> jax.Array:
+        return _sum(self.k)
+
+    def stacked(self) -> jax.Array:
+        return jnp.stack(self.k, 1)
+
+
+Stages = Looped | Unrolled
+
+
+def _sum(terms: Sequence[jax.Array]) -> jax.Array:
+    return sum(terms[1:], terms[0])
