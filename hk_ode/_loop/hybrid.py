@@ -17,7 +17,7 @@ from jax import lax
 
 from .._controllers.base import RUNNING, Attempt, Position
 from .._jax.arrays import buffer_of, count_up_to, select, with_value, zero_unless
-from .._jax.manual_axes import when
+from .._jax.manual_axes import vary, varying_axes, when
 from .._methods.base import Field, Interpolant, Segment, StepStart
 from .._solution import Status
 from .._tracing.functions import Arrays
@@ -90,7 +90,7 @@ class HybridLoop(Loop):
     def init(self, y0: jax.Array, field: Field | None = None) -> State:
         if not self.resets.jumps:
             return super().init(y0)
-        first = jnp.zeros(len(y0), jnp.int32)
+        first = vary(jnp.zeros(len(y0), jnp.int32), varying_axes(y0))
         state = super().init(y0, partial(self._clocked, self.field(), first))
         passed = (self.call("jump_time", first) > 0).astype(jnp.int32)
         return state._replace(position=state.position._replace(outputs=passed))

@@ -40,6 +40,7 @@ def lift(
         state_updates: as for `odeint`.
     """
     haiku_frame.check_state_updates(state_updates)
+    example_args = jax.tree.map(jnp.asarray, example_args)
     at_init = haiku_frame.running_init()
     if at_init:
         with haiku_frame.names_forgotten():
@@ -105,8 +106,11 @@ def lift_for_solve(
     vary = partial(manual_axes.vary, axes=axes)
     traced = {}
     for name, (fn, args) in calls.items():
+        # The result must vary too, even if it is only a replicated constant.
         with full_precision():
-            graph, captured, _ = haiku_frame.trace(fn, vary(args), state_updates, vary)
+            graph, captured, _ = haiku_frame.trace(
+                lambda *args, fn=fn: vary(fn(*args)), vary(args), state_updates, vary
+            )
         traced[name] = make_shareable(*manual_axes.hoist_casts(graph, captured, axes))
     functions, consts = Functions.of(**traced)
     # A tracer of vmap may wrap a NumPy array, which cannot take traced indices or enter a cond.

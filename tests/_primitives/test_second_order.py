@@ -60,7 +60,7 @@ def test_grad_of_grad_passes_through_the_times_of_jumps_and_events():
 
     def solved(p):
         jumps, floor = Jumps(p[1:], lambda y, t, i: y + 1), Event(lambda y, t: y - 0.25)
-        options = {"jumps": jumps, "events": floor, "solver": RK4(40)}
+        options = {"jumps": jumps, "events": floor, "solver": RK4(200)}
         return solve(lambda y, t: -p[0] * y, 1.0, [0, 4], **options).end_time
 
     def exact(p):
@@ -69,7 +69,7 @@ def test_grad_of_grad_passes_through_the_times_of_jumps_and_events():
     def second(fn):
         return jax.jit(jax.grad(lambda p: (jax.grad(fn)(p) ** 2).sum()))(jnp.array([1.1, 0.4]))
 
-    assert_allclose(second(solved), second(exact), rtol=1e-3)
+    assert_allclose(second(solved), second(exact), rtol=2e-4, atol=1e-4)
 
 
 @pytest.mark.unoptimized

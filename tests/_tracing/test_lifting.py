@@ -1,5 +1,7 @@
 """`lift` makes a pure function of one that uses Haiku modules."""
 
+from types import SimpleNamespace
+
 import diffrax
 import haiku as hk
 import jax
@@ -67,7 +69,7 @@ def scale(x):
 
 def sde(x):
     """dy = a y dt + b y o dW ends at y0 exp(a + b W)."""
-    drift, noise = (lift(lambda t, y, args: scale(y), 0.0, x, None) for _ in range(2))
+    drift, noise = (lift(lambda t, y, args: scale(y), 0.0, 0.0, None) for _ in range(2))
     path = diffrax.VirtualBrownianTree(0, 1, 2**-7, (), KEY)
     terms = diffrax.MultiTerm(diffrax.ODETerm(drift), diffrax.ControlTerm(noise, path))
     solution = diffrax.diffeqsolve(terms, diffrax.Heun(), 0, 1, 2**-7, x, max_steps=128)
@@ -89,8 +91,16 @@ def fixed_point(x):
     return solution.value, lambda a: x / (1 - a)
 
 
+@pytest.fixture
+def no_stack_walk(monkeypatch):
+    """Equinox reads the locals of all frames for its error messages. Python then keeps a copy of
+    them, which trips the leak checker in any solve of diffrax or optimistix, with no Haiku in it."""
+    monkeypatch.setattr("equinox._errors.traceback", SimpleNamespace(walk_stack=lambda _: ()))
+
+
+@pytest.mark.usefixtures("standard_promotion", "no_stack_walk")
 @pytest.mark.parametrize("problem", [sde, cde, fixed_point])
-def test_other_libraries_loop_over_and_differentiate_a_lifted_function(problem, standard_promotion):
+def test_other_libraries_loop_over_and_differentiate_a_lifted_function(problem):
     def both(x):
         solved, exact = problem(x)
         return jnp.stack([solved, exact(*(p["w"][0, 0] for p in hk.get_params().values()))])
