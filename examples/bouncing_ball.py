@@ -1,4 +1,4 @@
-"""Recovers gravity and restitution from noisy heights of balls, by gradients through the bounces."""
+"""Recovers gravity and restitution from noisy heights, by gradients through the bounces."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Learns how a drug is cleared, from patients who each take it and are sampled at their own times."""
+"""Learns how a drug is cleared, from patients who take it and are sampled at their own times."""
 
 import argparse
 from collections.abc import Callable

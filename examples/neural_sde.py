@@ -1,4 +1,4 @@
-"""Fits a neural SDE to snapshots of particles in a double well. diffrax solves it, through `lift`."""
+"""Fits a neural SDE to particles in a double well. diffrax solves it, through `lift`."""
 
 import argparse
 from pathlib import Path
@@ -38,11 +38,11 @@ def model() -> jax.Array:
 
     example = 0.0, 0.0, None
     noise = diffrax.VirtualBrownianTree(0, TIMES[-1], STEP, (), hk.next_rng_key())
-    terms = diffrax.MultiTerm(
+    terms: Any = diffrax.MultiTerm(
         diffrax.ODETerm(hk_ode.lift(drift, *example)),
         diffrax.ControlTerm(hk_ode.lift(diffusion, *example), noise),
     )
-    saveat, steps = diffrax.SaveAt(ts=TIMES), round(TIMES[-1] / STEP)
+    saveat, steps = diffrax.SaveAt(ts=list(TIMES)), round(TIMES[-1] / STEP)
     adjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints=steps)
     return diffrax.diffeqsolve(
         terms, diffrax.Euler(), 0, TIMES[-1], STEP, 0.0, saveat=saveat, adjoint=adjoint
@@ -54,7 +54,7 @@ def sample(params: hk.Params, key: jax.Array, count: int) -> jax.Array:
 
 
 def distance(paths: Any, others: Any) -> jax.Array:
-    """The Wasserstein distance between two snapshots, as a mean over times. In 1-D, it is a sort."""
+    """The Wasserstein distance between snapshots, as a mean over times. In 1-D it is a sort."""
     return jnp.abs(jnp.sort(paths, axis=0) - jnp.sort(others, axis=0)).mean()
 
 

@@ -2,8 +2,10 @@
 
 import importlib
 import json
+from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -44,6 +46,17 @@ def test_the_tiny_work_is_accurate(run, tmp_path):
     (row,) = rows_of("tiny", tmp_path)
     assert row["contestant"] == "hk_ode"
     assert row["gradient error"] < 1e-2
+
+
+@pytest.mark.parametrize("name", ["ode_rnn", "balls"])
+def test_a_scan_of_diffrax_solves_computes_what_one_hybrid_solve_does(run, name):
+    work = run.hybrid_work.WORKS[name](lanes=3)
+
+    def ends(solve, solver):
+        return jax.jit(jax.vmap(partial(solve, solver, 1e-6, work.params)))(work.data)
+
+    ours, theirs = ends(work.ours, hk_ode.Tsit5()), ends(work.theirs, ("Tsit5", None))
+    np.testing.assert_allclose(ours, theirs, atol=5e-4)
 
 
 @pytest.mark.parametrize(

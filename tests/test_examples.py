@@ -22,6 +22,9 @@ def main(name):
         ("density", 30, 2.0, 3.5),  # The data's entropy is 2.1; a standard normal scores 3.9.
         ("classifier", 20, 0.4, 1.0),  # Guessing scores 0.1.
         ("latent_ode", 150, 0.0, 0.7),  # Predicting 0 scores 0.73.
+        ("dosing", 60, 0.0, 0.1),  # The noise of a sample.
+        ("bouncing_ball", 100, 0.0, 0.1),  # Likewise.
+        ("neural_sde", 20, 0.0, 0.2),  # Staying at 0 scores 0.52.
     ],
 )
 def test_example_learns_and_draws(name, steps, low, high, tmp_path, capsys):
@@ -32,7 +35,7 @@ def test_example_learns_and_draws(name, steps, low, high, tmp_path, capsys):
     assert np.ptp(imread(tmp_path / "picture.png")) > 0.5
 
 
-@pytest.mark.parametrize("name", ["density", "classifier", "latent_ode"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
 def test_a_missing_folder_is_refused_before_training(name, tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(name)(["--out", str(tmp_path / "missing" / "picture.png")])

@@ -13,19 +13,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._controllers.base import RUNNING, Attempt, Position
 from .._jax.arrays import buffer_of, count_up_to, select, with_value, zero_unless
-from .._jax.manual_axes import vary, varying_axes, when
-from .._methods.base import Field, Interpolant, Segment, StepStart
+from .._jax.manual_axes import vary, varying_axes
+from .._methods.base import Field, Segment, StepResult, StepStart
 from .._solution import Status
 from .._tracing.functions import Arrays
-from .crossings import Crossing, Search, Watch, after_event
+from .crossings import Watch
 from .loop import Loop, Run
 from .problem import Problem
 from .resets import NO_RESET, Reset, ResetFunctions
 from .state import State, Step, Tape
+from .step_end import StepEnd
 
 _UNLIMITED = -1  # In place of a goal's count of resets.
 
@@ -43,14 +45,14 @@ class Hybrid(NamedTuple):
     events: Events | None
 
 
-class _End(NamedTuple):
-    """Where a step ends, before any reset."""
+class _Plan(NamedTuple):
+    """The step that a lane is about to try."""
 
-    t: jax.Array
-    y: jax.Array
-    cause: jax.Array
-    at_root: jax.Array
-    watch: Watch | None
+    end: jax.Array  # Its last time, with no derivative.
+    h: jax.Array
+    share: jax.Array  # Of the way to the horizon.
+    lands: jax.Array  # On the horizon.
+    meets_jump: jax.Array  # There.
 
 
 class HybridLoop(Loop):
@@ -96,67 +98,48 @@ class HybridLoop(Loop):
         return state._replace(position=state.position._replace(outputs=passed))
 
     def attempt(self, field: Field, old: State, goal: Position) -> tuple[State, Step]:
-        start, controller, active = old.position, self.controller, self.is_active(old, goal)
-        horizon, is_jump = self.functions.horizon(
-            controller.horizon(self.times, start.t), start.jumps
-        )
-        t0, stop = lax.stop_gradient((start.t, horizon))
-        t1 = controller.end_of_step(lax.stop_gradient(old.controller), t0, stop, old.hybrid.taken)
-        # Steps that are recomputed must meet the same resets, even if rounding moves one a little.
-        t1 = lax.stop_gradient(jnp.where(start.resets >= goal.resets, jnp.minimum(t1, goal.t), t1))
-        may_reset, landed = start.resets != goal.resets, t1 == stop
-        share = jnp.where(landed, 1, (t1 - t0) / (stop - t0))
-        h = with_value(t1 - t0, share * (horizon - start.t))
-
+        start, active, plan = old.position, self.is_active(old, goal), self._plan(old, goal)
         field = partial(self._clocked, field, start.jumps)
-        result = self.method.step(field, StepStart(old.y, old.residue, old.slope), start.t, h)
-        attempt = Attempt(start, start._replace(t=t1), old.y, result)
-        decision = controller.adapt_step_size(*lax.stop_gradient((old.controller, attempt)))
-        accepted = decision.accepted & active
-        status = jnp.where(accepted & landed, RUNNING, decision.status)
+        result = self.method.step(field, StepStart(old.y, old.residue, old.slope), start.t, plan.h)
+        attempt = Attempt(start, start._replace(t=plan.end), old.y, result)
+        decision = self.controller.adapt_step_size(*lax.stop_gradient((old.controller, attempt)))
+        accepted, events = decision.accepted & active, old.hybrid.events
 
-        segment = Segment(start.t, h, self.solution_part(old.y), self.solution_part(result.k))
-        jumps = accepted & may_reset & landed & is_jump
-        cause = jnp.where(jumps, self.problem.num_events, NO_RESET).astype(jnp.int32)
-        end = _End(with_value(t1, start.t + h), self.solution_part(result.y), cause, jumps, None)
-        if old.hybrid.events:
-            end, failure = self._first_event(old.hybrid.events, segment, end, accepted & may_reset)
-            status = jnp.where(failure == RUNNING, status, failure)
-        y = self._update(end, start.jumps)
+        may_reset = accepted & (start.resets != goal.resets)
+        end = StepEnd(
+            t=with_value(plan.end, start.t + plan.h),
+            y=self.solution_part(result.y),
+            cause=jnp.where(
+                may_reset & plan.meets_jump, np.int32(self.problem.num_events), NO_RESET
+            ),
+            at_root=jnp.zeros_like(accepted),
+            status=jnp.where(accepted & plan.lands, RUNNING, decision.status).astype(jnp.int32),
+            watch=events and events.watch,
+        )
+        y, k = self.solution_part(old.y), self.solution_part(result.k)
+        if events:
+            path = self.method.interpolant(Segment(start.t, plan.h, y, k))
+            end = end.at_first_event(self.functions, path, may_reset)
+        updated, position = end.updated(self.functions, start.jumps), self._after(start, end, goal)
+        # A reset that fails does not happen, but the outputs before it were reached.
         status = jnp.where(
-            (end.cause == NO_RESET) | jnp.isfinite(y).all(1), status, Status.NON_FINITE
+            end.resets & ~jnp.isfinite(updated).all(1), Status.NON_FINITE, end.status
         )
+        end = end._replace(status=status, cause=jnp.where(status == RUNNING, end.cause, NO_RESET))
 
-        position = self._position_after(start, end, goal)
-        # A reset that failed did not happen, but the outputs before it were reached.
-        end = end._replace(cause=jnp.where(status == RUNNING, end.cause, NO_RESET))
-        reset = Reset(h, share, end.cause, end.at_root, end.y)
-        step = Step(start, position, segment.y, segment.k, accepted, reset)
-
-        was_reset, used = end.cause != NO_RESET, lax.stop_gradient(end.t) - t0
-        resumed = controller.resume(
-            *lax.stop_gradient((old.controller, decision.state)), t1 - t0, used
+        stepped = self._stepped(old._replace(position=position), start, result, end, updated)
+        new = select(accepted, stepped, old._replace(attempts=old.attempts + 1, status=status))
+        broke = accepted & (plan.lands | end.resets)
+        resumed = self.controller.resume(
+            *lax.stop_gradient((old.controller, decision.state, plan.h, end.t - start.t))
         )
-        broke = accepted & (landed | was_reset)
-        passed_output = accepted & (position.outputs > start.outputs)
-        sensitivity = controller.sensitivity
-        flowed = sensitivity.disturb(result.y) if sensitivity else result.y
-        y = select(was_reset, sensitivity.extend(y, True) if sensitivity else y, flowed)
-        hybrid = Hybrid(
-            taken=jnp.where(broke, 0, old.hybrid.taken + accepted.astype(jnp.int32)),
-            events=old.hybrid.events and self._counted(old.hybrid.events, end, passed_output),
-        )
-        new = State(
-            position=select(accepted, position, start),
-            y=select(accepted, y, old.y),
-            residue=select(accepted, zero_unless(~was_reset, result.residue), old.residue),
-            slope=select(accepted, result.slope, old.slope) if self.fsal else None,
+        new = new._replace(
             controller=select(broke, resumed, decision.state),
-            attempts=jnp.where(passed_output | was_reset, 0, old.attempts + 1),
             evals=old.evals + self.method.stages - int(self.fsal),
-            status=self._status_after(status, end, hybrid, accepted),
-            hybrid=hybrid,
+            hybrid=new.hybrid._replace(taken=zero_unless(~broke, new.hybrid.taken)),
         )
+        reset = Reset(plan.h, plan.share, end.cause, end.at_root, end.y)
+        step = Step(start, position, y, k, accepted, reset)
         return select(active, self.apply_stops(new, new.position.t, accepted), old), step
 
     def run(self, start: State, tape: Tape | None = None) -> Run:
@@ -173,81 +156,55 @@ class HybridLoop(Loop):
     def _clocked(self, field: Field, jumps: Any, y: jax.Array, t: jax.Array) -> jax.Array:
         return field(y, self.functions.clock(t, jumps))
 
-    def _first_event(
-        self, events: Events, segment: Segment, end: _End, wanted: jax.Array
-    ) -> tuple[_End, jax.Array]:
-        """`end`, moved back to an event or to a failure of the search; and the search's status."""
-        path = self.method.interpolant(segment)
-        fixed, fixed_path, last = lax.stop_gradient((self.invariants, path, end.t))
-        plain = self.functions._replace(invariants=fixed)
-        search = Search(
-            lambda t: plain.conditions(fixed_path.at(t), t),
-            self.resets.directions,
-            fixed_path.t,
-            last,
-        )
-        max_rounds = min(256 + 8 * self.problem.max_events, 2**30)
-        crossing = search.first_crossing(events.watch, wanted, max_rounds)
-        failed = crossing.status != RUNNING
-        end = end._replace(
-            t=jnp.where(failed, crossing.t, end.t),
-            cause=jnp.where(failed, NO_RESET, end.cause),
-            watch=crossing.watch,
-        )
-        stop = partial(self._stop_at, crossing, path, plain)
-        return when(crossing.fires.any(), stop, end), crossing.status
+    def _plan(self, state: State, goal: Position) -> _Plan:
+        start, controller = state.position, self.controller
+        landing = controller.horizon(self.times, start.t)
+        horizon, is_jump = self.functions.horizon(landing, start.jumps)
+        own, t, stop, limit = lax.stop_gradient((state.controller, start.t, horizon, goal.t))
+        end = controller.end_of_step(own, t, stop, state.hybrid.taken)
+        # Steps that are recomputed must meet the same resets, even if rounding moves one a little.
+        # So the goal's time binds only after the last of them, and no further one happens.
+        end = jnp.where(start.resets >= goal.resets, jnp.minimum(end, limit), end)
+        share = jnp.where(end == stop, 1, (end - t) / (stop - t))
+        h = with_value(end - t, share * (horizon - start.t))
+        return _Plan(end, h, share, end == stop, (end == stop) & is_jump)
 
-    def _stop_at(
-        self, crossing: Crossing, path: Interpolant, plain: ResetFunctions, end: _End
-    ) -> _End:
-        """Ends the step at the first of the events that fire, in lanes that have one."""
-        fires, watch = crossing.fires.any(1), crossing.watch
-        event = jnp.argmax(crossing.fires, 1).astype(jnp.int32)
-        fired = crossing.fires & self._one_hot(event)
-        at_root = (fired & (~watch.due | (watch.band >= 0))).any(1)
-        t, y = self.functions.event(event, at_root, path, crossing.t)
-        watch = after_event(crossing, fired, plain.conditions(*lax.stop_gradient((y, t))))
-        return select(fires, _End(t, y, event, at_root, watch), end)
-
-    def _update(self, end: _End, jumps: Any) -> jax.Array:
-        y = end.y
-        for cause, name in self.functions.updates.items():
-            wanted, at = end.cause == cause, jumps if name == "jump" else end.t
-            y = when(wanted.any(), partial(self.functions.update, name, wanted, when=at), y)
-        return y
-
-    def _position_after(self, start: Position, end: _End, goal: Position) -> Position:
-        was_reset, t = end.cause != NO_RESET, lax.stop_gradient(end.t)
-        passed = count_up_to(self.controller.times, t, inclusive=~was_reset)
+    def _after(self, start: Position, end: StepEnd, goal: Position) -> Position:
+        passed = count_up_to(self.controller.times, lax.stop_gradient(end.t), ~end.resets)
         jumped = (end.cause == self.problem.num_events).astype(jnp.int32)
         return Position(
             t=end.t,
             outputs=jnp.clip(passed, start.outputs, goal.outputs),
             steps=start.steps + 1,
-            resets=start.resets + was_reset.astype(jnp.int32),
+            resets=start.resets + end.resets.astype(jnp.int32),
             jumps=None if start.jumps is None else start.jumps + jumped,
         )
 
-    def _counted(self, events: Events, end: _End, passed_output: jax.Array) -> Events:
-        assert end.watch is not None
-        fired = self._one_hot(end.cause).astype(jnp.int32)
-        return Events(
-            watch=end.watch._replace(reset=end.watch.reset | (end.cause != NO_RESET)),
-            counts=events.counts + fired,
-            recent=zero_unless(~passed_output, events.recent) + fired.sum(1, dtype=jnp.int32),
+    def _stepped(
+        self, state: State, start: Position, result: StepResult, end: StepEnd, updated: jax.Array
+    ) -> State:
+        """`state`, which has its new position, with the rest of an accepted step."""
+        flowed, events = result.y, state.hybrid.events
+        if sensitivity := self.controller.sensitivity:
+            # An update can depend on parameters of its own, so the derivative starts afresh.
+            flowed, updated = sensitivity.disturb(flowed), sensitivity.extend(updated, True)
+        passed_output = state.position.outputs > start.outputs
+        status = jnp.where(~end.resets & (end.t == self.times[:, -1]), Status.OK, RUNNING)
+        if events and end.watch:
+            fired = self.functions.one_hot(end.cause)
+            events = Events(
+                watch=end.watch._replace(reset=end.watch.reset | end.resets),
+                counts=events.counts + fired.astype(jnp.int32),
+                recent=zero_unless(~passed_output, events.recent) + fired.sum(1, dtype=jnp.int32),
+            )
+            endless = events.recent > self.problem.max_events
+            status = jnp.where(endless, Status.ENDLESS_EVENTS, status)
+            status = jnp.where((fired & np.array([self.resets.terminal])).any(1), Status.OK, status)
+        return state._replace(
+            y=select(end.resets, updated, flowed),
+            residue=zero_unless(~end.resets, result.residue),
+            slope=result.slope if self.fsal else None,
+            attempts=jnp.where(passed_output | end.resets, 0, state.attempts + 1),
+            status=jnp.where(end.status == RUNNING, status, end.status),
+            hybrid=Hybrid(state.hybrid.taken + 1, events),
         )
-
-    def _status_after(
-        self, status: jax.Array, end: _End, hybrid: Hybrid, accepted: jax.Array
-    ) -> jax.Array:
-        arrived = accepted & (end.cause == NO_RESET) & (end.t == self.times[:, -1])
-        after = jnp.where(arrived, Status.OK, RUNNING)
-        if hybrid.events:
-            endless = hybrid.events.recent > self.problem.max_events
-            after = jnp.where(endless, Status.ENDLESS_EVENTS, after)
-            ended = (self._one_hot(end.cause) & jnp.array([self.resets.terminal])).any(1)
-            after = jnp.where(ended, Status.OK, after)
-        return jnp.where(status == RUNNING, after, status)
-
-    def _one_hot(self, cause: jax.Array) -> jax.Array:
-        return cause[:, None] == jnp.arange(self.problem.num_events, dtype=jnp.int32)[None]

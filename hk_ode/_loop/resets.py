@@ -40,6 +40,10 @@ class ResetFunctions(NamedTuple):
         names = [*(f"update_{j}" for j in range(self.problem.num_events)), "jump"]
         return {cause: name for cause, name in enumerate(names) if name in self.problem.functions}
 
+    def one_hot(self, cause: jax.Array) -> jax.Array:
+        """For each lane and event, whether that is the cause."""
+        return cause[:, None] == jnp.arange(self.problem.num_events, dtype=jnp.int32)[None]
+
     def call(self, name: str, *args: jax.Array) -> jax.Array:
         return self.problem.lanes.call(self.problem.functions, name, self.invariants, *args)
 

@@ -74,8 +74,8 @@ def _like_examples(args: tuple, structure: Any, examples: list[Any]) -> list[Any
         if got.shape != example.shape or not fits:
             raise TypeError(
                 f"The function was lifted for args{jax.tree_util.keystr(path)} of type "
-                f"{example.str_short()}, but is called with {got.str_short()}. Give lift an example "
-                "of that type, or vmap the lifted function over a batch."
+                f"{example.str_short()}, but is called with {got.str_short()}. Give lift an "
+                "example of that type, or vmap the lifted function over a batch."
             )
         leaves.append(
             leaf if got.dtype == example.dtype else jnp.asarray(leaf).astype(example.dtype)

@@ -77,5 +77,5 @@ def test_a_third_derivative_in_reverse_mode_is_refused():
     def end(k):
         return odeint(lambda y, t: -k * y, 1.0, [0, 1], solver=RK4(2))[-1]
 
-    with pytest.raises(ValueError, match="up to the second.*forward mode"):
+    with pytest.raises(ValueError, match=r"up to the second.*forward mode"):
         jax.eval_shape(jax.grad(jax.grad(jax.grad(end))), 1.0)

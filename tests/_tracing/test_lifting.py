@@ -94,7 +94,7 @@ def fixed_point(x):
 @pytest.fixture
 def no_stack_walk(monkeypatch):
     """Equinox reads the locals of all frames for its error messages. Python then keeps a copy of
-    them, which trips the leak checker in any solve of diffrax or optimistix, with no Haiku in it."""
+    them, which trips the leak checker in diffrax and optimistix even without Haiku."""
     monkeypatch.setattr("equinox._errors.traceback", SimpleNamespace(walk_stack=lambda _: ()))
 
 

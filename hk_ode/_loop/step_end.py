@@ -1,0 +1,63 @@
+"""Where a step of a hybrid solve ends, and the state that a reset leaves there."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._controllers.base import RUNNING
+from .._jax.arrays import select
+from .._jax.manual_axes import when
+from .._methods.base import Interpolant
+from .crossings import Crossing, Search, Watch, after_event
+from .resets import NO_RESET, ResetFunctions
+
+
+class StepEnd(NamedTuple):
+    t: jax.Array
+    y: jax.Array  # Before any update.
+    cause: jax.Array  # Of the reset there.
+    at_root: jax.Array  # As in `Reset`.
+    status: jax.Array  # `RUNNING`, or a failure.
+    watch: Watch | None
+
+    @property
+    def resets(self) -> jax.Array:
+        return self.cause != NO_RESET
+
+    def at_first_event(
+        self, functions: ResetFunctions, path: Interpolant, wanted: jax.Array
+    ) -> "StepEnd":
+        """This end, moved back in the `wanted` lanes to an event, or to where the search failed."""
+        problem = functions.problem
+        assert problem.resets is not None and self.watch is not None
+        invariants, plain_path, last = lax.stop_gradient((functions.invariants, path, self.t))
+        plain = functions._replace(invariants=invariants)
+
+        def conditions(t: jax.Array) -> jax.Array:
+            return plain.conditions(plain_path.at(t), t)
+
+        def stop_at(crossing: Crossing, end: StepEnd) -> StepEnd:
+            event, watch = jnp.argmax(crossing.fires, 1).astype(jnp.int32), crossing.watch
+            fired = crossing.fires & functions.one_hot(event)
+            at_root = (fired & (~watch.due | (watch.band >= 0))).any(1)
+            t, y = functions.event(event, at_root, path, crossing.t)
+            watch = after_event(crossing, fired, plain.conditions(*lax.stop_gradient((y, t))))
+            return select(fired.any(1), StepEnd(t, y, event, at_root, end.status, watch), end)
+
+        search = Search(conditions, problem.resets.directions, plain_path.t, last)
+        max_rounds = min(256 + 8 * problem.max_events, 2**30)
+        crossing = search.first_crossing(self.watch, wanted, max_rounds)
+        failure = self._replace(t=crossing.t, status=crossing.status)
+        end = select(crossing.status != RUNNING, failure, self)._replace(watch=crossing.watch)
+        return when(crossing.fires.any(), partial(stop_at, crossing), end)
+
+    def updated(self, functions: ResetFunctions, jumps: Any) -> jax.Array:
+        """The state after the reset, in a lane that has passed so many `jumps`."""
+        y = self.y
+        for cause, name in functions.updates.items():
+            wanted, at = self.cause == cause, jumps if name == "jump" else self.t
+            y = when(wanted.any(), partial(functions.update, name, wanted, when=at), y)
+        return y
