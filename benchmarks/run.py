@@ -32,7 +32,7 @@ WORKS = {
     "paper": Work("paper", 512, 2, 2048, training_steps=250),
     "sampling": Work("sampling", 128, 16, 2048, sampling=True),
 }
-PARTS = (*WORKS, "tiny", *hybrid_work.WORKS, "overhead", "growth")
+PARTS = (*WORKS, "tiny", *hybrid_work.WORKS, "overhead", "growth", "second_order")
 PER_CORE = ", a device a core"
 
 
@@ -147,8 +147,8 @@ class Benchmark:
             work = hybrid_work.WORKS[part]()
             families = self.chosen(hybrid_work.ours(work), hybrid_work.peers(work))
             self.race(part, sweep(families, hybrid_work.reference(work)))
-        elif part == "overhead":
-            self.tables[part] = list(studies.overhead(self.rounds))
+        elif part in ("overhead", "second_order"):
+            self.tables[part] = list(getattr(studies, part)(self.rounds))
         else:
             params = trained_weights(WORKS["small"], self.folder)
             self.tables[part] = list(studies.growth(params, self.rounds))

@@ -1,4 +1,4 @@
-"""Beside the races: the default solver's overhead, compile time, growth, matmul share."""
+"""Beside the races: overhead, compile time, growth, second derivatives, the matmul share."""
 
 import collections
 import functools
@@ -97,6 +97,33 @@ def growth(params: Any, rounds: int) -> Iterator[Row]:
         before, after = interleave([runner.call for runner in runners], rounds)
         memory = runners[1].megabytes() / runners[0].megabytes()
         yield {"ten times the": name, "time": after / before, "scratch memory": memory}
+
+
+def second_order(rounds: int) -> Iterator[Row]:
+    """A gradient and two kinds of `grad` of `grad`, on 256 lanes of a 16-D field of width 128."""
+    rng = np.random.default_rng(0)
+    shapes = (16, 128), (128,), (128, 16), (16,)
+    params = [jnp.asarray(rng.normal(size=s) / s[0] ** 0.5, jnp.float32) for s in shapes]
+    starts = jnp.asarray(rng.normal(size=(256, 16)), jnp.float32)
+
+    def lane(params: Any, y0: jax.Array) -> jax.Array:
+        return (our_odeint(hk_ode.Dopri5(), 1e-4, tiny_work.field, y0, [0, 2], params) ** 2).mean()
+
+    def loss(params: Any) -> jax.Array:
+        return jax.vmap(lane, (None, 0))(params, starts).mean()
+
+    def penalty(params: Any) -> jax.Array:
+        return (jax.vmap(jax.grad(lane, 1), (None, 0))(params, starts) ** 2).mean()
+
+    def after_a_step(params: Any) -> jax.Array:
+        return loss(jax.tree.map(lambda p, bar: p - 0.1 * bar, params, jax.grad(loss)(params)))
+
+    losses = {"a loss": loss, "a gradient penalty": penalty, "the loss after a step": after_a_step}
+    runners = [compiled(jax.grad(fn), params) for fn in losses.values()]
+    seconds = interleave([runner.call for runner in runners], rounds)
+    for name, runner, taken in zip(losses, runners, seconds, strict=True):
+        costs = {"seconds": taken, "scratch MB": runner.megabytes()}
+        yield {"gradient of": name, **costs, "compile s": runner.compile_seconds}
 
 
 def matmul_share(
