@@ -21,7 +21,9 @@ class Event:
 
     Args:
         condition: `condition(y, t, *args)` returns a scalar, continuous in `y` and `t`. A zero at
-            the start of the solve, or just after the event's own update, is no crossing.
+            the start of the solve, or just after the event's own update, is no crossing. It should
+            change as a distance does: a narrow dip in a flat one can be missed, unless `hmax` is
+            as narrow.
         direction: 1 fires where the condition rises as the solve proceeds, -1 where it falls, and
             0 at both.
         update: `update(y, t, *args)` returns the state with which the solve goes on. Without it

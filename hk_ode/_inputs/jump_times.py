@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 
 from .._jax.arrays import with_value
-from .._jax.precision import widest
+from .._jax.trees import is_traced
 from .events import Jumps
+from .mistakes import warn_of_coarse_jumps
 from .times import Times
 
 # The field's time stays so many roundings away from a jump, so that a test such as
@@ -39,9 +40,10 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
             f"jumps must be one hk_ode.Jumps(times), not {jumps!r}. For several kinds of jump, "
             "merge their times in order, and let the update tell them apart by its index."
         )
-    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((jumps.times, t)))
+    traced = is_traced((jumps.times, t))
     xp: Any = jnp if traced else np
-    given, t = _comparable(xp, jumps.times, t)
+    origin, given, t = _comparable(jumps.times, t)
+    given, t = xp.asarray(given), xp.asarray(t)
     sign = xp.where(t[-1] >= t[0], 1, -1).astype(t.dtype)
     inside = (sign * given >= sign * t[0]) & (sign * given <= sign * t[-1])
 
@@ -64,7 +66,7 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
     search = {"method": "compare_all"} if traced and t.size * time.size <= 2**16 else {}
     following = xp.searchsorted(sign * t, sign * time, **search)
     offsets = _among_outputs(offsets, times.offsets, following, t[following] == time)
-    time = jnp.asarray(time.astype(dtype))
+    time = jnp.asarray(time.astype(dtype) + float(origin))
     return JumpTimes(
         indices=jnp.where(inside, jnp.asarray(index, jnp.int32), 0),
         time=time,
@@ -74,19 +76,26 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
     )
 
 
-def _comparable(xp: Any, given: Any, t: Any) -> tuple[Any, Any]:
-    """Both in the coarser of their precisions, in which 0.7 equals `float32(0.7)`."""
-    given, t = xp.asarray(given), xp.asarray(t)
+def _comparable(given: Any, t: Any) -> tuple[int, Any, Any]:
+    """An origin, and both from there in their coarser precision, where 0.7 is `float32(0.7)`."""
+    given, t = both = [jnp.asarray(x) if is_traced(x) else np.asarray(x) for x in (given, t)]
     if given.ndim != 1:
         raise ValueError(
             f"The jump times must be a sequence, such as [1.5], not of shape {given.shape}. "
             "For times that differ between examples, vmap the call."
         )
-    floats = [widest(x.dtype) if x.itemsize < 8 else x.dtype for x in (given, t) if _is_float(x)]
     if not (_is_float(given) or jnp.issubdtype(given.dtype, jnp.integer)):
         raise TypeError(f"The jump times must be real numbers, not {given.dtype}.")
-    dtype = min(floats, key=lambda dtype: dtype.itemsize, default=int)
-    return given.astype(dtype), t.astype(dtype)
+    floats, origin = [x for x in both if _is_float(x)], 0
+    if len(floats) == 1 and is_traced(both) and not is_traced(floats):
+        # Traced integers, such as timestamps, are exact until they become floats.
+        origin = int(next((x for x in floats[0] if abs(x) < 2**31), 0))
+    widths = [max(x.itemsize, 4) for x in floats]
+    dtype = np.dtype(f"f{min(widths)}" if floats else int)
+    if not is_traced(t) and _is_float(given):
+        warn_of_coarse_jumps(t, dtype)
+    dtype = jax.dtypes.canonicalize_dtype(dtype) if is_traced(both) else dtype
+    return origin, (given - origin).astype(dtype), (t - origin).astype(dtype)
 
 
 def _is_float(x: Any) -> bool:

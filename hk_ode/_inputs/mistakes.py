@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from .._jax.hooks import Hooks
+from .._jax.trees import is_traced
 from .._tracing.functions import Functions
 from .._tracing.inspection import differentiates_a_kink
 
@@ -55,20 +56,33 @@ def _could_be_time(parameter: inspect.Parameter | None) -> bool:
 
 
 def warn_of_coarse_time(functions: Functions, t: Any, dtype: np.dtype) -> None:
-    """Warns if the field reads a time whose floats are too far apart to resolve the span."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(t)):
-        return
-    start, end = np.asarray(t, float)[[0, -1]]
-    spacing = float(np.spacing(dtype.type(max(abs(start), abs(end)))))
-    # A short span at an ordinary time, as in a loop over small steps, is rarely worth a warning.
-    share = 1e-4 if spacing > 1e-4 else 1e-2
+    """Warns if a function reads a time whose floats are too far apart to resolve the span."""
     timed = [name for name in functions if name == "field" or name.startswith("condition")]
-    if spacing > share * abs(end - start) > 0 and any(map(functions.reads_time, timed)):
+    if (
+        not is_traced(t)
+        and (why := _too_coarse(t, dtype))
+        and any(map(functions.reads_time, timed))
+    ):
         _warn(
-            f"func or a condition reads t, but near t = {start:g} a {dtype} moves in steps of "
-            f"{spacing:g}, and the span is only {abs(end - start):g}. Measure time from t[0], or "
-            "turn on jax_enable_x64 and pass t as a float64 array."
+            f"func or a condition reads t, but {why}. Measure time from t[0], or turn on "
+            "jax_enable_x64 and pass t as a float64 array."
         )
+
+
+def warn_of_coarse_jumps(t: np.ndarray, dtype: np.dtype) -> None:
+    if why := _too_coarse(t, dtype):
+        _warn(f"The jump times are rounded: {why}. Measure all times from t[0].")
+
+
+def _too_coarse(t: Any, dtype: np.dtype) -> str | None:
+    start, end = np.asarray(t, float)[[0, -1]]
+    spacing, span = float(np.spacing(dtype.type(max(abs(start), abs(end))))), abs(end - start)
+    # A short span at an ordinary time, as in a loop over small steps, is rarely worth a warning.
+    if not spacing > (1e-4 if spacing > 1e-4 else 1e-2) * span > 0:
+        return None
+    return (
+        f"near t = {start:g} a {dtype} moves in steps of {spacing:g}, and the span is only {span:g}"
+    )
 
 
 def warn_of_kinks_in_gradient(functions: Functions, ys: jax.Array) -> jax.Array:

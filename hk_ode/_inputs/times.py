@@ -9,6 +9,7 @@ from jax import lax
 
 from .._jax.arrays import with_value
 from .._jax.precision import widest
+from .._jax.trees import is_traced
 
 
 class Times(NamedTuple):
@@ -29,7 +30,7 @@ class Times(NamedTuple):
 
 def read_times(t: Any, dtype: np.dtype) -> Times:
     """Checks `t` and casts it to at least `dtype`. Bad times raise, unless they are traced."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(t))
+    traced = is_traced(t)
     if jnp.issubdtype(getattr(t, "dtype", int), jnp.floating):
         dtype = widest(dtype, jax.dtypes.canonicalize_dtype(t.dtype))
     xp: Any = jnp if traced else np

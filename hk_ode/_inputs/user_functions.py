@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.errors import TracerArrayConversionError, TracerIntegerConversionError
 
 from .._jax.packing import Packing
+from .._tracing.haiku_frame import inside_transform
 from .._tracing.lifting import Call
 from .events import Event
 from .jump_times import JumpTimes
@@ -49,12 +51,26 @@ class UserFunctions:
             "jump_time": Call(lambda n: jumps.offsets[n], (first,)),
             "clock": Call(partial(jumps.clock, self.times), (self.zero, first)),
         }
-        if update is None or len(jumps.indices) == 1:
+        # With no jump at all an update has no data to index, but its modules must take their names.
+        is_empty = len(jumps.indices) == 1
+        if update is None or (is_empty and not inside_transform()):
             return calls
         call = explain_calls(update, lambda *at: self._new_state(update(*at, *self.args)), "update")
 
         def jump(y: jax.Array, n: jax.Array) -> jax.Array:
-            return call(self._tree(y), jumps.time[n], jumps.indices[n])
+            try:
+                return call(self._tree(y), jumps.time[n], jumps.indices[n])
+            except (TracerArrayConversionError, TracerIntegerConversionError) as error:
+                raise TypeError(
+                    "The index of a jump is traced, as its time and state are, so it cannot index "
+                    "a list or a NumPy array. Write jnp.asarray(values)[i]."
+                ) from error
+            except IndexError as error:
+                if is_empty:
+                    error.add_note(
+                        "There are no jump times. Pad them with inf, and their data too."
+                    )
+                raise
 
         return calls | {"jump": Call(jump, (self.y0, first))}
 

@@ -9,6 +9,10 @@ T = TypeVar("T")
 Mask = tuple[bool, ...]
 
 
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def only(mask: Any, tree: T) -> T:
     """`tree` with `None` wherever `mask`, a like tree of booleans, is false."""
     return jax.tree.map(lambda wanted, x: x if wanted else None, mask, tree)

@@ -23,7 +23,8 @@ from .._solution import Status
 
 # The longest stride, as a share of the step. It is irrational, to keep in phase with no period.
 _LONGEST_STRIDE = 0.382
-_FIRST_STRIDE = 2**-8  # As a share of the span.
+# The stride at the start, and while a flat condition gives no warning; as a share of the span.
+_BLIND_STRIDE = 2**-7
 _NEWTON_ROUNDS = 4  # After so many, a root that is still not bracketed closely is lost in rounding.
 _NO_BAND = -1.0
 _WALKING, _CLEAR, _BRACKETED = -1, -2, -3
@@ -44,13 +45,14 @@ class Watch(NamedTuple):
     @classmethod
     def at_start(cls, span: jax.Array, events: int) -> "Watch":
         zero = jnp.zeros((len(span), events), span.dtype)
-        return cls(zero, zero + _NO_BAND, zero, zero > 0, _FIRST_STRIDE * span, span == span)
+        return cls(zero, zero + _NO_BAND, zero, zero > 0, _BLIND_STRIDE * span, span == span)
 
 
 class Crossing(NamedTuple):
     t: jax.Array  # Of the event or the failure, or else the step's end.
     fires: jax.Array  # The events that fire there.
-    gap: jax.Array  # For a condition that changed its sign there, by how much it moved; else 0.
+    before: jax.Array  # The conditions one float earlier.
+    after: jax.Array  # And there.
     watch: Watch
     status: jax.Array  # `RUNNING`, or a failure.
 
@@ -84,6 +86,7 @@ class Search:
         directions: of the events.
         start: the step's first time.
         end: its last.
+        span: of the whole solve.
     """
 
     def __init__(
@@ -92,8 +95,9 @@ class Search:
         directions: tuple[int, ...],
         start: jax.Array,
         end: jax.Array,
+        span: jax.Array,
     ):
-        self.conditions, self.start, self.end = conditions, start, end
+        self.conditions, self.start, self.end, self.span = conditions, start, end, span
         self.directions = np.array([directions], start.dtype)
 
     def first_crossing(self, watch: Watch, wanted: jax.Array, max_rounds: int) -> Crossing:
@@ -107,26 +111,40 @@ class Search:
             walk,
         )
         watch, bracketed = walk.watch, walk.outcome == _BRACKETED
-        firing = bracketed[:, None] & self._fires(watch, walk.right) & (watch.band < 0)
+        firing = bracketed[:, None] & self._fires(watch, walk.right.value) & (watch.band < 0)
         left, right = self._narrow_down(walk.left, walk.right, firing, watch.side)
 
         status = jnp.where(walk.outcome == _WALKING, Status.STEP_LIMIT, walk.outcome)
         status = jnp.where(bracketed & jnp.isnan(right.value).any(1), Status.NON_FINITE, status)
         fired, failed = status == _BRACKETED, status > 0
-        changed = fired[:, None] & (jnp.sign(left.value) != jnp.sign(right.value))
         t = jnp.where(fired, right.t, jnp.where(failed | due.any(1), left.t, self.end))
         return Crossing(
             t=t,
             fires=due | fired[:, None] & firing & (watch.side * right.value <= 0),
-            gap=jnp.where(changed, jnp.abs(right.value - left.value), 0),
+            before=left.value,
+            after=select(fired, right.value, left.value),
             watch=watch,
             status=jnp.where(failed, status, RUNNING),
         )
 
+    def after_event(self, crossing: Crossing, fired: jax.Array, values: jax.Array) -> Watch:
+        """The watch once the event `fired` has had its turn.
+
+        `values` are the conditions at the state that its update gets. They can differ from those
+        of the search by rounding, which must not carry one across zero unnoticed.
+        """
+        watch, before, after = crossing.watch, crossing.before, crossing.after
+        changed = (jnp.sign(before) != jnp.sign(after)) | (jnp.sign(before) != jnp.sign(values))
+        gap = jnp.abs(after - before) + jnp.abs(values)
+        # A gap of the size of the condition itself is no rounding error, but a discontinuity.
+        band = jnp.where(changed & (16 * gap < watch.largest), 4 * gap, watch.band)
+        fires = crossing.fires | self._fires(watch, values) & (watch.band < 0)
+        return watch._replace(band=band, due=fires & ~fired)
+
     def _walk_on(self, old: _Walk) -> _Walk:
         """Judges the stretch from `left` to `right`, and samples the end of the next."""
         left, right, watch = old.left, old.right, old.watch
-        narrow, fires = self._is_narrow(left.t, right.t), self._fires(watch, right)
+        narrow, fires = self._is_narrow(left.t, right.t), self._fires(watch, right.value)
         undefined = (jnp.isnan(left.value) | jnp.isnan(right.value)).any(1)
         # A condition that is still at zero has to be seen on its side before it can cross.
         unseen = fires & (watch.band >= 0)
@@ -144,6 +162,9 @@ class Search:
         off_zero = passed[:, None] & (jnp.abs(right.value) > watch.band)
         width = right.t - left.t
         stride = jnp.where(passed, jnp.maximum(watch.stride, 2 * width), watch.stride)
+        rise = jnp.maximum(jnp.abs(left.slope), jnp.abs(right.slope)) * self.span[:, None]
+        flat = passed & (4 * rise < jnp.abs(right.value)).any(1)
+        stride = jnp.where(flat, jnp.minimum(stride, _BLIND_STRIDE * self.span), stride)
         watch = watch._replace(
             side=jnp.where(off_zero & (right.value != 0), jnp.sign(right.value), watch.side),
             band=jnp.where(off_zero, _NO_BAND, watch.band),
@@ -179,8 +200,8 @@ class Search:
         bracket = while_loop(lambda bracket: is_open(bracket).any(), round_, bracket)
         return bracket.left, bracket.right
 
-    def _fires(self, watch: Watch, sample: _Sample) -> jax.Array:
-        crossed = (watch.side * sample.value <= 0) & (jnp.abs(sample.value) > watch.band)
+    def _fires(self, watch: Watch, values: jax.Array) -> jax.Array:
+        crossed = (watch.side * values <= 0) & (jnp.abs(values) > watch.band)
         return crossed & (watch.side != 0) & (watch.side != self.directions)
 
     def _sample(self, t: jax.Array) -> _Sample:
@@ -198,14 +219,6 @@ class Search:
         """At least the spacing of floats near `t`, and less than twice that."""
         precision = jnp.finfo(t.dtype)
         return jnp.maximum(precision.eps * jnp.maximum(t, precision.eps * self.end), precision.tiny)
-
-
-def after_event(crossing: Crossing, fired: jax.Array, values: jax.Array) -> Watch:
-    """The watch once the event `fired` has had its turn, where the conditions had `values`."""
-    watch, band = crossing.watch, 4 * (crossing.gap + jnp.abs(values))
-    # A gap of the size of the condition itself is no rounding error, but a discontinuity.
-    at_root = (crossing.gap > 0) & (16 * crossing.gap < watch.largest)
-    return watch._replace(band=jnp.where(at_root, band, watch.band), due=crossing.fires & ~fired)
 
 
 def _look_afresh(watch: Watch, first: _Sample) -> Watch:

@@ -119,7 +119,7 @@ class HybridLoop(Loop):
         y, k = self.solution_part(old.y), self.solution_part(result.k)
         if events:
             path = self.method.interpolant(Segment(start.t, plan.h, y, k))
-            end = end.at_first_event(self.functions, path, may_reset)
+            end = end.at_first_event(self.functions, path, self.controller.times[:, -1], may_reset)
         updated, position = end.updated(self.functions, start.jumps), self._after(start, end, goal)
         # A reset that fails does not happen, but the outputs before it were reached.
         status = jnp.where(

@@ -86,9 +86,12 @@ class ResetFunctions(NamedTuple):
         def divide(linear: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
             return x / linear(jnp.ones_like(x))
 
-        return lax.custom_root(
-            lambda t: functions.call(name, path.at(t), t), t, lambda _, t: t, divide
-        )
+        def condition(t: jax.Array) -> jax.Array:
+            # A condition that is a step function gets the derivative 0 / 0 by this, and not 0.
+            y = path.at(t)
+            return functions.call(name, y, t) + 0 * y.real.sum(1).astype(t.dtype)
+
+        return lax.custom_root(condition, t, lambda _, root: root, divide)
 
     def _mimicking(self, wanted: jax.Array, args: T) -> tuple["ResetFunctions", T]:
         """These functions and `args`, changed so that the other lanes repeat a `wanted` one.

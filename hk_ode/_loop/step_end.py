@@ -11,7 +11,7 @@ from .._controllers.base import RUNNING
 from .._jax.arrays import select
 from .._jax.manual_axes import when
 from .._methods.base import Interpolant
-from .crossings import Crossing, Search, Watch, after_event
+from .crossings import Crossing, Search, Watch
 from .resets import NO_RESET, ResetFunctions
 
 
@@ -28,26 +28,29 @@ class StepEnd(NamedTuple):
         return self.cause != NO_RESET
 
     def at_first_event(
-        self, functions: ResetFunctions, path: Interpolant, wanted: jax.Array
+        self, functions: ResetFunctions, path: Interpolant, span: jax.Array, wanted: jax.Array
     ) -> "StepEnd":
         """This end, moved back in the `wanted` lanes to an event, or to where the search failed."""
         problem = functions.problem
         assert problem.resets is not None and self.watch is not None
-        invariants, plain_path, last = lax.stop_gradient((functions.invariants, path, self.t))
+        invariants, plain_path, last = lax.stop_gradient((functions.invariants, path, self))
         plain = functions._replace(invariants=invariants)
 
         def conditions(t: jax.Array) -> jax.Array:
-            return plain.conditions(plain_path.at(t), t)
+            # The interpolant ends a rounding error away from the state that the solve goes on with.
+            return plain.conditions(select(t == last.t, last.y, plain_path.at(t)), t)
 
         def stop_at(crossing: Crossing, end: StepEnd) -> StepEnd:
             event, watch = jnp.argmax(crossing.fires, 1).astype(jnp.int32), crossing.watch
             fired = crossing.fires & functions.one_hot(event)
             at_root = (fired & (~watch.due | (watch.band >= 0))).any(1)
             t, y = functions.event(event, at_root, path, crossing.t)
-            watch = after_event(crossing, fired, plain.conditions(*lax.stop_gradient((y, t))))
+            watch = search.after_event(
+                crossing, fired, plain.conditions(*lax.stop_gradient((y, t)))
+            )
             return select(fired.any(1), StepEnd(t, y, event, at_root, end.status, watch), end)
 
-        search = Search(conditions, problem.resets.directions, plain_path.t, last)
+        search = Search(conditions, problem.resets.directions, plain_path.t, last.t, span)
         max_rounds = min(256 + 8 * problem.max_events, 2**30)
         crossing = search.first_crossing(self.watch, wanted, max_rounds)
         failure = self._replace(t=crossing.t, status=crossing.status)

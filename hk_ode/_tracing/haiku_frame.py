@@ -41,8 +41,8 @@ except (ImportError, AttributeError) as error:
 StateUpdates = Literal["error", "start", "discard"]
 
 _WRITE_ERROR = """\
-The ODE function writes Haiku state: {names}. A solver evaluates it many times, also in steps \
-that it rejects, so say which write should count:
+The ODE function, a condition or an update writes Haiku state: {names}. A solver evaluates it \
+many times, also in steps that it rejects, so say which write should count:
 
     hk_ode.odeint(func, y0, t, state_updates="start")    # keep those of one call at (y0, t[0])
     hk_ode.odeint(func, y0, t, state_updates="discard")  # drop them

@@ -69,3 +69,23 @@ def test_counts_have_the_shape_of_the_events_at_init_and_at_apply(events, shape)
 
     model = hk.transform(counts)
     jax.eval_shape(lambda: model.apply(model.init(0), None))
+
+
+def test_an_update_takes_its_names_even_if_there_is_no_jump():
+    def model(times):
+        jumps = Jumps(times, lambda y, t, i: hk.Linear(2)(y))
+        return hk.Linear(3)(solve(lambda y, t: -y, jnp.ones(2), [0, 2], jumps=jumps).ys[-1])
+
+    params = jax.eval_shape(hk.transform(model).init, 0, jnp.ones(0))
+    assert params["linear_1"]["b"].shape == (3,)
+
+
+def test_an_update_that_indexes_a_numpy_array():
+    with pytest.raises(TypeError, match=r"jnp.asarray\(values\)\[i\]"):
+        solve(lambda y, t: -y, 1.0, [0, 2], jumps=Jumps([1], lambda y, t, i: y + np.ones(1)[i]))
+
+
+def test_jump_times_too_coarse_for_the_span_get_a_warning():
+    jumps, t = Jumps(np.float32([1e6 + 0.1])), 1e6 + np.array([0, 0.2])
+    with pytest.warns(UserWarning, match="jump times are rounded"):
+        jax.eval_shape(lambda: solve(lambda y, t: -y, 1.0, t, jumps=jumps))

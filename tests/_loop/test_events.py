@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hk_ode import RK4, Bosh3, Dopri5, Euler, Event, Midpoint, SolveError, Status, Tsit5, solve
+from hk_ode import (
+    RK4,
+    Bosh3,
+    Dopri5,
+    Euler,
+    Event,
+    Jumps,
+    Midpoint,
+    SolveError,
+    Status,
+    Tsit5,
+    solve,
+)
 
 BALL = np.array([10, 9.81, 0.8], np.float32)  # Height, gravity, restitution.
 
@@ -209,3 +221,30 @@ def test_a_failed_lane_keeps_its_earlier_outputs_and_spares_the_shared_gradient(
     assert_allclose(solution.ys[:, 1:], [[1, 1.25], *[[1, np.nan]] * 3, [1, 1.25]], rtol=1e-6)
     assert_allclose(solution.end_time[1:3], [1.2, 1.5], rtol=1e-6)
     assert_allclose(gradient, 5 + 2 * (2 + 0.75), rtol=1e-5)
+
+
+def test_an_event_at_the_time_of_a_jump_is_not_lost_to_rounding():
+    def landing(h):
+        kink, ground = Jumps(jnp.sqrt(2 * h[None] / 9.81)), Event(lambda y, t, g: y[0], -1)
+        options = {"events": ground, "jumps": kink, "solver": RK4(3)}
+        return solve(fall, jnp.stack([h, 0 * h]), [0, 3], 9.81, **options).end_time
+
+    heights = np.linspace(1, 20, 1000, dtype=np.float32)
+    assert_allclose(jax.jit(jax.vmap(landing))(heights), np.sqrt(2 * heights / 9.81), rtol=1e-5)
+
+
+def test_a_bump_in_a_flat_condition_is_found():
+    def entry(centre):
+        bump = Event(lambda y, t: jnp.exp(-((y - centre) ** 2)) - 0.5)
+        return solve(lambda y, t: 1.0, 0.0, [0, 100], events=bump, solver=Euler(1)).end_time
+
+    centres = np.linspace(5, 95, 200, dtype=np.float32)
+    assert_allclose(jax.jit(jax.vmap(entry))(centres), centres - np.log(2) ** 0.5, rtol=1e-5)
+
+
+def test_a_step_function_gives_the_time_and_no_false_gradient():
+    def end(speed):
+        switch = Event(lambda y, t: jnp.sign(y - 0.3))
+        return solve(lambda y, t: speed, 0.0, [0, 1], events=switch, solver=Euler(1)).end_time
+
+    assert_allclose(jax.jit(jax.value_and_grad(end))(2.0), [0.15, np.nan], rtol=1e-6)

@@ -152,6 +152,10 @@ def test_an_output_at_a_jump_shows_it_whatever_the_precision_of_either_time():
     for outputs, times in (t, np.float32(t)), (np.float32(t), t), (1.7e9 + np.array(t),) * 2:
         assert_array_equal(count(outputs, times), [1, 2, 3, 4])
     assert_array_equal(jax.jit(lambda times: count(t, times))(jnp.array(t)), [1, 2, 3, 4])
+    stamps = np.int32(1.7e9) + np.int32([10, 110])
+    assert_array_equal(
+        jax.jit(lambda s: count(1.7e9 + np.array([0, 100, 200]), s))(stamps), [0, 1, 2]
+    )
     assert_array_equal(count([0.3], t), [1])
     assert_array_equal(count(t, []), [0, 0, 0, 0])
 
