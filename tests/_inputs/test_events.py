@@ -74,7 +74,8 @@ def test_counts_have_the_shape_of_the_events_at_init_and_at_apply(events, shape)
 def test_an_update_takes_its_names_even_if_there_is_no_jump():
     def model(times):
         jumps = Jumps(times, lambda y, t, i: hk.Linear(2)(y))
-        return hk.Linear(3)(solve(lambda y, t: -y, jnp.ones(2), [0, 2], jumps=jumps).ys[-1])
+        ys = solve(lambda y, t: -y, jnp.ones(2), [0, 2], jumps=jumps).ys
+        return hk.Linear(3)(ys[-1])
 
     params = jax.eval_shape(hk.transform(model).init, 0, jnp.ones(0))
     assert params["linear_1"]["b"].shape == (3,)
