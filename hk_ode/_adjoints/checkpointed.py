@@ -92,7 +92,7 @@ class Checkpointed(Adjoint):
         tape = Tape(record.slots, jnp.where(needed.any(), record.written[0], 0))
         undefined = outputs.undefined
         if loop.num_steps == tape.capacity:  # No step can have been overwritten.
-            bars = reverse.over_tape(bars, tape)
+            bars, _ = reverse.over_tape(bars, tape)
         else:
             bars, diverged = _reverse_with_recomputation(reverse, bars, tape, record.start, needed)
             undefined |= diverged
@@ -130,9 +130,10 @@ def _reverse_with_recomputation(
         tape, any_steps = old.tape, old.tape.written > 0
         oldest = select(needed, tape.step(tape.overwritten).start, origin)
         gaps = jnp.where(any_steps, old.gaps.at[old.top].set(tape.overwritten), old.gaps)
+        bars, tape = reverse.over_tape(old.bars, tape)
         return old._replace(
-            bars=reverse.over_tape(old.bars, tape),
-            tape=tape._replace(written=jnp.zeros_like(tape.written)),
+            bars=bars,
+            tape=tape,
             goal=select(any_steps, oldest, old.goal),
             gaps=gaps,
             top=jnp.where(gaps[old.top] == 0, old.top - 1, old.top),

@@ -12,7 +12,7 @@ from .._jax.manual_axes import when
 from .._jax.trees import merge
 from .._loop.resets import NO_RESET, ResetFunctions
 from .._loop.state import Step
-from .._methods.base import Segment
+from .._methods.base import Interpolant
 from .._tracing.functions import Arrays
 from .reverse_steps import Cotangents, ReverseSteps
 
@@ -48,16 +48,20 @@ class ReverseResets(ReverseSteps):
             bars = when(wanted.any(), partial(self._over_update, name, wanted, step), bars)
 
         is_event = (cause != NO_RESET) & (cause < num_events)
+        # Events are frequent, so the interpolant is worked out and transposed once for all uses.
+        path, path_vjp = jax.vjp(loop.method.interpolant if num_events else lambda s: s, segment)
         t_bar = zero_unless(~is_event, bars.t)
-        bar = Segment(t_bar, t_bar, jnp.zeros_like(segment.y), jnp.zeros_like(segment.k))
+        bar = jax.tree.map(jnp.zeros_like, path)._replace(t=t_bar, h=t_bar)
         if num_events:
-            over_event = partial(self._over_event, step, segment, is_event)
+            over_event = partial(self._over_event, step, path, is_event)
             bars, bar = when(is_event.any(), over_event, (bars, bar))
-
-        bar, times_bar = self._over_outputs(
-            step._replace(accepted=needed), segment, bar, bars.times
-        )
-        bars = bars._replace(y=zero_unless(~is_event, bars.y), times=times_bar)
+        if loop.num_outputs > 2 or jumps is not None:
+            bar, times_bar = self._over_outputs(
+                step._replace(accepted=needed), path, bar, bars.times
+            )
+            bars = bars._replace(times=times_bar)
+        (bar,) = path_vjp(bar)
+        bars = bars._replace(y=zero_unless(~is_event, bars.y))
 
         def clock(perturbed: Arrays, t: jax.Array) -> jax.Array:
             return self._functions(perturbed).clock(t, jumps)
@@ -86,18 +90,21 @@ class ReverseResets(ReverseSteps):
         return bars._replace(y=y_bar, t=bars.t + t_bar)
 
     def _over_event(
-        self, step: Step, segment: Segment, wanted: jax.Array, so_far: tuple[Cotangents, Segment]
-    ) -> tuple[Cotangents, Segment]:
+        self,
+        step: Step,
+        path: Interpolant,
+        wanted: jax.Array,
+        so_far: tuple[Cotangents, Interpolant],
+    ) -> tuple[Cotangents, Interpolant]:
         """Turns the cotangents of an event's time and state into one of the step that held it."""
         bars, bar = so_far
         reset, t = step.reset, zero_unless(wanted, step.end.t)
 
-        def stop(functions: ResetFunctions, segment: Segment) -> tuple[jax.Array, jax.Array]:
-            path = self.loop.method.interpolant(segment)
+        def stop(functions: ResetFunctions, path: Interpolant) -> tuple[jax.Array, jax.Array]:
             return functions.event(reset.cause, wanted & reset.at_root, path, t)
 
         stop_bar = zero_unless(wanted, bars.t), zero_unless(wanted, bars.y)
-        bars, share = self._pull_back(stop, segment, stop_bar, bars)
+        bars, share = self._pull_back(stop, path, stop_bar, bars)
         return bars, jax.tree.map(jnp.add, bar, share)
 
     def _pull_back(

@@ -1,7 +1,7 @@
 """Carries cotangents backwards over recorded steps: the exact derivative of what was computed."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,11 @@ from .._jax.trees import merge
 from .._loop.dense_output import Window, fold_outputs
 from .._loop.loop import Loop
 from .._loop.state import Step, Tape
-from .._methods.base import Segment
+from .._methods.base import Interpolant, Segment
 from .._tracing.functions import Arrays, DifferentiatedInvariants
 from .failure import OutputCotangent
+
+Path = TypeVar("Path", Segment, Interpolant)
 
 
 class Cotangents(NamedTuple):
@@ -52,16 +54,17 @@ class ReverseSteps:
         """Those at the end of the solve, from the cotangents of its last state and time."""
         return Cotangents(y_bar, jnp.zeros_like(self.loop.times), self.invariants.zero_cotangents())
 
-    def over_tape(self, bars: Cotangents, tape: Tape) -> Cotangents:
-        """Goes back over all steps that are still on the tape."""
-
+    def over_tape(self, bars: Cotangents, tape: Tape) -> tuple[Cotangents, Tape]:
+        """Goes back over all steps that are still on the tape, and returns it empty."""
         count, step = tape.own_steps()
 
         def body(carry: _Carry) -> _Carry:
             return _Carry(carry.done + 1, self._over_step(carry.bars, step(carry.done)))
 
         start = _Carry(jnp.zeros_like(count), bars)
-        return while_loop(lambda carry: carry.done < count, body, start).bars
+        end = while_loop(lambda carry: carry.done < count, body, start)
+        # This 0 depends on the loop, so XLA knows that later writes follow it, and copies no tape.
+        return end.bars, tape._replace(written=end.done - count)
 
     def _over_step(self, bars: Cotangents, step: Step) -> Cotangents:
         loop, needed = self.loop, self._needs(step)
@@ -122,14 +125,19 @@ class ReverseSteps:
         return self.loop.method.pull_back(field_vjp, segment, end_bar, bar, bars.invariants)
 
     def _over_outputs(
-        self, step: Step, segment: Segment, bar: Segment, times_bar: jax.Array
-    ) -> tuple[Segment, jax.Array]:
+        self, step: Step, path: Path, bar: Path, times_bar: jax.Array
+    ) -> tuple[Path, jax.Array]:
         """Adds what the outputs within a step give to the cotangents of it and of their times."""
 
-        def visit(so_far: tuple[Segment, jax.Array], window: Window) -> tuple[Segment, jax.Array]:
+        def states(path: Path, times: jax.Array) -> jax.Array:
+            return (path if isinstance(path, Interpolant) else self.loop.method.interpolant(path))(
+                times
+            )
+
+        def visit(so_far: tuple[Path, jax.Array], window: Window) -> tuple[Path, jax.Array]:
             bar, times_bar = so_far
-            times = jnp.where(window.in_step, self.loop.times[window.at], segment.t[:, None])
-            _, vjp = jax.vjp(lambda s, t: self.loop.method.interpolant(s)(t), segment, times)
+            times = jnp.where(window.in_step, self.loop.times[window.at], path.t[:, None])
+            _, vjp = jax.vjp(states, path, times)
             share, window_bar = vjp(zero_unless(window.in_step, self.outputs.ys[window.at]))
             if self.through_time:
                 times_bar = times_bar.at[window.at].add(window_bar)

@@ -3,7 +3,7 @@
 The signs at a step's two ends are not enough: a thrown ball is a polynomial, so one step may hold
 its whole flight. So the search walks along the interpolant with each condition's value and slope,
 in strides that it halves wherever those leave doubt about what lies between. A crossing is then
-narrowed down to two neighbouring floats, by Newton's method within a bracket. The event's time is
+narrowed down to two neighbouring floats, by the roots of parabolas within a bracket. The event's time is
 the later of the two, at which the condition has reached zero or passed it.
 
 Nothing here is differentiated. Arrays for the conditions have the shape `(lanes, events)`.
@@ -25,7 +25,7 @@ from .._solution import Status
 _LONGEST_STRIDE = 0.382
 # The stride at the start, and while a flat condition gives no warning; as a share of the span.
 _BLIND_STRIDE = 2**-7
-_NEWTON_ROUNDS = 4  # After so many, a root that is still not bracketed closely is lost in rounding.
+_PLAIN_ROUNDS = 3  # After so many, a root that is still not bracketed closely is lost in rounding.
 _NO_BAND = -1.0
 _WALKING, _CLEAR, _BRACKETED = -1, -2, -3
 
@@ -162,7 +162,9 @@ class Search:
         off_zero = passed[:, None] & (jnp.abs(right.value) > watch.band)
         width = right.t - left.t
         stride = jnp.where(passed, jnp.maximum(watch.stride, 2 * width), watch.stride)
-        rise = jnp.maximum(jnp.abs(left.slope), jnp.abs(right.slope)) * self.span[:, None]
+        # How far its slope and curvature could take a condition in the whole span.
+        bend = jnp.abs(right.slope - left.slope) * (self.span / width)[:, None]
+        rise = (jnp.abs(right.slope) + bend / 8) * self.span[:, None]
         flat = passed & (4 * rise < jnp.abs(right.value)).any(1)
         stride = jnp.where(flat, jnp.minimum(stride, _BLIND_STRIDE * self.span), stride)
         watch = watch._replace(
@@ -187,9 +189,12 @@ class Search:
             trial, crossed = old.trial, (firing & ~(side * old.trial.value > 0)).any(1)
             left = select(is_open(old) & ~crossed, trial, old.left)
             right = select(is_open(old) & crossed, trial, old.right)
-            root = trial.t + jnp.where(firing, -trial.value / trial.slope, jnp.inf).min(1)
-            # Newton's method nears a root from one side, so it is nudged to get to the other too.
-            excess = jnp.maximum(old.rounds - _NEWTON_ROUNDS, 0).astype(root.dtype)
+            bend = (right.slope - left.slope) / (right.t - left.t)[:, None]
+            radical = jnp.sqrt(jnp.maximum(trial.slope**2 - 2 * bend * trial.value, 0))
+            distance = -2 * trial.value / (trial.slope - side * radical)
+            root = trial.t + jnp.where(firing, distance, jnp.inf).min(1)
+            # The estimates may near a root from one side, so they are nudged to get to the other.
+            excess = jnp.maximum(old.rounds - _PLAIN_ROUNDS, 0).astype(root.dtype)
             nudge = 0.6 * 2**excess * self._resolution(left.t)
             low, high = left.t + nudge, right.t - nudge
             usable = (root >= left.t - nudge) & (root <= right.t + nudge) & (low <= high)

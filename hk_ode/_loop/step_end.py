@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._controllers.base import RUNNING
-from .._jax.arrays import select
+from .._jax.arrays import select, with_value
 from .._jax.manual_axes import when
 from .._methods.base import Interpolant
 from .crossings import Crossing, Search, Watch
@@ -38,7 +38,8 @@ class StepEnd(NamedTuple):
 
         def conditions(t: jax.Array) -> jax.Array:
             # The interpolant ends a rounding error away from the state that the solve goes on with.
-            return plain.conditions(select(t == last.t, last.y, plain_path.at(t)), t)
+            y = plain_path.at(t)
+            return plain.conditions(with_value(select(t == last.t, last.y, y), y), t)
 
         def stop_at(crossing: Crossing, end: StepEnd) -> StepEnd:
             event, watch = jnp.argmax(crossing.fires, 1).astype(jnp.int32), crossing.watch
