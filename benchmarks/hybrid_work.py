@@ -14,7 +14,7 @@ from measure import Family, compiled
 import hk_ode
 
 LANES, OBSERVATIONS, HIDDEN = 256, 50, 32
-SERIES_SPAN, BALL_SPAN, MOST_BOUNCES = 10.0, 6.0, 7
+SERIES_SPAN, BALL_SPAN, MOST_BOUNCES = 10.0, 6.0, 6
 
 
 class Work(NamedTuple):
@@ -125,7 +125,7 @@ def _their_ball(method: Any, tol: float, params: Any, y0: jax.Array) -> jax.Arra
 
 
 def balls(lanes: int = LANES) -> Work:
-    """They bounce 4 to 7 times, 5 on average."""
+    """They bounce 4 to 6 times, 5 on average."""
     starts = np.random.default_rng(0).uniform([2.3, -1], [4.2, 1], (lanes, 2))
     params = jax.tree.map(jnp.float32, {"gravity": 9.81, "drag": 0.05, "restitution": 0.9})
     return Work(params, jnp.asarray(starts), _our_ball, _their_ball, (None, 0.05))

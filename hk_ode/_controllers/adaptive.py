@@ -149,7 +149,7 @@ class Adaptive(Controller):
     def resume(self, before: _State, after: _State, length: jax.Array, used: jax.Array) -> _State:
         # A step that the horizon kept short, and that was easy, says nothing against longer ones.
         h = jnp.where(after.h >= 2 * length, jnp.maximum(after.h, before.h), after.h)
-        # The interpolant of a step far longer than the time between events is too coarse for them.
+        # A step far longer than the time between events risks rejection, and locates them coarsely.
         cut = (used > 0) & (used < length)
         floor = _LEAST_STEP * jnp.finfo(h.dtype).eps * self.span
         h = jnp.where(cut, jnp.minimum(h, jnp.maximum(jnp.maximum(4 * used, length / 4), floor)), h)
