@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from .._controllers.base import RUNNING, Position
 from .._jax.arrays import before, buffer_of, nan_where, read, select, write, zero_unless
-from .._jax.manual_axes import require_varying, while_loop
+from .._jax.manual_axes import require_varying, when, while_loop
 from .._jax.stacked import Stacked
 from .._jax.trees import only
 from .._loop.choice import loop_of, make_loop
@@ -141,14 +141,12 @@ def _reverse_with_recomputation(
 
     def recompute(old: _Bisection) -> _Bisection:
         """Steps from the top checkpoint to the goal, or half way there to push a new one."""
-        top, gap, unfinished = old.top, old.gaps[old.top], old.top >= 0
+        top, gap = old.top, old.gaps[old.top]
         half = (gap + capacity) // (2 * capacity) * capacity  # Rounded to whole tapes.
         limit = jnp.where((gap > capacity) & (top < _MAX_DEPTH - 1), half, jnp.iinfo(jnp.int32).max)
-        state = read(old.checkpoints, jnp.maximum(top, 0)).unstack()
-        state, _, tape = loop.advance(
-            state, old.goal, tape=old.tape, limit=jnp.where(unfinished, limit, 0)
-        )
-        short = loop.is_before(state.position, old.goal) & unfinished
+        state = read(old.checkpoints, top).unstack()
+        state, _, tape = loop.advance(state, old.goal, tape=old.tape, limit=limit)
+        short = loop.is_before(state.position, old.goal)
         push = (short & (state.status == RUNNING)).any()
         # The slot above the top is written whether or not it is pushed, which spares a branch.
         return old._replace(
@@ -169,5 +167,10 @@ def _reverse_with_recomputation(
         top=bottom,
         diverged=jnp.zeros_like(needed),
     )
-    done = while_loop(lambda now: now.top >= 0, lambda now: recompute(use_up_tape(now)), first)
+
+    def round_(old: _Bisection) -> _Bisection:
+        now = use_up_tape(old)
+        return when(now.top >= 0, recompute, now)
+
+    done = while_loop(lambda now: now.top >= 0, round_, first)
     return done.bars, done.diverged

@@ -10,6 +10,8 @@ from .._controllers.base import Position
 from .._jax.arrays import buffer_of, read, write
 from .._jax.stacked import Stacked
 
+_IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
 
 class State(NamedTuple):
     """Every lane between two attempts at a step."""
@@ -81,11 +83,14 @@ class Tape(NamedTuple):
             accepted[:, (self.written - 1 - ages) % size] & (ages < held)[None], 1, jnp.int32
         )
 
+        newest = (self.written - 1) % size
+
         def own(i: jax.Array) -> Step:
-            slot = (self.written - 1 - (counts <= i).sum(1, dtype=jnp.int32)) % size
-            step = jax.vmap(lambda slots, j: jax.tree.map(lambda x: x[j], slots))(
-                self.slots, slot
-            ).unstack()
+            slot = newest - (counts <= i).sum(1, dtype=jnp.int32)
+            slot = jnp.where(slot < 0, slot + size, slot)
+            step = jax.vmap(
+                lambda slots, j: jax.tree.map(lambda x: x.at[j].get(**_IN_BOUNDS), slots)
+            )(self.slots, slot).unstack()
             return step._replace(accepted=i < counts[:, -1])
 
         return counts[:, -1].max(), own
