@@ -126,7 +126,7 @@ def retime_loosest(trials: Iterable[Trial]) -> None:
     """Times each family's loosest accurate trial again, in turn, since a machine's speed drifts."""
     loosest = {t.family: t for t in sorted(trials, key=lambda t: t.tolerance) if t.accurate}
     if len(loosest) > 1:
-        again = interleave([trial.runner.call for trial in loosest.values()], 1)
+        again = interleave([trial.runner.call for trial in loosest.values()], 3)
         for trial, seconds in zip(loosest.values(), again, strict=True):
             trial.seconds, trial.final = seconds, True
 

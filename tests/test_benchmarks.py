@@ -26,6 +26,7 @@ def rows_of(part, folder):
     return json.loads((folder / "benchmark.json").read_text())["tables"][part]
 
 
+@pytest.mark.unoptimized  # It checks the race, which compiles a dozen programs, and not the solver.
 @pytest.mark.parametrize("part", ["lanes", "small", "sampling"])
 def test_a_flow_is_accurate_on_one_device_and_on_a_device_a_core(run, part, tmp_path, monkeypatch):
     work = run.WORKS[part]
@@ -41,6 +42,7 @@ def test_a_flow_is_accurate_on_one_device_and_on_a_device_a_core(run, part, tmp_
     assert several[error] == pytest.approx(one[error], abs=1e-5)
 
 
+@pytest.mark.unoptimized
 def test_the_tiny_work_is_accurate(run, tmp_path):
     run.Benchmark(tmp_path, quick=True, peers=False).run("tiny")
     (row,) = rows_of("tiny", tmp_path)
@@ -48,6 +50,7 @@ def test_the_tiny_work_is_accurate(run, tmp_path):
     assert row["gradient error"] < 1e-2
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("name", ["ode_rnn", "balls"])
 def test_a_scan_of_diffrax_solves_computes_what_one_hybrid_solve_does(run, name):
     work = run.hybrid_work.WORKS[name](lanes=3)

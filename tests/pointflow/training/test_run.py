@@ -47,6 +47,7 @@ def test_a_finished_run_stays_as_it_is_even_if_its_data_has_moved(
     tiny.assert_same_checkpoint(run, finished)
 
 
+@pytest.mark.unoptimized
 def test_likelihood_on_the_stock_solver_continues_a_matching_run(
     finished, data, tmp_path, no_overview
 ):
