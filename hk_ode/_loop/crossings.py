@@ -3,8 +3,8 @@
 The signs at a step's two ends are not enough: a thrown ball is a polynomial, so one step may hold
 its whole flight. So the search walks along the interpolant with each condition's value and slope,
 in strides that it halves wherever those leave doubt about what lies between. A crossing is then
-narrowed down to two neighbouring floats, by the roots of parabolas within a bracket. The event's time is
-the later of the two, at which the condition has reached zero or passed it.
+narrowed down to two neighbouring floats, by the roots of parabolas within a bracket. The event's
+time is the later of the two, at which the condition has reached zero or passed it.
 
 Nothing here is differentiated. Arrays for the conditions have the shape `(lanes, events)`.
 """
