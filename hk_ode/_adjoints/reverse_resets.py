@@ -96,15 +96,30 @@ class ReverseResets(ReverseSteps):
         wanted: jax.Array,
         so_far: tuple[Cotangents, Interpolant],
     ) -> tuple[Cotangents, Interpolant]:
-        """Turns the cotangents of an event's time and state into one of the step that held it."""
-        bars, bar = so_far
-        reset, t = step.reset, zero_unless(wanted, step.end.t)
+        """Turns the cotangents of an event's time and state into one of the step that held it.
 
-        def stop(functions: ResetFunctions, path: Interpolant) -> tuple[jax.Array, jax.Array]:
-            return functions.event(reset.cause, wanted & reset.at_root, path, t)
+        This is the transpose of `ResetFunctions.event`, with one pass over the interpolant. Since
+        the condition stays 0, its time moves by minus the condition's change over its rate.
+        """
+        (bars, bar), t = so_far, zero_unless(wanted, step.end.t)
+        y, slope = jax.jvp(path.at, [t], [jnp.ones_like(t)])
+        y_bar = zero_unless(wanted, bars.y)
+        t_bar = zero_unless(wanted, bars.t) + (y_bar * slope).real.sum(1).astype(t.dtype)
 
-        stop_bar = zero_unless(wanted, bars.t), zero_unless(wanted, bars.y)
-        bars, share = self._pull_back(stop, path, stop_bar, bars)
+        def condition(j: int, lanes: jax.Array, functions: ResetFunctions, at: Any) -> jax.Array:
+            return functions.condition(j, lanes, *at)
+
+        for j in range(self.loop.problem.num_events):
+            at_root = wanted & step.reset.at_root & (step.reset.cause == j)
+            own = partial(condition, j, at_root)
+            along = partial(own, self._functions(self.invariants.perturbed))
+            _, rate = jax.jvp(along, [(y, t)], [(slope, jnp.ones_like(t))])
+            condition_bar = zero_unless(at_root, -t_bar / jnp.where(at_root, rate, 1))
+            bars, (share, _) = self._pull_back(own, (y, t), condition_bar, bars)
+            y_bar += share
+
+        (share,) = jax.vjp(lambda path: path.at(t), path)[1](y_bar)
+        share = share._replace(t=share.t + zero_unless(~step.reset.at_root, t_bar))
         return bars, jax.tree.map(jnp.add, bar, share)
 
     def _pull_back(

@@ -71,11 +71,16 @@ class _Walk(NamedTuple):
     outcome: jax.Array  # `_WALKING`, `_CLEAR`, `_BRACKETED` or a `Status`.
 
 
+class _Point(NamedTuple):
+    t: jax.Array
+    value: jax.Array
+
+
 class _Bracket(NamedTuple):
-    left: _Sample
-    right: _Sample
-    trial: _Sample
-    rounds: jax.Array
+    left: _Point
+    right: _Point
+    trial: _Sample  # Yet to take the place of one of them.
+    nudge: jax.Array  # Doubles each round.
 
 
 class Search:
@@ -178,32 +183,35 @@ class Search:
         return _Walk(left, right, watch, old.rounds + 1, outcome)
 
     def _narrow_down(
-        self, left: _Sample, right: _Sample, firing: jax.Array, side: jax.Array
-    ) -> tuple[_Sample, _Sample]:
+        self, start: _Sample, end: _Sample, firing: jax.Array, side: jax.Array
+    ) -> tuple[_Point, _Point]:
         """The neighbouring floats between which the first of the `firing` conditions crosses."""
+        bend = (end.slope - start.slope) / (end.t - start.t)[:, None]
 
-        def is_open(bracket: _Bracket) -> jax.Array:
-            return firing.any(1) & ~self._is_narrow(bracket.left.t, bracket.right.t)
+        def is_open(left: _Point, right: _Point) -> jax.Array:
+            return firing.any(1) & ~self._is_narrow(left.t, right.t)
+
+        def ends(bracket: _Bracket) -> tuple[_Point, _Point]:
+            left, right, (t, value, _), _ = bracket
+            moves, crossed = is_open(left, right), (firing & ~(side * value > 0)).any(1)
+            trial = _Point(t, value)
+            return select(moves & ~crossed, trial, left), select(moves & crossed, trial, right)
 
         def round_(old: _Bracket) -> _Bracket:
-            trial, crossed = old.trial, (firing & ~(side * old.trial.value > 0)).any(1)
-            left = select(is_open(old) & ~crossed, trial, old.left)
-            right = select(is_open(old) & crossed, trial, old.right)
-            bend = (right.slope - left.slope) / (right.t - left.t)[:, None]
+            (left, right), trial = ends(old), old.trial
             radical = jnp.sqrt(jnp.maximum(trial.slope**2 - 2 * bend * trial.value, 0))
             distance = -2 * trial.value / (trial.slope - side * radical)
             root = trial.t + jnp.where(firing, distance, jnp.inf).min(1)
             # The estimates may near a root from one side, so they are nudged to get to the other.
-            excess = jnp.maximum(old.rounds - _PLAIN_ROUNDS, 0).astype(root.dtype)
-            nudge = 0.6 * 2**excess * self._resolution(left.t)
+            nudge = 0.6 * jnp.maximum(old.nudge, 1) * self._resolution(left.t)
             low, high = left.t + nudge, right.t - nudge
             usable = (root >= left.t - nudge) & (root <= right.t + nudge) & (low <= high)
             t = jnp.where(usable, jnp.clip(root, low, high), (left.t + right.t) / 2)
-            return _Bracket(left, right, self._sample(t), old.rounds + 1)
+            return _Bracket(left, right, self._sample(t), 2 * old.nudge)
 
-        bracket = _Bracket(left, right, right, jnp.int32(0))
-        bracket = while_loop(lambda bracket: is_open(bracket).any(), round_, bracket)
-        return bracket.left, bracket.right
+        nudge = jnp.asarray(2.0**-_PLAIN_ROUNDS, end.t.dtype)
+        first = _Bracket(_Point(start.t, start.value), _Point(end.t, end.value), end, nudge)
+        return ends(while_loop(lambda bracket: is_open(*ends(bracket)).any(), round_, first))
 
     def _fires(self, watch: Watch, values: jax.Array) -> jax.Array:
         crossed = (watch.side * values <= 0) & (jnp.abs(values) > watch.band)

@@ -62,6 +62,12 @@ class ResetFunctions(NamedTuple):
         events = range(self.problem.num_events)
         return jnp.stack([self.call(f"condition_{j}", y, t) for j in events], 1)
 
+    def condition(self, event: int, wanted: jax.Array, y: jax.Array, t: jax.Array) -> jax.Array:
+        """One condition, to be differentiated in the `wanted` lanes."""
+        functions, (y, t) = self._mimicking(wanted, (y, t))
+        # The root of a step function gets the derivative 0 / 0 by this, and not 0.
+        return functions.call(f"condition_{event}", y, t) + 0 * y.real.sum(1).astype(t.dtype)
+
     def event(
         self, cause: jax.Array, at_root: jax.Array, path: Interpolant, t: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
@@ -72,7 +78,7 @@ class ResetFunctions(NamedTuple):
         time = path.t
         for j in range(self.problem.num_events):
             wanted = at_root & (cause == j)
-            time = jnp.where(wanted, self._root(f"condition_{j}", wanted, path, t), time)
+            time = jnp.where(wanted, self._root(j, wanted, path, t), time)
         return time, path.at(time)
 
     def update(self, name: str, wanted: jax.Array, y: jax.Array, when: jax.Array) -> jax.Array:
@@ -80,18 +86,14 @@ class ResetFunctions(NamedTuple):
         functions, args = self._mimicking(wanted, (y, when))
         return select(wanted, functions.call(name, *args), y)
 
-    def _root(self, name: str, wanted: jax.Array, path: Interpolant, t: jax.Array) -> jax.Array:
-        functions, (path, t) = self._mimicking(wanted, (path, lax.stop_gradient(t)))
-
+    def _root(self, event: int, wanted: jax.Array, path: Interpolant, t: jax.Array) -> jax.Array:
         def divide(linear: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-            return x / linear(jnp.ones_like(x))
+            return x / jnp.where(wanted, linear(jnp.ones_like(x)), 1)
 
         def condition(t: jax.Array) -> jax.Array:
-            # A condition that is a step function gets the derivative 0 / 0 by this, and not 0.
-            y = path.at(t)
-            return functions.call(name, y, t) + 0 * y.real.sum(1).astype(t.dtype)
+            return self.condition(event, wanted, path.at(t), t)
 
-        return lax.custom_root(condition, t, lambda _, root: root, divide)
+        return lax.custom_root(condition, lax.stop_gradient(t), lambda _, root: root, divide)
 
     def _mimicking(self, wanted: jax.Array, args: T) -> tuple["ResetFunctions", T]:
         """These functions and `args`, changed so that the other lanes repeat a `wanted` one.
