@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax.arrays import select, zero_unless
+from .._jax.cpu import computed_once
 from .._jax.manual_axes import when
 from .._jax.trees import merge
 from .._loop.resets import NO_RESET, ResetFunctions
@@ -103,7 +104,7 @@ class ReverseResets(ReverseSteps):
         """
         (bars, bar), t = so_far, zero_unless(wanted, step.end.t)
         y, slope = jax.jvp(path.at, [t], [jnp.ones_like(t)])
-        y_bar = zero_unless(wanted, bars.y)
+        y_bar, slope = zero_unless(wanted, bars.y), computed_once(slope)
         t_bar = zero_unless(wanted, bars.t) + (y_bar * slope).real.sum(1).astype(t.dtype)
 
         def condition(j: int, lanes: jax.Array, functions: ResetFunctions, at: Any) -> jax.Array:
@@ -118,7 +119,7 @@ class ReverseResets(ReverseSteps):
             bars, (share, _) = self._pull_back(own, (y, t), condition_bar, bars)
             y_bar += share
 
-        (share,) = jax.vjp(lambda path: path.at(t), path)[1](y_bar)
+        (share,) = jax.vjp(lambda path: path.at(t), path)[1](computed_once(y_bar))
         share = share._replace(t=share.t + zero_unless(~step.reset.at_root, t_bar))
         return bars, jax.tree.map(jnp.add, bar, share)
 

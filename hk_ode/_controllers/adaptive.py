@@ -146,13 +146,13 @@ class Adaptive(Controller):
         pieces = jnp.ceil((horizon - t) / longest)
         return jnp.where(pieces > 1, t + (horizon - t) / pieces, horizon)
 
-    def resume(self, before: _State, after: _State, length: jax.Array, used: jax.Array) -> _State:
+    def resume(self, before: _State, after: _State, length: jax.Array, flight: jax.Array) -> _State:
         # A step that the horizon kept short, and that was easy, says nothing against longer ones.
         h = jnp.where(after.h >= 2 * length, jnp.maximum(after.h, before.h), after.h)
         # A step far longer than the time between events risks rejection, and locates them coarsely.
-        cut = (used > 0) & (used < length)
         floor = _LEAST_STEP * jnp.finfo(h.dtype).eps * self.span
-        h = jnp.where(cut, jnp.minimum(h, jnp.maximum(jnp.maximum(4 * used, length / 4), floor)), h)
+        bound = jnp.maximum(jnp.maximum(4 * flight, length / 4), floor)
+        h = jnp.where(flight > 0, jnp.minimum(h, bound), h)
         return after._replace(h=self._bound_if_steady(h, jnp.zeros_like(h)))
 
     def interval(

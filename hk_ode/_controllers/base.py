@@ -103,7 +103,10 @@ class Controller(abc.ABC):
         """Where the attempt from `t` ends, after `taken` steps on the way to `horizon`."""
         raise NotImplementedError(f"{type(self).__name__} does not support events and jumps.")
 
-    def resume(self, before: Any, after: Any, length: jax.Array, used: jax.Array) -> Any:
-        """The state after a step that reached the horizon, or of whose `length` an event left only
-        `used`. `before` and `after` are the states around `adapt_step_size`."""
+    def resume(self, before: Any, after: Any, length: jax.Array, flight: jax.Array) -> Any:
+        """The state after a step of `length` that reached the horizon, or that an event cut short.
+
+        `before` and `after` are the states around `adapt_step_size`. `flight` is the time from the
+        last horizon or event to that event, or 0 if there is none.
+        """
         return after

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
@@ -14,6 +15,18 @@ from .graph import Graph, types
 LARGE_LANE = 2**14
 
 _SMALL_BYTES = 512  # XLA runs a loop three times as fast if none of its arrays is larger.
+
+
+def computed_once(x: jax.Array) -> jax.Array:
+    """`x`, in an array of its own. Integers must be small enough for float32.
+
+    XLA repeats cheap operations in each kernel that needs their result, however long their chain.
+    It never repeats a division, so this divides by a 1 that it cannot see; and so the cotangent.
+    """
+    if jax.default_backend() != "cpu" or jnp.iscomplexobj(x):
+        return x
+    real = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+    return (real / lax.optimization_barrier(jnp.ones_like(real))).astype(x.dtype)
 
 
 def with_plain_matmuls(fn: Callable[[], Any]) -> Any:

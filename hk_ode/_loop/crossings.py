@@ -18,6 +18,7 @@ import numpy as np
 
 from .._controllers.base import RUNNING
 from .._jax.arrays import select
+from .._jax.cpu import computed_once
 from .._jax.manual_axes import while_loop
 from .._solution import Status
 
@@ -153,7 +154,8 @@ class Search:
         undefined = (jnp.isnan(left.value) | jnp.isnan(right.value)).any(1)
         # A condition that is still at zero has to be seen on its side before it can cross.
         unseen = fires & (watch.band >= 0)
-        doubt = ~narrow & (undefined | (unseen | _leaves_doubt(left, right, watch.band)).any(1))
+        unclear = (unseen | _leaves_doubt(left, right, watch.band)).any(1)
+        doubt = computed_once(~narrow & (undefined | unclear))
 
         outcome = jnp.where(right.t == self.end, _CLEAR, _WALKING)
         outcome = jnp.where((fires & ~unseen).any(1), _BRACKETED, outcome)

@@ -18,6 +18,7 @@ from jax import lax
 
 from .._controllers.base import RUNNING, Attempt, Position
 from .._jax.arrays import buffer_of, count_up_to, select, with_value, zero_unless
+from .._jax.cpu import computed_once
 from .._jax.manual_axes import vary, varying_axes
 from .._methods.base import Field, Segment, StepResult, StepStart
 from .._solution import Status
@@ -42,6 +43,7 @@ class Hybrid(NamedTuple):
     """What a hybrid solve adds to the loop's state."""
 
     taken: jax.Array  # Steps since the last horizon or event.
+    since: jax.Array  # The time of that.
     events: Events | None
 
 
@@ -83,7 +85,7 @@ class HybridLoop(Loop):
             watch = Watch.at_start(lax.stop_gradient(self.times[:, -1]), count)
             events = Events(watch, buffer_of(zero, count), zero)
         position = state.position._replace(resets=zero, jumps=zero if self.resets.jumps else None)
-        return state._replace(position=position, hybrid=Hybrid(zero, events))
+        return state._replace(position=position, hybrid=Hybrid(zero, state.position.t, events))
 
     def blank_step(self, state: State) -> Step:
         step, t = super().blank_step(state), state.position.t
@@ -103,7 +105,7 @@ class HybridLoop(Loop):
         result = self.method.step(field, StepStart(old.y, old.residue, old.slope), start.t, plan.h)
         attempt = Attempt(start, start._replace(t=plan.end), old.y, result)
         decision = self.controller.adapt_step_size(*lax.stop_gradient((old.controller, attempt)))
-        accepted, events = decision.accepted & active, old.hybrid.events
+        accepted, events = computed_once(decision.accepted & active), old.hybrid.events
 
         may_reset = accepted & (start.resets != goal.resets)
         end = StepEnd(
@@ -125,18 +127,24 @@ class HybridLoop(Loop):
         status = jnp.where(
             end.resets & ~jnp.isfinite(updated).all(1), Status.NON_FINITE, end.status
         )
-        end = end._replace(status=status, cause=jnp.where(status == RUNNING, end.cause, NO_RESET))
+        cause = computed_once(jnp.where(status == RUNNING, end.cause, NO_RESET))
+        end = end._replace(status=status, cause=cause)
 
         stepped = self._stepped(old._replace(position=position), start, result, end, updated)
         new = select(accepted, stepped, old._replace(attempts=old.attempts + 1, status=status))
         broke = accepted & (plan.lands | end.resets)
+        length, t = lax.stop_gradient((plan.h, end.t))
+        flight = zero_unless(t < plan.end, t - old.hybrid.since)
         resumed = self.controller.resume(
-            *lax.stop_gradient((old.controller, decision.state, plan.h, end.t - start.t))
+            *lax.stop_gradient((old.controller, decision.state, length, flight))
         )
         new = new._replace(
             controller=select(broke, resumed, decision.state),
             evals=old.evals + self.method.stages - int(self.fsal),
-            hybrid=new.hybrid._replace(taken=zero_unless(~broke, new.hybrid.taken)),
+            hybrid=new.hybrid._replace(
+                taken=zero_unless(~broke, new.hybrid.taken),
+                since=jnp.where(broke, t, new.hybrid.since),
+            ),
         )
         reset = Reset(plan.h, plan.share, end.cause, end.at_root, end.y)
         step = Step(start, position, y, k, accepted, reset)
@@ -206,5 +214,5 @@ class HybridLoop(Loop):
             slope=result.slope if self.fsal else None,
             attempts=jnp.where(passed_output | end.resets, 0, state.attempts + 1),
             status=jnp.where(end.status == RUNNING, status, end.status),
-            hybrid=Hybrid(state.hybrid.taken + 1, events),
+            hybrid=state.hybrid._replace(taken=state.hybrid.taken + 1, events=events),
         )

@@ -41,12 +41,12 @@ class ExplicitRungeKutta(Method):
         k = k.loop(range(0 if slope is None else 1, self.stages), evaluate, k)
         weights, error_weights = self.tableau.b, self.tableau.error
         # Kahan's compensated sum, so that increments below the rounding of y still add up.
-        increment = column(h, y) * k.combine(weights) + residue
+        increment = k.kept(column(h, y) * k.combine(weights) + residue)
         end = y + increment
         return StepResult(
             y=end,
             residue=increment - (end - y),
-            error=column(h, y) * k.combine(error_weights) if error_weights.size else None,
+            error=k.kept(column(h, y) * k.combine(error_weights)) if error_weights.size else None,
             slope=k.get(self.stages - 1) if self.fsal else None,
             k=k.stacked(),
         )
@@ -60,7 +60,8 @@ class ExplicitRungeKutta(Method):
             sum((float(w) * x for w, x in zip(row[1:], differences, strict=True) if w), 0 * first)
             for row in self.tableau.dense
         )
-        return Interpolant(segment.t, segment.h, segment.y, [*terms[::-1], first + constant])
+        kept = map(self._stages(segment.k).kept, [*terms[::-1], first + constant])
+        return Interpolant(segment.t, segment.h, segment.y, list(kept))
 
     def pull_back(
         self, field_vjp: FieldVjp, segment: Segment, end_bar: jax.Array, bar: Segment, total: Any
@@ -75,7 +76,7 @@ class ExplicitRungeKutta(Method):
             increment_bar = k.row(tableau.b, i, y.dtype) * end_bar
             increment_bar += inputs_bar.combine(k.row(tableau.a.T, i, y.dtype))
             k_bar = column(h, y) * increment_bar + (0 if dense_bar is None else dense_bar.get(i))
-            share, input_bar, time_bar = field_vjp(*self._stage_input(i, segment), k_bar)
+            share, input_bar, time_bar = field_vjp(*self._stage_input(i, segment), k.kept(k_bar))
             if t_bar is not None:
                 through_increment = (increment_bar * k.get(i)).real.sum(1).astype(t.dtype)
                 t_bar += time_bar

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.arrays import read, write
+from .._jax.cpu import computed_once
 from .._jax.manual_axes import while_loop
 
 T = TypeVar("T")
@@ -46,6 +47,10 @@ class Looped(NamedTuple):
     def stacked(self) -> jax.Array:
         return self.k
 
+    def kept(self, x: jax.Array) -> jax.Array:
+        """`x`, which is made from the stages and has several uses."""
+        return x
+
 
 class Unrolled(NamedTuple):
     """As `Looped`. The index is a Python integer, so stages stay apart and zeros cost nothing."""
@@ -75,6 +80,9 @@ class Unrolled(NamedTuple):
 
     def stacked(self) -> jax.Array:
         return jnp.stack(self.k, 1)
+
+    def kept(self, x: jax.Array) -> jax.Array:
+        return computed_once(x)
 
 
 Stages = Looped | Unrolled
