@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
+from .._jax.trees import is_traced
+
 
 class StateTree:
     """`y0` taken apart into floating-point leaves."""
@@ -80,7 +82,7 @@ def _arrange(tree: Any, like: Any) -> Any:
 
 def _join(parts: list | tuple, like: jax.Array) -> Any:
     """The rows of an array, or the pieces of a vector, as one array. Others stay as they are."""
-    xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(parts)) else np
+    xp: Any = jnp if is_traced(parts) else np
     try:
         return xp.hstack([xp.asarray(x) for x in parts]) if like.ndim < 2 else xp.asarray(parts)
     except (TypeError, ValueError):

@@ -60,8 +60,7 @@ class ExplicitRungeKutta(Method):
             sum((float(w) * x for w, x in zip(row[1:], differences, strict=True) if w), 0 * first)
             for row in self.tableau.dense
         )
-        kept = map(self._stages(segment.k).kept, [*terms[::-1], first + constant])
-        return Interpolant(segment.t, segment.h, segment.y, list(kept))
+        return Interpolant(segment.t, segment.h, segment.y, [*terms[::-1], first + constant])
 
     def pull_back(
         self, field_vjp: FieldVjp, segment: Segment, end_bar: jax.Array, bar: Segment, total: Any

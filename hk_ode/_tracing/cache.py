@@ -19,6 +19,7 @@ import numpy as np
 from jax.extend import core
 
 from .._jax.graph import Graph, Var, types
+from .._jax.trees import is_traced
 from .functions import Functions
 from .inspection import equations
 
@@ -38,7 +39,7 @@ def _jitted(entry: _Entry) -> Callable[..., Any]:
 
 
 def _inside_jit() -> bool:
-    return isinstance(jnp.zeros(()), jax.core.Tracer)
+    return is_traced(jnp.zeros(()))
 
 
 def compile_once(run: Callable[..., Any], functions: Functions, *static: Any) -> Callable[..., Any]:
@@ -48,7 +49,7 @@ def compile_once(run: Callable[..., Any], functions: Functions, *static: Any) ->
         return fn
 
     def call(*args: Any) -> Any:
-        transformed = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args))
+        transformed = is_traced(args)
         graphs = {name: function.graph for name, function in functions.items()}
         if transformed and any(map(_has_users_rule, graphs.values())):
             return jax.jit(fn)(*args)
