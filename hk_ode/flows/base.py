@@ -1,92 +1,81 @@
-"""What all flows share: the call protocol, densities, sampling and chaining."""
+"""What all flows share: the call protocol, densities and sampling."""
 
-import contextlib
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import SequenceKey
+
+from .._backends.base import Solver
+from .checks import (
+    align_left,
+    check_count,
+    infer_event_ndims,
+    promoting,
+    read_rows,
+    row_sum,
+    wide_dtype,
+)
+from .noise import Noise, is_distribution
 
 
-def check_count(name: str, value: Any, least: int) -> int:
-    whole = hasattr(value, "__index__") and not isinstance(value, bool) and np.ndim(value) == 0
-    if not whole or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
-    return int(value)
-
-
-def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def wide_dtype(x: jax.Array) -> np.dtype:
-    """The dtype for sums over `x`: its own, or float32 if that is wider."""
-    return x.dtype if x.dtype.itemsize >= 4 else np.dtype("float32")
-
-
-@contextlib.contextmanager
-def promoting() -> Iterator[None]:
-    """For formulas that mean to broadcast and to mix dtypes, where a user has set JAX to refuse."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
-
-
-def row_sum(x: jax.Array, event_ndims: int) -> jax.Array:
-    return x.sum(tuple(range(x.ndim - event_ndims, x.ndim)))
-
-
-def read_rows(x: Any, logpx: Any, event_ndims: int) -> tuple[jax.Array, Any, tuple[int, ...]]:
-    """Returns `x` as floats, `logpx` (or `None`) with one entry a row, and the rows' shape."""
-    if not all(
-        type(key) is SequenceKey for path, _ in jax.tree.leaves_with_path(x) for key in path
-    ):
-        raise TypeError(
-            f"A flow takes one array, whose last axes are the event, not a {type(x).__name__}. "
-            "Join its parts, as with jnp.concatenate(parts, axis=-1)."
-        )
-    x = jnp.asarray(x)
-    if jnp.iscomplexobj(x):
-        raise TypeError("A flow needs real x. Stack the real and imaginary parts.")
-    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
-    if x.ndim < event_ndims:
-        raise ValueError(f"x has shape {x.shape}, too few axes for event_ndims={event_ndims}.")
-    rows = x.shape[: x.ndim - event_ndims]
-    if logpx is None:
-        return x, None, rows
-    logpx = jnp.asarray(logpx)
-    if logpx.shape not in (rows, (*rows, 1)):
-        raise ValueError(
-            f"logpx has shape {logpx.shape}, but x of shape {x.shape} with event_ndims="
-            f"{event_ndims} needs {rows} or {(*rows, 1)}. Pass a context by name: context=..."
-        )
-    return x, logpx.reshape(rows), rows
-
-
-def read_shares(times: Any, dtype: Any, whole_way: bool) -> jax.Array:
-    """Checks shares of the way along a flow. Bad ones raise, or become NaN if they are traced."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(times))
-    xp: Any = jnp if traced else np
-    shares = xp.asarray(times, dtype)
-    if shares.ndim != 1 or shares.size == 0:
-        raise ValueError(f"times must have one axis and some entries, not shape {shares.shape}.")
-    valid = ((shares >= 0) & (shares <= 1 + 1e-6)).all()
-    if whole_way:
-        valid &= (shares[0] == 0) & (shares[-1] >= 1 - 1e-6) & (xp.diff(shares) >= 0).all()
-    if not traced and not valid:
-        rule = "rise from 0 to 1" if whole_way else "lie between 0 and 1"
-        raise ValueError(f"times are shares of the way, whatever T is, and must {rule}: {shares}.")
-    return jnp.where(valid, shares, jnp.nan) if traced else jnp.asarray(shares)
+def given(**options: Any) -> dict[str, Any]:
+    """The options that are not `None`. A flow of the user's need not take the others."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 class Flow(hk.Module):
-    """An invertible map from data to standard normal noise."""
+    """An invertible map from data to noise, and so a distribution. A subclass writes `transform`.
 
-    event_ndims: int
+    >>> import haiku as hk, hk_ode, jax.numpy as jnp
+    >>> class Log(hk_ode.Flow):
+    ...     def transform(self, x, *, context, reverse, is_training):
+    ...         return (jnp.exp(x), x) if reverse else (jnp.log(x), -jnp.log(x))
+    >>> log_normal = hk.transform(lambda x: Log().log_prob(x))
+    >>> print(f"{log_normal.apply({}, None, jnp.ones(1)):.4f}")
+    -0.9189
+
+    Args:
+        event_ndims: how many trailing axes of `x` make one row. `None`, for a map that acts on each
+            entry alone, follows a call's `logpx` or the chain that it is in, and is 1 otherwise.
+        base: the distribution of the noise, standard normal unless given. It is anything with
+            `log_prob(z)` and `sample(seed=, sample_shape=)` over one event, as in distrax and TFP,
+            or a function from the context to such a thing. It may hold Haiku parameters.
+        name: the module's name.
+    """
+
+    def __init__(self, event_ndims: int | None = 1, *, base: Any = None, name: str | None = None):
+        super().__init__(name=name)
+        if type(self).transform is Flow.transform and type(self).__call__ is Flow.__call__:
+            raise TypeError(
+                f"{type(self).__name__} must define transform(x, *, context, reverse, "
+                "is_training), which returns the mapped x and the log-determinant."
+            )
+        if not (base is None or is_distribution(base) or callable(base)):
+            raise TypeError(
+                "base must have log_prob(z) and sample(seed=, sample_shape=), or be a function "
+                f"from the context to such a distribution, not {base!r}."
+            )
+        self.event_ndims = event_ndims and check_count("event_ndims", event_ndims, 0)
+        self._base = base
+
+    @property
+    def _ndims(self) -> int:
+        return 1 if self.event_ndims is None else self.event_ndims
+
+    def transform(
+        self, x: jax.Array, *, context: Any = None, reverse: bool = False, is_training: bool = False
+    ) -> tuple[jax.Array, jax.Array]:
+        """`x` mapped towards the noise, or with `reverse` away from it, and the log-determinant.
+
+        That has an entry for each row, or for each entry of `x`, or is one number for every row.
+        """
+        x, _, rows = read_rows(x, None, self._ndims)
+        options: Any = {"context": context, "reverse": reverse, "is_training": is_training}
+        z, change = self(x, jnp.zeros(rows, wide_dtype(x)), **options)
+        return z, -change
 
     def __call__(
         self,
@@ -97,8 +86,41 @@ class Flow(hk.Module):
         reverse: bool = False,
         is_training: bool = False,
         divergence: str | None = None,
+        solver: Solver | None = None,
+        rtol: Any = None,
+        atol: Any = None,
     ) -> Any:
-        raise NotImplementedError
+        """Returns `z`, or `(z, logpz)` if `logpx` is given.
+
+        Args:
+            x: `(*rows, *event)`.
+            logpx: `rows` or `(*rows, 1)`. `logpz` is `logpx` less the map's log-determinant, and
+                has the shape `rows`.
+            context: any pytree, for the fields and the base.
+            reverse: go from noise to data.
+            is_training: norms update their statistics.
+            divergence: `"hutchinson"` or `"exact"`, in place of each `ODEfunc`'s choice.
+            solver: in place of each `CNF`'s own.
+            rtol: likewise.
+            atol: likewise.
+        """
+        ndims = self.event_ndims
+        if ndims is None:
+            ndims = 0 if logpx is None else infer_event_ndims(np.shape(x), np.shape(logpx))
+        x, logpx, rows = read_rows(x, logpx, ndims)
+        result = self.transform(x, context=context, reverse=reverse, is_training=is_training)
+        shapes = tuple(map(np.shape, result)) if isinstance(result, tuple | list) else None
+        if shapes not in [(x.shape, shape) for shape in (rows, x.shape, ())]:
+            raise ValueError(
+                f"{type(self).__name__}.transform must return an array like x, {x.shape}, and a "
+                f"log-determinant of that shape, of the rows' {rows} or of (). It returned "
+                f"{shapes or 'no pair'}."
+            )
+        z, log_det = result
+        if logpx is None:
+            return z
+        with promoting():
+            return z, logpx - (row_sum(log_det, ndims) if np.shape(log_det) == x.shape else log_det)
 
     def log_prob(
         self,
@@ -107,64 +129,54 @@ class Flow(hk.Module):
         context: Any = None,
         is_training: bool = False,
         divergence: str | None = None,
+        solver: Solver | None = None,
+        rtol: Any = None,
+        atol: Any = None,
     ) -> jax.Array:
         """The log-density of each row of `x`: an estimate, unless the divergence is exact."""
-        x, _, rows = read_rows(x, None, self.event_ndims)
+        x, _, rows = read_rows(x, None, self._ndims)
+        options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
         zeros = jnp.zeros(rows, wide_dtype(x))
-        z, change = self(x, zeros, context=context, is_training=is_training, divergence=divergence)
-        base = -0.5 * (z.astype(change.dtype) ** 2 + math.log(2 * math.pi))
-        return row_sum(base, self.event_ndims) - change
+        z, change = self(x, zeros, context=context, is_training=is_training, **options)
+        outside = change == jnp.inf  # Such a row has no noise, and must not spoil a gradient.
+        density = self._base_at(context).log_prob(jnp.where(align_left(outside, z), 0, z))
+        with promoting():
+            return jnp.where(outside, -jnp.inf, density - change)
 
-    def sample(self, shape: Sequence[int], *, context: Any = None, dtype: Any = float) -> jax.Array:
-        """Draws an array of `shape`, event axes included."""
-        if np.ndim(shape) != 1:
-            raise TypeError(
-                f"sample takes the shape of its result, event axes included, not {shape!r}: "
-                f"for rows of size d, write sample(({shape}, d))."
-            )
-        noise = jax.random.normal(hk.next_rng_key(), tuple(shape), dtype)
-        return self(noise, context=context, reverse=True)
-
-
-class SequentialFlow(Flow):
-    """Flows applied one after another, and in the opposite order in reverse.
-
-    >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
-    >>> @hk.transform_with_state
-    ... def log_prob(x):
-    ...     cnf = hk_ode.CNF(hk_ode.ODEfunc(hk_ode.ODEnet([16])))
-    ...     return hk_ode.SequentialFlow([hk_ode.MovingBatchNorm(), cnf]).log_prob(x)
-    >>> params, state = log_prob.init(jax.random.key(0), jnp.ones((5, 2)))
-    >>> sorted(state["moving_batch_norm"])
-    ['mean', 'var']
-    """
-
-    def __init__(self, flows: Sequence[Any], name: str | None = None):
-        super().__init__(name=name)
-        self._flows = tuple(flows)
-        ndims = {flow.event_ndims for flow in self._flows if hasattr(flow, "event_ndims")}
-        if len(ndims) > 1:
-            raise ValueError(f"All flows need the same event_ndims, but they have {sorted(ndims)}.")
-        self.event_ndims = ndims.pop() if ndims else 1
-
-    def __call__(
+    def sample(
         self,
-        x: Any,
-        logpx: Any = None,
+        shape: Sequence[int],
         *,
         context: Any = None,
-        reverse: bool = False,
-        is_training: bool = False,
+        dtype: Any = float,
+        solver: Solver | None = None,
+        rtol: Any = None,
+        atol: Any = None,
+    ) -> jax.Array:
+        """Draws an array of `shape`, event axes included."""
+        options = given(solver=solver, rtol=rtol, atol=atol)
+        noise = self._base_at(context).sample(shape, dtype)
+        return self(noise, context=context, reverse=True, **options)
+
+    def sample_and_log_prob(
+        self,
+        shape: Sequence[int],
+        *,
+        context: Any = None,
+        dtype: Any = float,
         divergence: str | None = None,
-    ) -> Any:
-        """Returns `z`, or `(z, logpz)` if `logpx` is given, as `CNF` does."""
-        x, logpx, _ = read_rows(x, logpx, self.event_ndims)
-        options = {"context": context, "reverse": reverse, "is_training": is_training}
-        if divergence is not None:
-            options["divergence"] = divergence
-        for flow in self._flows[::-1] if reverse else self._flows:
-            if logpx is None:
-                x = flow(x, **options)
-            else:
-                x, logpx = flow(x, logpx, **options)
-        return x if logpx is None else (x, logpx)
+        solver: Solver | None = None,
+        rtol: Any = None,
+        atol: Any = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Samples, as `sample` draws them, and their log-densities, from one pass."""
+        options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
+        base = self._base_at(context)
+        noise = base.sample(shape, dtype)
+        return self(noise, base.log_prob(noise), context=context, reverse=True, **options)
+
+    @hk.name_like("base")
+    def _base_at(self, context: Any) -> Noise:
+        """One method calls a `base` function, so its modules have the same names for every use."""
+        is_fixed = self._base is None or is_distribution(self._base)
+        return Noise(self._base if is_fixed else self._base(context), self._ndims)

@@ -15,7 +15,8 @@ from .._solution import Solution
 from .._solvers import Dopri5
 from .._tracing.lifting import StateUpdates
 from . import matching
-from .base import Flow, check_choice, check_count, promoting, read_rows, read_shares, wide_dtype
+from .base import Flow, given
+from .checks import check_choice, check_count, promoting, read_rows, read_shares, wide_dtype
 from .odefunc import DIVERGENCES, ODEfunc
 from .penalties import Penalty
 
@@ -31,7 +32,7 @@ _DEFAULT_TOLERANCE = _AtLeast(1e-5)
 
 
 class FlowSolution(NamedTuple):
-    """The result of `CNF.solve`.
+    """The result of a flow's `solve`.
 
     Attributes:
         x: the rows at the far end of the flow.
@@ -49,7 +50,7 @@ class FlowSolution(NamedTuple):
 class CNF(Flow):
     """Carries data at time 0 to noise at time `T` (Chen et al. 2018; Grathwohl et al. 2019).
 
-    `log p(x) = log N(z; 0, I) + integral of div f dt`. One call is one solve over all rows of `x`;
+    `log p(x) = log base(z) + integral of div f dt`. One call is one solve over all rows of `x`;
     `vmap` the call to give each shape or point its own steps.
 
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
@@ -68,6 +69,7 @@ class CNF(Flow):
         rtol: 1e-5 unless given, or `odeint`'s default if the field's precision makes that looser.
         atol: likewise. A tuple has one for `x`, and one for the log-density and the penalties.
         event_ndims: how many trailing axes of `x` make one row; 3 for images.
+        base: the distribution of the noise, as for `Flow`.
         name: the module's name.
     """
 
@@ -85,23 +87,26 @@ class CNF(Flow):
         state_updates: StateUpdates = "error",
         solve_at_init: bool = False,
         event_ndims: int = 1,
+        base: Any = None,
         name: str | None = None,
     ):
-        super().__init__(name=name)
+        super().__init__(check_count("event_ndims", event_ndims, 0), base=base, name=name)
         if not isinstance(func, ODEfunc):
             raise TypeError(f"CNF takes an ODEfunc, not {func!r}: write CNF(ODEfunc(field)).")
         if not isinstance(T, jax.core.Tracer) and not 0 < T < math.inf:
             raise ValueError(
                 f"T must be positive and finite, not {T}. A call can set reverse=True."
             )
-        self.event_ndims = check_count("event_ndims", event_ndims, 0)
         self._func, self._T, self._train_T = func, T, train_T
         check_choice("state_updates", state_updates, get_args(StateUpdates))
-        self._state_updates, self._atol = state_updates, atol
+        self._state_updates = state_updates
+        self._accuracy = {
+            "solver": Dopri5() if solver is None else solver,
+            "rtol": rtol,
+            "atol": atol,
+        }
         self._solve = partial(
             solve,
-            solver=Dopri5() if solver is None else solver,
-            rtol=rtol,
             mxstep=mxstep,
             hmax=hmax,
             state_updates=state_updates,
@@ -117,22 +122,17 @@ class CNF(Flow):
         reverse: bool = False,
         is_training: bool = False,
         divergence: str | None = None,
+        solver: Solver | None = None,
+        rtol: Any = None,
+        atol: Any = None,
     ) -> Any:
-        """Returns `z`, or `(z, logpz)` if `logpx` is given. Only then is a divergence computed.
-
-        Args:
-            x: `(*rows, *event)`.
-            logpx: `rows` or `(*rows, 1)`. `logpz` is `logpx` less the integral of the divergence,
-                and has the shape `rows`.
-            context: any pytree, for the field.
-            reverse: go from noise to data.
-            is_training: unused; all flows take it.
-            divergence: `"hutchinson"` or `"exact"`, in place of the `ODEfunc`'s choice.
+        """As `Flow.__call__`. A divergence is computed only if `logpx` is given.
 
         Raises:
             SolveError: as `odeint` does.
         """
-        result = self.solve(x, logpx, context=context, reverse=reverse, divergence=divergence)
+        options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
+        result = self.solve(x, logpx, context=context, reverse=reverse, **options)
         result.solution.check()
         return result.x if logpx is None else (result.x, result.logp)
 
@@ -146,6 +146,9 @@ class CNF(Flow):
         divergence: str | None = None,
         penalties: Sequence[Penalty] = (),
         times: Any = None,
+        solver: Solver | None = None,
+        rtol: Any = None,
+        atol: Any = None,
     ) -> FlowSolution:
         """Like a call, but returns a `FlowSolution`, and a failure does not raise.
 
@@ -153,7 +156,7 @@ class CNF(Flow):
             penalties: functions such as `kinetic_energy`, to integrate along the way.
             times: where to record the path, as shares of the way that rise from 0 to 1.
         """
-        x, logpx, rows = read_rows(x, logpx, self.event_ndims)
+        x, logpx, rows = read_rows(x, logpx, self._ndims)
         check_choice("divergence", divergence, (None, *DIVERGENCES))
         if not isinstance(penalties, Sequence) or not all(map(callable, penalties)):
             raise TypeError(
@@ -165,7 +168,8 @@ class CNF(Flow):
         t = self._end_time(dtype) * (1 - shares if reverse else shares)
         # The integrals start at 0, so that their tolerance does not depend on logpx.
         zeros = jnp.zeros(rows, dtype) if logpx is not None or penalties else None
-        integrals, atol = [zeros] * (1 + len(penalties)), self._atol
+        accuracy = self._accuracy | given(solver=solver, rtol=rtol, atol=atol)
+        integrals, atol = [zeros] * (1 + len(penalties)), accuracy.pop("atol")
         if isinstance(atol, tuple) and len(atol) == 2:
             atol = (atol[0], *[None if zeros is None else atol[1]] * len(integrals))
         solution = self._solve(
@@ -174,6 +178,7 @@ class CNF(Flow):
             t,
             *(() if context is None else (context,)),
             atol=atol,
+            **accuracy,
         )
         z, change, *totals = jax.tree.map(lambda path: path[-1], solution.ys)
         totals = [-total if reverse else total for total in totals]
@@ -182,7 +187,13 @@ class CNF(Flow):
         return FlowSolution(z, logp, tuple(totals), solution)
 
     def matching_loss(
-        self, x: Any, *, context: Any = None, noise: Any = None, times: Any = 8
+        self,
+        x: Any,
+        *,
+        context: Any = None,
+        noise: Any = None,
+        times: Any = 8,
+        per_row: bool = False,
     ) -> jax.Array:
         """The flow-matching loss of each row (Lipman et al. 2023). It needs no solve.
 
@@ -193,19 +204,24 @@ class CNF(Flow):
         Args:
             x: `(*rows, *event)`.
             context: any pytree, for the field.
-            noise: of the shape of `x`, or with one more leading axis for the times. Standard
-                normal unless given.
+            noise: of the shape of `x`, or with one more leading axis for the times. Drawn from
+                the base unless given.
             times: how many to draw, evenly spread, or an array of shares of the way from data (0)
                 to noise (1). Every row is evaluated at each.
+            per_row: each row draws its own times, or `times` is `(times, *rows)`, with 1 for an
+                axis whose rows share them. The field's `t` then broadcasts against `y`.
         """
-        x, _, _ = read_rows(x, None, self.event_ndims)
+        x, _, rows = read_rows(x, None, self._ndims)
+        shares = matching.read_times(times, rows if per_row else (), wide_dtype(x))
+        if noise is None:
+            noise = self._base_at(context).draws(len(shares), x.shape, x.dtype)
         args = () if context is None else (context,)
         end = jax.lax.stop_gradient(self._end_time(wide_dtype(x)))
 
         def velocity(y: jax.Array, share: jax.Array) -> jax.Array:
             return end * self._func((y, None), end * share, *args)[0].astype(end.dtype)
 
-        return matching.loss(velocity, x, noise, times, self.event_ndims, self._state_updates)
+        return matching.loss(velocity, x, noise, shares, self._ndims, self._state_updates)
 
     def _end_time(self, dtype: Any) -> jax.Array:
         if not self._train_T:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from .base import row_sum, wide_dtype
+from .checks import row_sum, wide_dtype
 
 Product = Callable[[jax.Array], jax.Array]
 

@@ -8,7 +8,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from .base import check_choice, check_count, promoting
+from .checks import check_choice, check_count, promoting
 
 # For each kind: how it gates, and whether it shifts.
 _KINDS: dict[str, tuple[Callable[[jax.Array], jax.Array] | None, bool]] = {
@@ -56,7 +56,7 @@ class ODELayer(hk.Module):
         fan_in = x.shape[-1]
         w = self._parameter("w", (fan_in,), fan_in, x.dtype)
         b = self._parameter("b", (), fan_in, x.dtype)
-        features = _features(context if gating or shifts else None, x)
+        features = context_features(context if gating or shifts else None, x)
         size = features.shape[-1]
         t = jnp.asarray(t, x.dtype)
 
@@ -93,7 +93,7 @@ class ODELayer(hk.Module):
         return jnp.matmul(x, w, precision=self._precision, preferred_element_type=dtype)
 
 
-def _features(context: Any, x: jax.Array) -> jax.Array:
+def context_features(context: Any, x: jax.Array) -> jax.Array:
     """`[0, context]`, with the leaves side by side and ready to broadcast against `x`."""
     features = [jnp.zeros(1, x.dtype)]
     for leaf in jax.tree.leaves(context):

@@ -8,32 +8,38 @@ import jax
 import jax.numpy as jnp
 
 from .._tracing.lifting import StateUpdates, lift
-from .base import check_count, promoting, read_shares, wide_dtype
+from .checks import align_left, check_count, promoting, read_shares
+
+
+def read_times(times: Any, rows: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Shares of the way, `(times, *rows)`: those given, or one drawn in each of so many parts."""
+    ndim = jnp.ndim(jnp.asarray(times))
+    if ndim == 1 or (ndim and rows):
+        return read_shares(times, dtype, whole_way=False, rows=rows)
+    count = check_count("times, unless it is a 1-D array,", times, 1)
+    offsets = jax.random.uniform(hk.next_rng_key(), (count, *rows), dtype)
+    return (align_left(jnp.arange(count, dtype=dtype), offsets) + offsets) / count
+
+
+def read_noise(noise: Any, count: int, x: jax.Array) -> jax.Array:
+    """`noise`, with a leading axis for `count` times."""
+    noise, shape = jnp.asarray(noise), (count, *x.shape)
+    if noise.shape not in (x.shape, shape):
+        raise ValueError(f"noise must have shape {x.shape} or {shape}, not {noise.shape}.")
+    return jnp.broadcast_to(noise, shape)
 
 
 def loss(
     velocity: Callable[[jax.Array, jax.Array], jax.Array],
     x: jax.Array,
     noise: Any,
-    times: Any,
+    shares: jax.Array,
     event_ndims: int,
     state_updates: StateUpdates,
 ) -> jax.Array:
     """The mean of `(velocity(x + s (z - x), s) - (z - x))^2` over times `s` and row entries."""
-    dtype = wide_dtype(x)
-    if jnp.ndim(jnp.asarray(times)) == 1:
-        shares = read_shares(times, dtype, whole_way=False)
-    else:
-        count = check_count("times, unless it is a 1-D array,", times, 1)
-        offsets = jax.random.uniform(hk.next_rng_key(), (count,), dtype)
-        shares = (jnp.arange(count, dtype=dtype) + offsets) / count
-    shape = (len(shares), *x.shape)
-    if noise is None:
-        noise = jax.random.normal(hk.next_rng_key(), shape, x.dtype)
-    noise = jnp.asarray(noise)
-    if noise.shape not in (x.shape, shape):
-        raise ValueError(f"noise must have shape {x.shape} or {shape}, not {noise.shape}.")
-    noise = jnp.broadcast_to(noise, shape)
+    noise = read_noise(noise, len(shares), x)
+    shares = align_left(shares, noise) if shares.ndim > 1 else shares
 
     def error(z: jax.Array, share: jax.Array) -> jax.Array:
         with promoting():

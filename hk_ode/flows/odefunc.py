@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from . import divergence as divergences
-from .base import check_choice, check_count
+from .checks import check_choice, check_count, infer_event_ndims
 from .penalties import Evaluation, Penalty
 
 DIVERGENCES = ("hutchinson", "exact")
@@ -95,7 +95,7 @@ class ODEfunc(hk.Module):
             return field(y), None
         divergence = divergence or self._divergence
         check_choice("divergence", divergence, DIVERGENCES)
-        event_ndims = _event_ndims(y.shape, jnp.shape(logp))
+        event_ndims = infer_event_ndims(y.shape, jnp.shape(logp))
         with _writes_without_tangents():
             dy, product = divergences.linearize(field, y)
         if hk.running_init():
@@ -114,16 +114,6 @@ class ODEfunc(hk.Module):
                     f"not {jnp.shape(rate)}."
                 )
         return dy, *(jnp.reshape(rate, jnp.shape(logp)) for rate in rates)
-
-
-def _event_ndims(y: tuple[int, ...], logp: tuple[int, ...]) -> int:
-    for rows in (logp, logp[:-1]) if logp[-1:] == (1,) else (logp,):
-        if y[: len(rows)] == rows:
-            return len(y) - len(rows)
-    raise ValueError(
-        f"logp has shape {logp}, but needs an entry for each row of y, of shape {y}: "
-        f"for example {y[:-1]} or {(*y[:-1], 1)}."
-    )
 
 
 def _writes_without_tangents() -> contextlib.AbstractContextManager:

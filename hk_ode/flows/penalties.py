@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 
-from .base import row_sum
+from .checks import row_sum
 
 
 class Evaluation(NamedTuple):

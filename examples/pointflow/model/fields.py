@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import hk_ode
 
 from ..config import ModelConfig
+from .shapewise import ShapewiseCNF
 
 # A flow sharpens a shape just before it reaches the data, at t = 0, so time is seen on a log scale.
 _TIME_FLOOR = 0.02
@@ -83,13 +84,13 @@ def make_cnf(config: ModelConfig, widths: Sequence[int], octaves: int, block: in
     # The default is also that of `CNF`, which loosens it for a field that rounds coarsely.
     chosen = config.tolerance != ModelConfig.tolerance
     tolerances: Any = {"rtol": config.tolerance, "atol": config.tolerance} if chosen else {}
-    return hk_ode.CNF(
+    return ShapewiseCNF(
         hk_ode.ODEfunc(field),
+        block,
         T=config.end_time,
         train_T=config.train_end_time,
         solver=solvers[config.solver],
         mxstep=config.max_steps,
-        name=f"cnf_{block}",
         **tolerances,
     )
 

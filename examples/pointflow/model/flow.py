@@ -1,7 +1,7 @@
 """A chain of CNFs and norms, in which each shape of a batch is a solve of its own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import haiku as hk
 import jax
@@ -11,8 +11,7 @@ import hk_ode
 
 from ..config import ModelConfig
 from .fields import make_cnf
-
-Result = TypeVar("Result")
+from .shapewise import Shapes
 
 
 class FlowResult(NamedTuple):
@@ -39,15 +38,13 @@ class Flow:
         name: str,
     ):
         with hk.name_scope(name):
-            self.cnfs = [make_cnf(config, widths, octaves, i) for i in range(blocks)]
-            self.norms = [
-                hk_ode.MovingBatchNorm(
+            parts: list[hk_ode.Flow] = [make_cnf(config, widths, octaves, i) for i in range(blocks)]
+            for i in range(blocks + 1 if config.flow_norm and blocks else 0):
+                norm = hk_ode.MovingBatchNorm(
                     config.norm_decay, cross_replica_axis=axis_name, name=f"norm_{i}"
                 )
-                if config.flow_norm and blocks
-                else hk_ode.SequentialFlow([])
-                for i in range(blocks + 1)
-            ]
+                parts.insert(2 * i, norm)
+            self._chain, self._is_identity = hk_ode.SequentialFlow(parts), not parts
 
     def __call__(
         self,
@@ -68,60 +65,31 @@ class Flow:
           keys: a random key for each shape, from which its Hutchinson probes are drawn.
           frames: how many evenly spaced states of each CNF to keep in `path`.
         """
-        order = -1 if reverse else 1
-        norms, cnfs = self.norms[::order], self.cnfs[::order]
-        times = jnp.linspace(0, 1, frames, dtype=x.dtype) if frames else None
-        delta = jnp.zeros(x.shape[:-1], x.dtype) if divergence else None
-        totals = tuple(jnp.zeros(x.shape[:-1], x.dtype) for _ in penalties)
-        status = jnp.full(len(x), hk_ode.Status.OK)
-        steps: list[jax.Array] = []
-        path: list[jax.Array] = []
-
-        def normalise(norm: Any, x: jax.Array, delta: jax.Array | None) -> tuple[jax.Array, Any]:
-            out = norm(x, delta, reverse=reverse, is_training=is_training)
-            return (out, None) if delta is None else out
-
-        x, delta = normalise(norms[0], x, delta)
-        for block, (cnf, norm) in enumerate(zip(cnfs, norms[1:], strict=True)):
-
-            def solve(x: jax.Array, delta: Any, context: Any, cnf: Any = cnf) -> Any:
-                return cnf.solve(
-                    x,
-                    delta,
-                    context=context,
-                    reverse=reverse,
-                    divergence=divergence,
-                    penalties=tuple(penalties),
-                    times=times,
-                )
-
-            x, delta, integrals, solution = _each_shape(solve, keys, block, x, delta, context)
-            totals = tuple(a + b for a, b in zip(totals, integrals, strict=True))
-            status = jnp.where(status == hk_ode.Status.OK, solution.status, status)
-            if solution.num_steps is not None:
-                steps.append(solution.num_steps)
-            if frames:
-                path = [norm(part, reverse=reverse) for part in (*path, solution.ys[0])]
-            x, delta = normalise(norm, x, delta)
-
-        return FlowResult(
-            x=x,
-            log_prob=None if delta is None else jax.scipy.stats.norm.logpdf(x).sum(-1) - delta,
-            penalties=totals,
-            status=status,
-            num_steps=jnp.stack(steps).sum(0) if steps else None,
-            path=jnp.concatenate(path, axis=1) if path else None,
+        zeros = jnp.zeros(x.shape[:-1], x.dtype)
+        if self._is_identity:
+            status = jnp.full(len(x), hk_ode.Status.OK)
+            return FlowResult(x, _log_normal(x), (zeros,) * len(penalties), status, None, None)
+        z, change, integrals, solution = self._chain.solve(
+            x,
+            zeros if divergence else None,
+            context=Shapes(context, keys),
+            reverse=reverse,
+            is_training=is_training,
+            divergence=divergence,
+            penalties=penalties,
+            times=jnp.linspace(0, 1, frames, dtype=x.dtype) if frames else None,
         )
+        log_prob = None if change is None else _log_normal(z) - change
+        path = solution.ys[0].swapaxes(0, 1) if frames else None
+        return FlowResult(z, log_prob, integrals, solution.status, solution.num_steps, path)
 
     def matching_loss(
         self, x: jax.Array, context: jax.Array | None, keys: jax.Array, time_power: float
     ) -> jax.Array:
         """The flow-matching loss of each row of `x`, `(shapes, times, ..., d)`, in training.
 
-        The second axis is spread over stratified times. The norms only follow the statistics of
-        `x`: with a gradient, their scales would lower this loss by shrinking data and noise.
+        The second axis is spread over stratified times.
         """
-        (cnf,), (first, last) = self.cnfs, self.norms
         count = x.shape[1]
 
         def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -130,22 +98,12 @@ class Flow:
             times = ((jnp.arange(count) + offsets) / count) ** time_power
             return jax.random.normal(for_noise, x.shape[1:], x.dtype), times
 
-        def at_time(x: jax.Array, noise: jax.Array, time: jax.Array, context: Any) -> jax.Array:
-            return cnf.matching_loss(x, context=context, noise=noise, times=time[None])
-
         noise, times = jax.vmap(draw)(keys)
-        ends = jax.lax.stop_gradient((first(x, is_training=True), last(noise, reverse=True)))
-        each_time = hk.vmap(at_time, (0, 0, 0, None), split_rng=False)
-        return hk.vmap(each_time, split_rng=False)(*ends, times, context)
+        times = times.reshape(1, *times.shape, *[1] * (x.ndim - 3))
+        return self._chain.matching_loss(
+            x, context=Shapes(context), noise=noise, times=times, per_row=True, is_training=True
+        )
 
 
-def _each_shape(f: Callable[..., Result], keys: jax.Array | None, block: int, *args: Any) -> Result:
-    """Maps `f` over shapes. What a shape draws depends on its key alone, not on its neighbours."""
-
-    def lane(key: jax.Array | None, *args: Any) -> Result:
-        if key is None:
-            return f(*args)
-        with hk.with_rng(jax.random.fold_in(key, block)):
-            return f(*args)
-
-    return hk.vmap(lane, split_rng=False)(keys, *args)
+def _log_normal(z: jax.Array) -> jax.Array:
+    return jax.scipy.stats.norm.logpdf(z).sum(-1)

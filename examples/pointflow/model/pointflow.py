@@ -1,7 +1,7 @@
 """The whole model, its first weights, and its use as a pure function."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import haiku as hk
 import jax
@@ -10,7 +10,9 @@ import numpy as np
 
 from ..config import ModelConfig
 from .encoder import Encoder
-from .flow import Flow, Result
+from .flow import Flow
+
+Result = TypeVar("Result")
 
 
 class Weights(NamedTuple):

@@ -1,0 +1,239 @@
+"""Flows one after another."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from .._backends.base import Solver
+from .._solution import Solution
+from . import matching
+from .base import Flow, given
+from .checks import align_left, read_rows, row_sum, wide_dtype
+from .cnf import CNF, FlowSolution
+from .penalties import Penalty
+
+
+class SequentialFlow(Flow):
+    """Flows applied one after another, and in the opposite order in reverse.
+
+    >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
+    >>> @hk.transform_with_state
+    ... def log_prob(x):
+    ...     cnf = hk_ode.CNF(hk_ode.ODEfunc(hk_ode.ODEnet([16])))
+    ...     return hk_ode.SequentialFlow([hk_ode.MovingBatchNorm(), cnf]).log_prob(x)
+    >>> params, state = log_prob.init(jax.random.key(0), jnp.ones((5, 2)))
+    >>> sorted(state["moving_batch_norm"])
+    ['mean', 'var']
+
+    Args:
+        flows: from the data's side to the noise's.
+        name: the module's name.
+        base: as for `Flow`. Unless given, it is that of the last flow.
+    """
+
+    def __init__(self, flows: Sequence[Any], name: str | None = None, *, base: Any = None):
+        flows = tuple(flows)
+        for flow in flows:
+            if isinstance(flow, type) or not _takes(flow, "reverse"):
+                raise TypeError(
+                    f"{flow!r} is no flow. Pass an instance of a subclass of hk_ode.Flow, which "
+                    "needs only the method transform."
+                )
+        ndims = {getattr(flow, "event_ndims", None) for flow in flows} - {None}
+        if len(ndims) > 1:
+            raise ValueError(f"All flows need the same event_ndims, but they have {sorted(ndims)}.")  # type: ignore[type-var]
+        bases = [getattr(flow, "_base", None) is not None for flow in flows]
+        if any(bases if base is not None else bases[:-1]):
+            raise ValueError(
+                "A chain has one base. Give it to SequentialFlow, and not to its parts."
+            )
+        is_elementwise = flows and all(getattr(flow, "event_ndims", 1) is None for flow in flows)
+        super().__init__(
+            ndims.pop() if ndims else None if is_elementwise else 1, base=base, name=name
+        )
+        self._base_owner = flows[-1] if any(bases) else None
+        self._base = flows[-1]._base if any(bases) else base
+        self._flows: tuple[Any, ...] = flows
+
+    def __call__(
+        self,
+        x: Any,
+        logpx: Any = None,
+        *,
+        context: Any = None,
+        reverse: bool = False,
+        is_training: bool = False,
+        divergence: str | None = None,
+        solver: Solver | None = None,
+        rtol: Any = None,
+        atol: Any = None,
+    ) -> Any:
+        """As `Flow.__call__`."""
+        options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
+        options |= {"context": context, "reverse": reverse, "is_training": is_training}
+        parts = self._flows[::-1] if reverse else self._flows
+        x, logp, _ = _through(self._ndims, parts, x, logpx, lambda *at: _call(*at, options))
+        return x if logpx is None else (x, logp)
+
+    @hk.name_like("__call__")
+    def solve(
+        self,
+        x: Any,
+        logpx: Any = None,
+        *,
+        context: Any = None,
+        reverse: bool = False,
+        is_training: bool = False,
+        divergence: str | None = None,
+        penalties: Sequence[Penalty] = (),
+        times: Any = None,
+        solver: Solver | None = None,
+        rtol: Any = None,
+        atol: Any = None,
+    ) -> FlowSolution:
+        """As `CNF.solve`, for a chain with one `CNF` or more.
+
+        Penalties and counts are sums over the `CNF`s, and the status is that of the first to fail.
+        Their paths are joined, each mapped by the later parts that are no `CNF`. So a path from
+        the noise is in the data's units, and ends at `x`.
+        """
+        options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
+        options |= {"context": context, "reverse": reverse}
+        results: list[FlowSolution] = []
+        paths: list[jax.Array] = []
+
+        def step(part: Any, x: jax.Array, logp: Any) -> tuple[jax.Array, Any]:
+            if isinstance(part, CNF):
+                results.append(part.solve(x, logp, penalties=penalties, times=times, **options))
+                paths.append(results[-1].solution.ys[0])
+                return results[-1].x, results[-1].logp
+            frame = partial(_call, part, logp=None, options=options | {"is_training": False})
+            paths[:] = [hk.vmap(frame, split_rng=False)(path)[0] for path in paths]
+            return _call(part, x, logp, options | {"is_training": is_training})
+
+        parts = _flattened(self)
+        x, logp, lost = _through(self._ndims, parts[::-1] if reverse else parts, x, logpx, step)
+        if not results:
+            raise ValueError("This chain has no CNF to solve. Call it instead.")
+        integrals = zip(*(result.penalties for result in results), strict=True)
+        totals = tuple(jnp.where(lost, jnp.nan, sum(each)) for each in integrals)
+
+        def join(*pieces: jax.Array) -> jax.Array:
+            whole = jnp.concatenate(pieces)
+            return jnp.where(align_left(lost[None], whole), jnp.nan, whole)
+
+        ys = [(path, *r.solution.ys[1:]) for path, r in zip(paths, results, strict=True)]
+        solution = _joined([result.solution for result in results])
+        return FlowSolution(x, logp, totals, solution._replace(ys=jax.tree.map(join, *ys)))
+
+    @hk.name_like("__call__")
+    def matching_loss(
+        self,
+        x: Any,
+        *,
+        context: Any = None,
+        noise: Any = None,
+        times: Any = 8,
+        per_row: bool = False,
+        is_training: bool = False,
+    ) -> jax.Array:
+        """As `CNF.matching_loss`, for a chain with one `CNF`, which alone gets a gradient.
+
+        `x` goes forward through the parts before it, and `noise` backward through those after it.
+        With a gradient, those could lower the loss by shrinking both, and spoil the density.
+        """
+        parts = _flattened(self)
+        places = [i for i, part in enumerate(parts) if isinstance(part, CNF)]
+        if len(places) != 1:
+            raise ValueError(
+                f"Flow matching needs a chain with one CNF, but this has {len(places)}. Make one "
+                "field larger, or train by log_prob."
+            )
+        (place,), (x, _, rows) = places, read_rows(x, None, self._ndims)
+        shares = matching.read_times(times, rows if per_row else (), wide_dtype(x))
+        if noise is None:
+            noise = self._base_at(context).draws(len(shares), x.shape, x.dtype)
+
+        def mapped(parts: Sequence[Any], x: jax.Array, reverse: bool) -> jax.Array:
+            options = {"context": context, "reverse": reverse, "is_training": is_training}
+            return _through(self._ndims, parts, x, None, lambda *at: _call(*at, options))[0]
+
+        noise = matching.read_noise(noise, len(shares), x)
+        if after := parts[:place:-1]:
+            noise = jnp.stack([mapped(after, z, True) for z in noise])
+        z, noise = jax.lax.stop_gradient((mapped(parts[:place], x, False), noise))
+        lost = _has_nan(z, self._ndims)
+        losses = parts[place].matching_loss(
+            jnp.where(align_left(lost, z), 0, z),
+            context=context,
+            noise=noise,
+            times=shares,
+            per_row=per_row,
+        )
+        return jnp.where(lost, jnp.nan, losses)
+
+    def _base_at(self, context: Any) -> Any:
+        return (self._base_owner or super())._base_at(context)
+
+
+def _flattened(flow: Any) -> list[Any]:
+    if not isinstance(flow, SequentialFlow):
+        return [flow]
+    return [part for inner in flow._flows for part in _flattened(inner)]
+
+
+def _through(
+    event_ndims: int, parts: Sequence[Any], x: Any, logp: Any, step: Callable[..., Any]
+) -> tuple[jax.Array, Any, jax.Array]:
+    """Applies `step(part, x, logp)` for each part, and also returns which rows were lost.
+
+    A row that a part turns to NaN, as `Logit` does outside its box, would fail the solve of all
+    rows. So zeros stand in for it until the end.
+    """
+    x, logp, rows = read_rows(x, logp, event_ndims)
+    lost = jnp.zeros(rows, bool)
+    for part in parts:
+        z, logp = step(part, x, logp)
+        if isinstance(part, Flow) and not isinstance(part, CNF):
+            lost |= _has_nan(z, event_ndims) & ~_has_nan(x, event_ndims)
+        x = jnp.where(align_left(lost, z), 0, z)
+    if logp is not None:
+        logp = jnp.where(lost & jnp.isfinite(logp), jnp.nan, logp)
+    return jnp.where(align_left(lost, x), jnp.nan, x), logp, lost
+
+
+def _has_nan(x: jax.Array, event_ndims: int) -> jax.Array:
+    return row_sum(jnp.isnan(x), event_ndims) > 0
+
+
+def _call(part: Any, x: jax.Array, logp: Any, options: dict[str, Any]) -> tuple[jax.Array, Any]:
+    """A part that has its own `__call__` and solves nothing need not take a solve's options."""
+    unused = {name for name in ("solver", "rtol", "atol") if not _takes(part, name)}
+    options = {name: value for name, value in options.items() if name not in unused}
+    return (part(x, **options), None) if logp is None else part(x, logp, **options)
+
+
+def _takes(part: Any, name: str) -> bool:
+    parameters = inspect.signature(part).parameters.values() if callable(part) else ()
+    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _joined(solutions: Sequence[Solution]) -> Solution:
+    joined = solutions[-1]
+    for earlier in solutions[-2::-1]:
+        counts = {
+            name: None if a is None or b is None else a + b
+            for name in ("num_steps", "num_evals")
+            for a, b in [(getattr(earlier, name), getattr(joined, name))]
+        }
+        joined = joined._replace(
+            status=jnp.where(earlier.ok, joined.status, earlier.status),
+            end_time=jnp.where(earlier.ok, joined.end_time, earlier.end_time),
+            **counts,
+        )
+    return joined

@@ -1,0 +1,102 @@
+"""Checks of the arguments of flows, and helpers for their rows and dtypes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import SequenceKey
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    whole = hasattr(value, "__index__") and not isinstance(value, bool) and np.ndim(value) == 0
+    if not whole or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def wide_dtype(x: jax.Array) -> np.dtype:
+    """The dtype for sums over `x`: its own, or float32 if that is wider."""
+    return x.dtype if x.dtype.itemsize >= 4 else np.dtype("float32")
+
+
+@contextlib.contextmanager
+def promoting() -> Iterator[None]:
+    """For formulas that mean to broadcast and to mix dtypes, where a user has set JAX to refuse."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def row_sum(x: jax.Array, event_ndims: int) -> jax.Array:
+    return x.sum(tuple(range(x.ndim - event_ndims, x.ndim)))
+
+
+def align_left(flags: jax.Array, x: jax.Array) -> jax.Array:
+    """`flags`, which has an entry for each row, shaped to broadcast against `x`."""
+    return flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
+
+
+def infer_event_ndims(y: tuple[int, ...], logp: tuple[int, ...]) -> int:
+    """From the shapes of rows and of their log-densities."""
+    for rows in (logp, logp[:-1]) if logp[-1:] == (1,) else (logp,):
+        if y[: len(rows)] == rows:
+            return len(y) - len(rows)
+    raise ValueError(
+        f"logp has shape {logp}, but needs an entry for each row of y, of shape {y}: "
+        f"for example {y[:-1]} or {(*y[:-1], 1)}."
+    )
+
+
+def read_rows(x: Any, logpx: Any, event_ndims: int) -> tuple[jax.Array, Any, tuple[int, ...]]:
+    """Returns `x` as floats, `logpx` (or `None`) with one entry a row, and the rows' shape."""
+    if not all(
+        type(key) is SequenceKey for path, _ in jax.tree.leaves_with_path(x) for key in path
+    ):
+        raise TypeError(
+            f"A flow takes one array, whose last axes are the event, not a {type(x).__name__}. "
+            "Join its parts, as with jnp.concatenate(parts, axis=-1)."
+        )
+    x = jnp.asarray(x)
+    if jnp.iscomplexobj(x):
+        raise TypeError("A flow needs real x. Stack the real and imaginary parts.")
+    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
+    if x.ndim < event_ndims:
+        raise ValueError(f"x has shape {x.shape}, too few axes for event_ndims={event_ndims}.")
+    rows = x.shape[: x.ndim - event_ndims]
+    if logpx is None:
+        return x, None, rows
+    logpx = jnp.asarray(logpx)
+    if logpx.shape not in (rows, (*rows, 1)):
+        raise ValueError(
+            f"logpx has shape {logpx.shape}, but x of shape {x.shape} with event_ndims="
+            f"{event_ndims} needs {rows} or {(*rows, 1)}. Pass a context by name: context=..."
+        )
+    return x, logpx.reshape(rows), rows
+
+
+def read_shares(times: Any, dtype: Any, whole_way: bool, rows: tuple[int, ...] = ()) -> jax.Array:
+    """Checks shares of the way, `(times, *rows)` or 1 for any of the rows' axes.
+
+    Bad ones raise, or become NaN if traced.
+    """
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(times))
+    xp: Any = jnp if traced else np
+    shares = xp.asarray(times, dtype)
+    fits = all(n in (1, m) for n, m in zip(shares.shape[1:], rows, strict=False))
+    if shares.ndim != 1 + len(rows) or not fits or not len(shares):
+        axes = f"one axis before the rows {rows}," if rows else "one axis"
+        raise ValueError(f"times must have {axes} and some entries, not shape {shares.shape}.")
+    valid = ((shares >= 0) & (shares <= 1 + 1e-6)).all()
+    if whole_way:
+        valid &= (shares[0] == 0) & (shares[-1] >= 1 - 1e-6) & (xp.diff(shares) >= 0).all()
+    if not traced and not valid:
+        rule = "rise from 0 to 1" if whole_way else "lie between 0 and 1"
+        raise ValueError(f"times are shares of the way, whatever T is, and must {rule}: {shares}.")
+    return jnp.where(valid, shares, jnp.nan) if traced else jnp.asarray(shares)

@@ -1,0 +1,84 @@
+"""A flow's base distribution, whose batch axes match the rows from the left, as a context's do."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .checks import row_sum, wide_dtype
+
+
+def is_distribution(value: Any) -> bool:
+    return hasattr(value, "log_prob") and hasattr(value, "sample")
+
+
+class Noise:
+    """Draws and scores rows. A `distribution` of `None` is the standard normal."""
+
+    def __init__(self, distribution: Any, event_ndims: int):
+        if distribution is not None and not is_distribution(distribution):
+            raise TypeError(
+                "A base function must return a distribution with log_prob(z) and "
+                f"sample(seed=, sample_shape=), not {distribution!r}."
+            )
+        self._distribution, self._event_ndims = distribution, event_ndims
+
+    def log_prob(self, z: jax.Array) -> jax.Array:
+        z = z.astype(wide_dtype(z))
+        if self._distribution is None:
+            return row_sum(-0.5 * (z**2 + math.log(2 * math.pi)), self._event_ndims)
+        rows, batch = self._rows_and_batch(z.shape)
+        # Distributions broadcast from the right, so their axes go last among the rows'.
+        left, right = tuple(range(len(batch))), tuple(range(len(rows) - len(batch), len(rows)))
+        z = jnp.moveaxis(z, left, right)
+        density = self._distribution.log_prob(z)
+        if density.shape != z.shape[: len(rows)]:
+            raise ValueError(
+                f"The base's log_prob must give one value for each row, but gave {density.shape} "
+                f"for z of shape {z.shape}. Wrap a distribution of single entries in Independent."
+            )
+        return jnp.moveaxis(density, right, left)
+
+    def sample(self, shape: Sequence[int], dtype: Any) -> jax.Array:
+        if np.ndim(shape) != 1:
+            raise TypeError(
+                f"sample takes the shape of its result, event axes included, not {shape!r}: "
+                f"for rows of size d, write sample(({shape}, d))."
+            )
+        if self._distribution is None:
+            return jax.random.normal(hk.next_rng_key(), tuple(shape), dtype)
+        rows, batch = self._rows_and_batch(tuple(shape))
+        batch += (1,) * (len(rows) - len(batch))
+        counts = tuple(n if given == 1 else 1 for n, given in zip(rows, batch, strict=True))
+        draws = self._distribution.sample(seed=hk.next_rng_key(), sample_shape=counts)
+        # Each axis of the rows is now among the counts or in the batch, and is 1 in the other.
+        draws = draws.reshape(*counts, *batch, math.prod(shape[len(rows) :]))
+        order = [axis for i in range(len(rows)) for axis in (i, len(rows) + i)]
+        return draws.transpose(*order, draws.ndim - 1).reshape(shape).astype(dtype)
+
+    def draws(self, count: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        """`count` samples of `shape`, with no gradient: a base could lower a loss by shrinking."""
+        if self._distribution is None:
+            return self.sample((count, *shape), dtype)
+        axis = len(shape) - self._event_ndims
+        draws = self.sample((*shape[:axis], count, *shape[axis:]), dtype)
+        return jax.lax.stop_gradient(jnp.moveaxis(draws, axis, 0))
+
+    def _rows_and_batch(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        one = self._distribution.sample(seed=jax.random.key(0), sample_shape=()).shape
+        split, own_split = len(shape) - self._event_ndims, len(one) - self._event_ndims
+        rows, batch = shape[:split], one[:own_split]
+        fits = len(batch) <= len(rows) and all(
+            n in (1, m) for n, m in zip(batch, rows, strict=False)
+        )
+        if own_split < 0 or one[own_split:] != shape[split:] or not fits:
+            raise ValueError(
+                f"One draw from the base has shape {one}, which does not fit x of shape {shape}. "
+                f"It must end in the event, {shape[split:]}, and any other axes must match the "
+                "rows from the left."
+            )
+        return rows, batch

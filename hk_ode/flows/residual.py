@@ -1,0 +1,66 @@
+"""A field that works untuned."""
+
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .checks import check_count, promoting
+from .layers import context_features
+
+# A flow sharpens a density just before the data, at t = 0, so time is seen on a log scale.
+_TIME_FLOOR = 0.01
+_TIME_FREQUENCIES = (0.5, 1.0, 2.0, 4.0)
+# In many dimensions, sines of the position would only drown out the position itself.
+_MOST_WAVES = 32
+
+
+class ResidualField(hk.Module):
+    """Residual blocks with layer norm and a gated SiLU (Shazeer 2020), for states of unit scale.
+
+    It sees the position with its sines, the time on a log scale, and the context. It starts as 0,
+    so its flow starts as the identity. A term `a(t) * y` passes the blocks by, so a state may be
+    larger than `width`.
+
+    >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
+    >>> field = hk.transform(lambda y, c: hk_ode.ResidualField(16, 2)(y, 0.5, c))
+    >>> y, c = jnp.ones((4, 3)), jnp.ones((4, 8))
+    >>> field.apply(field.init(jax.random.key(0), y, c), None, y, c).shape
+    (4, 3)
+
+    Args:
+        width: of the blocks.
+        depth: how many there are.
+        name: the module's name.
+    """
+
+    def __init__(self, width: int = 128, depth: int = 4, *, name: str | None = None):
+        super().__init__(name=name)
+        self._width, self._depth = check_count("width", width, 2), check_count("depth", depth, 1)
+
+    @promoting()
+    def __call__(self, y: jax.Array, t: Any, context: Any = None) -> jax.Array:
+        """`t` is a number, or `(..., 1)`. The context is as for `ODELayer`."""
+        y, width, zeros = jnp.asarray(y), self._width, hk.initializers.Constant(0)
+        t = jnp.atleast_1d(jnp.asarray(t, y.dtype))
+        time = _with_waves(t, jnp.log(jnp.abs(t) + _TIME_FLOOR), _TIME_FREQUENCIES)
+        octaves = min(3, _MOST_WAVES // (2 * y.shape[-1]))
+
+        # The three stay apart, so a solve projects the context once, and the time once a stage.
+        h = hk.Linear(width, name="position")(_with_waves(y, y, 2.0 ** np.arange(octaves)))
+        h += hk.Linear(width, with_bias=False, name="time")(time)
+        if context is not None:
+            h += hk.Linear(width, with_bias=False, name="context")(context_features(context, y))
+        for i in range(self._depth):
+            u = hk.Linear(2 * width, name=f"expand_{i}")(jax.nn.standardize(h, epsilon=1e-3))
+            gate, value = jnp.split(u + hk.Linear(2 * width, False, name=f"time_{i}")(time), 2, -1)
+            h += hk.Linear(width, w_init=zeros, name=f"project_{i}")(jax.nn.silu(gate) * value)
+        direct = hk.Linear(y.shape[-1], w_init=zeros, name="direct")(time) * y
+        return hk.Linear(y.shape[-1], w_init=zeros, name="out")(h) + direct
+
+
+def _with_waves(x: jax.Array, phase: jax.Array, frequencies: Any) -> jax.Array:
+    waves = [wave(float(f) * phase) for wave in (jnp.sin, jnp.cos) for f in frequencies]
+    return jnp.concatenate([x, *waves], -1)
