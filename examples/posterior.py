@@ -20,7 +20,7 @@ from sklearn.neural_network import MLPClassifier
 
 import hk_ode
 
-SIMULATIONS, BATCH, CHUNK, RATE = 100_000, 1024, 20, 4e-3
+SIMULATIONS, BATCH, CHUNK, RATE = 100_000, 1024, 20, 1e-2
 
 
 def two_moons(p: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -48,7 +48,9 @@ TASKS = {"two_moons": Task(two_moons, 2, 1.0), "slcp": Task(slcp, 5, 3.0)}
 def posterior(task: Task) -> hk_ode.SequentialFlow:
     box = hk_ode.Logit(-task.bound, task.bound)
     scale = hk_ode.Standardize(0, np.pi / np.sqrt(3))  # Of the logit of a uniform draw.
-    return hk_ode.SequentialFlow([box, scale, hk_ode.CNF(hk_ode.ODEfunc(hk_ode.ResidualField()))])
+    field = hk_ode.ResidualField(width=48, depth=8)  # On a CPU, depth pays better than width.
+    cnf = hk_ode.CNF(hk_ode.ODEfunc(field, divergence="exact"), rtol=1e-3, atol=1e-3)
+    return hk_ode.SequentialFlow([box, scale, cnf])
 
 
 def train(task: Task, theta: np.ndarray, x: np.ndarray, seconds: float) -> hk.Params:
@@ -78,7 +80,8 @@ def train(task: Task, theta: np.ndarray, x: np.ndarray, seconds: float) -> hk.Pa
     while (done := (time.monotonic() - start) / seconds) < 1 or chunk == 0:
         rate = RATE * min(1, (chunk + 1) / 10) * max(1 - done, 0)
         state, values = some_steps(state, jax.random.key(chunk := chunk + 1), rate)
-        if np.isfinite(values).all() and chunk % 100 == 0:
+        values.block_until_ready()  # Or the clock would run behind the work.
+        if chunk % 100 == 0:
             print(f"step {chunk * CHUNK}: loss {values.mean():.4f}", flush=True)
     return state[0]
 
@@ -102,12 +105,12 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if not args.minutes > 0 or not args.out.parent.is_dir():
         parser.error("--minutes must be positive, and --out in a folder that exists")
-    reference = args.reference and dict(np.load(args.reference))
-
     task, rng = TASKS[args.task], np.random.default_rng(0)
-    theta, new = np.split(
-        rng.uniform(-task.bound, task.bound, (SIMULATIONS + 500, task.size)), [SIMULATIONS]
-    )
+    reference = args.reference and dict(np.load(args.reference))
+    if reference and reference["posteriors"].shape[-1] != task.size:
+        parser.error(f"{args.reference} is of another task than {args.task}: set --task")
+
+    theta, new = (rng.uniform(-task.bound, task.bound, (n, task.size)) for n in (SIMULATIONS, 500))
     x, new_x = task.simulate(theta, rng), task.simulate(new, rng)
     low, middle, high = np.quantile(x, [0.16, 0.5, 0.84], axis=0)
 
@@ -116,19 +119,13 @@ def main(argv: list[str] | None = None) -> None:
         return np.arcsinh(2 * (x - middle) / (high - low))
 
     params = train(task, theta, context(x), 60 * args.minutes)
-    score = hk.transform(
-        lambda p, c: posterior(task).log_prob(
-            p, context=c, divergence="exact", rtol=1e-3, atol=1e-3
-        )
-    )
-    gain = jax.jit(score.apply)(params, None, new, context(new_x)).mean() + task.size * np.log(
-        2 * task.bound
-    )
+    score = hk.transform(lambda theta, c: posterior(task).log_prob(theta, context=c).mean())
+    log_prior = -task.size * np.log(2 * task.bound)
+    gain = jax.jit(score.apply)(params, None, new, context(new_x)) - log_prior
     print(f"held-out gain over the prior, in nats: {gain:.3f}")
 
-    draw = hk.transform(
-        lambda c: posterior(task).sample((10_000, task.size), context=c, solver=hk_ode.RK4(16))
-    )
+    shape = reference["posteriors"].shape[1:] if reference else (1000, task.size)
+    draw = hk.transform(lambda c: posterior(task).sample(shape, context=c))
     observations = reference["observations"] if reference else new_x[:3]
     sample = jax.jit(draw.apply)
     samples = [sample(params, jax.random.key(i), c) for i, c in enumerate(context(observations))]

@@ -20,9 +20,9 @@ _MOST_WAVES = 32
 class ResidualField(hk.Module):
     """Residual blocks with layer norm and a gated SiLU (Shazeer 2020), for states of unit scale.
 
-    It sees the position with its sines, the time on a log scale, and the context. It starts as 0,
-    so its flow starts as the identity. A term `a(t) * y` passes the blocks by, so a state may be
-    larger than `width`.
+    Each block sees the position, the time on a log scale, and the context, and the first also sines
+    of the position. It starts as 0, so its flow starts as the identity. A term `a(t) * y` passes
+    the blocks by, so a state may be larger than `width`.
 
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
     >>> field = hk.transform(lambda y, c: hk_ode.ResidualField(16, 2)(y, 0.5, c))
@@ -47,15 +47,22 @@ class ResidualField(hk.Module):
         t = jnp.atleast_1d(jnp.asarray(t, y.dtype))
         time = _with_waves(t, jnp.log(jnp.abs(t) + _TIME_FLOOR), _TIME_FREQUENCIES)
         octaves = min(3, _MOST_WAVES // (2 * y.shape[-1]))
+        features = None if context is None else context_features(context, y)
 
-        # The three stay apart, so a solve projects the context once, and the time once a stage.
-        h = hk.Linear(width, name="position")(_with_waves(y, y, 2.0 ** np.arange(octaves)))
-        h += hk.Linear(width, with_bias=False, name="time")(time)
-        if context is not None:
-            h += hk.Linear(width, with_bias=False, name="context")(context_features(context, y))
+        def embed(size: int, position: jax.Array, suffix: str) -> jax.Array:
+            """The three stay apart, so a solve projects the context once, and not at each stage."""
+            inputs = {"position": position, "time": time, "context": features}
+            first, *others = (
+                hk.Linear(size, with_bias=name == "time", name=name + suffix)(x)
+                for name, x in inputs.items()
+                if x is not None
+            )
+            return sum(others, first)
+
+        h = embed(width, _with_waves(y, y, 2.0 ** np.arange(octaves)), "")
         for i in range(self._depth):
-            u = hk.Linear(2 * width, name=f"expand_{i}")(jax.nn.standardize(h, epsilon=1e-3))
-            gate, value = jnp.split(u + hk.Linear(2 * width, False, name=f"time_{i}")(time), 2, -1)
+            u = hk.Linear(2 * width, False, name=f"expand_{i}")(jax.nn.standardize(h, epsilon=1e-3))
+            gate, value = jnp.split(u + embed(2 * width, y, f"_{i}"), 2, -1)
             h += hk.Linear(width, w_init=zeros, name=f"project_{i}")(jax.nn.silu(gate) * value)
         direct = hk.Linear(y.shape[-1], w_init=zeros, name="direct")(time) * y
         return hk.Linear(y.shape[-1], w_init=zeros, name="out")(h) + direct
