@@ -25,14 +25,33 @@ def main(name):
         ("dosing", 60, 0.0, 0.1),  # The noise of a sample.
         ("bouncing_ball", 100, 0.0, 0.1),  # Likewise.
         ("neural_sde", 20, 0.0, 0.2),  # Staying at 0 scores 0.52.
+        ("few_steps", 40, 0.0, 0.45),  # Independent noise scores 1.2, and the noise itself 0.5.
+        ("variational", 100, 0.0, 0.1),
+        ("digits", 60, 1.5, 2.9),  # A full-covariance Gaussian scores 2.97.
     ],
 )
 def test_example_learns_and_draws(name, steps, low, high, tmp_path, capsys):
     # Unoptimised convolutions cost far more than compiling them properly.
-    jax.config.update("jax_disable_most_optimizations", name != "classifier")
+    jax.config.update("jax_disable_most_optimizations", name not in ("classifier", "digits"))
     main(name)(["--steps", str(steps), "--out", str(tmp_path / "picture.png")])
     assert low < float(re.search(r"held-out .*: (\S+)", capsys.readouterr().out)[1]) <= high
     assert np.ptp(imread(tmp_path / "picture.png")) > 0.5
+
+
+@pytest.mark.unoptimized
+def test_the_posterior_example_learns_and_is_scored(tmp_path, capsys):
+    """It trains by the clock, and makes one chunk of steps however slow the machine is."""
+    reference, picture = tmp_path / "reference.npz", tmp_path / "picture.png"
+    narrow = np.random.default_rng(0).normal(0, 0.01, (1, 200, 2))
+    np.savez(reference, observations=np.zeros((1, 2)), posteriors=narrow)
+    flags = ["--minutes", "1e-9", "--reference", str(reference), "--out", str(picture)]
+    with pytest.raises(SystemExit):
+        main("posterior")([*flags, "--task", "slcp"])
+    main("posterior")(flags)
+    out, err = capsys.readouterr()
+    assert "another task" in err and -0.2 < float(re.search(r"held-out .*: (\S+)", out)[1]) < 5.2
+    assert float(re.search(r"C2ST .* mean (\S+)", out)[1]) > 0.9
+    assert np.ptp(imread(picture)) > 0.5
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
