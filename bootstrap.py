@@ -22,9 +22,9 @@ def install(extra: str) -> None:
     print(f"Installing hk_ode[{extra}] into {VENV}. This takes a minute or two.", flush=True)
     if not (Path(PYTHON).with_name("pip.exe" if os.name == "nt" else "pip")).exists():
         subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
-    subprocess.run(
-        [PYTHON, "-m", "pip", "install", "-q", "-e", f".[{extra}]"], cwd=ROOT, check=True
-    )
+    # Python compiles the modules that are imported, which is quicker than pip compiling them all.
+    pip = [PYTHON, "-m", "pip", "install", "-q", "--no-compile", "-e", f".[{extra}]"]
+    subprocess.run(pip, cwd=ROOT, check=True)
     stamp.write_text(wanted)
 
 

@@ -43,29 +43,34 @@ class ResidualField(hk.Module):
     @promoting()
     def __call__(self, y: jax.Array, t: Any, context: Any = None) -> jax.Array:
         """`t` is a number, or `(..., 1)`. The context is as for `ODELayer`."""
-        y, width, zeros = jnp.asarray(y), self._width, hk.initializers.Constant(0)
-        t = jnp.atleast_1d(jnp.asarray(t, y.dtype))
+        y = jnp.asarray(y)
+        size, width, t = y.shape[-1], self._width, jnp.atleast_1d(jnp.asarray(t, y.dtype))
         time = _with_waves(t, jnp.log(jnp.abs(t) + _TIME_FLOOR), _TIME_FREQUENCIES)
-        octaves = min(3, _MOST_WAVES // (2 * y.shape[-1]))
-        features = None if context is None else context_features(context, y)
+        # These stay apart, so that a solve projects the context once, and not at each stage.
+        inputs = {"position": y}
+        if context is not None:
+            inputs["context"] = context_features(context, y)
 
-        def embed(size: int, position: jax.Array, suffix: str) -> jax.Array:
-            """The three stay apart, so a solve projects the context once, and not at each stage."""
-            inputs = {"position": position, "time": time, "context": features}
-            first, *others = (
-                hk.Linear(size, with_bias=name == "time", name=name + suffix)(x)
-                for name, x in inputs.items()
-                if x is not None
-            )
-            return sum(others, first)
+        def embed(inputs: dict[str, jax.Array], width: int, suffix: str) -> jax.Array:
+            terms = [hk.Linear(width, False, name=name + suffix)(x) for name, x in inputs.items()]
+            return sum(terms, hk.Linear(width, name="time" + suffix)(time))
 
-        h = embed(width, _with_waves(y, y, 2.0 ** np.arange(octaves)), "")
+        octaves = 2.0 ** np.arange(min(3, _MOST_WAVES // (2 * size)))
+        h = embed(inputs | {"position": _with_waves(y, y, octaves)}, width, "")
         for i in range(self._depth):
             u = hk.Linear(2 * width, False, name=f"expand_{i}")(jax.nn.standardize(h, epsilon=1e-3))
-            gate, value = jnp.split(u + embed(2 * width, y, f"_{i}"), 2, -1)
-            h += hk.Linear(width, w_init=zeros, name=f"project_{i}")(jax.nn.silu(gate) * value)
-        direct = hk.Linear(y.shape[-1], w_init=zeros, name="direct")(time) * y
-        return hk.Linear(y.shape[-1], w_init=zeros, name="out")(h) + direct
+            gate, value = jnp.split(u + embed(inputs, 2 * width, f"_{i}"), 2, -1)
+            h += _from_zero(jax.nn.silu(gate) * value, width, f"project_{i}")
+        velocity = _from_zero(h, size, "out") + _from_zero(time, size, "direct") * y
+        if 2 * size > width:  # The blocks are too narrow to carry all of the state.
+            for name, x in inputs.items():
+                gate = _from_zero(time, size, f"{name}_gate")
+                velocity += gate * hk.Linear(size, False, name=f"{name}_bypass")(x)
+        return velocity
+
+
+def _from_zero(x: jax.Array, width: int, name: str) -> jax.Array:
+    return hk.Linear(width, w_init=jnp.zeros, name=name)(x)
 
 
 def _with_waves(x: jax.Array, phase: jax.Array, frequencies: Any) -> jax.Array:
