@@ -10,13 +10,13 @@ import numpy as np
 
 from .._backends.base import Solver
 from .checks import (
-    align_left,
     check_count,
     infer_event_ndims,
     promoting,
     read_rows,
     row_sum,
     wide_dtype,
+    with_stand_ins,
 )
 from .noise import Noise, is_distribution
 
@@ -53,7 +53,7 @@ class Flow(hk.Module):
                 f"{type(self).__name__} must define transform(x, *, context, reverse, "
                 "is_training), which returns the mapped x and the log-determinant."
             )
-        if not (base is None or is_distribution(base) or callable(base)):
+        if isinstance(base, type) or not (base is None or is_distribution(base) or callable(base)):
             raise TypeError(
                 "base must have log_prob(z) and sample(seed=, sample_shape=), or be a function "
                 f"from the context to such a distribution, not {base!r}."
@@ -104,10 +104,9 @@ class Flow(hk.Module):
             rtol: likewise.
             atol: likewise.
         """
-        ndims = self.event_ndims
-        if ndims is None:
-            ndims = 0 if logpx is None else infer_event_ndims(np.shape(x), np.shape(logpx))
+        ndims = self._ndims_of(x, logpx)
         x, logpx, rows = read_rows(x, logpx, ndims)
+        self._init_base(x, context)
         result = self.transform(x, context=context, reverse=reverse, is_training=is_training)
         shapes = tuple(map(np.shape, result)) if isinstance(result, tuple | list) else None
         if shapes not in [(x.shape, shape) for shape in (rows, x.shape, ())]:
@@ -139,7 +138,7 @@ class Flow(hk.Module):
         zeros = jnp.zeros(rows, wide_dtype(x))
         z, change = self(x, zeros, context=context, is_training=is_training, **options)
         outside = change == jnp.inf  # Such a row has no noise, and must not spoil a gradient.
-        density = self._base_at(context).log_prob(jnp.where(align_left(outside, z), 0, z))
+        density = self._base_at(context).log_prob(with_stand_ins(z, outside))
         with promoting():
             return jnp.where(outside, -jnp.inf, density - change)
 
@@ -174,6 +173,16 @@ class Flow(hk.Module):
         base = self._base_at(context)
         noise = base.sample(shape, dtype)
         return self(noise, base.log_prob(noise), context=context, reverse=True, **options)
+
+    def _ndims_of(self, x: Any, logpx: Any) -> int:
+        if self.event_ndims is not None:
+            return self.event_ndims
+        return 0 if logpx is None else infer_event_ndims(np.shape(x), np.shape(logpx))
+
+    def _init_base(self, x: jax.Array, context: Any) -> None:
+        """A use that needs no base creates its parameters too, so any use serves for `init`."""
+        if self._base is not None and hk.running_init():
+            self._base_at(context).log_prob(x)
 
     @hk.name_like("base")
     def _base_at(self, context: Any) -> Noise:

@@ -13,8 +13,9 @@ from .._backends.base import Solver
 from .._solution import Solution
 from . import matching
 from .base import Flow, given
-from .checks import align_left, read_rows, row_sum, wide_dtype
+from .checks import align_left, read_rows, row_sum, wide_dtype, with_stand_ins
 from .cnf import CNF, FlowSolution
+from .norm import MovingBatchNorm
 from .penalties import Penalty
 
 
@@ -47,7 +48,7 @@ class SequentialFlow(Flow):
         ndims = {getattr(flow, "event_ndims", None) for flow in flows} - {None}
         if len(ndims) > 1:
             raise ValueError(f"All flows need the same event_ndims, but they have {sorted(ndims)}.")  # type: ignore[type-var]
-        bases = [getattr(flow, "_base", None) is not None for flow in flows]
+        bases = [isinstance(flow, Flow) and flow._base is not None for flow in flows]
         if any(bases if base is not None else bases[:-1]):
             raise ValueError(
                 "A chain has one base. Give it to SequentialFlow, and not to its parts."
@@ -58,7 +59,7 @@ class SequentialFlow(Flow):
         )
         self._base_owner = flows[-1] if any(bases) else None
         self._base = flows[-1]._base if any(bases) else base
-        self._flows: tuple[Any, ...] = flows
+        self._flows: list[Any] = [part for flow in flows for part in _parts_of(flow)]
 
     def __call__(
         self,
@@ -77,7 +78,7 @@ class SequentialFlow(Flow):
         options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
         options |= {"context": context, "reverse": reverse, "is_training": is_training}
         parts = self._flows[::-1] if reverse else self._flows
-        x, logp, _ = _through(self._ndims, parts, x, logpx, lambda *at: _call(*at, options))
+        x, logp, _ = self._through(parts, x, logpx, context, lambda *at: _call(*at, options))
         return x if logpx is None else (x, logp)
 
     @hk.name_like("__call__")
@@ -112,12 +113,14 @@ class SequentialFlow(Flow):
                 results.append(part.solve(x, logp, penalties=penalties, times=times, **options))
                 paths.append(results[-1].solution.ys[0])
                 return results[-1].x, results[-1].logp
+            if isinstance(part, MovingBatchNorm) and is_training and not reverse:
+                part._start(x)  # The path must be mapped with the statistics that `x` is.
             frame = partial(_call, part, logp=None, options=options | {"is_training": False})
             paths[:] = [hk.vmap(frame, split_rng=False)(path)[0] for path in paths]
             return _call(part, x, logp, options | {"is_training": is_training})
 
-        parts = _flattened(self)
-        x, logp, lost = _through(self._ndims, parts[::-1] if reverse else parts, x, logpx, step)
+        parts = self._all_parts()[:: -1 if reverse else 1]
+        x, logp, lost = self._through(parts, x, logpx, context, step)
         if not results:
             raise ValueError("This chain has no CNF to solve. Call it instead.")
         integrals = zip(*(result.penalties for result in results), strict=True)
@@ -147,7 +150,7 @@ class SequentialFlow(Flow):
         `x` goes forward through the parts before it, and `noise` backward through those after it.
         With a gradient, those could lower the loss by shrinking both, and spoil the density.
         """
-        parts = _flattened(self)
+        parts = self._all_parts()
         places = [i for i, part in enumerate(parts) if isinstance(part, CNF)]
         if len(places) != 1:
             raise ValueError(
@@ -159,17 +162,16 @@ class SequentialFlow(Flow):
         if noise is None:
             noise = self._base_at(context).draws(len(shares), x.shape, x.dtype)
 
-        def mapped(parts: Sequence[Any], x: jax.Array, reverse: bool) -> jax.Array:
+        def mapped(parts: Sequence[Any], reverse: bool, x: jax.Array) -> Any:
             options = {"context": context, "reverse": reverse, "is_training": is_training}
-            return _through(self._ndims, parts, x, None, lambda *at: _call(*at, options))[0]
+            return self._through(parts, x, None, context, lambda *at: _call(*at, options))
 
-        noise = matching.read_noise(noise, len(shares), x)
-        if after := parts[:place:-1]:
-            noise = jnp.stack([mapped(after, z, True) for z in noise])
-        z, noise = jax.lax.stop_gradient((mapped(parts[:place], x, False), noise))
-        lost = _has_nan(z, self._ndims)
+        z, _, lost = mapped(parts[:place], False, x)
+        backward = hk.vmap(partial(mapped, parts[:place:-1], True), split_rng=False)
+        noise, _, _ = backward(matching.read_noise(noise, len(shares), x))
+        z, noise = jax.lax.stop_gradient((with_stand_ins(z, lost), noise))
         losses = parts[place].matching_loss(
-            jnp.where(align_left(lost, z), 0, z),
+            z,
             context=context,
             noise=noise,
             times=shares,
@@ -180,35 +182,53 @@ class SequentialFlow(Flow):
     def _base_at(self, context: Any) -> Any:
         return (self._base_owner or super())._base_at(context)
 
+    def _all_parts(self) -> list[Any]:
+        """The parts, for a use that must reach every `CNF` among them."""
+        if not _is_plain_chain(self) or any(isinstance(p, SequentialFlow) for p in self._flows):
+            raise TypeError(
+                "solve and matching_loss use a chain's parts one by one. So no chain may have a "
+                "__call__ of its own, and an inner one may hold only modules. Make such a step a "
+                "part: a subclass of hk_ode.Flow."
+            )
+        return self._flows
 
-def _flattened(flow: Any) -> list[Any]:
-    if not isinstance(flow, SequentialFlow):
-        return [flow]
-    return [part for inner in flow._flows for part in _flattened(inner)]
+    @hk.transparent
+    def _through(
+        self, parts: Sequence[Any], x: Any, logp: Any, context: Any, step: Callable[..., Any]
+    ) -> tuple[jax.Array, Any, jax.Array]:
+        """Applies `step(part, x, logp)` for each part, and also returns which rows were lost.
+
+        A row that a part makes NaN or infinite, as `Logit` does outside its box, would fail the
+        solve of all rows. So it gets a stand-in, except in a norm, whose statistics skip NaN.
+        """
+        ndims = self._ndims_of(x, logp)
+        x, logp, rows = read_rows(x, logp, ndims)
+        self._init_base(x, context)
+        lost, may_have_lost = jnp.zeros(rows, bool), False
+        for part in parts:
+            if may_have_lost and not isinstance(part, MovingBatchNorm):
+                x = with_stand_ins(x, lost)
+            z, logp = step(part, x, logp)
+            if isinstance(part, Flow) and not isinstance(part, _NEVER_LOSE_ROWS):
+                lost |= (row_sum(~jnp.isfinite(z), ndims) > 0) & (row_sum(jnp.isnan(x), ndims) == 0)
+                may_have_lost = True
+            x = jnp.where(align_left(lost, z), jnp.nan, z) if may_have_lost else z
+        if may_have_lost and logp is not None:
+            logp = jnp.where(align_left(lost, logp) & (logp != jnp.inf), jnp.nan, logp)
+        return x, logp, lost
 
 
-def _through(
-    event_ndims: int, parts: Sequence[Any], x: Any, logp: Any, step: Callable[..., Any]
-) -> tuple[jax.Array, Any, jax.Array]:
-    """Applies `step(part, x, logp)` for each part, and also returns which rows were lost.
-
-    A row that a part turns to NaN, as `Logit` does outside its box, would fail the solve of all
-    rows. So zeros stand in for it until the end.
-    """
-    x, logp, rows = read_rows(x, logp, event_ndims)
-    lost = jnp.zeros(rows, bool)
-    for part in parts:
-        z, logp = step(part, x, logp)
-        if isinstance(part, Flow) and not isinstance(part, CNF):
-            lost |= _has_nan(z, event_ndims) & ~_has_nan(x, event_ndims)
-        x = jnp.where(align_left(lost, z), 0, z)
-    if logp is not None:
-        logp = jnp.where(lost & jnp.isfinite(logp), jnp.nan, logp)
-    return jnp.where(align_left(lost, x), jnp.nan, x), logp, lost
+_NEVER_LOSE_ROWS = CNF, MovingBatchNorm, SequentialFlow  # Their NaN is a failure, and must spread.
 
 
-def _has_nan(x: jax.Array, event_ndims: int) -> jax.Array:
-    return row_sum(jnp.isnan(x), event_ndims) > 0
+def _is_plain_chain(flow: Any) -> bool:
+    return type(flow).__call__ is SequentialFlow.__call__
+
+
+def _parts_of(flow: Any) -> list[Any]:
+    """An inner chain gives up its parts, unless a function among them builds modules in it."""
+    is_open = _is_plain_chain(flow) and all(isinstance(part, hk.Module) for part in flow._flows)
+    return flow._flows if is_open else [flow]
 
 
 def _call(part: Any, x: jax.Array, logp: Any, options: dict[str, Any]) -> tuple[jax.Array, Any]:

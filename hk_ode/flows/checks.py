@@ -43,6 +43,18 @@ def align_left(flags: jax.Array, x: jax.Array) -> jax.Array:
     return flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
 
 
+def with_stand_ins(x: jax.Array, lost: jax.Array) -> jax.Array:
+    """`x`, with a copy of another row in place of each lost one, so that no gradient meets a NaN.
+
+    If all are lost, 0.5 stands in, which is in the domain of more functions than 0 is.
+    """
+    if not x.size:
+        return x
+    other = x.reshape(lost.size, *x.shape[lost.ndim :])[jnp.argmin(lost)]
+    other = jax.lax.stop_gradient(jnp.where(lost.all(), 0.5, other))
+    return jnp.where(align_left(lost, x), jnp.broadcast_to(other, x.shape), x)
+
+
 def infer_event_ndims(y: tuple[int, ...], logp: tuple[int, ...]) -> int:
     """From the shapes of rows and of their log-densities."""
     for rows in (logp, logp[:-1]) if logp[-1:] == (1,) else (logp,):

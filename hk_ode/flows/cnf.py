@@ -157,6 +157,7 @@ class CNF(Flow):
             times: where to record the path, as shares of the way that rise from 0 to 1.
         """
         x, logpx, rows = read_rows(x, logpx, self._ndims)
+        self._init_base(x, context)
         check_choice("divergence", divergence, (None, *DIVERGENCES))
         if not isinstance(penalties, Sequence) or not all(map(callable, penalties)):
             raise TypeError(
@@ -212,6 +213,7 @@ class CNF(Flow):
                 axis whose rows share them. The field's `t` then broadcasts against `y`.
         """
         x, _, rows = read_rows(x, None, self._ndims)
+        self._init_base(x, context)
         shares = matching.read_times(times, rows if per_row else (), wide_dtype(x))
         if noise is None:
             noise = self._base_at(context).draws(len(shares), x.shape, x.dtype)

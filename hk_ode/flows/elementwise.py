@@ -46,7 +46,13 @@ class Logit(Flow):
             # Measured from the nearer face, a point keeps its precision and cannot leave the box.
             gap = width * jax.nn.sigmoid(jnp.where(wide < 0, wide, -wide))
             log_det = jnp.log(width) + jax.nn.log_sigmoid(wide) + jax.nn.log_sigmoid(-wide)
-            return jnp.where(wide < 0, low + gap, high - gap).astype(x.dtype), log_det
+            z = jnp.where(wide < 0, low + gap, high - gap).astype(x.dtype)
+            if x.dtype != wide.dtype:  # Rounding to 16 bits could cross a face.
+                inward = jnp.nextafter(
+                    *jax.lax.stop_gradient((z, (low + high).astype(z.dtype) / 2))
+                )
+                z = jnp.where((z < low) | (z > high), inward, z)
+            return z, log_det
 
         def log_of(gap: jax.Array) -> jax.Array:
             return jnp.log(jnp.where(gap <= 0, jnp.finfo(gap.dtype).epsneg * width, gap))

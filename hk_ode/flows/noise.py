@@ -1,6 +1,7 @@
 """A flow's base distribution, whose batch axes match the rows from the left, as a context's do."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,11 @@ class Noise:
         return jnp.moveaxis(density, right, left)
 
     def sample(self, shape: Sequence[int], dtype: Any) -> jax.Array:
+        if (weights := _mixture_weights(self._distribution)) is not None:
+            _warn_if_differentiated(weights)
+        return self._sample(shape, dtype)
+
+    def _sample(self, shape: Sequence[int], dtype: Any) -> jax.Array:
         if np.ndim(shape) != 1:
             raise TypeError(
                 f"sample takes the shape of its result, event axes included, not {shape!r}: "
@@ -63,9 +69,9 @@ class Noise:
     def draws(self, count: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         """`count` samples of `shape`, with no gradient: a base could lower a loss by shrinking."""
         if self._distribution is None:
-            return self.sample((count, *shape), dtype)
+            return self._sample((count, *shape), dtype)
         axis = len(shape) - self._event_ndims
-        draws = self.sample((*shape[:axis], count, *shape[axis:]), dtype)
+        draws = self._sample((*shape[:axis], count, *shape[axis:]), dtype)
         return jax.lax.stop_gradient(jnp.moveaxis(draws, axis, 0))
 
     def _rows_and_batch(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -82,3 +88,27 @@ class Noise:
                 "rows from the left."
             )
         return rows, batch
+
+
+def _mixture_weights(distribution: Any) -> Any:
+    """Those of a distrax or TFP mixture, which may be inside `Independent` or `Transformed`."""
+    if hasattr(distribution, "mixture_distribution"):
+        return distribution.mixture_distribution.log_prob(0)
+    if hasattr(distribution, "distribution"):
+        return _mixture_weights(distribution.distribution)
+    return getattr(distribution, "prob_a", None)
+
+
+@jax.custom_jvp
+def _warn_if_differentiated(weights: jax.Array) -> jax.Array:
+    return weights
+
+
+@_warn_if_differentiated.defjvp
+def _warn(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    warnings.warn(
+        "hk_ode: samples from a mixture have no derivative by its weights, so their gradient lacks "
+        "a term. Train the weights by log_prob, or fix them with jax.lax.stop_gradient.",
+        stacklevel=2,
+    )
+    return primals[0], tangents[0]

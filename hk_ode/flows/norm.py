@@ -12,13 +12,16 @@ from jax import lax
 from .base import Flow
 from .checks import check_count, promoting, wide_dtype
 
+_STATE = "mean", "var", "first_var"
+
 
 class MovingBatchNorm(Flow):
     """`y = (x - mean) / sqrt(var + eps) * exp(weight) + bias` along the last axis.
 
     `mean` and `var` are running statistics, in training too, so that the map is always invertible
     and its density exact (Grathwohl et al. 2019, FFJORD). A forward call with `is_training=True`
-    uses them and then moves them towards those of the batch. Call it outside any `vmap`.
+    uses them and then moves them towards those of the batch's finite entries. Call it outside any
+    `vmap`.
 
     Args:
         decay_rate: the share of the old statistics that an update keeps.
@@ -53,37 +56,50 @@ class MovingBatchNorm(Flow):
         shape, dtype = x.shape[-1:], wide_dtype(x)
         weight = hk.get_parameter("weight", shape, dtype, jnp.zeros)
         bias = hk.get_parameter("bias", shape, dtype, jnp.zeros)
-        mean = hk.get_state("mean", shape, dtype, jnp.zeros)
-        var = hk.get_state("var", shape, dtype, jnp.ones)
-        first_var = hk.get_state("first_var", shape, dtype, jnp.zeros) if self._from_first else None
-        if is_training and not reverse:
-            rows = lax.stop_gradient(x).astype(dtype).reshape(-1, *shape)
-            mean, var, first_var = self._update(rows, mean, var, first_var)
+        updates = is_training and not reverse
+        if updates:
+            self._start(x)
+        mean, var, first_var = self._statistics(x)
+        if updates:
+            count, batch_mean, batch_var, _ = self._of_batch(x)
+            rate = 1 - self._decay_rate
+            hk.set_state("mean", jnp.where(count > 0, mean + rate * (batch_mean - mean), mean))
+            # One row says nothing about the variance.
+            hk.set_state("var", jnp.where(count > 1, var + rate * (batch_var - var), var))
 
         eps = self._eps if first_var is None else self._eps * jnp.where(first_var > 0, first_var, 1)
         log_scale = weight - 0.5 * jnp.log(var + eps)
         if reverse:
             log_scale, mean, bias = -log_scale, bias, mean
-        z = ((x - mean) * jnp.exp(log_scale) + bias).astype(x.dtype)
-        return z, log_scale.sum() * math.prod(x.shape[x.ndim - self._ndims : -1])
+        missing = jnp.isnan(x)  # Such entries must not spoil the gradient of the other rows.
+        z = ((jnp.where(missing, 0, x) - mean) * jnp.exp(log_scale) + bias).astype(x.dtype)
+        log_det = log_scale.sum() * math.prod(x.shape[x.ndim - self._ndims : -1])
+        return jnp.where(missing, x, z), log_det
 
-    def _update(self, x: jax.Array, mean: Any, var: Any, first_var: Any) -> tuple[Any, Any, Any]:
-        """Moves the statistics towards those of `x`, and returns the ones for this call to use."""
+    def _statistics(self, x: jax.Array) -> tuple[Any, Any, Any]:
+        like = x.shape[-1:], wide_dtype(x)
+        mean, var = hk.get_state("mean", *like, jnp.zeros), hk.get_state("var", *like, jnp.ones)
+        return mean, var, hk.get_state("first_var", *like, jnp.zeros) if self._from_first else None
 
-        def total(value: Any) -> Any:
-            return value if self._axis is None else lax.psum(value, self._axis)
+    @promoting()
+    def _start(self, x: jax.Array) -> None:
+        """With `from_first_batch`, a column takes the statistics of `x` when it first varies."""
+        if self._from_first:
+            old, (_, mean, var, varies) = self._statistics(x), self._of_batch(x)
+            for name, value, new in zip(_STATE, old, (mean, var, var), strict=True):
+                hk.set_state(name, jnp.where((old[2] == 0) & varies, new, value))
 
-        count = total(len(x))
-        if count == 0:
-            return mean, var, first_var
-        batch_mean, rate = total(x.sum(0)) / count, 1 - self._decay_rate
-        if count > 1:  # One row says nothing about the variance.
-            batch_var = total(jnp.square(x - batch_mean).sum(0)) / (count - 1)
-            if first_var is not None:
-                starts = (first_var == 0) & (batch_var > 0)
-                mean, var = jnp.where(starts, batch_mean, mean), jnp.where(starts, batch_var, var)
-                first_var = jnp.where(starts, batch_var, first_var)
-                hk.set_state("first_var", first_var)
-            hk.set_state("var", var + rate * (batch_var - var))
-        hk.set_state("mean", mean + rate * (batch_mean - mean))
-        return mean, var, first_var
+    def _of_batch(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        """The count, mean and variance of each column's finite entries, and whether they differ."""
+        x = lax.stop_gradient(x).astype(wide_dtype(x)).reshape(-1, x.shape[-1])
+
+        def total(values: jax.Array) -> jax.Array:
+            here = values.sum(0, where=jnp.isfinite(x))
+            return here if self._axis is None else lax.psum(here, self._axis)
+
+        count = total(jnp.ones_like(x))
+        mean = total(x) / jnp.maximum(count, 1)
+        var = total(jnp.square(x - mean)) / jnp.maximum(count - 1, 1)
+        # The rounding of its mean gives a constant column a variance too.
+        rounding = total(x - mean) / jnp.maximum(count, 1)
+        return count, mean, var, var > 4 * rounding**2

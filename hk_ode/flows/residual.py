@@ -22,7 +22,7 @@ class ResidualField(hk.Module):
 
     Each block sees the position, the time on a log scale, and the context, and the first also sines
     of the position. It starts as 0, so its flow starts as the identity. A term `a(t) * y` passes
-    the blocks by, so a state may be larger than `width`.
+    the blocks by. So do linear maps of `y` and the context, if `y` is over half of `width`.
 
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
     >>> field = hk.transform(lambda y, c: hk_ode.ResidualField(16, 2)(y, 0.5, c))
@@ -43,8 +43,10 @@ class ResidualField(hk.Module):
     @promoting()
     def __call__(self, y: jax.Array, t: Any, context: Any = None) -> jax.Array:
         """`t` is a number, or `(..., 1)`. The context is as for `ODELayer`."""
-        y = jnp.asarray(y)
+        y = jnp.asarray(y, jnp.result_type(y, 1.0))
         size, width, t = y.shape[-1], self._width, jnp.atleast_1d(jnp.asarray(t, y.dtype))
+        if t.shape[-1] != 1:
+            raise ValueError(f"t has shape {t.shape}. For a time in each row, pass t[..., None].")
         time = _with_waves(t, jnp.log(jnp.abs(t) + _TIME_FLOOR), _TIME_FREQUENCIES)
         # These stay apart, so that a solve projects the context once, and not at each stage.
         inputs = {"position": y}

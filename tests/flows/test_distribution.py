@@ -85,6 +85,70 @@ def test_rows_on_and_outside_the_bounds_harm_no_other():
     assert all(np.isfinite(bar).all() for bar in jax.tree.leaves(bars))
 
 
+class Log(Flow):
+    def transform(self, x, *, context, reverse, is_training):
+        return (jnp.exp(x), x) if reverse else (jnp.log(x), -jnp.log(x))
+
+
+@pytest.mark.unoptimized
+def test_a_lost_row_changes_no_statistic_and_no_gradient():
+    """The field and the base both have a NaN gradient at 0."""
+
+    @hk.transform_with_state
+    def model(x):
+        rate = hk.get_parameter("rate", (), init=jnp.ones)
+        field = ODEfunc(lambda y, t: rate * y / jnp.sqrt((y**2).sum(-1, keepdims=True)), "exact")
+        inner = SequentialFlow([MovingBatchNorm(), CNF(field, solver=Euler(1))])
+        base = distrax.Independent(distrax.Gamma(rate + jnp.ones(2), 1.0), 1)
+        logp = SequentialFlow([Logit(0, 9), Log(), inner], base=base).log_prob(x, is_training=True)
+        return logp[-2:].sum(), logp
+
+    @jax.jit
+    def gradient(params, x):
+        def total(params):
+            (value, logp), new = model.apply(params, state, None, x)
+            return value, (new, logp)
+
+        return jax.grad(total, has_aux=True)(params)
+
+    x = np.array([[12, 8], [4.5, 8], [8, 7], [8.5, 7.5]], np.float32)  # Outside; a log of 0.
+    params, state = jax.jit(model.init)(KEY, x[2:])
+    (bars, (new, logp)), (clean_bars, (clean, _)) = gradient(params, x), gradient(params, x[2:])
+    assert logp[0] == -np.inf and np.isnan(logp[1])
+    for got, wanted in zip(*map(jax.tree.leaves, [(bars, new), (clean_bars, clean)]), strict=True):
+        assert_allclose(got, wanted, rtol=1e-5, equal_nan=False)
+
+
+@pytest.mark.unoptimized
+def test_a_box_holds_samples_of_16_bits():
+    x = run(lambda z: Logit(0.1, 0.3)(z, reverse=True), jnp.array([-30, 30], jnp.bfloat16))
+    assert 0.1 <= float(x[0]) < 0.101 and 0.297 < float(x[1]) <= 0.3
+
+
+@pytest.mark.unoptimized
+def test_a_gradient_through_samples_warns_of_a_mixtures_weights():
+    @hk.transform
+    def mean(logits, centres):
+        parts = distrax.MultivariateNormalDiag(centres, jnp.ones((2, 1)))
+        base = distrax.MixtureSameFamily(distrax.Categorical(logits), parts)
+        return SequentialFlow([], base=base).sample((4, 1)).mean()
+
+    arguments = {}, KEY, np.zeros(2), np.zeros((2, 1))
+    assert_allclose(jax.jit(jax.grad(mean.apply, 3))(*arguments).sum(), 1)
+    with pytest.warns(UserWarning, match="no derivative by its weights"):
+        jax.eval_shape(jax.grad(mean.apply, 2), *arguments)
+
+
+@pytest.mark.unoptimized
+def test_a_part_that_is_no_module_may_reshape_and_have_any_attribute():
+    def flatten(x, logp, **_):
+        return x.ravel(), logp.sum()
+
+    flatten._base = 10
+    z, logp = run(lambda: SequentialFlow([flatten, flatten])(np.ones((3, 2)), np.ones(3)))
+    assert z.shape == (6,) and logp == 3
+
+
 def test_a_base_follows_its_context_from_the_left():
     """Three clouds of three points each, so that axes which were mixed up would still fit."""
     context, x = 10 * normal(3, 2), normal(3, 3, 2)
@@ -113,12 +177,12 @@ def test_a_base_follows_its_context_from_the_left():
 def test_every_use_has_the_same_parameters():
     x, uses = np.full((3, 2), 0.5), ("log_prob", "matching_loss", "sample", "sample_and_log_prob")
 
-    def shapes(use):
+    def shapes(use, **options):
         first = x.shape if use.startswith("sample") else x
-        return shapes_at_init(lambda: getattr(bounded(), use)(first, context=CONTEXT))[0]
+        return shapes_at_init(lambda: getattr(bounded(), use)(first, context=CONTEXT, **options))[0]
 
-    first, *others = map(shapes, uses)
-    assert others == [first] * 3 and "sequential_flow/~base/linear" in first
+    first, *others = *map(shapes, (*uses, "__call__", "solve")), shapes("matching_loss", noise=x)
+    assert others == [first] * 6 and "sequential_flow/~base/linear" in first
 
 
 def test_one_call_can_take_another_solver():
@@ -206,6 +270,15 @@ def test_a_residual_field_learns_a_conditional_density_untuned(size):
     assert_allclose([x.mean(), x.std()], [1, 0.3], atol=0.04)
 
 
+def test_a_residual_field_can_shift_more_entries_than_it_is_wide():
+    """The blocks alone could span only `width` directions."""
+    field = hk.transform(lambda y, c: ResidualField(4, 1)(y, 0.5, c))
+    y = np.zeros(12, np.float32)
+    params = random_params(lambda: ResidualField(4, 1)(y, 0.5, y))
+    jacobian = jax.jit(jax.jacfwd(field.apply, 3))(params, None, y, y)
+    assert np.linalg.matrix_rank(jacobian) == 12
+
+
 def test_rows_draw_their_own_times():
     def model(x):
         zeros = jnp.zeros_like(x)
@@ -227,15 +300,28 @@ def test_a_norm_can_start_from_its_first_batch():
     assert_allclose(z, stats.zscore(x, ddof=1), atol=1e-3)
     later, _ = model.apply(params, state, None, 2 * x)
     assert_allclose(later.std(0, ddof=1), 2, rtol=1e-3)
+    _, state = model.init(KEY, np.full((200, 3), [0.1, 1e3 / 7, 1 / 3]))
+    assert not state["moving_batch_norm"]["first_var"].any()
+
+
+@pytest.mark.unoptimized
+def test_a_path_ends_at_the_result_in_a_norms_first_batch():
+    @hk.transform_with_state
+    def model(x, is_training):
+        flow = SequentialFlow(
+            [linear(1.0, solver=Euler(1)), MovingBatchNorm(from_first_batch=True)]
+        )
+        return flow.solve(x, is_training=is_training)
+
+    x = 5 + normal(9, 2)
+    start = jax.jit(lambda: model.init(KEY, x, False))()
+    result, _ = jax.jit(lambda: model.apply(*start, None, x, True))()
+    assert_allclose([result.x, result.solution.ys[0][-1]], [stats.zscore(x, ddof=1)] * 2, atol=1e-3)
 
 
 def test_a_flow_of_the_users_own_works_in_a_chain_of_images():
-    class Log(Flow):
-        def transform(self, x, *, context, reverse, is_training):
-            return (jnp.exp(x), x) if reverse else (jnp.log(x), -jnp.log(x))
-
     def model(x):
-        flow = SequentialFlow([Log(event_ndims=3), Standardize(1, 2)])
+        flow = SequentialFlow([Log(event_ndims=3), SequentialFlow([Standardize(1, 2)])])
         return flow.log_prob(x, solver=Euler(1)), flow(flow(x), reverse=True)
 
     x = np.exp(normal(5, 2, 2, 3))
@@ -255,6 +341,28 @@ def test_distrax_takes_a_flow_as_a_bijector():
     inverse = np.e * np.array([[np.cosh(0.5), np.sinh(0.5)], [np.sinh(0.5), np.cosh(0.5)]])
     exact = stats.multivariate_normal(cov=np.linalg.inv(inverse @ inverse)).logpdf
     assert_allclose([logp, own], [exact(x), exact(samples)], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.unoptimized
+def test_distrax_keeps_each_context_with_its_rows_and_the_bounds():
+    """Three samples for each of three contexts, so that mixed-up axes would still fit."""
+
+    def model(x, context):
+        shift = CNF(ODEfunc(lambda y, t, c: 0 * y - c[:, None]), solver=Euler(1))
+        bijector = as_distrax(SequentialFlow([Logit(0, 1), shift]), context)
+        base = distrax.MultivariateNormalDiag(jnp.zeros((3, 1)), jnp.ones((3, 1)))
+        return distrax.Transformed(base, bijector).log_prob(x), bijector.inverse(x)
+
+    x, context = np.linspace(0.1, 1.05, 9).reshape(3, 3, 1), normal(3, 1)
+    logp, z = run(model, x, context)
+    assert_allclose(z, logit(x) - context, atol=1e-5)
+    exact = stats.norm.logpdf(z) - np.log(np.abs(x * (1 - x)))
+    assert_allclose(logp, np.where(x > 1, -np.inf, exact)[..., 0], atol=1e-5)
+
+
+class Doubled(SequentialFlow):
+    def __call__(self, x, **options):
+        return super().__call__(2 * x, **options)
 
 
 class WrongLogDet(Flow):
@@ -280,6 +388,10 @@ SINGLE = distrax.Normal(np.zeros(2), np.ones(2))
         (lambda: SequentialFlow([linear(1, base=SINGLE), Logit(0, 1)]), "one base"),
         (lambda: SequentialFlow([linear(1), linear(1)]).matching_loss(X), "this has 2"),
         (lambda: SequentialFlow([Logit(0, 2)]).solve(X), "no CNF"),
+        (lambda: Doubled([linear(1)]).solve(X), "__call__ of its own"),
+        (lambda: ResidualField()(X, X[:, 0]), r"t\[..., None\]"),
+        (lambda: as_distrax(linear(1, event_ndims=2), X).forward(X[None, None]), "hk.vmap"),
+        (lambda: linear(1, base=distrax.Normal), "must have log_prob"),
         (lambda: linear(1, base="normal"), "must have log_prob"),
         (lambda: linear(1, base=lambda c: 0).log_prob(X), "must return a distribution"),
         (lambda: linear(1, base=SINGLE).log_prob(X), "Independent"),
