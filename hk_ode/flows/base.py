@@ -137,10 +137,12 @@ class Flow(hk.Module):
         options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
         zeros = jnp.zeros(rows, wide_dtype(x))
         z, change = self(x, zeros, context=context, is_training=is_training, **options)
-        outside = change == jnp.inf  # Such a row has no noise, and must not spoil a gradient.
-        density = self._base_at(context).log_prob(with_stand_ins(z, outside))
+        # A lost row has no noise, and must not spoil a gradient. A failed solve, all NaN, must.
+        outside, undefined = change == jnp.inf, jnp.isnan(change)
+        lost = outside | (undefined & ~undefined.all())
+        density = self._base_at(context).log_prob(with_stand_ins(z, lost))
         with promoting():
-            return jnp.where(outside, -jnp.inf, density - change)
+            return jnp.where(outside, -jnp.inf, jnp.where(lost, 0, density) - change)
 
     def sample(
         self,

@@ -208,7 +208,10 @@ class SequentialFlow(Flow):
         for part in parts:
             if may_have_lost and not isinstance(part, MovingBatchNorm):
                 x = with_stand_ins(x, lost)
-            z, logp = step(part, x, logp)
+            z, stepped = step(part, x, logp)
+            if may_have_lost and logp is not None:  # What a stand-in adds is not the row's.
+                stepped = jnp.where(align_left(lost, stepped), logp, stepped)
+            logp = stepped
             if isinstance(part, Flow) and not isinstance(part, _NEVER_LOSE_ROWS):
                 lost |= (row_sum(~jnp.isfinite(z), ndims) > 0) & (row_sum(jnp.isnan(x), ndims) == 0)
                 may_have_lost = True
