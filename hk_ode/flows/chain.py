@@ -78,7 +78,7 @@ class SequentialFlow(Flow):
         options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
         options |= {"context": context, "reverse": reverse, "is_training": is_training}
         parts = self._flows[::-1] if reverse else self._flows
-        x, logp, _ = self._through(parts, x, logpx, context, lambda *at: _call(*at, options))
+        x, logp, _ = self._through(parts, x, logpx, context, partial(_call, options=options))
         return x if logpx is None else (x, logp)
 
     @hk.name_like("__call__")
@@ -164,23 +164,21 @@ class SequentialFlow(Flow):
 
         def mapped(parts: Sequence[Any], reverse: bool, x: jax.Array) -> Any:
             options = {"context": context, "reverse": reverse, "is_training": is_training}
-            return self._through(parts, x, None, context, lambda *at: _call(*at, options))
+            return self._through(parts, x, None, context, partial(_call, options=options))
 
         z, _, lost = mapped(parts[:place], False, x)
         backward = hk.vmap(partial(mapped, parts[:place:-1], True), split_rng=False)
         noise, _, _ = backward(matching.read_noise(noise, len(shares), x))
         z, noise = jax.lax.stop_gradient((with_stand_ins(z, lost), noise))
         losses = parts[place].matching_loss(
-            z,
-            context=context,
-            noise=noise,
-            times=shares,
-            per_row=per_row,
+            z, context=context, noise=noise, times=shares, per_row=per_row
         )
         return jnp.where(lost, jnp.nan, losses)
 
     def _base_at(self, context: Any) -> Any:
-        return (self._base_owner or super())._base_at(context)
+        if self._base_owner is None:
+            return super()._base_at(context)
+        return self._base_owner._base_at(context)
 
     def _all_parts(self) -> list[Any]:
         """The parts, for a use that must reach every `CNF` among them."""
