@@ -11,6 +11,7 @@ from .._jax.arrays import select, zero_unless
 from .._jax.cpu import computed_once
 from .._jax.manual_axes import when
 from .._jax.trees import merge
+from .._loop.dense_output import has_outputs
 from .._loop.resets import NO_RESET, ResetFunctions
 from .._loop.state import Step
 from .._methods.base import Interpolant
@@ -67,7 +68,8 @@ class ReverseResets(ReverseSteps):
         def clock(perturbed: Arrays, t: jax.Array) -> jax.Array:
             return self._functions(perturbed).clock(t, jumps)
 
-        bar, invariants_bar = self._over_stages(needed, segment, bars, bar, clock)
+        interpolated = is_event.any() | has_outputs(step, loop.num_outputs)
+        bar, invariants_bar = self._over_stages(needed, segment, bars, bar, interpolated, clock)
         bars = bars._replace(y=select(needed, bar.y, old.y), invariants=invariants_bar)
         if not self.through_time:
             return bars._replace(t=old.t)

@@ -10,7 +10,7 @@ from .._jax import cpu
 from .._jax.arrays import select, zero_unless
 from .._jax.manual_axes import while_loop
 from .._jax.trees import merge
-from .._loop.dense_output import Window, fold_outputs
+from .._loop.dense_output import Window, fold_outputs, has_outputs
 from .._loop.loop import Loop
 from .._loop.state import Step, Tape
 from .._methods.base import Interpolant, Segment
@@ -79,7 +79,10 @@ class ReverseSteps:
             )
         else:
             bar = bar._replace(k=None)
-        bar, invariants_bar = self._over_stages(needed, segment, bars, bar, lambda _, t: t)
+        interpolated = has_outputs(step, loop.num_outputs)
+        bar, invariants_bar = self._over_stages(
+            needed, segment, bars, bar, interpolated, lambda _, t: t
+        )
         if self.through_time:
             (share,) = interval_vjp((zero_unless(needed, bar.t), zero_unless(needed, bar.h)))
             times_bar += share
@@ -101,6 +104,7 @@ class ReverseSteps:
         segment: Segment,
         bars: Cotangents,
         bar: Segment,
+        interpolated: jax.Array,
         clock: Callable[[Arrays, jax.Array], jax.Array],
     ) -> tuple[Segment, Arrays]:
         """The whole cotangent of `segment`, and those of the invariants with its share added.
@@ -122,7 +126,9 @@ class ReverseSteps:
         if not self.through_time:
             bar = bar._replace(t=None, h=None)
         end_bar = zero_unless(needed, bars.y)
-        return self.loop.method.pull_back(field_vjp, segment, end_bar, bar, bars.invariants)
+        return problem.method.pull_back(
+            field_vjp, segment, end_bar, bar, bars.invariants, interpolated
+        )
 
     def _over_outputs(
         self, step: Step, path: Path, bar: Path, times_bar: jax.Array

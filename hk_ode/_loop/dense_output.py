@@ -25,6 +25,11 @@ class _Carry(NamedTuple):
     value: Any
 
 
+def has_outputs(step: Step, num_outputs: int) -> jax.Array:
+    """Whether `fold_outputs` has any to visit."""
+    return (step.start.outputs < _end_of_outputs(step, num_outputs)).any()
+
+
 def fold_outputs(step: Step, num_outputs: int, visit: Callable[[T, Window], T], value: T) -> T:
     """Applies `value = visit(value, window)` until all outputs that `step` passed were seen.
 
@@ -33,7 +38,7 @@ def fold_outputs(step: Step, num_outputs: int, visit: Callable[[T, Window], T], 
     """
     width = int(np.clip(2048 // step.y.size, 1, min(max(num_outputs - 2, 1), 32)))
     offsets = jnp.arange(width, dtype=jnp.int32)[None]
-    end = jnp.where(step.accepted, jnp.minimum(step.end.outputs, num_outputs - 1), 0)
+    end = _end_of_outputs(step, num_outputs)
 
     def body(carry: _Carry) -> _Carry:
         outputs = carry.first[:, None] + offsets
@@ -43,3 +48,7 @@ def fold_outputs(step: Step, num_outputs: int, visit: Callable[[T, Window], T], 
 
     start = _Carry(step.start.outputs, value)
     return while_loop(lambda carry: (carry.first < end).any(), body, start).value
+
+
+def _end_of_outputs(step: Step, num_outputs: int) -> jax.Array:
+    return jnp.where(step.accepted, jnp.minimum(step.end.outputs, num_outputs - 1), 0)

@@ -77,7 +77,13 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def pull_back(
-        self, field_vjp: FieldVjp, segment: Segment, end_bar: jax.Array, bar: Segment, total: Any
+        self,
+        field_vjp: FieldVjp,
+        segment: Segment,
+        end_bar: jax.Array,
+        bar: Segment,
+        total: Any,
+        interpolated: Any,
     ) -> tuple[Segment, Any]:
         """The transposed derivative of a step.
 
@@ -88,6 +94,7 @@ class Method(abc.ABC):
             bar: the cotangent of `segment` from dense output. Its `k` is `None` if there was no
                 such output, and its `t` and `h` are if their cotangents are not wanted.
             total: the cotangent of the field's parameters so far.
+            interpolated: whether any lane read this step's interpolant, if `bar.k` is given.
 
         Returns:
             The whole cotangents of `t`, `h` and `y`, and `total` with this step's share added.

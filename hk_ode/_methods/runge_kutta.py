@@ -63,7 +63,13 @@ class ExplicitRungeKutta(Method):
         return Interpolant(segment.t, segment.h, segment.y, [*terms[::-1], first + constant])
 
     def pull_back(
-        self, field_vjp: FieldVjp, segment: Segment, end_bar: jax.Array, bar: Segment, total: Any
+        self,
+        field_vjp: FieldVjp,
+        segment: Segment,
+        end_bar: jax.Array,
+        bar: Segment,
+        total: Any,
+        interpolated: Any,
     ) -> tuple[Segment, Any]:
         segment = segment._replace(k=self._stages(segment.k))
         tableau, (t, h, y, k) = self.tableau, segment
@@ -86,8 +92,9 @@ class ExplicitRungeKutta(Method):
         # An FSAL stage has no weight in the step's end, and the next step differentiates it as its
         # own first stage. So only dense output gives it a cotangent here.
         last = self.stages - (2 if self.fsal and bar.k is None else 1)
+        idle = jnp.where(interpolated, 0, 1) if self.fsal and bar.k is not None else 0
         start = _Backward(jax.tree.map(jnp.zeros_like, k), bar.t, bar.h, total)
-        done = k.loop(range(last, -1, -1), reverse, start)
+        done = k.loop(range(last, -1, -1), reverse, start, idle)
         y_bar = end_bar + bar.y + done.inputs_bar.total()
         return Segment(done.t_bar, done.h_bar, y_bar, None), done.total
 

@@ -19,12 +19,15 @@ class Looped(NamedTuple):
 
     k: jax.Array  # (lanes, stages, state)
 
-    def loop(self, indices: range, body: Callable[[Any, T], T], carry: T) -> T:
+    def loop(self, indices: range, body: Callable[[Any, T], T], carry: T, idle: Any = 0) -> T:
+        """The first `idle` rounds would change nothing. That count may be traced."""
+
         def round_(indexed: tuple[Any, T]) -> tuple[Any, T]:
             i, carry = indexed
             return i + indices.step, body(i, carry)
 
-        return while_loop(lambda now: now[0] != indices.stop, round_, (indices.start, carry))[1]
+        first = indices.start + idle * indices.step
+        return while_loop(lambda now: now[0] != indices.stop, round_, (first, carry))[1]
 
     def row(self, table: np.ndarray, i: Any, dtype: Any) -> Any:
         """`table[i]`, as a `dtype`."""
@@ -42,7 +45,7 @@ class Looped(NamedTuple):
         return _sum([w * x for w, x in zip(weights, jnp.unstack(self.k, axis=1), strict=True)])
 
     def total(self) -> jax.Array:
-        return self.k.sum(1)
+        return _sum(jnp.unstack(self.k, axis=1))
 
     def stacked(self) -> jax.Array:
         return self.k
@@ -57,7 +60,7 @@ class Unrolled(NamedTuple):
 
     k: list[jax.Array]
 
-    def loop(self, indices: range, body: Callable[[Any, T], T], carry: T) -> T:
+    def loop(self, indices: range, body: Callable[[Any, T], T], carry: T, idle: Any = 0) -> T:
         for i in indices:
             carry = body(i, carry)
         return carry

@@ -1,6 +1,6 @@
 """Gradients against finite differences, in bounded memory, and of higher order."""
 
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
-from hk_ode import RK4, Bosh3, Dopri5, Euler, JaxDopri5, Midpoint, Tsit5, odeint, solve
+from hk_ode import RK4, Bosh3, Dopri5, Euler, Event, JaxDopri5, Midpoint, Tsit5, odeint, solve
 
 W = np.array([[-0.3, 2.0], [-1.5, 0.1]])
 Y0 = np.array([1.0, -0.5])
@@ -64,6 +64,21 @@ def test_fixed_step_gradients_are_exact_for_coarse_steps(solver, x64):
     args = Y0, TIMES, W, np.float64(0.7)
     expected = differences(lambda *args: step(*args)[0], args)
     assert_allclose(ravel_pytree(step(*args)[1])[0], expected, rtol=1e-7, atol=1e-8)
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_the_last_stage_gets_its_cotangent_in_steps_that_are_interpolated(resets, x64):
+    """Only outputs and events give it one. The steps are coarse, so that its share is large."""
+    event = Event(lambda y, t: y[1] + 1, -1, lambda y, t: y + 0.5) if resets else None
+
+    def loss(w):
+        def lane(t):
+            func = partial(field, jnp, w=w, a=0.7)
+            return odeint(func, Y0, t, rtol=0.03, atol=0.03, solver=Bosh3(), events=event)
+
+        return (jax.vmap(lane)(np.stack([TIMES, 2 * TIMES])) * WEIGHTS[None]).sum()
+
+    assert_allclose(jax.jit(jax.grad(loss))(W), jax.jit(jax.jacfwd(loss))(W), rtol=1e-9)
 
 
 def test_a_checkpoint_budget_changes_no_gradient(x64):
