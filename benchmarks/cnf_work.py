@@ -40,9 +40,9 @@ class Inputs(NamedTuple):
     probes: jax.Array  # The same probes, for the peers.
 
 
-def make_cnf(width: int, compute_dtype: Any = None, **options: Any) -> hk_ode.CNF:
-    net = hk_ode.ODEnet([width] * 3, precision="highest", compute_dtype=compute_dtype)
-    return hk_ode.CNF(hk_ode.ODEfunc(net), T=T, **options)
+def make_cnf(width: int, compute_dtype: Any = None, library: Any = hk_ode, **options: Any) -> Any:
+    net = library.ODEnet([width] * 3, precision="highest", compute_dtype=compute_dtype)
+    return library.CNF(library.ODEfunc(net), T=T, **options)
 
 
 def our_lane(work: Work, **options: Any) -> Callable[..., jax.Array]:

@@ -2,8 +2,10 @@
 
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +15,40 @@ from measure import Family, Runner, compiled
 
 import hk_ode
 
-OURS = {"Tsit5": hk_ode.Tsit5(), "Dopri5": hk_ode.Dopri5(), "Bosh3": hk_ode.Bosh3()}
+SOLVERS = ("Tsit5", "Dopri5", "Bosh3")
+TRICKS = " + our tricks"
 TORCH_METHODS = ("dopri5", "bosh3")
 # Solver and adjoint. The continuous adjoint is never near the others, so it is tried once.
 DIFFRAX = [("Tsit5", False), ("Dopri5", False), ("Bosh3", False), ("Tsit5", True)]
+
+
+class Ours(NamedTuple):
+    """hk_ode as a contestant."""
+
+    name: str
+    library: Any
+    options: dict[str, Any]  # Of its solvers.
+    first: float  # The tolerance to try first.
+
+    def solvers(self) -> dict[str, Any]:
+        return {name: getattr(self.library, name)(**self.options) for name in SOLVERS}
+
+
+# The first has the error control of the peers.
+FASTEST = Ours("hk_ode", hk_ode, {"norm": "rms", "control_gradient": False}, 1e-3)
+DEFAULT = Ours("hk_ode, default error control", hk_ode, {}, 1e-2)
+
+
+def other_version(checkout: Path) -> Ours:
+    """The library in another checkout, imported beside this one."""
+    name = "hk_ode_other"
+    spec: Any = importlib.util.spec_from_file_location(name, checkout / "hk_ode" / "__init__.py")
+    library = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(library)
+    options = {
+        key: value for key, value in FASTEST.options.items() if hasattr(library.Tsit5(), key)
+    }
+    return Ours(checkout.resolve().name, library, options, FASTEST.first)
 
 
 def installed(*modules: str) -> bool:
@@ -48,8 +80,10 @@ def stock_odeint(tol: float, f: Any, y0: Any, t: Any, args: Any, **options: Any)
     return jax.tree.map(lambda ys: ys[1:], ys)
 
 
-def our_odeint(solver: Any, tol: float, f: Any, y0: Any, t: Any, args: Any) -> Any:
-    ys = hk_ode.odeint(f, y0, t, args, rtol=tol, atol=tol, solver=solver)
+def our_odeint(
+    solver: Any, tol: float, f: Any, y0: Any, t: Any, args: Any, library: Any = hk_ode
+) -> Any:
+    ys = library.odeint(f, y0, t, args, rtol=tol, atol=tol, solver=solver)
     return jax.tree.map(lambda ys: ys[1:], ys)
 
 
@@ -83,15 +117,21 @@ def to_the_end(odeint: Any) -> Callable[..., Any]:
 
 
 def ours(
-    work: Work, params: Any, inputs: Inputs, label: str = "", devices: int = 1, **options: Any
+    who: Ours,
+    work: Work,
+    params: Any,
+    inputs: Inputs,
+    label: str = "",
+    devices: int = 1,
+    **options: Any,
 ) -> Iterator[Family]:
-    for name, solver in OURS.items():
+    for name, solver in who.solvers().items():
 
         def build(tol: float, solver: Any = solver) -> Runner:
-            lane = our_lane(work, solver=solver, rtol=tol, atol=tol, **options)
+            lane = our_lane(work, library=who.library, solver=solver, rtol=tol, atol=tol, **options)
             return compiled(whole(work, lane, devices), params, inputs)
 
-        yield Family(f"hk_ode{label}", name, build, first=1e-2)
+        yield Family(who.name + label, name, build, who.first)
 
 
 def peers(work: Work, params: Any, inputs: Inputs) -> Iterator[Family]:
@@ -120,4 +160,4 @@ def peers_with_our_tricks(
         count = 1 if odeint.func is diffrax_odeint and not work.sampling else devices
         return whole(work, peer_lane(work, to_the_end(odeint), tricks=True), count, in_turn)
 
-    yield from jax_peers(make, (params, inputs), not work.sampling, " + our tricks")
+    yield from jax_peers(make, (params, inputs), not work.sampling, TRICKS)

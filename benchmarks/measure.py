@@ -4,6 +4,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ class Runner(NamedTuple):
     call: Callable[[], Any]
     megabytes: Callable[[], float]  # Scratch memory.
     compile_seconds: float = 0.0  # Tracing included.
+    to_numpy: Callable[[Any], Any] = jax.device_get  # For a result. It is not timed.
 
 
 class Family(NamedTuple):
@@ -89,7 +91,8 @@ def attempt(family: Family, tolerance: float, reference: Any) -> Trial:
     seconds, result = timed(runner.call, 0)
     if seconds < 0.5:  # A first call is slow enough to matter here.
         seconds, _ = timed(runner.call)
-    trial = Trial(family, tolerance, runner, *errors_against(reference, result), seconds)
+    errors = errors_against(reference, runner.to_numpy(result))
+    trial = Trial(family, tolerance, runner, *errors, seconds)
     print(
         f"  {family.contestant} {family.settings} {tolerance:g}: {seconds:.3g} s, {trial.errors}",
         file=sys.stderr,
@@ -97,38 +100,55 @@ def attempt(family: Family, tolerance: float, reference: Any) -> Trial:
     return trial
 
 
-def sweep(families: Iterable[Family], reference: Any, loosen: bool = True) -> list[Trial]:
+def sweep(
+    families: Iterable[Family], reference: Any, loosen: bool = True, at_once: bool = False
+) -> list[Trial]:
     """Tightens each family's tolerance from its `first` until it is accurate.
 
-    With `loosen`, a family that is accurate at once is loosened for as long as it stays so. A
+    With `loosen`, a family that is accurate at first is loosened for as long as it stays so. A
     family is given up once it is inaccurate, yet much slower than an accurate one of its library.
+    With `at_once` each family has a thread, so times say little, and none is given up.
     """
     trials: list[Trial] = []
-    for family in families:
+
+    def is_hopeless(trial: Trial) -> bool:
+        best = None if at_once else winners(trials).get(trial.family.contestant)
+        return best is not None and trial.seconds > 1.3 * best.seconds
+
+    def search(family: Family) -> None:
         index = TOLERANCES.index(family.first)
-        trials.append(attempt(family, family.first, reference))
-        if not trials[-1].accurate:
+        trials.append(last := attempt(family, family.first, reference))
+        if not last.accurate:
             for tolerance in TOLERANCES[index + 1 :]:
-                best = winners(trials).get(family.contestant)
-                if trials[-1].accurate or (best and trials[-1].seconds > 1.3 * best.seconds):
+                if last.accurate or is_hopeless(last):
                     break
-                trials.append(attempt(family, tolerance, reference))
+                trials.append(last := attempt(family, tolerance, reference))
         elif loosen:
             for tolerance in reversed(TOLERANCES[:index]):
-                trials.append(attempt(family, tolerance, reference))
-                if not trials[-1].accurate:
+                trials.append(last := attempt(family, tolerance, reference))
+                if not last.accurate:
                     break
-    retime_loosest(trials)
-    return trials
+
+    families = list(families)
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(search, families) if at_once else map(search, families))
+    return sorted(trials, key=lambda trial: families.index(trial.family))
+
+
+def loosest(trials: Iterable[Trial]) -> dict[Family, Trial]:
+    """Each family's loosest accurate trial."""
+    return {t.family: t for t in sorted(trials, key=lambda t: t.tolerance) if t.accurate}
 
 
 def retime_loosest(trials: Iterable[Trial]) -> None:
     """Times each family's loosest accurate trial again, in turn, since a machine's speed drifts."""
-    loosest = {t.family: t for t in sorted(trials, key=lambda t: t.tolerance) if t.accurate}
-    if len(loosest) > 1:
-        again = interleave([trial.runner.call for trial in loosest.values()], 3)
-        for trial, seconds in zip(loosest.values(), again, strict=True):
-            trial.seconds, trial.final = seconds, True
+    chosen = list(loosest(trials).values())
+    rivals = [
+        t for t in chosen if sum(t.family.contestant == o.family.contestant for o in chosen) > 1
+    ]
+    again = interleave([trial.runner.call for trial in rivals], 3)
+    for trial, seconds in zip(rivals, again, strict=True):
+        trial.seconds, trial.final = seconds, True
 
 
 def winners(trials: Iterable[Trial]) -> dict[str, Trial]:

@@ -1,22 +1,18 @@
-"""Beside the races: overhead, compile time, growth, second derivatives, the matmul share."""
+"""Beside the races: overhead, compile time, growth, and second derivatives."""
 
-import collections
 import functools
 import statistics
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 import tiny_work
-from cnf_work import Work, make_cnf, make_inputs, our_lane, whole
+from cnf_work import Work, make_inputs, our_lane, whole
 from contestants import our_odeint, stock_odeint
-from measure import Trial, compiled, interleave
+from measure import Family, compiled, interleave
 
 import hk_ode
 
@@ -62,18 +58,18 @@ def overhead(rounds: int) -> Iterator[Row]:
             yield row
 
 
-def compile_times(trials: list[Trial], rounds: int) -> Iterator[Row]:
-    """Seconds to trace and compile each trial's program from empty caches."""
+def compile_times(families: list[Family], rounds: int) -> Iterator[Row]:
+    """Seconds to trace and compile each family's program from empty caches."""
 
-    def seconds(trial: Trial) -> float:
+    def seconds(family: Family) -> float:
         jax.clear_caches()
-        return trial.family.build(trial.tolerance).compile_seconds
+        return family.build(family.first).compile_seconds
 
-    table = [[seconds(trial) for trial in trials] for _ in range(rounds)]
+    table = [[seconds(family) for family in families] for _ in range(rounds)]
     medians = [statistics.median(column) for column in zip(*table, strict=True)]
-    for trial, median in zip(trials, medians, strict=True):
+    for family, median in zip(families, medians, strict=True):
         yield {
-            "contestant": trial.family.contestant,
+            "contestant": family.contestant,
             "seconds": median,
             "over hk_ode": median / medians[0],
         }
@@ -124,52 +120,3 @@ def second_order(rounds: int) -> Iterator[Row]:
     for name, runner, taken in zip(losses, runners, seconds, strict=True):
         costs = {"seconds": taken, "scratch MB": runner.megabytes()}
         yield {"gradient of": name, **costs, "compile s": runner.compile_seconds}
-
-
-def matmul_share(
-    work: Work, params: Any, solver: hk_ode.Solver, trials: list[Trial]
-) -> Iterator[Row]:
-    """The rate of the hidden layers' matmuls over the whole call, and the kernels that fill it."""
-    inputs, tol = make_inputs(work), trials[0].tolerance
-
-    @hk.transform
-    def solve(x: jax.Array, context: jax.Array) -> tuple[jax.Array, hk_ode.Solution]:
-        cnf = make_cnf(work.width, solver=solver, rtol=tol, atol=tol)
-        result = cnf.solve(x, jnp.zeros(len(x)), context=context)
-        return result.x, result.solution
-
-    def lanes(params: Any) -> Any:
-        return jax.vmap(solve.apply, (None, 0, 0, 0))(params, inputs.keys, inputs.x, inputs.context)
-
-    # A differentiated solve takes steps of its own, so those are the ones to count.
-    counts = jax.jit(lambda params: jax.vjp(lanes, params, has_aux=True)[2])(params)
-    # An evaluation multiplies by each of two hidden matrices three times: for the state, the probe
-    # and the gradient's error control. Going back over a stage takes six.
-    stages = 3 if isinstance(solver, hk_ode.Bosh3) else 6
-    products = 2 * (3 * counts.num_evals.sum() + 6 * stages * counts.num_steps.sum())
-    flop = 2.0 * int(products) * inputs.x.shape[1] * work.width**2
-
-    square = jnp.ones((2048, 2048))
-    peak = compiled(functools.partial(jnp.matmul, precision="highest"), square, square).call
-    peak_seconds, *seconds = interleave([peak, *(trial.runner.call for trial in trials)], 3)
-    for trial, taken in zip(trials, seconds, strict=True):
-        rates = {"GFLOP/s": flop / taken / 1e9, "machine": 2 * 2048**3 / peak_seconds / 1e9}
-        share = {"share": rates["GFLOP/s"] / rates["machine"]}
-        yield {"contestant": trial.family.contestant, **rates, **share, **_kernel_shares(trial)}
-
-
-def _kernel_shares(trial: Trial) -> Row:
-    """Shares of the time in XLA's CPU kernels. Its matmul library also sums long columns."""
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            jax.block_until_ready(trial.runner.call())
-        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    totals: collections.Counter[str] = collections.Counter()
-    for event in (e for plane in profile.planes for line in plane.lines for e in line.events):
-        if event.name.startswith(("ynn", "dot")):
-            totals["in matmul kernels"] += int(event.duration_ns)
-        elif event.name.startswith(("copy", "transpose", "wrapped_transpose")):
-            totals["in copies"] += int(event.duration_ns)
-        elif "fusion" in event.name and not event.name.startswith("end"):
-            totals["in elementwise kernels"] += int(event.duration_ns)
-    return {name: total / totals.total() for name, total in sorted(totals.items())}

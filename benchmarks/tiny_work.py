@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from contestants import OURS, TORCH_METHODS, installed, jax_peers, our_odeint
+from contestants import TORCH_METHODS, Ours, installed, jax_peers, our_odeint
 from measure import Family, compiled
 
 import hk_ode
@@ -16,6 +16,7 @@ import hk_ode
 Y0 = np.array([2, 0], np.float32)
 TIMES = np.linspace(0, 10, 100, dtype=np.float32)
 TARGET = (2 * np.exp(-0.1 * TIMES) * np.stack([np.cos(TIMES), np.sin(TIMES)])).T
+_FIRST = 5e-5  # The tolerance to try first.
 
 
 def field(y: jax.Array, t: jax.Array, params: list[jax.Array]) -> jax.Array:
@@ -54,20 +55,22 @@ def reference(params: list[jax.Array]) -> Any:
         return jax.device_get(jax.jit(work)([p.astype(float) for p in params]))
 
 
-def ours(params: list[jax.Array]) -> Iterator[Family]:
-    for name, solver in OURS.items():
+def ours(who: Ours, params: list[jax.Array]) -> Iterator[Family]:
+    for name, solver in who.solvers().items():
 
         def build(tol: float, solver: Any = solver) -> Any:
-            return compiled(make(functools.partial(our_odeint, solver, tol)), params)
+            odeint = functools.partial(our_odeint, solver, tol, library=who.library)
+            return compiled(make(odeint), params)
 
-        yield Family("hk_ode", name, build)
+        yield Family(who.name, name, build, _FIRST)
 
 
 def peers(params: list[jax.Array]) -> Iterator[Family]:
-    yield from jax_peers(make, (params,), gradient=True)
+    for family in jax_peers(make, (params,), gradient=True):
+        yield family._replace(first=_FIRST)
     if installed("torch", "torchdiffeq"):
         import torch_peer
 
         for method in TORCH_METHODS:
             build = functools.partial(torch_peer.tiny, params, Y0, TIMES, TARGET, method)
-            yield Family("torchdiffeq", method, build)
+            yield Family("torchdiffeq", method, build, _FIRST)

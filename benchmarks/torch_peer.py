@@ -20,17 +20,26 @@ def tensor(x: Any) -> torch.Tensor:
 
 def runner(run: Callable[[], Any]) -> Runner:
     def megabytes() -> float:
+        if DEVICE == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            run()
+            return (torch.cuda.max_memory_allocated() - before) / 1e6
         with torch.profiler.profile(profile_memory=True) as profile:
             run()
         events = sorted(profile.events(), key=lambda event: event.time_range.start)
-        return float(
-            np.cumsum(
-                [event.self_cpu_memory_usage + event.self_device_memory_usage for event in events]
-            ).max()
-            / 1e6
-        )
+        return float(np.cumsum([event.self_cpu_memory_usage for event in events]).max() / 1e6)
 
-    return Runner(run, megabytes)
+    def finished() -> Any:
+        result = run()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return result
+
+    def to_numpy(result: Any) -> Any:
+        return jax.tree.map(lambda x: x.detach().cpu().numpy(), result)
+
+    return Runner(finished, megabytes, to_numpy=to_numpy)
 
 
 class Field(torch.nn.Module):
@@ -67,31 +76,20 @@ def cnf(work: Work, params: Any, inputs: Inputs, method: str, adjoint: bool, tol
     if adjoint:
         options["adjoint_options"] = {"norm": "seminorm"}
 
+    times = tensor(np.array([T, 0] if work.sampling else [0, T], np.float32))
+
     def run() -> Any:
         if work.sampling:
             with torch.no_grad():
-                return (
-                    torchdiffeq.odeint(field, x, tensor(np.array([T, 0], np.float32)), **options)[
-                        -1
-                    ]
-                    .cpu()
-                    .numpy()
-                )
+                return torchdiffeq.odeint(field, x, times, **options)[-1]
         field.zero_grad()
         odeint = torchdiffeq.odeint_adjoint if adjoint else torchdiffeq.odeint
-        z, change = odeint(
-            field,
-            (x.clone(), torch.zeros_like(x[..., 0])),
-            tensor(np.array([0, T], np.float32)),
-            **options,
-        )
+        z, change = odeint(field, (x.clone(), torch.zeros_like(x[..., 0])), times, **options)
         log_p = (-0.5 * (z[-1] ** 2 + math.log(2 * math.pi))).sum(-1) - change[-1]
         loss = -log_p.mean() / 3
         loss.backward()
         layers: Any = field.layers
-        return loss.item(), [
-            {k: p.grad.cpu().numpy() for k, p in layer.items()} for layer in layers
-        ]
+        return loss, [{name: p.grad for name, p in layer.items()} for layer in layers]
 
     return runner(run)
 
@@ -111,6 +109,6 @@ def tiny(params: Any, y0: Any, times: Any, target: Any, method: str, tol: float)
             atol=tol,
         )
         loss = ((ys - target)[1:] ** 2).mean()
-        return loss.item(), [grad.cpu().numpy() for grad in torch.autograd.grad(loss, weights)]
+        return loss, torch.autograd.grad(loss, weights)
 
     return runner(run)

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 
 # The tests spend their time compiling. With every optimisation still on, XLA takes less than half
 # as long with its older code generator, and without dividing a program among threads. XLA aborts

@@ -1,0 +1,133 @@
+"""The races: who takes part in each work, and the table of their fastest accurate settings."""
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import contestants
+import hybrid_work
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tiny_work
+from cnf_work import Inputs, Work, make_inputs, peer_lane, trained_weights, whole
+from contestants import Ours
+from filelock import FileLock
+from measure import Family, Trial, attempt, interleave, loosest, retime_loosest, sweep, winners
+
+import hk_ode
+
+WORKS = {
+    "lanes": Work("lanes", 128, 256, None),
+    "small": Work("small", 128, 8, 512),
+    "paper": Work("paper", 512, 2, 2048, training_steps=250),
+    "sampling": Work("sampling", 128, 16, 2048, sampling=True),
+}
+NAMES = (*WORKS, "tiny", *hybrid_work.WORKS)
+PER_DEVICE = ", split over devices"
+
+
+def reference(work: Work, params: Any, inputs: Inputs, folder: Path) -> Any:
+    """The result in float64 at 1e-10, on the plain field. It is kept for later runs."""
+    path = folder / f"reference-{work.name}-{work.training_steps}.npz"
+    if not path.exists():
+        solver = hk_ode.Tsit5(checkpoints=128, norm="rms", control_gradient=False)
+        odeint = functools.partial(contestants.our_odeint, solver, 1e-10)
+        with jax.enable_x64():
+            wide = jax.tree.map(lambda x: x.astype(float), (params, inputs))
+            lane = peer_lane(work, contestants.to_the_end(odeint), tricks=True)
+            np.savez(path, *jax.tree.leaves(jax.device_get(whole(work, lane)(*wide))))
+    first, *gradient = np.load(path).values()
+    return first if work.sampling else (first, gradient)
+
+
+@dataclass
+class Race:
+    """One work. `tune` finds each contestant's accurate settings, and `results` then times them."""
+
+    name: str
+    folder: Path  # Keeps weights and references.
+    versions: list[Ours]
+    peers: bool = True
+    quick: bool = False  # One solver a library, and no variants.
+    at_once: bool = False  # As for `sweep`.
+
+    def tune(self) -> None:
+        if self.name in WORKS:
+            self.trials = self._cnf(WORKS[self.name])
+        elif self.name == "tiny":
+            params = tiny_work.trained_weights()
+            ours = [f for who in self.versions for f in tiny_work.ours(who, params)]
+            families = self._chosen(ours, tiny_work.peers(params))
+            self.trials = sweep(families, tiny_work.reference(params), at_once=self.at_once)
+        else:
+            work = hybrid_work.WORKS[self.name]()
+            families = self._chosen(hybrid_work.ours(work), hybrid_work.peers(work))
+            self.trials = sweep(families, hybrid_work.reference(work), at_once=self.at_once)
+
+    def results(self, rounds: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """A row for each contestant, timed in turn with the others; and one for each trial."""
+        retime_loosest(self.trials)
+        best = winners(self.trials)
+        if "hk_ode" not in best:
+            raise SystemExit(f"hk_ode was not accurate on {self.name} at any tolerance.")
+        # A contestant that was never accurate shows with its least error.
+        closest = {t.family.contestant: t for t in sorted(self.trials, key=lambda t: -t.error)}
+        names = dict.fromkeys(trial.family.contestant for trial in self.trials)
+        finalists = [best.get(name, closest[name]) for name in names]
+        seconds = interleave([trial.runner.call for trial in finalists], rounds)
+        table = [
+            trial.row()
+            | {"accurate": trial.accurate, "seconds": taken, "over hk_ode": taken / seconds[0]}
+            | {"scratch MB": trial.runner.megabytes()}
+            for trial, taken in zip(finalists, seconds, strict=True)
+        ]
+        tried = [t.row() | {"seconds": t.seconds, "error / allowed": t.error} for t in self.trials]
+        return table, tried
+
+    def _chosen(self, ours: Iterable[Family], peers: Iterable[Family]) -> list[Family]:
+        families = [*ours, *(peers if self.peers else ())]
+        return [f for f in families if not self.quick or f.settings in ("Tsit5", "dopri5", "")]
+
+    def _cnf(self, work: Work) -> list[Trial]:
+        with FileLock(self.folder / f"weights-{work.width}.lock"):  # Other works share them.
+            params, inputs = trained_weights(work, self.folder), make_inputs(work)
+        exact = reference(work, params, inputs, self.folder)
+        given = work, params, inputs
+        ours = [family for who in self.versions for family in contestants.ours(who, *given)]
+        families = self._chosen(ours, contestants.peers(*given))
+        # Stock odeint takes long on lanes, so it runs at 1e-5 alone, accurate or not.
+        slow = [f for f in families if work.points is None and f.contestant == "stock odeint"]
+        trials = sweep([f for f in families if f not in slow], exact, at_once=self.at_once)
+        if self.quick:
+            return trials
+
+        # A variant differs in no more than its arithmetic, so it starts at the same tolerance.
+        found = {(f.contestant, f.settings): t.tolerance for f, t in loosest(trials).items()}
+        variants = [
+            family._replace(first=found[key])
+            for label, families in self._variants(*given).items()
+            for family in families
+            if (key := (family.contestant.removesuffix(label), family.settings)) in found
+        ]
+        trials += [attempt(family, 1e-5, exact) for family in slow]
+        return trials + sweep(variants, exact, loosen=False, at_once=self.at_once)
+
+    def _variants(self, work: Work, params: Any, inputs: Inputs) -> dict[str, Iterable[Family]]:
+        """By the label that each adds to a contestant's name."""
+        given, devices = (work, params, inputs), math.gcd(work.lanes, jax.device_count())
+        variants: dict[str, Iterable[Family]] = {}
+        if devices > 1:
+            variants[PER_DEVICE] = [
+                family
+                for who in self.versions
+                for family in contestants.ours(who, *given, PER_DEVICE, devices)
+            ]
+        if work.name == "paper":
+            variants[", bfloat16"] = contestants.ours(
+                contestants.FASTEST, *given, ", bfloat16", compute_dtype=jnp.bfloat16
+            )
+        return variants | {contestants.TRICKS: contestants.peers_with_our_tricks(*given, devices)}
