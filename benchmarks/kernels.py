@@ -1,0 +1,112 @@
+"""Lists the loops that XLA compiles for an H100, with their kernels. It needs no GPU.
+
+A loop whose rounds are not known beforehand asks the host after each whether to go on. This needs
+the cuda extra and JAX 0.11 or later; without a GPU, set JAX_PLATFORMS=cpu.
+"""
+
+import argparse
+import functools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import contestants
+import jax
+import report
+import tiny_work
+from cnf_work import make_inputs, our_lane, peer_lane, trained_weights, whole
+from jax.experimental import topologies
+from races import WORKS
+
+import hk_ode
+
+_H100 = """
+platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
+runtime_version { major: 13 }  dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 }  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  l2_cache_size: 52428800
+  device_memory_size: 85000000000  memory_bandwidth: 3350000000000
+}
+"""
+_NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "while", "call"}
+
+
+def compiled_for_h100(fn: Any, *args: Any) -> str:
+    topology = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1")
+    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    return jax.jit(fn).lower(*shapes).compile().as_text() or ""
+
+
+def loops(hlo: str) -> Iterator[dict[str, Any]]:
+    """A row for the program and for each loop in it. Kernels of inner loops have their own row."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)+)", hlo, re.MULTILINE))
+
+    def instructions(name: str) -> Iterator[tuple[str, str]]:
+        for line in bodies[name].splitlines():
+            operation = re.findall(r" ([a-z][a-z-]*)\(", line)[0]
+            yield operation, line
+            if operation in ("call", "conditional"):
+                for inner in re.findall(r"%([\w.-]+)", line.partition("), ")[2]):
+                    yield from instructions(inner) if inner in bodies else ()
+
+    def walk(label: str, rounds: str, *names: str) -> Iterator[dict[str, Any]]:
+        own = [instruction for name in names for instruction in instructions(name)]
+        operations = [operation for operation, _ in own]
+        yield {
+            "loop": label or "outside",
+            "rounds": rounds,
+            "kernels a round": sum(operation not in _NO_KERNEL for operation in operations),
+            "branches, which ask the host": operations.count("conditional"),
+        }
+        for i, line in enumerate((line for operation, line in own if operation == "while"), 1):
+            condition, body = re.findall(r"condition=%([^,]+), body=%([^,]+)", line)[0]
+            known = re.findall(r'"known_trip_count":\{"n":"(\d+)"', line)
+            parts = (known[0], body) if known else ("asks the host", body, condition)
+            yield from walk(f"{label}.{i}".lstrip("."), *parts)
+
+    return walk("", "1", re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0])
+
+
+def programs(name: str, solver: str, steps: int) -> dict[str, tuple]:
+    """Each contestant's function and arguments."""
+    ours = getattr(hk_ode, solver)
+    solvers = (
+        {"hk_ode": ours(steps)}
+        if steps
+        else {who.name: ours(**who.options) for who in (contestants.FASTEST, contestants.DEFAULT)}
+    )
+    theirs = functools.partial(contestants.diffrax_odeint, solver, False, 1e-3)
+    if name == "tiny":
+        odeints = {
+            k: functools.partial(contestants.our_odeint, s, 1e-3) for k, s in solvers.items()
+        }
+        odeints |= {} if steps else {"diffrax": theirs}
+        return {k: (tiny_work.make(f), tiny_work.trained_weights()) for k, f in odeints.items()}
+    work = replace(WORKS[name], training_steps=0)
+    lanes = {k: our_lane(work, solver=s, rtol=1e-3, atol=1e-3) for k, s in solvers.items()}
+    lanes |= {} if steps else {"diffrax": peer_lane(work, contestants.to_the_end(theirs))}
+    args = trained_weights(work, Path()), make_inputs(work)
+    return {k: (whole(work, lane), *args) for k, lane in lanes.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=[*WORKS, "tiny"])
+    parser.add_argument("--steps", type=int, default=0, help="of RK4, in place of Tsit5")
+    args = parser.parse_args()
+    os.environ["EQX_ON_ERROR"] = "nan"  # diffrax otherwise calls back, which needs a real device.
+    for name, program in programs(args.work, "RK4" if args.steps else "Tsit5", args.steps).items():
+        print(report.markdown({name: list(loops(compiled_for_h100(*program)))}))
+
+
+if __name__ == "__main__":
+    main()
