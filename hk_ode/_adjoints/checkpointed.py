@@ -5,6 +5,7 @@ latest checkpoint, the loop runs half of the way and leaves another checkpoint t
 fits on the tape.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ class _Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpointed(Adjoint):
-    checkpoints: int  # The capacity of the tape.
+    checkpoints: int  # The most that the tape holds.
 
     def forward(self, problem: Problem, args: Arguments) -> tuple[Result, _Record]:
         loop = loop_of(problem, args)
@@ -61,7 +62,9 @@ class Checkpointed(Adjoint):
         return jax.eval_shape(blank)
 
     def _empty_tape(self, loop: Loop, start: State) -> Tape:
-        capacity = min(self.checkpoints, loop.num_steps or self.checkpoints)
+        capacity = self.checkpoints
+        if loop.num_steps:  # These are taken a whole tape at a time, so the tapes share them evenly.
+            capacity = math.ceil(loop.num_steps / math.ceil(loop.num_steps / capacity))
         return Tape.empty(loop.blank_step(start), capacity)
 
     def backward(

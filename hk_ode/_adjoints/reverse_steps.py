@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from .._jax import cpu
 from .._jax.arrays import select, zero_unless
-from .._jax.manual_axes import while_loop
+from .._jax.manual_axes import repeat, while_loop
 from .._jax.trees import merge
-from .._loop.dense_output import Window, fold_outputs, has_outputs
+from .._loop.dense_output import Window, has_outputs
 from .._loop.loop import Loop
 from .._loop.state import Step, Tape
 from .._methods.base import Interpolant, Segment
@@ -56,13 +56,17 @@ class ReverseSteps:
 
     def over_tape(self, bars: Cotangents, tape: Tape) -> tuple[Cotangents, Tape]:
         """Goes back over all steps that are still on the tape, and returns it empty."""
-        count, step = tape.own_steps()
+        count, step = tape.own_steps(in_step=self.loop.num_steps is not None)
 
         def body(carry: _Carry) -> _Carry:
             return _Carry(carry.done + 1, self._over_step(carry.bars, step(carry.done)))
 
         start = _Carry(jnp.zeros_like(count), bars)
-        end = while_loop(lambda carry: carry.done < count, body, start)
+        if self.loop.num_steps is None:
+            end = while_loop(lambda carry: carry.done < count, body, start)
+        else:
+            count = tape.capacity
+            end = repeat(count, lambda _, carry: body(carry), start)
         # This 0 depends on the loop, so XLA knows that later writes follow it, and copies no tape.
         return end.bars, tape._replace(written=end.done - count)
 
@@ -104,7 +108,7 @@ class ReverseSteps:
         segment: Segment,
         bars: Cotangents,
         bar: Segment,
-        interpolated: jax.Array,
+        interpolated: Any,
         clock: Callable[[Arrays, jax.Array], jax.Array],
     ) -> tuple[Segment, Arrays]:
         """The whole cotangent of `segment`, and those of the invariants with its share added.
@@ -126,6 +130,8 @@ class ReverseSteps:
         if not self.through_time:
             bar = bar._replace(t=None, h=None)
         end_bar = zero_unless(needed, bars.y)
+        # A stage costs an accelerator less than it does to ask the host how many are needed.
+        interpolated = interpolated if problem.on_cpu else True
         return problem.method.pull_back(
             field_vjp, segment, end_bar, bar, bars.invariants, interpolated
         )
@@ -149,7 +155,7 @@ class ReverseSteps:
                 times_bar = times_bar.at[window.at].add(window_bar)
             return jax.tree.map(jnp.add, bar, share), times_bar
 
-        return fold_outputs(step, self.loop.num_outputs, visit, (bar, times_bar))
+        return self.loop.fold_outputs(step, visit, (bar, times_bar))
 
     def _vjp(self, fn: Callable[..., Any], result_bar: Any, *args: Any) -> Any:
         """The cotangents of the arguments of `fn(perturbed invariants, *args)`."""

@@ -5,6 +5,7 @@ from itertools import compress
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 
 from .explicit_axes import with_vmap
@@ -43,6 +44,17 @@ def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
     """`lax.while_loop` for a carry that varies wherever any part of it does."""
     axes = varying_axes(carry)
     return lax.while_loop(cond, lambda carry: vary(body(carry), axes), vary(carry, axes))
+
+
+def repeat(rounds: int, body: Callable[[Any, T], T], carry: T) -> T:
+    """`rounds` of `body(i, carry)`. A GPU need not ask the host after each whether to go on."""
+    axes = varying_axes(carry)
+
+    def round_(indexed: tuple[Any, T]) -> tuple[Any, T]:
+        i, carry = indexed
+        return i + 1, vary(body(i, carry), axes)
+
+    return lax.while_loop(lambda now: now[0] < rounds, round_, (np.int32(0), vary(carry, axes)))[1]
 
 
 def when(flag: jax.Array, fn: Callable[[T], T], value: T) -> T:

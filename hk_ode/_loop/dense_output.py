@@ -30,13 +30,17 @@ def has_outputs(step: Step, num_outputs: int) -> jax.Array:
     return (step.start.outputs < _end_of_outputs(step, num_outputs)).any()
 
 
-def fold_outputs(step: Step, num_outputs: int, visit: Callable[[T, Window], T], value: T) -> T:
+def fold_outputs(
+    step: Step, num_outputs: int, most: int, on_cpu: bool, visit: Callable[[T, Window], T], value: T
+) -> T:
     """Applies `value = visit(value, window)` until all outputs that `step` passed were seen.
 
-    The last output of a solve is not among them, since a step ends exactly there. Small states get
-    wide windows, because their cost is the loop's overhead and not the arithmetic.
+    Those are `most` at the most. The last output of a solve is not among them, since a step ends
+    exactly there. Windows are as wide as is cheaper than another round of the loop, and one that
+    holds them all needs no loop.
     """
-    width = int(np.clip(2048 // step.y.size, 1, min(max(num_outputs - 2, 1), 32)))
+    entries, widest = (2048, 32) if on_cpu else (2**18, 256)
+    width = int(np.clip(entries // step.y.size, 1, min(most, widest)))
     offsets = jnp.arange(width, dtype=jnp.int32)[None]
     end = _end_of_outputs(step, num_outputs)
 
@@ -47,6 +51,8 @@ def fold_outputs(step: Step, num_outputs: int, visit: Callable[[T, Window], T], 
         return _Carry(carry.first + width, visit(carry.value, Window(index, in_step)))
 
     start = _Carry(step.start.outputs, value)
+    if width == most:
+        return body(start).value
     return while_loop(lambda carry: (carry.first < end).any(), body, start).value
 
 

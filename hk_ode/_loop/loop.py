@@ -1,5 +1,6 @@
 """The loop itself: propose a step, compute it, accept or reject it, and see whether to stop."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,12 +10,12 @@ from jax import lax
 
 from .._controllers.base import RUNNING, Attempt, Position
 from .._jax.arrays import before, buffer_of, nan_where, select
-from .._jax.manual_axes import while_loop
+from .._jax.manual_axes import repeat, while_loop
 from .._jax.stacked import Stacked
 from .._methods.base import Field, Segment, StepStart
 from .._solution import Result, Status
 from .._tracing.functions import Arrays
-from .dense_output import Window, fold_outputs
+from .dense_output import T, Window, fold_outputs
 from .problem import Problem
 from .state import State, Step, Tape
 
@@ -153,7 +154,8 @@ class Loop:
     ) -> Progress:
         """Steps until every lane has stopped or reached `goal`, and fills any `ys` and `tape`.
 
-        With a `limit`, it also ends once that many steps were written to the tape.
+        With a `limit`, it also ends once that many steps were written to the tape. Where the
+        number of steps is known, that must be a multiple of the tape's capacity.
         """
         field = self.field()
 
@@ -173,7 +175,14 @@ class Loop:
                 None if carry.tape is None else carry.tape.append(step),
             )
 
-        done = while_loop(unfinished, iterate, _Carry(Stacked.of(state), ys, tape))
+        start = _Carry(Stacked.of(state), ys, tape)
+        if self.num_steps is None:
+            done = while_loop(unfinished, iterate, start)
+        elif limit is None:
+            done = repeat(self.num_steps, lambda _, carry: iterate(carry), start)
+        else:
+            fill_tape = partial(repeat, tape.capacity, lambda _, carry: iterate(carry))
+            done = while_loop(unfinished, fill_tape, start)
         return Progress(done.state.unstack(), done.ys, done.tape)
 
     def run(self, start: State, tape: Tape | None = None) -> Run:
@@ -199,6 +208,12 @@ class Loop:
         result = Result(ys, status, end.position.steps, end.evals, end.position.t)
         return Run(result, reached, end, tape)
 
+    def fold_outputs(self, step: Step, visit: Callable[[T, Window], T], value: T) -> T:
+        """Applies `value = visit(value, window)` to the outputs that `step` passed."""
+        # A hybrid solve also interpolates its first output, and no solve its last.
+        most = 1 if self.num_steps else self.num_outputs - (1 if self.problem.resets else 2)
+        return fold_outputs(step, self.num_outputs, most, self.problem.on_cpu, visit, value)
+
     def _write_outputs(self, ys: jax.Array, step: Step) -> jax.Array:
         interpolant = self.method.interpolant(self.segment(step))
 
@@ -206,4 +221,4 @@ class Loop:
             # Padding lands in the slot of the last output, which `run` does not read.
             return ys.at[window.at].set(interpolant(self.times[window.at]))
 
-        return fold_outputs(step, self.num_outputs, visit, ys)
+        return self.fold_outputs(step, visit, ys)

@@ -68,15 +68,20 @@ class Tape(NamedTuple):
     def step(self, number: jax.Array) -> Step:
         return read(self.slots, number % (self.capacity + 1)).unstack()
 
-    def own_steps(self) -> tuple[jax.Array, Callable[[jax.Array], Step]]:
+    def own_steps(self, in_step: bool) -> tuple[jax.Array, Callable[[jax.Array], Step]]:
         """The most steps that a lane has here, and a map from `i` to each lane's `i`-th last.
 
-        Lanes reject at different times, so that is fewer than the tape holds. For a lane that has
-        no such step, the result is marked as not accepted.
+        Lanes reject at different times unless they go `in_step`, so that can be fewer than the tape
+        holds. For a lane that has no such step, the result is marked as not accepted.
         """
         held, size = self.written - self.overwritten, self.capacity + 1
-        if len(self.slots.reals) == 1:
-            return held, lambda i: self.step(self.written - 1 - i)
+
+        def shared(i: jax.Array) -> Step:
+            step = self.step(self.written - 1 - i)
+            return step._replace(accepted=step.accepted & (i < held))
+
+        if in_step or len(self.slots.reals) == 1:
+            return held, shared
         ages = jnp.arange(self.capacity, dtype=jnp.int32)
         accepted = jax.vmap(lambda slot: slot.unstack().accepted, 1, 1)(self.slots)
         counts = jnp.cumsum(

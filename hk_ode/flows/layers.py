@@ -30,8 +30,8 @@ class ODELayer(hk.Module):
             `"scale"` are those two without the shift. `"concat"` only shifts, and `"ignore"` is
             a plain linear layer.
         precision: of the matmuls, as in `jax.lax.Precision`; in a solve, full unless given.
-        compute_dtype: a dtype such as `jnp.bfloat16` to round the operands of `x w` to. The sum
-            and the parameters keep the dtype of `x`.
+        compute_dtype: a dtype such as `jnp.bfloat16` for the operands of `x w`; bfloat16 serves
+            its result and its derivatives too. The parameters keep the dtype of `x`.
         name: the module's name.
     """
 
@@ -90,7 +90,11 @@ class ODELayer(hk.Module):
         dtype = jnp.result_type(x, w)
         if self._compute_dtype is not None:
             x, w = x.astype(self._compute_dtype), w.astype(self._compute_dtype)
-        return jnp.matmul(x, w, precision=self._precision, preferred_element_type=dtype)
+        # A cotangent has the dtype of the result, and decides that of the backward products. In
+        # float16 it would underflow.
+        result = x.dtype if x.dtype == w.dtype == jnp.bfloat16 else dtype
+        product = jnp.matmul(x, w, precision=self._precision, preferred_element_type=result)
+        return product.astype(dtype)
 
 
 def context_features(context: Any, x: jax.Array) -> jax.Array:
