@@ -1,10 +1,14 @@
-"""Sets up .venv beside this file, then runs the demo or the tests in it. It needs only Python.
+"""Sets up .venv beside this file, then runs a task in it. It needs only Python.
 
-python bootstrap.py demo [FLAGS]   train PointFlow for two minutes; FLAGS replace those of the demo
-python bootstrap.py test [FLAGS]   run the tests; FLAGS go to pytest
+python bootstrap.py demo [FLAGS]         train PointFlow for two minutes; FLAGS replace the demo's
+python bootstrap.py test [FLAGS]         run the tests; FLAGS go to pytest
+python bootstrap.py accelerator [FLAGS]  run tests, benchmark and the paper preset; write a report
+
+Each uses an NVIDIA GPU or a TPU if there is one, unless JAX_PLATFORMS=cpu.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,9 +17,32 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 
+_PCI = Path("/sys/bus/pci/devices")
+# The vendor and device numbers on that bus, of TPU v3 to TPU7x.
+_TPUS = {("0x1ae0", f"0x00{chip}") for chip in ("27", "5e", "62", "63", "6f", "76")}
+
+
+def accelerator() -> str | None:
+    """The extra with JAX's build for this machine's accelerator. JAX has those for Linux alone."""
+    if sys.platform != "linux" or os.getenv("JAX_PLATFORMS") == "cpu":
+        return None
+    for device in _PCI.glob("*"):
+        if tuple((device / name).read_text().strip() for name in ("vendor", "device")) in _TPUS:
+            return "tpu"
+    if not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True)
+    if answer.returncode or not answer.stdout.strip():
+        print(f"nvidia-smi finds no GPU, so this runs on the CPU. {answer.stdout.strip()}")
+        return None
+    driver, capability = answer.stdout.splitlines()[0].split(",")
+    suits_cuda_13 = int(driver.split(".")[0]) >= 580 and float(capability) >= 7.5
+    return "cuda" if suits_cuda_13 else "cuda12"
+
 
 def install(extra: str) -> None:
-    """Installs the project with an extra, unless that was done for this setup.cfg."""
+    """Installs the project with extras, unless that was done for this setup.cfg."""
     stamp, wanted = VENV / f"installed-{extra}", f"{ROOT}\n{(ROOT / 'setup.cfg').read_text()}"
     if stamp.exists() and stamp.read_text() == wanted:
         return
@@ -31,18 +58,21 @@ def install(extra: str) -> None:
 def main(task: str = "", *flags: str) -> int | str:
     if sys.version_info < (3, 11):  # noqa: UP036 (this runs before anything checks the version)
         return f"hk_ode needs Python 3.11 or later, and this is {sys.version.split()[0]}."
+    hardware = accelerator()
     if task == "demo":
-        extra, command = "pointflow", ["examples/pointflow/train.py", "train"]
+        extras, command = ["pointflow"], ["examples/pointflow/train.py", "train"]
         flags = flags or ("--out", "runs/demo", "--minutes", "2")
     elif task == "test":
-        extra, command = (
-            "test",
-            ["-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile"],
-        )
+        workers = "0" if hardware == "tpu" else "auto"  # A TPU serves one process at a time.
+        extras = ["test"]
+        command = ["-m", "pytest", "-n", workers, "--maxprocesses=4", "--dist=loadfile"]
+    elif task == "accelerator":
+        extras = ["test"] if "--smoke" in flags else ["test", "bench"]
+        command = ["benchmarks/accelerator.py"]
     else:
         return __doc__
     try:
-        install(extra)
+        install(",".join([*extras, hardware] if hardware else extras))
     except subprocess.CalledProcessError:
         return "The set-up failed; the cause is above. Mend it and run the same command again."
     with subprocess.Popen([PYTHON, *command, *flags], cwd=ROOT) as process:

@@ -16,6 +16,17 @@ if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] = f"{quicker} {os.environ.get('XLA_FLAGS', '')}"
 
 
+def pytest_sessionstart(session):
+    """Says which devices the tests take, also under -q."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        print(f"The tests take {jax.device_count()} {jax.devices()[0].device_kind} device(s).")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("four_devices") and jax.device_count() < 4:
+        pytest.skip("needs four devices; JAX_PLATFORMS=cpu gives them")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _compile_once(tmp_path_factory):
     """Many tests compile the same programs, which workers share through a folder of this run."""

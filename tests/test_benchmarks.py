@@ -11,49 +11,54 @@ import pytest
 
 import hk_ode
 
+ROOT = Path(__file__).parent.parent
+
 
 @pytest.fixture
 def run(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     module = importlib.import_module("run")
     monkeypatch.setattr("measure.TOLERANCES", (1e-2, 1e-3, 1e-5))
     return module
 
 
-def rows_of(part, folder):
-    assert f"### {part}" in (folder / "benchmark.md").read_text()
-    assert (folder / "benchmark.png").stat().st_size > 0
-    return json.loads((folder / "benchmark.json").read_text())["tables"][part]
-
-
+@pytest.mark.four_devices
 @pytest.mark.unoptimized  # It checks the race, which compiles a dozen programs, and not the solver.
 @pytest.mark.parametrize("part", ["lanes", "small", "sampling"])
-def test_a_flow_is_accurate_on_one_device_and_on_a_device_a_core(run, part, tmp_path, monkeypatch):
-    work = run.WORKS[part]
-    small = run.Work(part, 8, 4, work.points and 16, work.sampling, training_steps=0)
-    monkeypatch.setitem(run.WORKS, part, small)
-    monkeypatch.setattr("contestants.OURS", {"Tsit5": hk_ode.Tsit5()})
-    run.Benchmark(tmp_path, quick=False, peers=False).run(part)
+def test_a_flow_is_accurate_on_one_device_and_on_several(run, part, tmp_path, monkeypatch):
+    races, work = run.races, run.races.WORKS[part]
+    small = races.Work(part, 8, 4, work.points and 16, work.sampling, training_steps=0)
+    monkeypatch.setitem(races.WORKS, part, small)
+    monkeypatch.setattr("contestants.SOLVERS", ("Tsit5",))
+    monkeypatch.setattr(
+        run, "versions", lambda _: [run.contestants.DEFAULT._replace(name="hk_ode")]
+    )
+    run.run(run.parse(["--parts", part, "--no-peers", "--out", str(tmp_path)]))
 
-    one, several = rows_of(part, tmp_path)
-    assert (one["contestant"], several["contestant"]) == ("hk_ode", "hk_ode" + run.PER_CORE)
+    assert f"### {part}" in (tmp_path / "benchmark.md").read_text()
+    assert (tmp_path / "benchmark.png").stat().st_size > 0
+    one, several = json.loads((tmp_path / "benchmark.json").read_text())["tables"][part]
+    assert (one["contestant"], several["contestant"]) == ("hk_ode", "hk_ode" + races.PER_DEVICE)
     error = "sample error" if work.sampling else "gradient error"
     assert one[error] < 1e-2
     assert several[error] == pytest.approx(one[error], abs=1e-5)
 
 
-@pytest.mark.unoptimized
-def test_the_tiny_work_is_accurate(run, tmp_path):
-    run.Benchmark(tmp_path, quick=True, peers=False).run("tiny")
-    (row,) = rows_of("tiny", tmp_path)
-    assert row["contestant"] == "hk_ode"
-    assert row["gradient error"] < 1e-2
+def test_loops_and_their_kernels_are_read_from_a_compiled_program(run):
+    def program(x):
+        x = jax.lax.fori_loop(0, 5, lambda i, x: x @ x, x)
+        return jax.lax.while_loop(lambda x: x.sum() < 9, lambda x: x @ x, x)
+
+    hlo = jax.jit(program).lower(np.ones((64, 64), np.float32)).compile().as_text()
+    rows = list(importlib.import_module("kernels").loops(hlo))
+    assert [row["rounds"] for row in rows] == ["1", "5", "asks the host"]
+    assert all(row["kernels a round"] for row in rows[1:])
 
 
 @pytest.mark.unoptimized
 @pytest.mark.parametrize("name", ["ode_rnn", "balls"])
 def test_a_scan_of_diffrax_solves_computes_what_one_hybrid_solve_does(run, name):
-    work = run.hybrid_work.WORKS[name](lanes=3)
+    work = run.races.hybrid_work.WORKS[name](lanes=3)
 
     def ends(solve, solver):
         return jax.jit(jax.vmap(partial(solve, solver, 1e-6, work.params)))(work.data)
@@ -62,6 +67,7 @@ def test_a_scan_of_diffrax_solves_computes_what_one_hybrid_solve_does(run, name)
     np.testing.assert_allclose(ours, theirs, atol=5e-4)
 
 
+@pytest.mark.parametrize("at_once", [False, True])
 @pytest.mark.parametrize(
     "first, loosen, tried",
     [
@@ -71,14 +77,16 @@ def test_a_scan_of_diffrax_solves_computes_what_one_hybrid_solve_does(run, name)
         (1e-4, False, [1e-4]),
     ],
 )
-def test_a_sweep_ends_beside_the_loosest_accurate_tolerance(run, first, loosen, tried, monkeypatch):
+def test_a_sweep_ends_beside_the_loosest_accurate_tolerance(
+    run, first, loosen, tried, at_once, monkeypatch
+):
     measure = importlib.import_module("measure")
     monkeypatch.setattr(measure, "TOLERANCES", (1e-1, 1e-2, 1e-3, 1e-4, 1e-5))
 
     def build(tolerance):  # Samples may be 1e-3 off.
         return measure.Runner(lambda: np.full(3, tolerance / 2), lambda: 0.0)
 
-    trials = measure.sweep([measure.Family("any", "", build, first)], np.zeros(3), loosen)
+    trials = measure.sweep([measure.Family("any", "", build, first)], np.zeros(3), loosen, at_once)
     assert [trial.tolerance for trial in trials] == tried
 
 

@@ -63,7 +63,9 @@ class Checkpointed(Adjoint):
 
     def _empty_tape(self, loop: Loop, start: State) -> Tape:
         capacity = self.checkpoints
-        if loop.num_steps:  # These are taken a whole tape at a time, so the tapes share them evenly.
+        if (
+            loop.num_steps
+        ):  # These are taken a whole tape at a time, so the tapes share them evenly.
             capacity = math.ceil(loop.num_steps / math.ceil(loop.num_steps / capacity))
         return Tape.empty(loop.blank_step(start), capacity)
 

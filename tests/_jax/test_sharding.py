@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose
 
 from hk_ode import RK4, Dopri5, JaxDopri5, odeint
 
+pytestmark = pytest.mark.four_devices
+
 PARAMS = {"linear": {"w": np.array([[0.3]], np.float32)}, "~": {"end": np.float32(0.8)}}
 X = np.array([[0.1], [-0.2], [0.5], [1.0], [-2.0], [-4.0], [-8.0], [-16.0]], np.float32)
 

@@ -121,6 +121,7 @@ def test_one_call_is_an_ode_rnn(standard_promotion):
     jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4, 1e-5), got, results(many_calls))
 
 
+@pytest.mark.four_devices
 def test_events_and_jumps_work_together_on_a_mesh():
     """Doses until a level is reached, between doses or never. A dose that passes it is no event."""
     mesh = jax.make_mesh((2,), ("lanes",), (jax.sharding.AxisType.Auto,))

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
@@ -110,6 +111,22 @@ def test_compute_dtype_rounds_only_between_hidden_layers():
 
     assert change([8]) == 0
     assert 1e-5 < change([8, 8]) < 3e-2
+
+
+@pytest.mark.unoptimized
+def test_bfloat16_serves_the_backward_products_too():
+    def gradient(dtype):
+        net = hk.transform(lambda y: (ODEnet([7, 7], compute_dtype=dtype)(y, 0.3) ** 2).sum())
+        params = net.init(jax.random.key(0), y)
+        return jax.jit(jax.grad(net.apply)), params
+
+    y = normal(9, 3)
+    (rounded, params), (exact, _) = gradient(jnp.bfloat16), gradient(None)
+    lines = rounded.trace(params, None, y).lower(lowering_platforms=("cuda",)).as_text()
+    hidden = [line for line in lines.splitlines() if "dot_general" in line and "<7x7x" in line]
+    assert len(hidden) == 3 and not any("f32" in line for line in hidden)
+    got, wanted = (ravel_pytree(fn(params, None, y))[0] for fn in (rounded, exact))
+    assert np.linalg.norm(got - wanted) < 1e-2 * np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,7 @@ def test_the_end_time_is_not_trained():
     assert gradient["cnf"]["sqrt_end_time"] == 0 and np.all(gradient["ode_func/linear"]["w"])
 
 
+@pytest.mark.four_devices
 def test_lanes_on_several_devices_give_the_gradient_of_one(x64):
     def lanes(x, context):
         return hk.vmap(linear_loss, split_rng=False)(x, context)

@@ -74,6 +74,7 @@ def test_too_few_rows_leave_the_variance_alone(shape, mean):
     assert_allclose(state["var"], VAR)
 
 
+@pytest.mark.four_devices
 @pytest.mark.parametrize("axis", ["batch", None], ids=["shard_map", "jit"])
 def test_statistics_are_taken_across_devices(axis):
     model = hk.transform_with_state(
