@@ -17,6 +17,7 @@ from ..model import Weights
 Arrays = dict[str, np.ndarray]
 
 _CHECKPOINTS = "checkpoints"
+_CLOUD_ROOTS = ("gs", "s3", "az", "hf")  # Orbax reads /gs/bucket as gs://bucket
 
 _log = logging.getLogger(__name__)
 
@@ -42,12 +43,12 @@ def unpack(arrays: Arrays) -> Weights:
 
 def save(path: Path, step: int, arrays: Arrays, keep: int | None = None) -> None:
     """Writes a checkpoint, and only then removes all others but that of step `keep`."""
-    folder = Path(path, _CHECKPOINTS).resolve()
+    folder = _folder(path)
     try:
         folder.mkdir(exist_ok=True)
         with _checkpointer() as checkpointer:
             checkpointer.save(
-                folder / str(step), {**arrays, "checksum": _checksum(arrays)}, force=True
+                folder / str(step), {**arrays, "checksum": checksum(arrays)}, force=True
             )
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         raise UserError(
@@ -66,13 +67,13 @@ def saved_steps(path: Path) -> list[int]:
 
 def restore(path: Path) -> Arrays | None:
     """The arrays of the newest sound checkpoint, or None if none was ever completed."""
-    folder = Path(path, _CHECKPOINTS).resolve()
+    folder = _folder(path)
     steps = saved_steps(path)
     for step in reversed(steps):
         try:
             with _checkpointer() as checkpointer:
                 arrays = checkpointer.restore(folder / str(step))
-            if arrays.pop("checksum") != _checksum(arrays):
+            if arrays.pop("checksum") != checksum(arrays):
                 raise ValueError("its checksum is wrong")
             return arrays
         except Exception as error:  # Orbax and TensorStore raise many types on damaged files
@@ -80,6 +81,16 @@ def restore(path: Path) -> Arrays | None:
     if steps:
         raise UserError(f"every checkpoint in {folder} is damaged. Restore one from a copy.")
     return None
+
+
+def _folder(path: Path) -> Path:
+    folder = Path(path, _CHECKPOINTS).resolve()
+    if folder.parts[1] in _CLOUD_ROOTS:
+        raise UserError(
+            f"Orbax would take {folder} for an address in cloud storage. Keep the run in a folder "
+            f"that is not under /{folder.parts[1]}."
+        )
+    return folder
 
 
 def _checkpointer() -> ocp.Checkpointer:
@@ -90,7 +101,7 @@ def _checkpointer() -> ocp.Checkpointer:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def _checksum(arrays: Arrays) -> int:
+def checksum(arrays: Arrays) -> int:
     total = 0
     for key in sorted(arrays):
         total = zlib.crc32(key.encode() + np.asarray(arrays[key]).tobytes(), total)

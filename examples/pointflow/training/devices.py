@@ -1,10 +1,10 @@
 """Data parallelism: the devices and hosts that share a batch, each with a copy of the model."""
 
+from collections import Counter
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..errors import UserError
@@ -26,6 +26,14 @@ def make_mesh(batch_size: int, devices: int | None = None) -> Mesh:
         f"a batch of {batch_size} cannot be shared evenly by {count * hosts} devices. "
         "Change `training.batch_size=` or `devices=`."
     )
+
+
+def describe(mesh: Mesh) -> str:
+    """The number and kind of the devices, as in "8 NVIDIA H100 devices on 2 hosts"."""
+    kinds = Counter(device.device_kind for device in mesh.devices.flat)
+    hosts = len({device.process_index for device in mesh.devices.flat})
+    text = " and ".join(f"{count} {kind}" for kind, count in kinds.items())
+    return f"{text} device{'s' * (mesh.size > 1)}" + f" on {hosts} hosts" * (hosts > 1)
 
 
 def compiler_options() -> dict[str, Any]:
@@ -50,14 +58,3 @@ def place(tree: Any, mesh: Mesh, *, split: bool = False) -> Any:
     return jax.tree.map(
         lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree
     )
-
-
-def max_over_hosts(*values: float) -> list[float]:
-    """The largest of each value over the hosts, so that all decide alike. Waits for them all."""
-    if jax.process_count() == 1:
-        return list(values)
-    return multihost_utils.process_allgather(np.array(values, np.float32)).max(0).tolist()
-
-
-def wait_for_hosts() -> None:
-    max_over_hosts(0)

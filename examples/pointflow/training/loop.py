@@ -16,7 +16,7 @@ from ..data import Shape
 from ..errors import UserError
 from ..model import Weights
 from ..storage import checkpoints, runs
-from . import batches, devices
+from . import batches, devices, hosts
 from .log import TrainingLog
 from .signals import Interrupted, deferred_signals
 from .state import Progress, TrainState, to_arrays
@@ -85,7 +85,7 @@ def train_to_end(
             result = jax.device_get(result)
             in_a_row = 0 if result.applied else in_a_row + 1
             progress.skipped += not result.applied
-            progress.seconds, signal_number = devices.max_over_hosts(
+            progress.seconds, signal_number = hosts.largest(
                 time.monotonic() - began, max(signals, default=0)
             )
             done = min(progress.done(config, len(shapes)), 1.0)
@@ -105,7 +105,7 @@ def train_to_end(
                 saved_step, saved_at = progress.step, progress.seconds
             if record:  # after saving, so that an error in the caller's function cannot prevent it
                 on_progress(record | {"done": done})
-    devices.wait_for_hosts()  # so that none leaves before the checkpoint is whole
+    hosts.wait()  # so that none leaves before the checkpoint is whole
 
     if stuck:
         raise _stuck_error(run, progress, in_a_row, Status(int(result.status)))

@@ -1,6 +1,7 @@
 """Starts or resumes a run: checks it against its folder and its data, then trains and draws it."""
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -17,8 +18,8 @@ from ..errors import UserError
 from ..inference import Inference, generator
 from ..model import Weights, initial_weights
 from ..storage import checkpoints, runs
-from . import devices, loop, options
-from .state import resume
+from . import devices, hosts, loop, options
+from .state import Progress, TrainState, resume, to_arrays
 
 _log = logging.getLogger(__name__)
 
@@ -40,36 +41,43 @@ def start_or_resume(
       in_memory: The data set, if it was given as arrays.
     """
     began, first_host = time.monotonic(), jax.process_index() == 0
-    stored = runs.read_settings(run) if runs.exists(run) else None
-    if stored is None:
-        runs.check_vacant(run)
-    config = options.resumed_config(run, stored, changes) if stored else options.new_config(changes)
-    check_trainable(config)
-    options.warn_of_unused(config, changes)
-    mesh = devices.make_mesh(config.training.batch_size, device_count)
-    shapes = _training_shapes(config, in_memory)
-    if stored:
-        _check_same_data(run, stored, shapes)
-        units = stored.normalisation
-    else:
-        units = normalisation.fit(shapes, config.dataset.per_shape, config.dataset.per_axis)
-    weights = _first_weights(run, config)
-    devices.wait_for_hosts()  # so that all have read the folder before the first one changes it
+    with hosts.together():  # all have read the folder before the first one changes it
+        stored = runs.read_settings(run) if runs.exists(run) else None
+        if stored is None:
+            runs.check_vacant(run)
+        config = (
+            options.resumed_config(run, stored, changes) if stored else options.new_config(changes)
+        )
+        check_trainable(config)
+        options.warn_of_unused(config, changes)
+        mesh = devices.make_mesh(config.training.batch_size, device_count)
+        shapes = _training_shapes(config, in_memory)
+        if stored:
+            _check_same_data(run, stored, shapes)
+            units = stored.normalisation
+        else:
+            units = normalisation.fit(shapes, config.dataset.per_shape, config.dataset.per_axis)
+        weights = _first_weights(run, config)
+    settings = runs.Settings(config, units, len(shapes))
 
-    with runs.locked(run) if first_host else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            if first_host:
+                stack.enter_context(runs.locked(run))
+                if stored is None:
+                    runs.check_vacant(run)  # again, now that no other process can enter
+            state, progress = resume(run, config.training, weights)
+        if jax.process_count() > 1:
+            hosts.check_same(_starting_point(settings, mesh.size, state, progress))
         if first_host:
-            if stored is None:
-                runs.check_vacant(run)  # again, now that no other process can enter
             size = sum(np.size(leaf) for leaf in jax.tree.leaves(weights.params))
             _log.info(
                 f"{config.preset} PointFlow ({size:,} parameters) by {config.objective}, on "
                 f"{len(shapes)} shapes of {_describe(config.data, 'the built-in synthetic set')}, "
-                f"with {mesh.size} {jax.default_backend()} device(s)"
+                f"with {devices.describe(mesh)}"
             )
-        state, progress = resume(run, config.training, weights)
         # Writing the settings raises the run's format, which an older release then refuses. So a
         # run whose checkpoint does not fit, or that has nothing left to do, is left as it is.
-        settings = runs.Settings(config, units, len(shapes))
         if first_host and (settings != stored or progress.done(config, len(shapes)) < 1):
             runs.write_settings(run, settings)
         final = loop.train_to_end(
@@ -105,6 +113,23 @@ def save_overview(path: Path, trained: runs.Trained, shapes: Sequence[Shape]) ->
     if net.has_prior:
         rows["new samples"] = net.sample(counts, rng)
     plots.save_clouds(path, rows)
+
+
+def _starting_point(
+    settings: runs.Settings, device_count: int, state: TrainState, progress: Progress
+) -> dict[str, str]:
+    """What hosts must have in common. JAX takes each one's copy of the model on trust."""
+    units, checksum = settings.normalisation, checkpoints.checksum(to_arrays(state, progress))
+    # Hosts may mount the same files in different places, and may round differently.
+    config = dataclasses.replace(settings.config, data=None, init=None)
+    centre = (np.divide(units.mean, units.std).round(3) + 0.0).tolist()  # adding 0 unsigns -0
+    spread = ", ".join(f"{std:.4g}" for std in units.std)
+    return {
+        "checkpoint": f"step {progress.step}",
+        "settings": f"{device_count} devices and {config}",
+        "data": f"{settings.training_shapes} shapes, deviations {spread}, scaled mean {centre}",
+        "weights": f"the checksum {checksum} at step {progress.step}",
+    }
 
 
 def _training_shapes(config: Config, in_memory: list[Shape] | None) -> list[Shape]:

@@ -1,0 +1,51 @@
+"""Keeps several hosts in step. Every host must make the same calls, in the same order."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Mapping
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ..errors import UserError
+
+
+def _gather(values: np.ndarray) -> np.ndarray:
+    """A row of values from each host. Waits for them all."""
+    return values[None] if jax.process_count() == 1 else multihost_utils.process_allgather(values)
+
+
+def largest(*values: float) -> list[float]:
+    """The largest of each value over the hosts, so that all decide alike."""
+    if jax.process_count() == 1:
+        return list(values)
+    return _gather(np.array(values, np.float32)).max(0).tolist()
+
+
+def wait() -> None:
+    largest(0)
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """No host leaves the block before all have ended it, and one host's refusal stops them all."""
+    try:
+        yield
+    except (UserError, OSError):
+        _gather(np.array([True]))
+        raise
+    if len(failed := np.flatnonzero(_gather(np.array([False])))):
+        raise UserError(f"host {failed[0]} cannot train. Its own error message says why.")
+
+
+def check_same(facts: Mapping[str, str]) -> None:
+    """Stops every host unless all give the same text for each fact."""
+    digests = _gather(np.array([zlib.crc32(text.encode()) for text in facts.values()], np.uint32))
+    for (name, text), column in zip(facts.items(), digests.T, strict=True):
+        if len(others := np.flatnonzero(column != column[0])):
+            raise UserError(
+                f"hosts 0 and {others[0]} differ in their {name}; host {jax.process_index()} has "
+                f"{text}. Run the same command on every host, with the same `data=`, and with "
+                "`out=` on a file system that they all share."
+            )
