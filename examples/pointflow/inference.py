@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.stats import truncnorm
+import scipy  # which loads its slow subpackages only when they are used
 
 import hk_ode
 
@@ -51,7 +51,7 @@ def normal(rng: np.random.Generator, shape: tuple[int, ...], bound: float | None
     """Standard normal draws, each conditioned on lying within `bound` if there is one."""
     if bound is None:
         return rng.standard_normal(shape)
-    return truncnorm.rvs(-bound, bound, size=shape, random_state=rng)
+    return scipy.stats.truncnorm.rvs(-bound, bound, size=shape, random_state=rng)
 
 
 def _even_share(count: int, most: int) -> int:

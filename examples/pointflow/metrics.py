@@ -12,10 +12,7 @@ from os import cpu_count
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
-from scipy.spatial import KDTree
-from scipy.spatial.distance import cdist
-from scipy.special import rel_entr
+import scipy  # which loads its slow subpackages only when they are used
 
 from .errors import UserError
 from .progress import Track, untracked
@@ -40,11 +37,11 @@ def _in_parallel(
         return list(track(pool.map(work, range(count)), label, count))
 
 
-def _tree(cloud: np.ndarray) -> KDTree:
-    return KDTree(cloud, leafsize=32)
+def _tree(cloud: np.ndarray) -> "scipy.spatial.KDTree":
+    return scipy.spatial.KDTree(cloud, leafsize=32)
 
 
-def _chamfer(a: KDTree, b: KDTree) -> float:
+def _chamfer(a: "scipy.spatial.KDTree", b: "scipy.spatial.KDTree") -> float:
     return float(np.mean(a.query(b.data)[0] ** 2) + np.mean(b.query(a.data)[0] ** 2))
 
 
@@ -53,7 +50,7 @@ def chamfer(a: np.ndarray, b: np.ndarray) -> float:
     return _chamfer(_tree(a), _tree(b))
 
 
-def chamfer_bounds(trees: Sequence[KDTree], track: Track = untracked) -> np.ndarray:
+def chamfer_bounds(trees: Sequence["scipy.spatial.KDTree"], track: Track = untracked) -> np.ndarray:
     """A lower bound on the Chamfer distance of every pair of clouds.
 
     With d(p) the distance from p to a cloud, d(p)^2 - |p|^2 is a minimum of linear functions, so it
@@ -101,7 +98,7 @@ def check_emd(counts: Sequence[int]) -> None:
 
 def _sketch(cloud: np.ndarray) -> np.ndarray:
     """The centres of compact groups of about equally many points."""
-    ordered = cloud[KDTree(cloud, leafsize=1 + len(cloud) // _SKETCH_POINTS).indices]
+    ordered = cloud[scipy.spatial.KDTree(cloud, leafsize=1 + len(cloud) // _SKETCH_POINTS).indices]
     groups = np.array_split(ordered, min(len(cloud), _SKETCH_POINTS))
     return np.stack([group.mean(axis=0) for group in groups])
 
@@ -111,7 +108,7 @@ def _potential(sketch_a: np.ndarray, sketch_b: np.ndarray) -> Callable[[np.ndarr
 
     Its mean on a less its mean on b is at most their EMD, whether or not the iteration converged.
     """
-    cost = cdist(sketch_a, sketch_b)
+    cost = scipy.spatial.distance.cdist(sketch_a, sketch_b)
     blur = cost.max() / 150 or 1.0
     kernel, u, v = np.exp(-cost / blur), np.ones(len(sketch_a)), np.ones(len(sketch_b))
     with np.errstate(all="ignore"):
@@ -119,18 +116,20 @@ def _potential(sketch_a: np.ndarray, sketch_b: np.ndarray) -> Callable[[np.ndarr
             u *= (u * (kernel @ v)) ** -1.7
             v *= (v * (u @ kernel)) ** -1.7
         prices = np.nan_to_num(blur * np.log(v), posinf=0, neginf=0)
-    return lambda points: (cdist(sketch_b, points) - prices[:, None]).min(axis=0)
+    return lambda points: (scipy.spatial.distance.cdist(sketch_b, points) - prices[:, None]).min(
+        axis=0
+    )
 
 
 def emd(a: np.ndarray, b: np.ndarray) -> float:
     """Mean distance under the best one-to-one matching."""
     check_emd([len(a), len(b)])
     # Shifting rows and columns keeps the best matching, and lets SciPy find it sooner.
-    potential, cost = _potential(_sketch(a), _sketch(b)), cdist(a, b)
+    potential, cost = _potential(_sketch(a), _sketch(b)), scipy.spatial.distance.cdist(a, b)
     cost += potential(b)
     cost -= cost.min(axis=1, keepdims=True)
     cost -= cost.min(axis=0)
-    _, partners = linear_sum_assignment(cost)
+    _, partners = scipy.optimize.linear_sum_assignment(cost)
     return float(np.linalg.norm(a - b[partners], axis=1).mean())
 
 
@@ -213,7 +212,7 @@ def emd_metrics(
 def jsd(samples: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> float:
     """Jensen-Shannon divergence, in bits, of point counts on a 28^3 grid's nodes within 0.5."""
     nodes = np.array(list(itertools.product(np.linspace(-0.5, 0.5, 28), repeat=3)))
-    grid = KDTree(nodes[np.linalg.norm(nodes, axis=1) <= 0.5])
+    grid = scipy.spatial.KDTree(nodes[np.linalg.norm(nodes, axis=1) <= 0.5])
 
     def shares(clouds: Sequence[np.ndarray]) -> np.ndarray:
         counts = np.zeros(grid.n)
@@ -222,4 +221,7 @@ def jsd(samples: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> floa
         return counts / counts.sum()
 
     p, q = shares(samples), shares(references)
-    return float(np.sum(rel_entr(p, (p + q) / 2) + rel_entr(q, (p + q) / 2)) / (2 * np.log(2)))
+    return float(
+        np.sum(scipy.special.rel_entr(p, (p + q) / 2) + scipy.special.rel_entr(q, (p + q) / 2))
+        / (2 * np.log(2))
+    )

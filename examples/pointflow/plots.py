@@ -2,22 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import matplotlib  # noqa: F401 (so that a missing one shows before any long work)
 import numpy as np
-from matplotlib.figure import Figure
-from scipy.spatial.transform import Rotation
+import scipy  # which loads its slow subpackages only when they are used
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Clouds = Sequence[np.ndarray] | np.ndarray
 
-_VIEW = Rotation.from_euler("yx", [-35, 28], degrees=True).as_matrix()
 _CELL_INCHES = 2.0
 _COLUMNS = 8
 _DRAWN_POINTS = 8192
 
 
-def _draw(figure: Figure, box: tuple[float, float, float, float], cloud: np.ndarray) -> None:
+def _figure(**options: Any) -> "Figure":
+    from matplotlib.figure import Figure  # slow to import, and most commands draw nothing
+
+    return Figure(**options)
+
+
+def _draw(figure: "Figure", box: tuple[float, float, float, float], cloud: np.ndarray) -> None:
     """Draws a cloud with y up, filling its cell, with nearer points lighter and on top."""
-    seen = np.asarray(cloud, np.float64)[:: -(-len(cloud) // _DRAWN_POINTS)] @ _VIEW.T
+    view = scipy.spatial.transform.Rotation.from_euler("yx", [-35, 28], degrees=True).as_matrix()
+    seen = np.asarray(cloud, np.float64)[:: -(-len(cloud) // _DRAWN_POINTS)] @ view.T
     low, high = np.quantile(seen, [0.002, 0.998], axis=0)  # A stray point must not set the scale.
     seen = (seen - (low + high) / 2) / ((high - low)[:2].max() or 1.0)
     x, y, depth = seen[np.argsort(seen[:, 2])].T
@@ -36,7 +46,7 @@ def save_clouds(path: str | Path, rows: Mapping[str, Clouds]) -> None:
     ]
     margin = 0.2  # In cells, for the labels.
     width, height = margin + max(len(clouds) for _, clouds in lines), len(lines)
-    figure = Figure(figsize=(_CELL_INCHES * width, _CELL_INCHES * height))
+    figure = _figure(figsize=(_CELL_INCHES * width, _CELL_INCHES * height))
     for row, (label, clouds) in enumerate(lines):
         bottom = 1 - (row + 1) / height
         middle = (margin / 2 / width, bottom + 0.5 / height)
@@ -55,7 +65,7 @@ def save_curves(path: str | Path, records: Sequence[Mapping]) -> None:
                 curves.setdefault(key, []).append((record.get("step", index), value))
     columns = 3
     rows = max(1, -(-len(curves) // columns))
-    figure = Figure(figsize=(4 * columns, 2.8 * rows), layout="constrained")
+    figure = _figure(figsize=(4 * columns, 2.8 * rows), layout="constrained")
     for index, (key, curve) in enumerate(curves.items()):
         axes = figure.add_subplot(rows, columns, index + 1, title=key, xlabel="step")
         axes.plot(*np.transpose(curve), linewidth=1, marker="." if len(curve) < 50 else None)

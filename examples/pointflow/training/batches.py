@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.spatial.transform import Rotation
+import scipy  # which loads its slow subpackages only when they are used
 
 from ..config import Config
 from ..data import Shape
@@ -37,7 +37,8 @@ def batch(
         if units.per_shape:
             units = units.of(shape.as_cloud(rng))
         if config.dataset.rotate != "none":
-            turn = Rotation.from_euler(config.dataset.rotate, rng.uniform(0, 2 * np.pi))
+            angle = rng.uniform(0, 2 * np.pi)
+            turn = scipy.spatial.transform.Rotation.from_euler(config.dataset.rotate, angle)
             cloud = turn.apply(cloud - units.mean) + units.mean
         clouds.append(units.apply(cloud))
         keys.append(rng.integers(2**32, size=2, dtype=np.uint32))

@@ -189,10 +189,13 @@ def test_every_command_has_help(run, capsys):
 
 
 def test_the_script_works_from_any_folder_and_trains_by_default(tmp_path):
-    command = [sys.executable, tiny.SCRIPT, "--out", "run", "--data", "missing"]
+    script = [sys.executable, "-X", "importtime", tiny.SCRIPT]
+    command = [*script, "--out", "run", "--data", "missing"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert "missing: there is no such file" in done.stderr and "Traceback" not in done.stderr
+    for slow in ("scipy.stats", "scipy.spatial", "scipy.optimize", "matplotlib.figure"):
+        assert f" {slow}" not in done.stderr, "it should be imported only where it is used"
 
 
 def test_numbered_files_are_never_overwritten(run):
