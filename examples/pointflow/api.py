@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from .config import ARRAYS, Objective, Preset, Solver
 from .data import POINTS, shapes_from_arrays
-from .errors import UserError, check_positive, check_whole, require
+from .errors import UserError, check_local, check_positive, check_whole, require
 from .inference import Accuracy, Inference, generator, normal
 from .storage import runs
 from .training import options
@@ -88,6 +88,7 @@ def load(run: str | PathLike, *, tolerance: float | None = None, float64: bool =
       tolerance: The solver's, whatever the run was trained with. Default: 1e-5, in float64 1e-9.
       float64: Compute in double precision, as is always done with `jax_enable_x64` on.
     """
+    check_local(run)
     return Model(Inference(runs.load(Path(run)), Accuracy(tolerance, float64)))
 
 
@@ -134,6 +135,7 @@ def train(
         last. It gets a dictionary with `done`, from 0 to 1, `step`, `skipped` and `seconds`, and
         after steps the other figures of the log.
     """
+    check_local(out, data, init)
     changes = options.given(preset=preset, objective=objective, seed=seed)
     changes |= options.length_changes(minutes, steps, epochs)
     for section, values in {"model": model, "dataset": dataset, "training": training}.items():

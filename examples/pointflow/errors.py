@@ -7,6 +7,8 @@ A message names an option as a keyword argument in backticks, with or without a 
 import importlib
 import math
 import numbers
+import os
+import re
 from types import ModuleType
 
 
@@ -27,6 +29,19 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(install_hint(module, extra)) from error
+
+
+def check_local(*paths: object) -> None:
+    """Refuses a URL, which `pathlib` would take for a local path. Ignores what is not a path."""
+    for path in paths:
+        text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+        # One slash is enough, since a `Path` has lost the other. One letter is a Windows drive.
+        if url := re.fullmatch(r"([a-zA-Z][a-zA-Z0-9+.-]+):/{1,2}(.*)", text):
+            raise UserError(
+                f"{url[1]}://{url[2]} is a URL, and only local files and folders can be used. "
+                "Copy the files or mount their storage, and give that path. For a local folder "
+                f"named {url[1]}:, give its absolute path."
+            )
 
 
 def check_positive(**options: float | None) -> None:

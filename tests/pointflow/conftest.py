@@ -11,6 +11,12 @@ from hk_ode_pointflow.storage import runs
 from .tiny import MEAN, STD
 
 
+@pytest.fixture(autouse=True)
+def _own_cache_folder(monkeypatch, tmp_path_factory):
+    """A command in a process of its own would keep its compiled programs in the user's home."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp()))
+
+
 @pytest.fixture(scope="session")
 def trained():
     """A model with random weights."""

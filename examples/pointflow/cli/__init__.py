@@ -3,10 +3,13 @@
 A command is a function in the table below. Its arguments are its flags, and its docstring its help.
 """
 
+import atexit
+import contextlib
+import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from ..errors import UserError, install_hint
+from ..errors import UserError, check_local, install_hint
 from .console import as_flags, logging_to_stderr
 
 
@@ -15,6 +18,7 @@ def _run(args: list[str]) -> int | None:
         import tyro
 
         from . import commands, scoring
+        from .compile_cache import keep_compiled_programs
         from .train import train
     except ModuleNotFoundError as error:
         raise UserError(install_hint(str(error.name), "pointflow")) from error
@@ -36,6 +40,9 @@ def _run(args: list[str]) -> int | None:
         args = ["train", *args]
     chosen, *flags = args
     if chosen in table:
+        check_local(*(flag.partition("=")[2] if flag.startswith("--") else flag for flag in flags))
+        if chosen not in ("train", "compare", "inspect"):  # `train` decides; these compile nothing
+            keep_compiled_programs()
         style = (tyro.conf.DisallowNone, tyro.conf.PositionalMetavarFromFieldName)
         return tyro.cli(table[chosen], args=flags, prog=f"hk-ode-pointflow {chosen}", config=style)
     if not chosen.startswith("-"):
@@ -46,10 +53,22 @@ def _run(args: list[str]) -> int | None:
     return 0
 
 
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Importing and tracing make many lasting objects, which the collector would walk in vain."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # nor need it walk them as the process ends
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     try:
-        with logging_to_stderr():
+        with logging_to_stderr(), _rare_collections():
             return _run(list(sys.argv[1:] if argv is None else argv)) or 0
     except (UserError, OSError) as error:
         print(f"error: {as_flags(str(error))}", file=sys.stderr)

@@ -63,7 +63,7 @@ def train(
       objective: Default: likelihood for paper or with --solver, otherwise matching.
       solver: The integrator for likelihood training; jax is JAX's own odeint. Default: dopri5.
       minutes: The run's length by the clock, compilation included. Default for small: 10.
-      steps: The run's length in steps, which makes it repeatable.
+      steps: The run's length in steps, which on a CPU makes it exactly repeatable.
       epochs: The run's length in passes over the data. Default for paper: 4000.
       seed: Of the first weights and of every batch. Default: 0.
       init: Begin with the model and weights of this run.
