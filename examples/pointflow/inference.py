@@ -1,7 +1,10 @@
 """Using a trained model. Clouds go in and come out as NumPy arrays in the data's own units."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +61,24 @@ def _even_share(count: int, most: int) -> int:
     """The size that divides `count` into the fewest parts of up to `most`, with least padding."""
     parts = -(-count // most)
     return -(-count // parts)
+
+
+def _map_in_threads(function: Callable, items: Sequence, threads: int) -> Generator:
+    """The first call, which compiles, runs alone. Closing this cancels the calls not yet begun."""
+    yield function(items[0])
+    with ThreadPoolExecutor(threads) as pool:
+        yield from pool.map(function, items[1:])
+
+
+def _check(shape: int, result: np.ndarray, status: int | None) -> None:
+    cause = hk_ode.Status.OK if status is None else hk_ode.Status(int(status))
+    if cause != hk_ode.Status.OK or not np.isfinite(result).all():
+        reason = "NON_FINITE" if cause == hk_ode.Status.OK else cause.name
+        raise UserError(
+            f"the model failed on shape {shape} (counting from 0): "
+            f"{reason.lower().replace('_', ' ')}. Check that the shapes are in the "
+            "units of the training data, or try `float64=` or a larger `tolerance=`."
+        )
 
 
 def _pool(net: model.PointFlow, x: jax.Array) -> tuple[jax.Array, None]:
@@ -212,31 +233,38 @@ class Inference:
 
         owners = [i for i, _ in tiles]
         results: list[list[np.ndarray]] = [[] for _ in clouds]
-        batched = self._batched(label, use, options, owners, arguments)
+        # XLA solves a batch on about one core of a CPU. Single tiles cost no more, can use every
+        # core, and need only one compiled program for any number of shapes.
+        on_cpu = jax.default_backend() == "cpu"
+        batched = self._batched(label, use, options, owners, arguments, singly=on_cpu)
         for i, result in zip(owners, batched, strict=True):
             results[i].append(result)
         return results
 
     def _batched(
-        self, label: str, use: Callable, options: tuple, owners: Sequence[int], arguments: Callable
+        self,
+        label: str,
+        use: Callable,
+        options: tuple,
+        owners: Sequence[int],
+        arguments: Callable,
+        *,
+        singly: bool = False,
     ) -> Iterator[np.ndarray]:
         """`use` on `arguments(k)` for each k, where `owners[k]` is the shape that k belongs to."""
-        size = _even_share(len(owners), _BATCH_TILES)
+        size = 1 if singly else _even_share(len(owners), _BATCH_TILES)
         starts = range(0, len(owners), size)
-        for start in self._track(starts, label, len(starts)):
+
+        def compute(start: int) -> Any:
             batch = [arguments(min(k, len(owners) - 1)) for k in range(start, start + size)]
             args = [np.stack(column, dtype=self._dtype) for column in zip(*batch, strict=True)]
             with jax.enable_x64(self._x64):
-                results, status = jax.device_get(
-                    _apply(self.config, use, options, *self._weights, *args)
-                )
-            for lane, owner in enumerate(owners[start : start + size]):
-                cause = hk_ode.Status.OK if status is None else hk_ode.Status(int(status[lane]))
-                if cause != hk_ode.Status.OK or not np.isfinite(results[lane]).all():
-                    reason = "NON_FINITE" if cause == hk_ode.Status.OK else cause.name
-                    raise UserError(
-                        f"the model failed on shape {owner} (counting from 0): "
-                        f"{reason.lower().replace('_', ' ')}. Check that the shapes are in the "
-                        "units of the training data, or try `float64=` or a larger `tolerance=`."
-                    )
-                yield results[lane]
+                return jax.device_get(_apply(self.config, use, options, *self._weights, *args))
+
+        threads = min(os.cpu_count() or 1, _BATCH_TILES) if singly else 1
+        with contextlib.closing(_map_in_threads(compute, starts, threads)) as computed:
+            tracked = self._track(computed, label, len(starts))
+            for start, (results, status) in zip(starts, tracked, strict=True):
+                for lane, owner in enumerate(owners[start : start + size]):
+                    _check(owner, results[lane], None if status is None else status[lane])
+                    yield results[lane]

@@ -28,3 +28,19 @@ def test_inference_ignores_a_coarse_training_solver(trained):
         for c in (trained.config.model, coarse)
     )
     np.testing.assert_allclose(a, b, atol=1e-5)
+
+
+def test_a_cpu_takes_tiles_singly_and_gives_what_an_accelerators_batch_does(trained, monkeypatch):
+    sizes = []
+
+    def apply(config, use, options, params, state, x, codes):
+        sizes.append(len(x))
+        return x + codes[:, None, :3], None
+
+    monkeypatch.setattr(inference, "_apply", apply)
+    net, codes, decoded = inference.Inference(trained), np.arange(12).reshape(3, 4), []
+    for backend in ("cpu", "gpu"):
+        monkeypatch.setattr(inference.jax, "default_backend", lambda name=backend: name)
+        decoded.append(net.decode(codes, list(CLOUDS - MEAN)))
+    assert sizes == [1, 1, 1, 3]
+    np.testing.assert_array_equal(*decoded)
