@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import pytest
 
@@ -15,6 +16,10 @@ import hk_ode_pointflow as pointflow
 from hk_ode_pointflow.storage import checkpoints
 
 from .. import tiny
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="only a CPU repeats a run bit for bit"
+)
 
 LENGTH = ("--steps", 100, "--model.no-latent-flow")
 

@@ -51,7 +51,8 @@ def test_a_finished_run_stays_as_it_is_even_if_its_data_has_moved(
 def test_likelihood_on_the_stock_solver_continues_a_matching_run(
     finished, data, tmp_path, no_overview
 ):
-    flags = ["--objective", "likelihood", "--solver", "jax", "--init", finished, "--devices", 2]
+    flags = ["--objective", "likelihood", "--solver", "jax", "--init", finished]
+    flags += ["--devices", min(2, jax.device_count())]
     assert tiny.train(tmp_path, data, *flags, "--minutes", 0.001) == 0
     (record,) = log(tmp_path)
     assert (record["step"], record["skipped"]) == (1, 0)
@@ -103,7 +104,7 @@ def test_other_data_and_a_second_process_are_refused(finished, data, tmp_path, c
         (["--training.batch-size", 1], "batch statistics"),
         (["--training.times", 5], "multiple of"),
         (["--training.kinetic-weight", 1], "--objective likelihood"),
-        (["--devices", 3], "shared evenly"),
+        pytest.param(["--devices", 3], "shared evenly", marks=pytest.mark.four_devices),
         (["--hosts.count", 2, "--hosts.index", 2], "--hosts.index"),
         (["--init", "nowhere"], "not a run"),
     ],

@@ -41,6 +41,7 @@ def test_a_step_averages_weights_and_a_bad_one_changes_nothing():
     jax.tree.map(np.testing.assert_array_equal, new, old)
 
 
+@pytest.mark.four_devices
 @pytest.mark.parametrize(("preset", "objective"), [*RECIPES, ("paper", "matching")])
 def test_four_devices_give_one_devices_loss_gradient_and_statistics(preset, objective, x64):
     features = tiny.FEW_FEATURES if preset == "small" else {}
@@ -75,6 +76,7 @@ def operations(module):
     return set(walk(functions["main"], False))
 
 
+@pytest.mark.four_devices
 @pytest.mark.unoptimized
 @pytest.mark.parametrize(("preset", "objective"), RECIPES)
 def test_the_step_lowers_for_accelerators_without_callbacks_or_talk_in_loops(preset, objective):
