@@ -15,7 +15,7 @@ from measure import Family, Runner, compiled
 
 import hk_ode
 
-SOLVERS = ("Tsit5", "Dopri5", "Bosh3")
+SOLVERS = ("Tsit5", "Dopri5", "Bosh3", "Adams")
 TRICKS = " + our tricks"
 TORCH_METHODS = ("dopri5", "bosh3")
 # Solver and adjoint. The continuous adjoint is never near the others, so it is tried once.
@@ -31,7 +31,8 @@ class Ours(NamedTuple):
     first: float  # The tolerance to try first.
 
     def solvers(self) -> dict[str, Any]:
-        return {name: getattr(self.library, name)(**self.options) for name in SOLVERS}
+        names = [name for name in SOLVERS if hasattr(self.library, name)]
+        return {name: getattr(self.library, name)(**self.options) for name in names}
 
 
 # The first has the error control of the peers.

@@ -6,7 +6,7 @@ from ._backends.jax_ode import JaxDopri5
 from ._inputs.events import Event, Jumps
 from ._odeint import odeint, solve
 from ._solution import Solution, SolveError, Status
-from ._solvers import RK4, Bosh3, Dopri5, Euler, Midpoint, Tsit5
+from ._solvers import RK4, Adams, Bosh3, Dopri5, Euler, Midpoint, Tsit5
 from ._tracing.lifting import lift
 from .flows import (
     CNF,
@@ -29,6 +29,7 @@ from .flows import (
 __all__ = [
     "CNF",
     "RK4",
+    "Adams",
     "Bosh3",
     "Diffrax",
     "Dopri5",

@@ -173,8 +173,8 @@ def _read_solver(solver: Any, resets: Resets | None) -> Solver:
         raise TypeError(f"solver must be an instance such as hk_ode.Dopri5(), not {solver!r}.")
     if resets and not solver._does_resets:
         raise ValueError(
-            f"{type(solver).__name__} cannot do events or jumps. Leave solver out, or pass a tuned "
-            "one, such as hk_ode.Dopri5() or hk_ode.RK4(steps)."
+            f"{type(solver).__name__} cannot do events or jumps. Leave solver out, or pass "
+            "another, such as hk_ode.Dopri5() or hk_ode.RK4(steps)."
         )
     return solver
 

@@ -10,12 +10,15 @@ from ._adjoints.checkpointed import Checkpointed
 from ._backends.base import Solver
 from ._controllers.adaptive import Adaptive
 from ._controllers.fixed import FixedSteps
+from ._controllers.multistep import AdaptiveMultistep
 from ._controllers.sensitivity import Sensitivity
 from ._inputs.options import Norm, Options
 from ._inputs.times import Times
 from ._loop.problem import Arguments, Problem
 from ._loop.stops import StepLimit
 from ._methods import tableaux
+from ._methods.adams import PredictorCorrector
+from ._methods.base import Method
 from ._methods.runge_kutta import ExplicitRungeKutta
 from ._primitives import rules
 from ._primitives.primitive import Operands
@@ -34,7 +37,7 @@ def _check_count(name: str, value: Any) -> None:
 
 
 @dataclass(frozen=True)
-class _RungeKutta(Solver):
+class _Tuned(Solver):
     _tableau: ClassVar[tableaux.Tableau]
     _does_resets = True
     checkpoints: int = field(default=32, kw_only=True)
@@ -46,7 +49,7 @@ class _RungeKutta(Solver):
     def _problem(self, functions: Functions, options: Options) -> Problem:
         """The parts that the loop runs."""
 
-    def _method(self, functions: Functions, options: Options) -> ExplicitRungeKutta:
+    def _method(self, functions: Functions, options: Options) -> Method:
         # Unrolling can double the time to compile. It was seen to pay for a gradient only where a
         # light field has resets.
         operations = sum(1 for _ in equations(functions["field"].in_loop))
@@ -62,7 +65,8 @@ class _RungeKutta(Solver):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _AdaptiveStep(_RungeKutta):
+class _AdaptiveStep(_Tuned):
+    _controller: ClassVar[type[Adaptive]] = Adaptive
     norm: Norm = "max"
     control_gradient: bool = True
 
@@ -76,9 +80,9 @@ class _AdaptiveStep(_RungeKutta):
     def _problem(self, functions: Functions, options: Options) -> Problem:
         method = self._method(functions, options)
         # It traces the field, which the forward and the backward pass need not both do.
-        sensitivity = cache(partial(Sensitivity, functions, options, self._tableau.error))
+        sensitivity = cache(partial(Sensitivity, functions, options, method.error_weight))
         controller = partial(
-            Adaptive,
+            self._controller,
             options=options,
             order=method.order,
             norm=self.norm,
@@ -116,6 +120,20 @@ class Bosh3(_AdaptiveStep):
     _tableau = tableaux.BOSH3
 
 
+class Adams(_AdaptiveStep):
+    """An adaptive Adams-Bashforth-Moulton method of order 4, with one evaluation a step.
+
+    It suits a smooth field that is costly to evaluate, such as a flow's. Its arguments and its
+    gradient are as for `Dopri5`, but it cannot do events or jumps.
+    """
+
+    _controller = AdaptiveMultistep
+    _does_resets = False
+
+    def _method(self, functions: Functions, options: Options) -> Method:
+        return PredictorCorrector()
+
+
 def _asking_for_steps(cls: Any) -> Any:
     """Gives a call without `steps` a message that says what they are."""
     plain = cls.__init__
@@ -136,7 +154,7 @@ def _asking_for_steps(cls: Any) -> Any:
 
 @_asking_for_steps
 @dataclass(frozen=True)
-class _FixedStep(_RungeKutta):
+class _FixedStep(_Tuned):
     steps: int
 
     def __post_init__(self) -> None:

@@ -101,6 +101,7 @@ class Checkpointed(Adjoint):
         else:
             bars, diverged = _reverse_with_recomputation(reverse, bars, tape, record.start, needed)
             undefined |= diverged
+        bars = reverse.over_first_slope(bars, needed)
 
         def finish(const: int, bar: jax.Array) -> jax.Array:
             bar = zero_unless(lanes.any_using(const, needed), bar)

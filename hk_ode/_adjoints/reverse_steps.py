@@ -7,17 +7,20 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import cpu
-from .._jax.arrays import select, zero_unless
+from .._jax.arrays import buffer_of, select, zero_unless
 from .._jax.manual_axes import repeat, while_loop
 from .._jax.trees import merge
 from .._loop.dense_output import Window, has_outputs
 from .._loop.loop import Loop
 from .._loop.state import Step, Tape
-from .._methods.base import Interpolant, Segment
+from .._methods.adams import PastCotangent, pull_back_past
+from .._methods.base import FieldVjp, Interpolant, Segment
 from .._tracing.functions import Arrays, DifferentiatedInvariants
 from .failure import OutputCotangent
 
 Path = TypeVar("Path", Segment, Interpolant)
+# (the perturbed invariants, the solver's time) -> the field's time
+Clock = Callable[[Arrays, jax.Array], jax.Array]
 
 
 class Cotangents(NamedTuple):
@@ -27,6 +30,7 @@ class Cotangents(NamedTuple):
     times: jax.Array
     invariants: Arrays
     t: Any = None  # Of the time at that position, in a hybrid solve.
+    past: PastCotangent | None = None  # With a multistep method.
 
 
 class _Carry(NamedTuple):
@@ -52,7 +56,19 @@ class ReverseSteps:
 
     def zero_cotangents(self, y_bar: jax.Array, end_bar: jax.Array | None) -> Cotangents:
         """Those at the end of the solve, from the cotangents of its last state and time."""
-        return Cotangents(y_bar, jnp.zeros_like(self.loop.times), self.invariants.zero_cotangents())
+        times_bar, method, past = jnp.zeros_like(self.loop.times), self.loop.method, None
+        if method.blank_past(y_bar, times_bar[:, 0]) is not None:
+            past = PastCotangent(buffer_of(y_bar, method.stages - 1), times_bar[:, 0])
+        return Cotangents(y_bar, times_bar, self.invariants.zero_cotangents(), past=past)
+
+    def over_first_slope(self, bars: Cotangents, needed: jax.Array) -> Cotangents:
+        """A multistep method takes that slope before its first step, and not within it."""
+        if bars.past is None:
+            return bars
+        field_vjp = self._field_vjp(needed, lambda _, t: t)
+        share, y_bar, _ = field_vjp(self.y0, jnp.zeros_like(bars.past.h), bars.past.k[:, 0])
+        total = jax.tree.map(lambda sum_, x: sum_ + x.astype(sum_.dtype), bars.invariants, share)
+        return bars._replace(y=bars.y + y_bar, invariants=total)
 
     def over_tape(self, bars: Cotangents, tape: Tape) -> tuple[Cotangents, Tape]:
         """Goes back over all steps that are still on the tape, and returns it empty."""
@@ -75,14 +91,16 @@ class ReverseSteps:
         interval, interval_vjp = jax.vjp(
             lambda times: loop.controller.interval(times, step.start, step.end), loop.times
         )
-        segment = self._segment_if(needed, Segment(*interval, step.y, step.k))
+        segment = self._segment_if(needed, Segment(*interval, step.y, step.k, step.nodes))
         bar, times_bar = jax.tree.map(jnp.zeros_like, segment), bars.times
         if loop.num_outputs > 2:
             bar, times_bar = self._over_outputs(
                 step._replace(accepted=needed), segment, bar, times_bar
             )
-        else:
+        elif bars.past is None:
             bar = bar._replace(k=None)
+        if bars.past is not None:
+            bar = bar._replace(k=bar.k + zero_unless(needed, pull_back_past(segment, bars.past)))
         interpolated = has_outputs(step, loop.num_outputs)
         bar, invariants_bar = self._over_stages(
             needed, segment, bars, bar, interpolated, lambda _, t: t
@@ -90,7 +108,8 @@ class ReverseSteps:
         if self.through_time:
             (share,) = interval_vjp((zero_unless(needed, bar.t), zero_unless(needed, bar.h)))
             times_bar += share
-        return Cotangents(select(needed, bar.y, bars.y), times_bar, invariants_bar)
+        past = bars.past and select(needed, PastCotangent(bar.k[:, :-1], segment.h), bars.past)
+        return Cotangents(select(needed, bar.y, bars.y), times_bar, invariants_bar, past=past)
 
     def _needs(self, step: Step) -> jax.Array:
         return step.accepted & (step.start.outputs <= self.outputs.last)
@@ -109,12 +128,20 @@ class ReverseSteps:
         bars: Cotangents,
         bar: Segment,
         interpolated: Any,
-        clock: Callable[[Arrays, jax.Array], jax.Array],
+        clock: Clock,
     ) -> tuple[Segment, Arrays]:
-        """The whole cotangent of `segment`, and those of the invariants with its share added.
+        """The whole cotangent of `segment`, and those of the invariants with its share added."""
+        problem, field_vjp = self.loop.problem, self._field_vjp(needed, clock)
+        if not self.through_time:
+            bar = bar._replace(t=None, h=None)
+        end_bar = zero_unless(needed, bars.y)
+        # A stage costs an accelerator less than it does to ask the host how many are needed.
+        interpolated = interpolated if problem.on_cpu else True
+        return problem.method.pull_back(
+            field_vjp, segment, end_bar, bar, bars.invariants, interpolated
+        )
 
-        `clock` gives the field's time, from the perturbed invariants and the solver's time.
-        """
+    def _field_vjp(self, needed: jax.Array, clock: Clock) -> FieldVjp:
         problem = self.loop.problem
 
         def field_vjp(y: jax.Array, t: jax.Array, slope_bar: jax.Array) -> Any:
@@ -127,14 +154,7 @@ class ReverseSteps:
             invariants_bar, y_bar, t_bar = self._vjp(field, slope_bar, y, t)
             return invariants_bar, zero_unless(needed, y_bar), t_bar
 
-        if not self.through_time:
-            bar = bar._replace(t=None, h=None)
-        end_bar = zero_unless(needed, bars.y)
-        # A stage costs an accelerator less than it does to ask the host how many are needed.
-        interpolated = interpolated if problem.on_cpu else True
-        return problem.method.pull_back(
-            field_vjp, segment, end_bar, bar, bars.invariants, interpolated
-        )
+        return field_vjp
 
     def _over_outputs(
         self, step: Step, path: Path, bar: Path, times_bar: jax.Array

@@ -16,15 +16,14 @@ from .._solution import Status
 from .base import RUNNING, Attempt, Controller, Decision, Position, Start
 from .sensitivity import Sensitivity
 
-_SAFETY, _MIN_FACTOR, _MAX_FACTOR = 0.9, 0.2, 10
+_SAFETY, _MIN_FACTOR = 0.9, 0.2
 
 # A state is at rest while it would move by fewer than this many tolerances over the whole span.
 _AT_REST = 100.0
-_LEAST_SAMPLES = 10  # Steps a span, while a field that reads time leaves the state steady.
 _LEAST_STEP = 50  # That the derivative's error can ask for, in roundings of the time.
 
 
-class _State(NamedTuple):
+class StepSizes(NamedTuple):
     h: jax.Array  # The step size to try next.
     h_at_rest: jax.Array  # A bound on it while a differentiated state is at rest; else infinite.
 
@@ -55,6 +54,10 @@ class Adaptive(Controller):
         sensitivity: gives the directional derivative to control, from the perturbed constants.
     """
 
+    max_factor = 10  # From one step size to the next.
+    least_steps = 10  # A span, while a field that reads time leaves the state steady.
+    time_scales = 6  # In a step of a differentiated state at rest, at a tolerance of 1.
+
     def __init__(
         self,
         times: jax.Array,
@@ -73,26 +76,31 @@ class Adaptive(Controller):
             self.sensitivity = sensitivity(perturbed)
         self.bounds_rest = self.differentiated and not self.sensitivity
 
-    def blank_state(self) -> _State:
-        return _State(jnp.zeros_like(self.span), jnp.zeros_like(self.span))
+    def blank_state(self) -> StepSizes:
+        return StepSizes(jnp.zeros_like(self.span), jnp.zeros_like(self.span))
+
+    def order_after(self, steps: jax.Array | int) -> jax.Array | int:
+        """The power of the step size in the error estimate, after so many `steps`."""
+        return self.order
 
     def init(self, field: Field, y0: jax.Array) -> Start:
         """Hairer's starting step size, aimed at the whole tolerance: his 1% of it wastes a step."""
         first, second = self._probe_twice(field, y0)
-        exponent = 1 / self.order
         curvature = second.change / first.h
-        guess = jnp.minimum(jnp.fmax(first.change, curvature) ** -exponent, 100 * first.h)
+        guess = jnp.fmax(first.change, curvature) ** (-1 / self.order_after(0))
+        guess = jnp.minimum(guess, 100 * first.h)
         h = jnp.where(guess > 0, guess, 1e-4 * self.span)
         h = self._bound_if_steady(h, curvature * self.span)
 
         # At rest, the second probe was `_AT_REST` tolerances away, which gives the time scale of
-        # nearby states. A step is `accuracy**exponent` of 6 such time scales, or of the span if
+        # nearby states. A step is a share of some such time scales, or of the span if
         # that is less, since the derivative of a zero field may vary in time.
         at_rest = first.change * self.span <= _AT_REST
         accuracy = max(self.options.rtol, float(jnp.finfo(h.dtype).eps))
-        longest = accuracy**exponent * jnp.fmin(6 * _AT_REST / second.change, self.span)
+        reach = jnp.fmin(self.time_scales * _AT_REST / second.change, self.span)
+        longest = accuracy ** (1 / self.order) * reach
         longest = jnp.where(longest > 0, longest, self.span)
-        state = _State(
+        state = StepSizes(
             h=jnp.where(at_rest, longest / 10, h),
             h_at_rest=jnp.where(at_rest & self.bounds_rest, longest, jnp.inf),
         )
@@ -134,19 +142,21 @@ class Adaptive(Controller):
         # Where all times are equal, it takes one step of length 0 to pass the outputs.
         return (position.t < goal.t) | (position.outputs < goal.outputs)
 
-    def propose(self, state: _State, start: Position, goal: Position) -> Position:
+    def propose(self, state: StepSizes, start: Position, goal: Position) -> Position:
         t = jnp.minimum(self.end_of_step(state, start.t, self.span, start.steps), goal.t)
         return Position(t, count_up_to(self.times, t), start.steps + 1)
 
     def end_of_step(
-        self, state: _State, t: jax.Array, horizon: jax.Array, taken: jax.Array
+        self, state: StepSizes, t: jax.Array, horizon: jax.Array, taken: jax.Array
     ) -> jax.Array:
         """Divides the rest of the way evenly, so that the last step is not wastefully short."""
         longest = jnp.minimum(jnp.minimum(state.h, state.h_at_rest), self.options.hmax)
         pieces = jnp.ceil((horizon - t) / longest)
         return jnp.where(pieces > 1, t + (horizon - t) / pieces, horizon)
 
-    def resume(self, before: _State, after: _State, length: jax.Array, flight: jax.Array) -> _State:
+    def resume(
+        self, before: StepSizes, after: StepSizes, length: jax.Array, flight: jax.Array
+    ) -> StepSizes:
         # A step that the horizon kept short, and that was easy, says nothing against longer ones.
         h = jnp.where(after.h >= 2 * length, jnp.maximum(after.h, before.h), after.h)
         # A step far longer than the time between events risks rejection, and locates them coarsely.
@@ -164,7 +174,7 @@ class Adaptive(Controller):
         span = jnp.where(empty, 1, self.span)
         return start.t + start.t / span * stretch, h + jnp.where(empty, 1, h / span) * stretch
 
-    def adapt_step_size(self, state: _State, attempt: Attempt) -> Decision:
+    def adapt_step_size(self, state: StepSizes, attempt: Attempt) -> Decision:
         start, end, y0, result = attempt
         assert result.error is not None and result.slope is not None
         size = jnp.maximum(jnp.abs(y0), jnp.abs(result.y))
@@ -186,8 +196,10 @@ class Adaptive(Controller):
             left_rest = accepted & (self._norm(speed) * self.span > _AT_REST)
             state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
         # `fmax` ignores NaN, so a step that left the field's domain is tried again, shorter.
-        factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / self.order), _MIN_FACTOR)
-        h = jnp.minimum(length, state.h) * jnp.minimum(factor, _MAX_FACTOR)
+        factor = jnp.fmax(
+            _SAFETY * error_ratio ** (-1 / self.order_after(start.steps)), _MIN_FACTOR
+        )
+        h = jnp.minimum(length, state.h) * jnp.minimum(factor, self.max_factor)
         h = self._bound_if_steady(h, self._norm(unsteady))
 
         precision = jnp.finfo(h.dtype)
@@ -202,7 +214,7 @@ class Adaptive(Controller):
             return h
         negligible = min(_AT_REST, 1e-2 / max(self.options.rtol, 1e-30))
         steady = (rate * self.span <= negligible) & (self.span > 0)
-        return jnp.where(steady, jnp.minimum(h, self.span / _LEAST_SAMPLES), h)
+        return jnp.where(steady, jnp.minimum(h, self.span / self.least_steps), h)
 
     def _state_part(self, x: jax.Array) -> jax.Array:
         return x[:, : self.options.size]

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -51,14 +50,16 @@ Pushforward = Callable[[Callable[..., jax.Array], tuple, tuple], tuple[jax.Array
 class Sensitivity:
     """The field of `[y, v]`, and the tolerance of `v`.
 
+    `error_weight` is the largest that a slope has in the method's error estimate.
+
     Attributes:
         functions: holds that field. Its constants are `captured`, then the solve's invariants.
     """
 
     def __init__(
-        self, functions: Functions, options: Options, error_weights: np.ndarray, perturbed: Mask
+        self, functions: Functions, options: Options, error_weight: float, perturbed: Mask
     ):
-        self._gain = max(1.0, _LEAST_ERROR_WEIGHT / float(np.abs(error_weights).max()))
+        self._gain = max(1.0, _LEAST_ERROR_WEIGHT / error_weight)
         self._original, self._options = functions, options
         self._perturbed = functions.perturbed_by(perturbed)
         self._least_rtol = 8 * float(jnp.finfo(options.dtype).eps)

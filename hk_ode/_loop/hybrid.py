@@ -140,7 +140,7 @@ class HybridLoop(Loop):
         )
         new = new._replace(
             controller=select(broke, resumed, decision.state),
-            evals=old.evals + self.method.stages - int(self.fsal),
+            evals=old.evals + self.method.evals,
             hybrid=new.hybrid._replace(
                 taken=zero_unless(~broke, new.hybrid.taken),
                 since=jnp.where(broke, t, new.hybrid.since),

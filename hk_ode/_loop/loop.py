@@ -81,13 +81,15 @@ class Loop:
             attempts=zero,
             evals=zero,
             status=zero + RUNNING,
+            past=self.method.blank_past(y0, t),
         )
 
     def blank_step(self, state: State) -> Step:
         """A step with the shapes of those that the tape holds."""
         position, y = state.position, self.solution_part(state.y)
         accepted = jnp.zeros_like(position.steps, bool)
-        return Step(position, position, y, buffer_of(y, self.method.stages), accepted)
+        k, nodes = buffer_of(y, self.method.stages), state.past and jnp.zeros_like(state.past.ages)
+        return Step(position, position, y, k, accepted, nodes=nodes)
 
     def init(self, y0: jax.Array, field: Field | None = None) -> State:
         if self.controller.sensitivity and self.problem.perturbed:
@@ -112,20 +114,22 @@ class Loop:
         return self.is_before(state.position, goal) & (state.status == RUNNING)
 
     def segment(self, step: Step) -> Segment:
-        return Segment(*self.controller.interval(self.times, step.start, step.end), step.y, step.k)
+        t, h = self.controller.interval(self.times, step.start, step.end)
+        return Segment(t, h, step.y, step.k, step.nodes)
 
     def attempt(self, field: Field, old: State, goal: Position) -> tuple[State, Step]:
         """Tries one step in all lanes. Those that are not active compute it too, and ignore it."""
         start = old.position
         end = self.controller.propose(old.controller, start, goal)
         t, h = self.controller.interval(self.times, start, end)
-        result = self.method.step(field, StepStart(old.y, old.residue, old.slope), t, h)
+        result = self.method.step(field, StepStart(old.y, old.residue, old.slope, old.past), t, h)
         decision = self.controller.adapt_step_size(
             *lax.stop_gradient((old.controller, Attempt(start, end, old.y, result)))
         )
         active = self.is_active(old, goal)
         accepted = decision.accepted & active
-        step = Step(start, end, self.solution_part(old.y), self.solution_part(result.k), accepted)
+        y0, k = self.solution_part(old.y), self.solution_part(result.k)
+        step = Step(start, end, y0, k, accepted, nodes=result.nodes)
         sensitivity = self.controller.sensitivity
         y = sensitivity.disturb(result.y) if sensitivity else result.y
         new = State(
@@ -135,8 +139,9 @@ class Loop:
             slope=select(accepted, result.slope, old.slope),
             controller=decision.state,
             attempts=jnp.where(accepted & (end.outputs > start.outputs), 0, old.attempts + 1),
-            evals=old.evals + self.method.stages - int(self.fsal),
+            evals=old.evals + self.method.evals,
             status=decision.status,
+            past=select(accepted, result.past, old.past),
         )
         new = self.apply_stops(new, jnp.where(accepted, t + h, t), accepted)
         return select(active, new, old), step

@@ -25,6 +25,7 @@ class State(NamedTuple):
     evals: jax.Array  # Of the field.
     status: jax.Array  # `RUNNING`, or the `Status` with which the lane stopped.
     hybrid: Any = None  # What a solve with events or jumps keeps besides.
+    past: Any = None  # What a multistep method keeps of earlier steps.
 
 
 class Step(NamedTuple):
@@ -36,6 +37,7 @@ class Step(NamedTuple):
     k: jax.Array  # The stages: (lanes, stages, state).
     accepted: jax.Array
     reset: Any = None  # In a hybrid solve, how the step ended.
+    nodes: Any = None  # As in `Segment`.
 
 
 class Tape(NamedTuple):

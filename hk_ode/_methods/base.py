@@ -20,6 +20,7 @@ class StepStart(NamedTuple):
     y: jax.Array
     residue: jax.Array  # What rounding has left out of `y` so far.
     slope: jax.Array | None  # The field at `y`, if the method is `fsal`.
+    past: Any = None  # What a multistep method keeps of earlier steps.
 
 
 class StepResult(NamedTuple):
@@ -28,6 +29,8 @@ class StepResult(NamedTuple):
     error: jax.Array | None  # The estimated local error, if the method has one.
     slope: jax.Array | None  # The field at the step's end, if the method is `fsal`.
     k: jax.Array  # The stages: (lanes, stages, state).
+    past: Any = None  # For the next step.
+    nodes: Any = None  # As in `Segment`.
 
 
 class Segment(NamedTuple):
@@ -37,6 +40,7 @@ class Segment(NamedTuple):
     h: Any
     y: Any
     k: Any
+    nodes: Any = None  # For each older slope of a multistep method, `h` over its age at `t + h`.
 
 
 class Interpolant(NamedTuple):
@@ -61,11 +65,17 @@ class Interpolant(NamedTuple):
 
 
 class Method(abc.ABC):
-    """A one-step method for `dy/dt = field(y, t)`."""
+    """A method for `dy/dt = field(y, t)`."""
 
     order: int
     stages: int
     fsal: bool  # First same as last: a step's last stage serves as the next step's first.
+    evals: int  # Of the field, in a step.
+    error_weight: float  # The largest that a slope has in the error estimate.
+
+    def blank_past(self, y: jax.Array, t: jax.Array) -> Any:
+        """`StepStart.past` for the first step."""
+        return None
 
     @abc.abstractmethod
     def step(self, field: Field, start: StepStart, t: jax.Array, h: jax.Array) -> StepResult:
@@ -97,5 +107,6 @@ class Method(abc.ABC):
             interpolated: whether any lane read this step's interpolant, if `bar.k` is given.
 
         Returns:
-            The whole cotangents of `t`, `h` and `y`, and `total` with this step's share added.
+            The whole cotangents of `t`, `h` and `y`, and of `k` in a multistep method; and `total`
+            with this step's share added.
         """

@@ -29,9 +29,11 @@ class ExplicitRungeKutta(Method):
     def __init__(self, tableau: Tableau, unroll: bool = False):
         self.tableau, self.unroll = tableau, unroll
         self.order, self.stages, self.fsal = tableau.order, len(tableau.b), tableau.fsal
+        self.evals = self.stages - self.fsal
+        self.error_weight = float(abs(tableau.error).max(initial=0))
 
     def step(self, field: Field, start: StepStart, t: jax.Array, h: jax.Array) -> StepResult:
-        y, residue, slope = start
+        y, residue, slope, _ = start
 
         def evaluate(i: Any, k: Stages) -> Stages:
             return k.set(i, field(*self._stage_input(i, Segment(t, h, y, k))))
@@ -72,7 +74,7 @@ class ExplicitRungeKutta(Method):
         interpolated: Any,
     ) -> tuple[Segment, Any]:
         segment = segment._replace(k=self._stages(segment.k))
-        tableau, (t, h, y, k) = self.tableau, segment
+        tableau, (t, h, y, k, _) = self.tableau, segment
         dense_bar = None if bar.k is None else self._stages(bar.k)
 
         def reverse(i: Any, carry: _Backward) -> _Backward:
@@ -104,6 +106,6 @@ class ExplicitRungeKutta(Method):
 
     def _stage_input(self, i: Any, segment: Segment) -> tuple[jax.Array, jax.Array]:
         """The state and time at which stage `i` evaluates the field."""
-        t, h, y, k = segment
+        t, h, y, k, _ = segment
         y = y + column(h, y) * k.combine(k.row(self.tableau.a, i, y.dtype))
         return y, t + k.row(self.tableau.c, i, t.dtype) * h

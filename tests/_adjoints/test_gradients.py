@@ -10,7 +10,19 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
-from hk_ode import RK4, Bosh3, Dopri5, Euler, Event, JaxDopri5, Midpoint, Tsit5, odeint, solve
+from hk_ode import (
+    RK4,
+    Adams,
+    Bosh3,
+    Dopri5,
+    Euler,
+    Event,
+    JaxDopri5,
+    Midpoint,
+    Tsit5,
+    odeint,
+    solve,
+)
 
 W = np.array([[-0.3, 2.0], [-1.5, 0.1]])
 Y0 = np.array([1.0, -0.5])
@@ -48,7 +60,7 @@ def scipys_gradient(direction):
     return differences(loss, (Y0, direction * TIMES, W, 0.7), 1e-4)
 
 
-@pytest.mark.parametrize("solver", [JaxDopri5(), Tsit5()], ids=repr)
+@pytest.mark.parametrize("solver", [JaxDopri5(), Tsit5(), Adams()], ids=repr)
 def test_adaptive_gradients_against_differences_of_scipy(solver, x64):
     gradient = jax.jit(jax.grad(weighted(solver, rtol=1e-9, atol=1e-9), range(4)))
     for direction in 1, -1:
@@ -149,7 +161,7 @@ def test_jvp_works_outside_jit():
     assert_allclose(jax.jvp(end(RK4(20)), [X], [X]), expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("solver", [Dopri5(), RK4(20, checkpoints=6)], ids=repr)
+@pytest.mark.parametrize("solver", [Dopri5(), Adams(), RK4(20, checkpoints=6)], ids=repr)
 def test_hessian_matches_the_closed_form(solver):
     assert_allclose(jax.jit(jax.hessian(end(solver)))(X), jax.hessian(closed_form)(X), atol=1e-3)
 

@@ -1,0 +1,71 @@
+"""The multistep solver: its order, its cost, and a gradient that reaches back over steps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose
+
+from hk_ode import Adams, Event, odeint, solve
+
+W = np.array([[-0.3, 2.0], [-1.5, 0.1]])
+TIMES = np.array([0.2, 0.9, 1.0, 3.0])
+
+
+def test_steps_and_dense_output_have_order_4_at_one_evaluation_a_step(x64):
+    t, errors, steps = np.linspace(0, 6, 99), [], []
+    for tol in 1e-6, 1e-9:
+        solution = solve(lambda y, t: 1j * t * y, 1 + 0j, t, rtol=tol, atol=tol, solver=Adams())
+        assert solution.num_evals <= solution.num_steps + 8  # The first step's, and rejections.
+        errors.append(np.abs(solution.ys - np.exp(0.5j * t**2)).max())
+        steps.append(solution.num_steps)
+    order = np.log(errors[0] / errors[1]) / np.log(steps[1] / steps[0])
+    assert order == pytest.approx(4, abs=0.2)
+
+
+def loss(solver, tol, w, y0, t, growth):
+    def lane(y0, t, growth):
+        def func(y, t):
+            return jnp.tanh(w @ y) + 0.7 * jnp.sin(2 * t) + growth * y**3
+
+        return solve(func, y0, t, rtol=tol, atol=tol, mxstep=500, solver=solver)
+
+    solution = jax.vmap(lane)(y0, t, growth)
+    ys = jnp.where(jnp.isnan(solution.ys), 0, solution.ys)
+    return (ys * np.cos(np.arange(8.0)).reshape(1, 4, 2)).sum(), solution
+
+
+def derivative(mode, solver, tol, scales, growth):
+    args = W, np.tile([1.0, -0.5], (len(scales), 1)), np.outer(scales, TIMES), np.array(growth)
+    by_all = mode(lambda *args: loss(solver, tol, *args), range(4), has_aux=True)
+    grads, solution = jax.jit(by_all)(*args)
+    return ravel_pytree(grads)[0], solution
+
+
+def test_the_gradient_is_exact_for_coarse_steps(x64):
+    """Forward mode differentiates the steps as written. The last lane has no way to go."""
+    given = Adams(), 0.03, [0.3, 1, -2, 0], [0.0] * 4
+    assert_allclose(derivative(jax.grad, *given)[0], derivative(jax.jacfwd, *given)[0], atol=1e-10)
+
+
+def test_recomputed_steps_give_the_same_gradient(x64):
+    """Lanes take from a few steps to hundreds, and one fails after its first outputs."""
+    given = 1e-6, [0.1, 1, 7, 1], [0, 0, 0, 0.4]
+    whole, solution = derivative(jax.grad, Adams(checkpoints=2000), *given)
+    assert solution.ok.tolist() == [True, True, True, False]
+    assert np.isfinite(whole).all()
+    assert_allclose(derivative(jax.grad, Adams(checkpoints=3), *given)[0], whole, 1e-6, 1e-6)
+
+
+def test_a_state_at_rest_has_the_right_gradient_without_error_control_of_it():
+    def end(y0):
+        solver = Adams(control_gradient=False)
+        return odeint(lambda y, t: -30 * y, y0, [0, 0.1, 2], rtol=1e-3, atol=1e-3, solver=solver)
+
+    assert_allclose(jax.jacfwd(end)(0.0), np.exp([0, -3, -60]), atol=2e-3)
+
+
+def test_events_are_refused():
+    with pytest.raises(ValueError, match=r"Adams cannot do events.*Dopri5"):
+        solve(lambda y, t: -y, 1.0, [0, 1], solver=Adams(), events=Event(lambda y, t: y - 0.5))
