@@ -61,7 +61,8 @@ def training(smoke: bool, run: Path) -> Check:
         flags += ["--objective", "matching", "--solver", "euler", "--devices", "1"]
 
     def summarise(_: str) -> str:
-        first, *_, last = map(json.loads, (run / "log.jsonl").read_text().splitlines())
+        records = [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+        first, last = records[0], records[-1]
         row = {
             "seconds to the first step": first["seconds"],
             "seconds a step": (last["seconds"] - first["seconds"]) / (last["step"] - first["step"]),

@@ -20,7 +20,7 @@ from .errors import UserError
 Options = TypeVar("Options")
 Preset = Literal["small", "paper"]
 Objective = Literal["likelihood", "matching"]
-Solver = Literal["jax", "dopri5", "tsit5", "bosh3", "rk4", "midpoint", "euler"]
+Solver = Literal["jax", "dopri5", "tsit5", "bosh3", "adams", "rk4", "midpoint", "euler"]
 Layer = Literal["concatsquash", "concatscale", "squash", "scale", "concat", "ignore"]
 Activation = Literal["tanh", "relu", "softplus", "elu", "silu"]
 Schedule = Literal["linear", "cosine", "exponential", "step", "constant"]

@@ -81,8 +81,8 @@ class ReverseSteps:
         if self.loop.num_steps is None:
             end = while_loop(lambda carry: carry.done < count, body, start)
         else:
-            count = tape.capacity
-            end = repeat(count, lambda _, carry: body(carry), start)
+            count = jnp.int32(tape.capacity)
+            end = repeat(tape.capacity, lambda _, carry: body(carry), start)
         # This 0 depends on the loop, so XLA knows that later writes follow it, and copies no tape.
         return end.bars, tape._replace(written=end.done - count)
 

@@ -47,6 +47,7 @@ class PredictorCorrector(Method):
 
     def step(self, field: Field, start: StepStart, t: jax.Array, h: jax.Array) -> StepResult:
         y, residue, slope, past = start
+        assert slope is not None
         # All steps stretch alike when the last time moves, so their ratios have no derivative.
         length = lax.stop_gradient(h)
         ages = past.ages + length[:, None]

@@ -13,10 +13,14 @@ W = np.array([[-0.3, 2.0], [-1.5, 0.1]])
 TIMES = np.array([0.2, 0.9, 1.0, 3.0])
 
 
+def turn(y, t):
+    return 1j * t.astype(y.dtype) * y
+
+
 def test_steps_and_dense_output_have_order_4_at_one_evaluation_a_step(x64):
     t, errors, steps = np.linspace(0, 6, 99), [], []
     for tol in 1e-6, 1e-9:
-        solution = solve(lambda y, t: 1j * t * y, 1 + 0j, t, rtol=tol, atol=tol, solver=Adams())
+        solution = solve(turn, 1 + 0j, t, rtol=tol, atol=tol, solver=Adams())
         assert solution.num_evals <= solution.num_steps + 8  # The first step's, and rejections.
         errors.append(np.abs(solution.ys - np.exp(0.5j * t**2)).max())
         steps.append(solution.num_steps)
@@ -29,7 +33,7 @@ def loss(solver, tol, w, y0, t, growth):
         def func(y, t):
             return jnp.tanh(w @ y) + 0.7 * jnp.sin(2 * t) + growth * y**3
 
-        return solve(func, y0, t, rtol=tol, atol=tol, mxstep=500, solver=solver)
+        return solve(func, y0, t, rtol=tol, atol=tol, mxstep=1500, solver=solver)
 
     solution = jax.vmap(lane)(y0, t, growth)
     ys = jnp.where(jnp.isnan(solution.ys), 0, solution.ys)

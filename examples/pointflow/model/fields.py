@@ -77,6 +77,7 @@ def make_cnf(config: ModelConfig, widths: Sequence[int], octaves: int, block: in
         "dopri5": hk_ode.Dopri5(),
         "tsit5": hk_ode.Tsit5(),
         "bosh3": hk_ode.Bosh3(),
+        "adams": hk_ode.Adams(),
         "rk4": hk_ode.RK4(config.fixed_steps),
         "midpoint": hk_ode.Midpoint(config.fixed_steps),
         "euler": hk_ode.Euler(config.fixed_steps),
