@@ -22,10 +22,12 @@ from .._loop.choice import loop_of, make_loop
 from .._loop.loop import Loop
 from .._loop.problem import Arguments, Problem
 from .._loop.state import State, Step, Tape
+from .._methods.adams import PredictorCorrector
 from .._solution import Result
 from .._tracing.functions import DifferentiatedInvariants
 from .base import Adjoint, Outputs
 from .failure import read_cotangent
+from .reverse_adams import ReverseAdams
 from .reverse_resets import ReverseResets
 from .reverse_steps import Cotangents, ReverseSteps
 
@@ -87,7 +89,8 @@ class Checkpointed(Adjoint):
         invariants = DifferentiatedInvariants(problem.functions, precompute, consts, perturbed)
         stops = tuple(filter(None, (stop.when_recomputing() for stop in problem.stops)))
         loop = make_loop(replace(problem, stops=stops), invariants.values, times)
-        reverse = (ReverseResets if problem.resets else ReverseSteps)(loop, invariants, y0, outputs)
+        plain = ReverseAdams if isinstance(problem.method, PredictorCorrector) else ReverseSteps
+        reverse = (ReverseResets if problem.resets else plain)(loop, invariants, y0, outputs)
 
         y_bar = outputs.ys[:, -1]
         if problem.may_succeed_early:
@@ -101,7 +104,6 @@ class Checkpointed(Adjoint):
         else:
             bars, diverged = _reverse_with_recomputation(reverse, bars, tape, record.start, needed)
             undefined |= diverged
-        bars = reverse.over_first_slope(bars, needed)
 
         def finish(const: int, bar: jax.Array) -> jax.Array:
             bar = zero_unless(lanes.any_using(const, needed), bar)

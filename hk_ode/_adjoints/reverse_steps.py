@@ -7,20 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import cpu
-from .._jax.arrays import buffer_of, select, zero_unless
+from .._jax.arrays import select, zero_unless
 from .._jax.manual_axes import repeat, while_loop
 from .._jax.trees import merge
 from .._loop.dense_output import Window, has_outputs
 from .._loop.loop import Loop
 from .._loop.state import Step, Tape
-from .._methods.adams import PastCotangent, pull_back_past
-from .._methods.base import FieldVjp, Interpolant, Segment
+from .._methods.base import Interpolant, Segment
 from .._tracing.functions import Arrays, DifferentiatedInvariants
 from .failure import OutputCotangent
 
 Path = TypeVar("Path", Segment, Interpolant)
-# (the perturbed invariants, the solver's time) -> the field's time
-Clock = Callable[[Arrays, jax.Array], jax.Array]
 
 
 class Cotangents(NamedTuple):
@@ -30,7 +27,7 @@ class Cotangents(NamedTuple):
     times: jax.Array
     invariants: Arrays
     t: Any = None  # Of the time at that position, in a hybrid solve.
-    past: PastCotangent | None = None  # With a multistep method.
+    past: Any = None  # Of what a multistep method took over from the steps before that position.
 
 
 class _Carry(NamedTuple):
@@ -56,19 +53,7 @@ class ReverseSteps:
 
     def zero_cotangents(self, y_bar: jax.Array, end_bar: jax.Array | None) -> Cotangents:
         """Those at the end of the solve, from the cotangents of its last state and time."""
-        times_bar, method, past = jnp.zeros_like(self.loop.times), self.loop.method, None
-        if method.blank_past(y_bar, times_bar[:, 0]) is not None:
-            past = PastCotangent(buffer_of(y_bar, method.stages - 1), times_bar[:, 0])
-        return Cotangents(y_bar, times_bar, self.invariants.zero_cotangents(), past=past)
-
-    def over_first_slope(self, bars: Cotangents, needed: jax.Array) -> Cotangents:
-        """A multistep method takes that slope before its first step, and not within it."""
-        if bars.past is None:
-            return bars
-        field_vjp = self._field_vjp(needed, lambda _, t: t)
-        share, y_bar, _ = field_vjp(self.y0, jnp.zeros_like(bars.past.h), bars.past.k[:, 0])
-        total = jax.tree.map(lambda sum_, x: sum_ + x.astype(sum_.dtype), bars.invariants, share)
-        return bars._replace(y=bars.y + y_bar, invariants=total)
+        return Cotangents(y_bar, jnp.zeros_like(self.loop.times), self.invariants.zero_cotangents())
 
     def over_tape(self, bars: Cotangents, tape: Tape) -> tuple[Cotangents, Tape]:
         """Goes back over all steps that are still on the tape, and returns it empty."""
@@ -79,12 +64,15 @@ class ReverseSteps:
 
         start = _Carry(jnp.zeros_like(count), bars)
         if self.loop.num_steps is None:
-            end = while_loop(lambda carry: carry.done < count, body, start)
+            end = while_loop(lambda c: self._goes_on(c.bars, c.done < count), body, start)
         else:
             count = jnp.int32(tape.capacity)
             end = repeat(tape.capacity, lambda _, carry: body(carry), start)
         # This 0 depends on the loop, so XLA knows that later writes follow it, and copies no tape.
-        return end.bars, tape._replace(written=end.done - count)
+        return end.bars, tape._replace(written=jnp.minimum(end.done - count, 0))
+
+    def _goes_on(self, bars: Cotangents, steps_left: jax.Array) -> jax.Array:
+        return steps_left
 
     def _over_step(self, bars: Cotangents, step: Step) -> Cotangents:
         loop, needed = self.loop, self._needs(step)
@@ -97,19 +85,23 @@ class ReverseSteps:
             bar, times_bar = self._over_outputs(
                 step._replace(accepted=needed), segment, bar, times_bar
             )
-        elif bars.past is None:
+        else:
             bar = bar._replace(k=None)
-        if bars.past is not None:
-            bar = bar._replace(k=bar.k + zero_unless(needed, pull_back_past(segment, bars.past)))
-        interpolated = has_outputs(step, loop.num_outputs)
-        bar, invariants_bar = self._over_stages(
-            needed, segment, bars, bar, interpolated, lambda _, t: t
-        )
+        bar, bars = self._over_method(step, segment, bars, bar)
         if self.through_time:
             (share,) = interval_vjp((zero_unless(needed, bar.t), zero_unless(needed, bar.h)))
             times_bar += share
-        past = bars.past and select(needed, PastCotangent(bar.k[:, :-1], segment.h), bars.past)
-        return Cotangents(select(needed, bar.y, bars.y), times_bar, invariants_bar, past=past)
+        return bars._replace(times=times_bar)
+
+    def _over_method(
+        self, step: Step, segment: Segment, bars: Cotangents, bar: Segment
+    ) -> tuple[Segment, Cotangents]:
+        """From the cotangent that outputs give `segment`: its whole one, and `bars` before it."""
+        needed, interpolated = self._needs(step), has_outputs(step, self.loop.num_outputs)
+        bar, invariants_bar = self._over_stages(
+            needed, segment, bars, bar, interpolated, lambda _, t: t
+        )
+        return bar, bars._replace(y=select(needed, bar.y, bars.y), invariants=invariants_bar)
 
     def _needs(self, step: Step) -> jax.Array:
         return step.accepted & (step.start.outputs <= self.outputs.last)
@@ -128,20 +120,12 @@ class ReverseSteps:
         bars: Cotangents,
         bar: Segment,
         interpolated: Any,
-        clock: Clock,
+        clock: Callable[[Arrays, jax.Array], jax.Array],
     ) -> tuple[Segment, Arrays]:
-        """The whole cotangent of `segment`, and those of the invariants with its share added."""
-        problem, field_vjp = self.loop.problem, self._field_vjp(needed, clock)
-        if not self.through_time:
-            bar = bar._replace(t=None, h=None)
-        end_bar = zero_unless(needed, bars.y)
-        # A stage costs an accelerator less than it does to ask the host how many are needed.
-        interpolated = interpolated if problem.on_cpu else True
-        return problem.method.pull_back(
-            field_vjp, segment, end_bar, bar, bars.invariants, interpolated
-        )
+        """The whole cotangent of `segment`, and those of the invariants with its share added.
 
-    def _field_vjp(self, needed: jax.Array, clock: Clock) -> FieldVjp:
+        `clock` gives the field's time, from the perturbed invariants and the solver's time.
+        """
         problem = self.loop.problem
 
         def field_vjp(y: jax.Array, t: jax.Array, slope_bar: jax.Array) -> Any:
@@ -154,7 +138,14 @@ class ReverseSteps:
             invariants_bar, y_bar, t_bar = self._vjp(field, slope_bar, y, t)
             return invariants_bar, zero_unless(needed, y_bar), t_bar
 
-        return field_vjp
+        if not self.through_time:
+            bar = bar._replace(t=None, h=None)
+        end_bar = zero_unless(needed, bars.y)
+        # A stage costs an accelerator less than it does to ask the host how many are needed.
+        interpolated = interpolated if problem.on_cpu else True
+        return problem.method.pull_back(
+            field_vjp, segment, end_bar, bar, bars.invariants, interpolated
+        )
 
     def _over_outputs(
         self, step: Step, path: Path, bar: Path, times_bar: jax.Array

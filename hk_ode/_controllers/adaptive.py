@@ -43,6 +43,20 @@ class _Probing(NamedTuple):
     newer: _Probe
 
 
+@jax.custom_jvp
+def _stretched(t: jax.Array, h: jax.Array, span: jax.Array, last: jax.Array) -> tuple:
+    """`t` and `h` times `last / span`. That is 1, so only its derivative needs computing."""
+    return t, h
+
+
+@_stretched.defjvp
+def _stretched_jvp(primals: tuple, tangents: tuple) -> tuple:
+    t, h, span, _ = primals
+    empty, stretch = span == 0, tangents[-1]
+    span = jnp.where(empty, 1, span)
+    return _stretched(*primals), (t / span * stretch, jnp.where(empty, 1, h / span) * stretch)
+
+
 class Adaptive(Controller):
     """Accepts a step if its estimated error is within tolerance, and sizes the next by it.
 
@@ -169,10 +183,7 @@ class Adaptive(Controller):
         self, times: jax.Array, start: Position, end: Position
     ) -> tuple[jax.Array, jax.Array]:
         """All steps stretch in proportion when the last output time moves."""
-        stretch = times[:, -1] - self.span  # Its value is 0, but not its derivative.
-        h, empty = end.t - start.t, self.span == 0
-        span = jnp.where(empty, 1, self.span)
-        return start.t + start.t / span * stretch, h + jnp.where(empty, 1, h / span) * stretch
+        return _stretched(start.t, end.t - start.t, self.span, times[:, -1])
 
     def adapt_step_size(self, state: StepSizes, attempt: Attempt) -> Decision:
         start, end, y0, result = attempt
@@ -180,7 +191,13 @@ class Adaptive(Controller):
         size = jnp.maximum(jnp.abs(y0), jnp.abs(result.y))
         error = jnp.where(jnp.isfinite(result.y), jnp.abs(result.error), jnp.nan)
         scale, length = self._scale(self._state_part(size)), end.t - start.t
-        error_ratio = self._norm(self._state_part(error) / scale)
+        speed = jnp.abs(self._state_part(result.slope)) / scale
+        bend = jnp.abs(self._state_part(result.slope - result.k[:, 0])) / scale
+        unsteady = jnp.minimum(speed, bend * column(self.span / length, bend))
+        entries = self._state_part(error) / scale, speed, unsteady
+        # One reduction serves all that are needed, since each costs several kernels.
+        needed = jnp.stack(entries[: 3 if self.reads_time else 1 + self.bounds_rest])
+        error_ratio, *rates = jnp.unstack(self._norm(needed))
         if self.sensitivity:
             ratio = self.sensitivity.error_ratio(y0, size, error, start.steps, self.norm)
             ratio = ratio.astype(length.dtype)
@@ -188,19 +205,16 @@ class Adaptive(Controller):
             resolvable = length > _LEAST_STEP * jnp.finfo(length.dtype).eps * start.t
             error_ratio = jnp.maximum(error_ratio, jnp.where(resolvable, ratio, 0))
 
-        speed = jnp.abs(self._state_part(result.slope)) / scale
-        bend = jnp.abs(self._state_part(result.slope - result.k[:, 0])) / scale
-        unsteady = jnp.minimum(speed, bend * column(self.span / length, bend))
         accepted = error_ratio <= 1
         if self.bounds_rest:
-            left_rest = accepted & (self._norm(speed) * self.span > _AT_REST)
+            left_rest = accepted & (rates[0] * self.span > _AT_REST)
             state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
         # `fmax` ignores NaN, so a step that left the field's domain is tried again, shorter.
         factor = jnp.fmax(
             _SAFETY * error_ratio ** (-1 / self.order_after(start.steps)), _MIN_FACTOR
         )
         h = jnp.minimum(length, state.h) * jnp.minimum(factor, self.max_factor)
-        h = self._bound_if_steady(h, self._norm(unsteady))
+        h = self._bound_if_steady(h, rates[1]) if self.reads_time else h
 
         precision = jnp.finfo(h.dtype)
         underflow = h < jnp.maximum(precision.eps * start.t, precision.tiny)

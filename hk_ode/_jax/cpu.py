@@ -29,6 +29,17 @@ def computed_once(x: jax.Array) -> jax.Array:
     return (real / lax.optimization_barrier(jnp.ones_like(real))).astype(x.dtype)
 
 
+def any_entry(flags: jax.Array) -> jax.Array:
+    """`flags.any(-1)`, as one slow kernel and not four fast ones: for use outside loops.
+
+    XLA turns a long reduction into a chain of kernels, unless it has several operands.
+    """
+    if jax.default_backend() != "cpu":
+        return flags.any(-1)
+    either = lambda a, b: (a[0] | b[0], a[1] | b[1])  # noqa: E731
+    return lax.reduce((flags, ~flags), (False, False), either, [flags.ndim - 1])[0]
+
+
 def with_plain_matmuls(fn: Callable[[], Any]) -> Any:
     """Calls `fn`, with each `a.T @ b` pinned to the order that suits a CPU: the narrower one first.
 

@@ -10,6 +10,7 @@ from jax import lax
 
 from .._controllers.base import RUNNING, Attempt, Position
 from .._jax.arrays import before, buffer_of, nan_where, select
+from .._jax.cpu import any_entry, computed_once
 from .._jax.manual_axes import repeat, while_loop
 from .._jax.stacked import Stacked
 from .._methods.base import Field, Segment, StepStart
@@ -88,7 +89,7 @@ class Loop:
         """A step with the shapes of those that the tape holds."""
         position, y = state.position, self.solution_part(state.y)
         accepted = jnp.zeros_like(position.steps, bool)
-        k, nodes = buffer_of(y, self.method.stages), state.past and jnp.zeros_like(state.past.ages)
+        k, nodes = buffer_of(y, self.method.stages), state.past and state.past.ages
         return Step(position, position, y, k, accepted, nodes=nodes)
 
     def init(self, y0: jax.Array, field: Field | None = None) -> State:
@@ -100,7 +101,7 @@ class Loop:
         if not self.fsal:
             return state
         slope = field(y0, state.position.t) if start.slope is None else start.slope
-        finite = jnp.isfinite(lax.stop_gradient(y0 + 0 * slope)).all(1)
+        finite = ~any_entry(~jnp.isfinite(lax.stop_gradient(y0 + 0 * slope)))
         return state._replace(
             slope=slope,
             evals=state.evals + int(start.slope is None),
@@ -127,7 +128,7 @@ class Loop:
             *lax.stop_gradient((old.controller, Attempt(start, end, old.y, result)))
         )
         active = self.is_active(old, goal)
-        accepted = decision.accepted & active
+        accepted = computed_once(decision.accepted & active)
         y0, k = self.solution_part(old.y), self.solution_part(result.k)
         step = Step(start, end, y0, k, accepted, nodes=result.nodes)
         sensitivity = self.controller.sensitivity
@@ -144,7 +145,11 @@ class Loop:
             past=select(accepted, result.past, old.past),
         )
         new = self.apply_stops(new, jnp.where(accepted, t + h, t), accepted)
-        return select(active, new, old), step
+        kept = {
+            name: select(active, getattr(new, name), getattr(old, name))
+            for name in ("controller", "attempts", "evals", "status")
+        }
+        return new._replace(**kept), step
 
     def apply_stops(self, state: State, t: jax.Array, accepted: jax.Array) -> State:
         """The state after an attempt, with the status of the first stop condition that holds."""
@@ -194,7 +199,9 @@ class Loop:
         """Solves from the first output time to the last."""
         count, y0 = self.num_outputs, self.solution_part(start.y)
         ys = buffer_of(y0, count) if count > 2 else None
-        end, ys, tape = self.advance(start, self.controller.final_position(), ys, tape)
+        # With a goal that it cannot see, XLA reuses this loop's kernels for the recomputed steps.
+        goal = lax.optimization_barrier(self.controller.final_position())
+        end, ys, tape = self.advance(start, goal, ys, tape)
         run = self.finish([y0[:, None], *([] if ys is None else [ys[:, 1:-1]])], end, tape)
         t, _ = self.controller.interval(self.times, end.position, end.position)
         t = lax.stop_gradient(jnp.where(end.status == RUNNING, self.times[:, -1], t))

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._jax.arrays import column
+from .._jax.cpu import computed_once
 from .base import Field, FieldVjp, Interpolant, Method, Segment, StepResult, StepStart
 
 Polynomial = list[jax.Array]
@@ -28,13 +29,8 @@ Polynomial = list[jax.Array]
 class Past(NamedTuple):
     """What a step leaves to the next, beside its slope."""
 
-    terms: jax.Array  # The polynomial's higher coefficients, in shares of the last step.
-    ages: jax.Array  # How long ago the two older slopes were taken. Infinite until there are any.
-
-
-class PastCotangent(NamedTuple):
-    k: jax.Array  # Of the polynomial that a step was given.
-    h: jax.Array  # The length of that step, which is the polynomial's unit.
+    terms: Polynomial  # The polynomial's higher coefficients, in shares of the last step.
+    ages: list[jax.Array]  # Of the two older slopes. Infinite until there are any.
 
 
 class PredictorCorrector(Method):
@@ -42,20 +38,18 @@ class PredictorCorrector(Method):
     error_weight = 9 / 8
 
     def blank_past(self, y: jax.Array, t: jax.Array) -> Past:
-        never = jnp.full_like(t, jnp.inf)
-        return Past(jnp.stack([jnp.zeros_like(y)] * 2, 1), jnp.stack([never] * 2, 1))
+        return Past([jnp.zeros_like(y)] * 2, [jnp.full_like(t, jnp.inf)] * 2)
 
     def step(self, field: Field, start: StepStart, t: jax.Array, h: jax.Array) -> StepResult:
         y, residue, slope, past = start
         assert slope is not None
         # All steps stretch alike when the last time moves, so their ratios have no derivative.
         length = lax.stop_gradient(h)
-        ages = past.ages + length[:, None]
-        nodes = _ratio(length[:, None], ages)
-        given = [slope, *jnp.unstack(past.terms, axis=1)]
-        predictor = _rescaled(given, _ratio(length, past.ages[:, 0]))
+        ages = [age + length for age in past.ages]
+        nodes = [_ratio(length, age) for age in ages]
+        predictor = _rescaled([slope, *past.terms], _ratio(length, past.ages[0]))
         predicted = column(h, y) * _mean(predictor)
-        new_slope = field(y + predicted, t + h)
+        new_slope = field(computed_once(y + predicted), computed_once(t + h))
         segment = Segment(t, h, y, jnp.stack([*predictor, new_slope], 1), nodes)
         correction = column(h, y) * _mean(_correction(segment, older=2))
         # Kahan's compensated sum, so that increments below the rounding of y still add up.
@@ -67,7 +61,7 @@ class PredictorCorrector(Method):
             error=correction,
             slope=new_slope,
             k=segment.k,
-            past=Past(jnp.stack(_handed_on(segment)[1:], 1), jnp.stack([length, ages[:, 0]], 1)),
+            past=Past(_handed_on(segment)[1:], [length, ages[0]]),
             nodes=nodes,
         )
 
@@ -92,22 +86,23 @@ class PredictorCorrector(Method):
             return s.y + column(s.h, s.y) * _mean(_predictor(s)), s.t + s.h
 
         (through_end,) = jax.vjp(end, segment)[1](end_bar)
+        slope_bar = (through_end.k + bar.k)[:, -1]
         point, prediction_vjp = jax.vjp(prediction, segment)
-        share, y_bar, t_bar = field_vjp(*point, (through_end.k + bar.k)[:, -1])
+        share, y_bar, t_bar = field_vjp(*map(computed_once, (*point, slope_bar)))
         (through_field,) = prediction_vjp((y_bar, t_bar))
-        parts = zip(bar, through_end, through_field, strict=True)
+        parts = zip(bar[:4], through_end, through_field, strict=False)
         whole = Segment(*(None if a is None else a + b + c for a, b, c in parts))
         return whole, jax.tree.map(lambda sum_, x: sum_ + x.astype(sum_.dtype), total, share)
 
 
-def pull_back_past(segment: Segment, later: PastCotangent) -> jax.Array:
-    """The cotangent that the next step gives to `segment.k`."""
+def pull_back_past(segment: Segment, predictor_bar: jax.Array, h: jax.Array) -> jax.Array:
+    """The cotangent of `segment.k` from that of the predictor of the next step, of length `h`."""
 
     def predictor_of_next(k: jax.Array) -> jax.Array:
-        growth = lax.stop_gradient(_ratio(later.h, segment.h))
+        growth = lax.stop_gradient(_ratio(h, segment.h))
         return jnp.stack(_rescaled(_handed_on(segment._replace(k=k)), growth), 1)
 
-    return jax.vjp(predictor_of_next, segment.k)[1](later.k)[0]
+    return jax.vjp(predictor_of_next, segment.k)[1](predictor_bar)[0]
 
 
 def _predictor(segment: Segment) -> Polynomial:
@@ -119,7 +114,7 @@ def _correction(segment: Segment, older: int) -> Polynomial:
     *predictor, slope = jnp.unstack(segment.k, axis=1)
     zero = jnp.zeros_like(slope)
     terms = [zero, slope - sum(predictor)]
-    for node in jnp.unstack(segment.nodes, axis=1)[:older]:
+    for node in segment.nodes[:older]:
         r = column(node, slope)  # Each factor is 1 - r + r s, which is 1 at the step's end.
         terms = [(1 - r) * a + r * b for a, b in zip([*terms, zero], [zero, *terms], strict=True)]
     return terms

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax.arrays import column
+from .._jax.cpu import computed_once
 from .base import Field, FieldVjp, Interpolant, Method, Segment, StepResult, StepStart
 from .stages import Looped, Stages, Unrolled
 from .tableaux import Tableau
@@ -108,4 +109,4 @@ class ExplicitRungeKutta(Method):
         """The state and time at which stage `i` evaluates the field."""
         t, h, y, k, _ = segment
         y = y + column(h, y) * k.combine(k.row(self.tableau.a, i, y.dtype))
-        return y, t + k.row(self.tableau.c, i, t.dtype) * h
+        return y, computed_once(t + k.row(self.tableau.c, i, t.dtype) * h)
