@@ -32,12 +32,14 @@ def computed_once(x: jax.Array) -> jax.Array:
 def any_entry(flags: jax.Array) -> jax.Array:
     """`flags.any(-1)`, as one slow kernel and not four fast ones: for use outside loops.
 
-    XLA turns a long reduction into a chain of kernels, unless it has several operands.
+    XLA turns a long reduction into a chain of kernels, unless it has several results in use.
     """
     if jax.default_backend() != "cpu":
         return flags.any(-1)
-    either = lambda a, b: (a[0] | b[0], a[1] | b[1])  # noqa: E731
-    return lax.reduce((flags, ~flags), (False, False), either, [flags.ndim - 1])[0]
+    some, none = lax.reduce(
+        (flags, ~flags), (False, True), lambda a, b: (a[0] | b[0], a[1] & b[1]), [flags.ndim - 1]
+    )
+    return some & ~none
 
 
 def with_plain_matmuls(fn: Callable[[], Any]) -> Any:

@@ -199,9 +199,7 @@ class Loop:
         """Solves from the first output time to the last."""
         count, y0 = self.num_outputs, self.solution_part(start.y)
         ys = buffer_of(y0, count) if count > 2 else None
-        # With a goal that it cannot see, XLA reuses this loop's kernels for the recomputed steps.
-        goal = lax.optimization_barrier(self.controller.final_position())
-        end, ys, tape = self.advance(start, goal, ys, tape)
+        end, ys, tape = self.advance(start, self.controller.final_position(), ys, tape)
         run = self.finish([y0[:, None], *([] if ys is None else [ys[:, 1:-1]])], end, tape)
         t, _ = self.controller.interval(self.times, end.position, end.position)
         t = lax.stop_gradient(jnp.where(end.status == RUNNING, self.times[:, -1], t))

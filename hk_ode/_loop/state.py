@@ -40,6 +40,16 @@ class Step(NamedTuple):
     nodes: Any = None  # As in `Segment`.
 
 
+def _packed(step: Step) -> Stacked[Step]:
+    """With `y` in front of the stages, since each array of a tape costs several kernels."""
+    return Stacked.of(step._replace(y=None, k=jnp.concatenate([step.y[:, None], step.k], 1)))  # type: ignore[arg-type]
+
+
+def _unpacked(slot: Stacked[Step]) -> Step:
+    step = slot.unstack()
+    return step._replace(y=step.k[:, 0], k=step.k[:, 1:])
+
+
 class Tape(NamedTuple):
     """The latest steps that any lane accepted, in a ring buffer.
 
@@ -52,7 +62,7 @@ class Tape(NamedTuple):
 
     @classmethod
     def empty(cls, like: Step, capacity: int) -> "Tape":
-        return cls(buffer_of(Stacked.of(like), capacity + 1), jnp.int32(0))
+        return cls(buffer_of(_packed(like), capacity + 1), jnp.int32(0))
 
     @property
     def capacity(self) -> int:
@@ -64,11 +74,11 @@ class Tape(NamedTuple):
         return jnp.maximum(self.written - self.capacity, 0)
 
     def append(self, step: Step) -> "Tape":
-        slots = write(self.slots, self.written % (self.capacity + 1), Stacked.of(step))
+        slots = write(self.slots, self.written % (self.capacity + 1), _packed(step))
         return Tape(slots, self.written + step.accepted.any().astype(jnp.int32))
 
     def step(self, number: jax.Array) -> Step:
-        return read(self.slots, number % (self.capacity + 1)).unstack()
+        return _unpacked(read(self.slots, number % (self.capacity + 1)))
 
     def own_steps(self, in_step: bool) -> tuple[jax.Array, Callable[[jax.Array], Step]]:
         """The most steps that a lane has here, and a map from `i` to each lane's `i`-th last.
@@ -97,7 +107,7 @@ class Tape(NamedTuple):
             slot = jnp.where(slot < 0, slot + size, slot)
             step = jax.vmap(
                 lambda slots, j: jax.tree.map(lambda x: x.at[j].get(**_IN_BOUNDS), slots)
-            )(self.slots, slot).unstack()
-            return step._replace(accepted=i < counts[:, -1])
+            )(self.slots, slot)
+            return _unpacked(step)._replace(accepted=i < counts[:, -1])
 
         return counts[:, -1].max(), own

@@ -84,7 +84,8 @@ class ExplicitRungeKutta(Method):
             increment_bar = k.row(tableau.b, i, y.dtype) * end_bar
             increment_bar += inputs_bar.combine(k.row(tableau.a.T, i, y.dtype))
             k_bar = column(h, y) * increment_bar + (0 if dense_bar is None else dense_bar.get(i))
-            share, input_bar, time_bar = field_vjp(*self._stage_input(i, segment), k.kept(k_bar))
+            point, time = self._stage_input(i, segment)
+            share, input_bar, time_bar = field_vjp(computed_once(point), time, computed_once(k_bar))
             if t_bar is not None:
                 through_increment = (increment_bar * k.get(i)).real.sum(1).astype(t.dtype)
                 t_bar += time_bar
