@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .._controllers.base import RUNNING, Position
 from .._jax.arrays import before, buffer_of, nan_where, read, select, write, zero_unless
@@ -122,7 +123,8 @@ class _Bisection(NamedTuple):
     tape: Tape  # Holds the last steps from the top checkpoint to `goal`, or none.
     goal: Position  # How far back the cotangents have come.
     checkpoints: Stacked[State]  # A stack, along the second axis.
-    gaps: jax.Array  # Steps from each checkpoint to the next, and from the top one to `goal`.
+    gaps: jax.Array  # Steps to each checkpoint from the one below, along the second axis.
+    gap: jax.Array  # Steps from the top checkpoint to `goal`.
     top: jax.Array  # The index of the top checkpoint; -1 when all is done.
     diverged: jax.Array  # Lanes that failed while their steps were recomputed.
 
@@ -137,20 +139,23 @@ def _reverse_with_recomputation(
         """Goes back over the tape, and drops the top checkpoint if that has been reached."""
         tape, any_steps = old.tape, old.tape.written > 0
         oldest = select(needed, tape.step(tape.overwritten).start, origin)
-        gaps = jnp.where(any_steps, old.gaps.at[old.top].set(tape.overwritten), old.gaps)
+        gap = jnp.where(any_steps, tape.overwritten, old.gap)
+        reached = gap == 0
         bars, tape = reverse.over_tape(old.bars, tape)
         return old._replace(
             bars=bars,
             tape=tape,
             goal=select(any_steps, oldest, old.goal),
-            gaps=gaps,
-            top=jnp.where(gaps[old.top] == 0, old.top - 1, old.top),
+            gap=jnp.where(reached, read(old.gaps, old.top)[0], gap),
+            top=jnp.where(reached, old.top - 1, old.top),
         )
 
     def recompute(old: _Bisection) -> _Bisection:
         """Steps from the top checkpoint to the goal, or half way there to push a new one."""
-        top, gap = old.top, old.gaps[old.top]
-        half = (gap + capacity) // (2 * capacity) * capacity  # Rounded to whole tapes.
+        top, gap = old.top, old.gap
+        half = (
+            lax.div(gap + capacity, jnp.int32(2 * capacity)) * capacity
+        )  # Rounded to whole tapes.
         limit = jnp.where((gap > capacity) & (top < _MAX_DEPTH - 1), half, jnp.iinfo(jnp.int32).max)
         state = read(old.checkpoints, top).unstack()
         state, _, tape = loop.advance(state, old.goal, tape=old.tape, limit=limit)
@@ -160,7 +165,8 @@ def _reverse_with_recomputation(
         return old._replace(
             tape=tape._replace(written=jnp.where(push, 0, tape.written)),
             checkpoints=write(old.checkpoints, top + 1, Stacked.of(state)),
-            gaps=old.gaps.at[top + 1].set(gap - tape.written).at[top].set(tape.written),
+            gaps=write(old.gaps, top + 1, tape.written[None]),
+            gap=jnp.where(push, gap - tape.written, tape.written),
             top=jnp.where(push, top + 1, top),
             diverged=old.diverged | short & (state.status != RUNNING),
         )
@@ -171,7 +177,8 @@ def _reverse_with_recomputation(
         tape=tape,
         goal=origin,
         checkpoints=write(buffer_of(start, _MAX_DEPTH + 1), bottom, start),
-        gaps=jnp.zeros(_MAX_DEPTH + 1, jnp.int32),
+        gaps=jnp.zeros((1, _MAX_DEPTH + 1), jnp.int32),
+        gap=bottom,
         top=bottom,
         diverged=jnp.zeros_like(needed),
     )

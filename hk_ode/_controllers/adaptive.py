@@ -135,7 +135,7 @@ class Adaptive(Controller):
         def probe(carry: _Probing) -> _Probing:
             slope = field(carry.y, carry.newer.h)
             difference = self._state_part(lax.stop_gradient(slope - carry.newer.slope))
-            size, change = self._norm(jnp.abs(jnp.stack([y, difference])) / scale[None])
+            size, change, *_ = self._norms(jnp.abs(y) / scale, jnp.abs(difference) / scale)
             h = jnp.minimum(0.01 * jnp.maximum(size, 1) / change, self.span)
             at_rest = change * self.span <= _AT_REST
             h = jnp.where(at_rest | jnp.isnan(h), 0, h)
@@ -194,10 +194,8 @@ class Adaptive(Controller):
         speed = jnp.abs(self._state_part(result.slope)) / scale
         bend = jnp.abs(self._state_part(result.slope - result.k[:, 0])) / scale
         unsteady = jnp.minimum(speed, bend * column(self.span / length, bend))
-        entries = self._state_part(error) / scale, speed, unsteady
-        # One reduction serves all that are needed, since each costs several kernels.
-        needed = jnp.stack(entries[: 3 if self.reads_time else 1 + self.bounds_rest])
-        error_ratio, *rates = jnp.unstack(self._norm(needed))
+        needed = [speed, unsteady][: 2 if self.reads_time else self.bounds_rest]
+        error_ratio, *rates = self._norms(self._state_part(error) / scale, *needed)
         if self.sensitivity:
             ratio = self.sensitivity.error_ratio(y0, size, error, start.steps, self.norm)
             ratio = ratio.astype(length.dtype)
@@ -236,5 +234,8 @@ class Adaptive(Controller):
     def _scale(self, size: jax.Array) -> jax.Array:
         return self.options.atols(size.shape) + self.options.rtol * size
 
-    def _norm(self, x: jax.Array) -> jax.Array:
-        return self.options.norm(x, self.norm).astype(self.span.dtype)
+    def _norms(self, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        """A reduction takes several kernels. So all share one, padded to the shape of a step's."""
+        padding = arrays[:1] * (3 - len(arrays)) if self.reads_time else ()
+        norms = self.options.norm(jnp.stack(arrays + padding), self.norm)
+        return jnp.unstack(norms.astype(self.span.dtype))

@@ -3,8 +3,10 @@
 import jax
 import jax.numpy as jnp
 
+from .._jax.arrays import column
 from .adaptive import Adaptive, StepSizes
-from .base import Position
+from .base import Attempt, Decision, Position
+from .sensitivity import tightening
 
 
 class AdaptiveMultistep(Adaptive):
@@ -14,6 +16,15 @@ class AdaptiveMultistep(Adaptive):
 
     def order_after(self, steps: jax.Array | int) -> jax.Array:
         return jnp.minimum(steps + 2, self.order).astype(self.span.dtype)
+
+    def adapt_step_size(self, state: StepSizes, attempt: Attempt) -> Decision:
+        """In a long solve the solution's tolerance shrinks too, and not just the gradient's."""
+        error, size = attempt.result.error, self.options.size
+        assert error is not None
+        factor = column(tightening(attempt.start.steps.astype(self.span.dtype)), error)
+        error = jnp.where(jnp.arange(error.shape[1])[None] < size, factor * error, error)
+        result = attempt.result._replace(error=error)
+        return super().adapt_step_size(state, attempt._replace(result=result))
 
     def propose(self, state: StepSizes, start: Position, goal: Position) -> Position:
         """Leaves no sliver before a `goal` within the solve.

@@ -104,8 +104,7 @@ class Sensitivity:
         worst = options.norm(error / (_ABSOLUTE_SLACK * floor + rtol * v), norm)
         if self._has_kinks:
             return jnp.maximum(mean, worst) / _SLACK_AT_KINKS
-        tightening = jnp.clip(steps.astype(mean.dtype) / _LONG_SOLVE, 1, _MOST_TIGHTENING)
-        return jnp.maximum(mean, worst) * tightening * self._gain
+        return jnp.maximum(mean, worst) * tightening(steps.astype(mean.dtype)) * self._gain
 
     def disturb(self, state: jax.Array) -> jax.Array:
         """`[y, v]` after a step, with `v` moved by a part of its tolerance.
@@ -157,6 +156,11 @@ class Sensitivity:
         size = jnp.abs(y) + self._options.atols(y.shape) / self._rtol
         length = jnp.maximum((jnp.abs(v) / size).max() / step, self._rtol).astype(y.dtype)
         return slope, by_parameters + (field(parameters, y + v / length) - slope) * length
+
+
+def tightening(steps: jax.Array) -> jax.Array:
+    """What the tolerance is divided by after so many steps."""
+    return jnp.clip(steps / _LONG_SOLVE, 1, _MOST_TIGHTENING)
 
 
 def _weight(x: jax.Array) -> float:

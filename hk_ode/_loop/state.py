@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .._controllers.base import Position
 from .._jax.arrays import buffer_of, read, write
@@ -73,12 +74,15 @@ class Tape(NamedTuple):
         """How many steps are lost, and so the number of the oldest that is still here."""
         return jnp.maximum(self.written - self.capacity, 0)
 
+    def _slot(self, number: jax.Array) -> jax.Array:
+        return lax.rem(jnp.maximum(number, 0), jnp.int32(self.capacity + 1))
+
     def append(self, step: Step) -> "Tape":
-        slots = write(self.slots, self.written % (self.capacity + 1), _packed(step))
+        slots = write(self.slots, self._slot(self.written), _packed(step))
         return Tape(slots, self.written + step.accepted.any().astype(jnp.int32))
 
     def step(self, number: jax.Array) -> Step:
-        return _unpacked(read(self.slots, number % (self.capacity + 1)))
+        return _unpacked(read(self.slots, self._slot(number)))
 
     def own_steps(self, in_step: bool) -> tuple[jax.Array, Callable[[jax.Array], Step]]:
         """The most steps that a lane has here, and a map from `i` to each lane's `i`-th last.

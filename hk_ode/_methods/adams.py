@@ -46,8 +46,8 @@ class PredictorCorrector(Method):
         # All steps stretch alike when the last time moves, so their ratios have no derivative.
         length = lax.stop_gradient(h)
         ages = [age + length for age in past.ages]
-        nodes = [_ratio(length, age) for age in ages]
-        predictor = _rescaled([slope, *past.terms], _ratio(length, past.ages[0]))
+        growth, *nodes = jnp.unstack(_ratio(length[None], jnp.stack([past.ages[0], *ages])))
+        predictor = _rescaled([slope, *past.terms], growth)
         predicted = column(h, y) * _mean(predictor)
         new_slope = field(computed_once(y + predicted), computed_once(t + h))
         segment = Segment(t, h, y, jnp.stack([*predictor, new_slope], 1), nodes)
