@@ -26,6 +26,7 @@ memory = (device.memory_stats() or {}).get("bytes_limit", 0)
 print(json.dumps([device.platform, f"{jax.device_count()} {device.device_kind}", memory]))
 """
 _MEMORY_A_WORKER = 2**31
+_HUNG = 3600  # Seconds for one check. A TPU runs the tests in a single process.
 _WORKS = "lanes", "small", "paper", "sampling", "tiny"
 
 
@@ -41,8 +42,9 @@ def last_lines(output: str, count: int) -> str:
 
 def tests(platform: str, memory: int, smoke: bool) -> Check:
     """They spend their time compiling, so each core gets a worker if the accelerator allows it."""
-    most = {"gpu": max(memory // _MEMORY_A_WORKER, 1), "tpu": 1}.get(platform, 4)
-    flags = ["-n", "logical", f"--maxprocesses={most}", "--dist=worksteal"]
+    most = max(memory // _MEMORY_A_WORKER, 1) if platform == "gpu" else 4
+    workers = "0" if platform == "tpu" else "logical"
+    flags = ["-n", workers, f"--maxprocesses={most}", "--dist=worksteal"]
     flags = ["tests/_jax/test_private.py"] if smoke else flags
     return Check("tests", ["-m", "pytest", "-q", "--tb=short", *flags], lambda x: last_lines(x, 1))
 
@@ -77,13 +79,18 @@ def training(smoke: bool, run: Path) -> Check:
     return Check("training", [*command, *flags], summarise)
 
 
-def perform(check: Check, out: Path) -> tuple[bool, str]:
+def perform(check: Check, out: Path, limit: float | None) -> tuple[bool, str]:
     """Whether the check passed, and its section of the report."""
     log, start = out / f"{check.name}.log", time.monotonic()
     print(f"Running the {check.name}; see {log}.", flush=True)
     with log.open("w") as stream:
         command = [sys.executable, *check.arguments]
-        passed = not subprocess.run(command, cwd=ROOT, stdout=stream, stderr=stream).returncode
+        try:
+            done = subprocess.run(command, cwd=ROOT, stdout=stream, stderr=stream, timeout=limit)
+            passed = not done.returncode
+        except subprocess.TimeoutExpired:
+            passed = False
+            print(f"\nStopped after {limit} s.", file=stream)
     title = (
         f"## {check.name}: {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
     )
@@ -102,7 +109,12 @@ def main() -> int:
     platform, devices, memory = json.loads(
         subprocess.check_output([sys.executable, "-c", _DESCRIBE])
     )
-    print(f"JAX takes {devices}." + " It sees no accelerator." * (platform == "cpu"))
+    print(f"JAX takes {devices}.")
+    if platform == "cpu" and not args.smoke and os.getenv("JAX_PLATFORMS") != "cpu":
+        raise SystemExit(
+            "JAX sees no accelerator. Check the driver, and install the cuda or tpu extra; "
+            "or set JAX_PLATFORMS=cpu to run it all on the CPU, which takes hours."
+        )
 
     sections, failed = [f"# hk_ode on {devices}\n"], False
     with TemporaryDirectory() as folder:
@@ -111,7 +123,7 @@ def main() -> int:
             benchmark(platform, args.smoke, out),
             tests(platform, memory, args.smoke),
         ):
-            passed, section = perform(check, out)
+            passed, section = perform(check, out, None if platform == "cpu" else _HUNG)
             sections.append(section)
             failed |= not passed
             (out / "report.md").write_text("\n".join(sections))

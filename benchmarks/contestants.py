@@ -147,7 +147,7 @@ def peers(work: Work, params: Any, inputs: Inputs) -> Iterator[Family]:
     for adjoint in (False,) if work.sampling else (False, True):
         for method in TORCH_METHODS[: 1 if adjoint else None]:
             build = functools.partial(torch_peer.cnf, work, params, inputs, method, adjoint)
-            yield Family("torchdiffeq", method + " adjoint" * adjoint, build)
+            yield Family(torch_peer.NAME, method + " adjoint" * adjoint, build)
 
 
 def peers_with_our_tricks(

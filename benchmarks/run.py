@@ -21,8 +21,10 @@ import report
 import studies
 from cnf_work import make_inputs, trained_weights
 
+from hk_ode_pointflow.cores import usable_cores
+
 PARTS = (*races.NAMES, "compile", "overhead", "growth", "second_order")
-CORES = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
+CORES = usable_cores()
 
 Results = tuple[list[dict[str, Any]], list[dict[str, Any]]]  # A table, and the settings tried.
 

@@ -73,4 +73,4 @@ def peers(params: list[jax.Array]) -> Iterator[Family]:
 
         for method in TORCH_METHODS:
             build = functools.partial(torch_peer.tiny, params, Y0, TIMES, TARGET, method)
-            yield Family("torchdiffeq", method, build, _FIRST)
+            yield Family(torch_peer.NAME, method, build, _FIRST)

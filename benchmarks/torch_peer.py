@@ -12,6 +12,7 @@ from cnf_work import Inputs, T, Work
 from measure import Runner
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+NAME = "torchdiffeq" + ", on the CPU" * (DEVICE == "cpu" and jax.default_backend() != "cpu")
 
 
 def tensor(x: Any) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import hk_ode
 
 from . import model
 from .config import updated
+from .cores import usable_cores
 from .data.normalisation import Normalisation
 from .errors import UserError, check_whole
 from .progress import Track, untracked
@@ -254,14 +254,15 @@ class Inference:
         """`use` on `arguments(k)` for each k, where `owners[k]` is the shape that k belongs to."""
         size = 1 if singly else _even_share(len(owners), _BATCH_TILES)
         starts = range(0, len(owners), size)
+        device = jax.config.values["jax_default_device"]  # other threads do not inherit it
 
         def compute(start: int) -> Any:
             batch = [arguments(min(k, len(owners) - 1)) for k in range(start, start + size)]
             args = [np.stack(column, dtype=self._dtype) for column in zip(*batch, strict=True)]
-            with jax.enable_x64(self._x64):
+            with jax.enable_x64(self._x64), jax.default_device(device):
                 return jax.device_get(_apply(self.config, use, options, *self._weights, *args))
 
-        threads = min(os.cpu_count() or 1, _BATCH_TILES) if singly else 1
+        threads = min(usable_cores(), _BATCH_TILES) if singly else 1
         with contextlib.closing(_map_in_threads(compute, starts, threads)) as computed:
             tracked = self._track(computed, label, len(starts))
             for start, (results, status) in zip(starts, tracked, strict=True):

@@ -8,12 +8,12 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from os import cpu_count
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import scipy  # which loads its slow subpackages only when they are used
 
+from .cores import usable_cores
 from .errors import UserError
 from .progress import Track, untracked
 
@@ -33,7 +33,7 @@ class _Neighbour(NamedTuple):
 def _in_parallel(
     work: Callable[[int], T], count: int, label: str, track: Track, threads: int = 0
 ) -> list[T]:
-    with ThreadPoolExecutor(threads or cpu_count()) as pool:
+    with ThreadPoolExecutor(threads or usable_cores()) as pool:
         return list(track(pool.map(work, range(count)), label, count))
 
 
@@ -198,7 +198,7 @@ def emd_metrics(
 ) -> dict:
     clouds = [np.asarray(cloud, np.float64) for cloud in (*samples, *references)]
     check_emd([len(cloud) for cloud in clouds])
-    threads = min(cpu_count() or 1, _EMD_BYTES // (8 * len(clouds[0]) ** 2))
+    threads = min(usable_cores(), _EMD_BYTES // (8 * len(clouds[0]) ** 2))
     return _nearest_metrics(
         "emd",
         lambda i, j: emd(clouds[i], clouds[j]),

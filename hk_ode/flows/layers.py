@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from .checks import check_choice, check_count, promoting
 
@@ -31,7 +33,7 @@ class ODELayer(hk.Module):
             a plain linear layer.
         precision: of the matmuls, as in `jax.lax.Precision`; in a solve, full unless given.
         compute_dtype: a dtype such as `jnp.bfloat16` for the operands of `x w`; bfloat16 serves
-            its result and its derivatives too. The parameters keep the dtype of `x`.
+            its derivatives too. The sum and the parameters keep the dtype of `x`.
         name: the module's name.
     """
 
@@ -90,11 +92,26 @@ class ODELayer(hk.Module):
         dtype = jnp.result_type(x, w)
         if self._compute_dtype is not None:
             x, w = x.astype(self._compute_dtype), w.astype(self._compute_dtype)
-        # A cotangent has the dtype of the result, and decides that of the backward products. In
-        # float16 it would underflow.
-        result = x.dtype if x.dtype == w.dtype == jnp.bfloat16 else dtype
-        product = jnp.matmul(x, w, precision=self._precision, preferred_element_type=result)
-        return product.astype(dtype)
+        if x.dtype == w.dtype == jnp.bfloat16:  # In float16 a cotangent would underflow.
+            return _bfloat16_product(x, w, dtype)
+        return jnp.matmul(x, w, precision=self._precision, preferred_element_type=dtype)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _bfloat16_product(x: jax.Array, w: jax.Array, dtype: Any) -> jax.Array:
+    """`x w` as a `dtype`. Its tangent passes through bfloat16, and so do the backward products."""
+    return jnp.matmul(x, w, preferred_element_type=dtype)
+
+
+@partial(_bfloat16_product.defjvp, symbolic_zeros=True)
+def _bfloat16_product_jvp(dtype: Any, primals: tuple, tangents: tuple) -> tuple:
+    (x, w), (dx, dw) = primals, tangents
+    terms = [
+        (a @ b).astype(dtype)
+        for a, b in ((dx, w), (x, dw))
+        if not isinstance(a, SymbolicZero) and not isinstance(b, SymbolicZero)
+    ]
+    return _bfloat16_product(x, w, dtype), sum(terms[1:], terms[0])
 
 
 def context_features(context: Any, x: jax.Array) -> jax.Array:
@@ -118,18 +135,19 @@ def context_features(context: Any, x: jax.Array) -> jax.Array:
 class ODEnet(hk.Module):
     """A field of `ODELayer`s: the hidden widths with an activation, then back to the state's size.
 
-    >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
-    >>> net = hk.transform(lambda y, c: hk_ode.ODEnet([8])(y, 0.5, c))
-    >>> list(net.init(jax.random.key(0), jnp.ones((4, 100, 3)), jnp.ones((4, 16))))
-    ['ode_net/layer_0', 'ode_net/layer_1']
+        >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
+    from jax.custom_derivatives import SymbolicZero
+        >>> net = hk.transform(lambda y, c: hk_ode.ODEnet([8])(y, 0.5, c))
+        >>> list(net.init(jax.random.key(0), jnp.ones((4, 100, 3)), jnp.ones((4, 16))))
+        ['ode_net/layer_0', 'ode_net/layer_1']
 
-    Args:
-        hidden: the widths of the hidden layers.
-        layer: the kind of `ODELayer`.
-        activation: applied between layers. A smooth one keeps solves short.
-        precision: as for `ODELayer`.
-        compute_dtype: as for `ODELayer`, for the layers between two hidden ones.
-        name: the module's name.
+        Args:
+            hidden: the widths of the hidden layers.
+            layer: the kind of `ODELayer`.
+            activation: applied between layers. A smooth one keeps solves short.
+            precision: as for `ODELayer`.
+            compute_dtype: as for `ODELayer`, for the layers between two hidden ones.
+            name: the module's name.
     """
 
     def __init__(

@@ -124,7 +124,8 @@ def test_bfloat16_serves_the_backward_products_too():
     (rounded, params), (exact, _) = gradient(jnp.bfloat16), gradient(None)
     lines = rounded.trace(params, None, y).lower(lowering_platforms=("cuda",)).as_text()
     hidden = [line for line in lines.splitlines() if "dot_general" in line and "<7x7x" in line]
-    assert len(hidden) == 3 and not any("f32" in line for line in hidden)
+    assert len(hidden) == 3 and not any("f32" in line.split("->")[0] for line in hidden)
+    assert sum("f32" in line for line in hidden) == 1  # The forward product's sum is not rounded.
     got, wanted = (ravel_pytree(fn(params, None, y))[0] for fn in (rounded, exact))
     assert np.linalg.norm(got - wanted) < 1e-2 * np.linalg.norm(wanted)
 

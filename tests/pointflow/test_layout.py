@@ -17,7 +17,7 @@ LIBRARY = [
     if file != tiny.SCRIPT and ROOT / "cli" not in file.parents
 ]
 # Each part may import only those before it.
-ORDER = ["errors", "progress", "config", "plots", "metrics", "data", "model", "storage"]
+ORDER = ["errors", "cores", "progress", "config", "plots", "metrics", "data", "model", "storage"]
 ORDER += ["inference", "evaluation", "training", "api", "__init__", "cli"]
 ONLY_FOR_THE_COMMAND_LINE = {
     "printing": r"\bprint\(|\bsys\.std|\b(import|from) (tqdm|tyro)|\blogging\.(?!getLogger)\w+\(",

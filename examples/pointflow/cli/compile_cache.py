@@ -34,6 +34,8 @@ def _prepared_folder() -> Path:
     folder = (caches if caches.is_absolute() else Path.home() / ".cache") / "hk_ode"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # what it holds is run as code
     tempfile.TemporaryFile(dir=folder).close()
+    if os.getenv("JAX_COMPILATION_CACHE_MAX_SIZE") == "-1":  # no limit, so no times of use
+        return folder
     # JAX writes an entry and then its time of use. A kill or a full disk between the two leaves a
     # broken entry that JAX never replaces, and that in JAX 0.10 makes every later write fail.
     for entry in folder.glob("*-cache"):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import jax
 
+from ..cores import usable_cores
 from ..errors import UserError
 from .compile_cache import keep_compiled_programs
 
@@ -38,9 +39,8 @@ def set_up_jax(hosts: Hosts, devices: int | None) -> None:
         "XLA_FLAGS", ""
     )
     if not chosen and (devices or hosts.count == 1):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with contextlib.suppress(RuntimeError):  # the caller has used JAX, and keeps its devices
-            jax.config.update("jax_num_cpu_devices", devices or cores or 1)
+            jax.config.update("jax_num_cpu_devices", devices or usable_cores())
     if _xla_knows_the_timeout():
         os.environ["XLA_FLAGS"] = f"{_LONG_TIMEOUT} {os.getenv('XLA_FLAGS', '')}"
     if hosts.count == 1:

@@ -29,10 +29,10 @@ def wait() -> None:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """No host leaves the block before all have ended it, and one host's refusal stops them all."""
+    """No host leaves the block before all have ended it, and one host's error stops them all."""
     try:
         yield
-    except (UserError, OSError):
+    except Exception:
         _gather(np.array([True]))
         raise
     if len(failed := np.flatnonzero(_gather(np.array([False])))):

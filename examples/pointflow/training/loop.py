@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -69,19 +70,21 @@ def train_to_end(
 
     def batch(index: int) -> batches.Batch:
         rows = devices.own_rows(config.training.batch_size)
-        local = batches.batch(shapes, settings.normalisation, config, index, rows)
-        return devices.place(local, mesh, split=True)
+        return batches.batch(shapes, settings.normalisation, config, index, rows)
 
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(deferred_signals())
         if first_host:
             log = TrainingLog(run, progress.step, tensorboard)
             stack.callback(log.close)
-        upcoming, in_a_row, last = batch(progress.step), 0, False
+        # In a thread, since a step whose loops ask the host may not return until it has ended.
+        ahead = stack.enter_context(ThreadPoolExecutor(1))
+        upcoming, in_a_row, last = ahead.submit(batch, progress.step), 0, False
         while not last:
-            state, result = step(state, upcoming, np.float32(done))
+            current = devices.place(upcoming.result(), mesh, split=True)
             progress.step += 1
-            upcoming = batch(progress.step)  # prepared while the devices work on the step
+            upcoming = ahead.submit(batch, progress.step)
+            state, result = step(state, current, np.float32(done))
             result = jax.device_get(result)
             in_a_row = 0 if result.applied else in_a_row + 1
             progress.skipped += not result.applied
