@@ -57,7 +57,8 @@ def measure(part: str, args: argparse.Namespace) -> Results:
     given = small, params, make_inputs(small)
     families = [family for who in versions(args) for family in contestants.ours(who, *given)]
     families += [] if args.no_peers else contestants.peers(*given)
-    return list(studies.compile_times([f for f in families if f.settings == "Tsit5"], rounds)), []
+    families = [f for f in families if f.settings in ("Tsit5", "Adams")]
+    return list(studies.compile_times(families, 2 * rounds - 1)), []
 
 
 def in_turn(parts: list[str], args: argparse.Namespace) -> Iterator[Results]:

@@ -70,6 +70,7 @@ def compile_times(families: list[Family], rounds: int) -> Iterator[Row]:
     for family, median in zip(families, medians, strict=True):
         yield {
             "contestant": family.contestant,
+            "solver": family.settings,
             "seconds": median,
             "over hk_ode": median / medians[0],
         }
