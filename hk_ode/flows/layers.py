@@ -135,19 +135,18 @@ def context_features(context: Any, x: jax.Array) -> jax.Array:
 class ODEnet(hk.Module):
     """A field of `ODELayer`s: the hidden widths with an activation, then back to the state's size.
 
-        >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
-    from jax.custom_derivatives import SymbolicZero
-        >>> net = hk.transform(lambda y, c: hk_ode.ODEnet([8])(y, 0.5, c))
-        >>> list(net.init(jax.random.key(0), jnp.ones((4, 100, 3)), jnp.ones((4, 16))))
-        ['ode_net/layer_0', 'ode_net/layer_1']
+    >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
+    >>> net = hk.transform(lambda y, c: hk_ode.ODEnet([8])(y, 0.5, c))
+    >>> list(net.init(jax.random.key(0), jnp.ones((4, 100, 3)), jnp.ones((4, 16))))
+    ['ode_net/layer_0', 'ode_net/layer_1']
 
-        Args:
-            hidden: the widths of the hidden layers.
-            layer: the kind of `ODELayer`.
-            activation: applied between layers. A smooth one keeps solves short.
-            precision: as for `ODELayer`.
-            compute_dtype: as for `ODELayer`, for the layers between two hidden ones.
-            name: the module's name.
+    Args:
+        hidden: the widths of the hidden layers.
+        layer: the kind of `ODELayer`.
+        activation: applied between layers. A smooth one keeps solves short.
+        precision: as for `ODELayer`.
+        compute_dtype: as for `ODELayer`, for the layers between two hidden ones.
+        name: the module's name.
     """
 
     def __init__(
