@@ -1,15 +1,18 @@
 """Pictures of point clouds and of a training log."""
 
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import matplotlib  # noqa: F401 (so that a missing one shows before any long work)
 import numpy as np
 import scipy  # which loads its slow subpackages only when they are used
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+if not find_spec("matplotlib"):  # now, and not after a long run that ends with a picture
+    raise ModuleNotFoundError("No module named 'matplotlib'", name="matplotlib")
 
 Clouds = Sequence[np.ndarray] | np.ndarray
 

@@ -194,7 +194,7 @@ def test_the_script_works_from_any_folder_and_trains_by_default(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert "missing: there is no such file" in done.stderr and "Traceback" not in done.stderr
-    for slow in ("scipy.stats", "scipy.spatial", "scipy.optimize", "matplotlib.figure"):
+    for slow in ("scipy.stats", "scipy.spatial", "scipy.optimize", "matplotlib"):
         assert f" {slow}" not in done.stderr, "it should be imported only where it is used"
 
 
