@@ -66,10 +66,16 @@ def timed(call: Callable[[], Any], at_least: float = 0.1) -> tuple[float, Any]:
 
 
 def interleave(
-    calls: Sequence[Callable[[], Any]], rounds: int, at_least: float = 0.1
+    calls: Sequence[Callable[[], Any]], rounds: int, at_least: float = 0.1, seconds: float = 0
 ) -> list[float]:
-    """The median time of each call. They take turns, so that all meet the same machine."""
-    table = [[timed(call, at_least)[0] for call in calls] for _ in range(rounds)]
+    """The median time of each call. They take turns, so that all meet the same machine.
+
+    Quick calls get more than `rounds`, until `seconds` have passed.
+    """
+    table: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while len(table) < rounds or time.perf_counter() < end:
+        table.append([timed(call, at_least)[0] for call in calls])
     return [statistics.median(column) for column in zip(*table, strict=True)]
 
 
@@ -140,13 +146,19 @@ def loosest(trials: Iterable[Trial]) -> dict[Family, Trial]:
     return {t.family: t for t in sorted(trials, key=lambda t: t.tolerance) if t.accurate}
 
 
-def retime_loosest(trials: Iterable[Trial]) -> None:
-    """Times each family's loosest accurate trial again, in turn, since a machine's speed drifts."""
-    chosen = list(loosest(trials).values())
+def contenders(trials: Iterable[Trial]) -> list[Trial]:
+    """Each family's loosest accurate trial, unless its contestant has a far faster one."""
+    best = winners(chosen := loosest(trials).values())
+    return [t for t in chosen if t.seconds < 1.6 * best[t.family.contestant].seconds]
+
+
+def retime_loosest(trials: Iterable[Trial], seconds: float = 0) -> None:
+    """Times the contenders again, in turn, since a machine's speed drifts."""
+    chosen = contenders(trials)
     rivals = [
         t for t in chosen if sum(t.family.contestant == o.family.contestant for o in chosen) > 1
     ]
-    again = interleave([trial.runner.call for trial in rivals], 3)
+    again = interleave([trial.runner.call for trial in rivals], 3, seconds=seconds if rivals else 0)
     for trial, seconds in zip(rivals, again, strict=True):
         trial.seconds, trial.final = seconds, True
 

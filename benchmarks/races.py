@@ -16,7 +16,16 @@ import tiny_work
 from cnf_work import Inputs, Work, make_inputs, peer_lane, trained_weights, whole
 from contestants import Ours
 from filelock import FileLock
-from measure import Family, Trial, attempt, interleave, loosest, retime_loosest, sweep, winners
+from measure import (
+    Family,
+    Trial,
+    attempt,
+    contenders,
+    interleave,
+    retime_loosest,
+    sweep,
+    winners,
+)
 
 import hk_ode
 
@@ -70,7 +79,8 @@ class Race:
 
     def results(self, rounds: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """A row for each contestant, timed in turn with the others; and one for each trial."""
-        retime_loosest(self.trials)
+        least = 0 if self.quick or self.at_once else 20  # Seconds for each comparison.
+        retime_loosest(self.trials, least)
         best = winners(self.trials)
         if "hk_ode" not in best:
             raise SystemExit(f"hk_ode was not accurate on {self.name} at any tolerance.")
@@ -78,7 +88,7 @@ class Race:
         closest = {t.family.contestant: t for t in sorted(self.trials, key=lambda t: -t.error)}
         names = dict.fromkeys(trial.family.contestant for trial in self.trials)
         finalists = [best.get(name, closest[name]) for name in names]
-        seconds = interleave([trial.runner.call for trial in finalists], rounds)
+        seconds = interleave([trial.runner.call for trial in finalists], rounds, seconds=least)
         table = [
             trial.row()
             | {"accurate": trial.accurate, "seconds": taken, "over hk_ode": taken / seconds[0]}
@@ -106,7 +116,7 @@ class Race:
             return trials
 
         # A variant differs in no more than its arithmetic, so it starts at the same tolerance.
-        found = {(f.contestant, f.settings): t.tolerance for f, t in loosest(trials).items()}
+        found = {(t.family.contestant, t.family.settings): t.tolerance for t in contenders(trials)}
         variants = [
             family._replace(first=found[key])
             for label, families in self._variants(*given).items()

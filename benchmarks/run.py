@@ -58,7 +58,7 @@ def measure(part: str, args: argparse.Namespace) -> Results:
     families = [family for who in versions(args) for family in contestants.ours(who, *given)]
     families += [] if args.no_peers else contestants.peers(*given)
     families = [f for f in families if f.settings in ("Tsit5", "Adams")]
-    return list(studies.compile_times(families, 2 * rounds - 1)), []
+    return list(studies.compile_times(families, 3 * rounds - 2)), []
 
 
 def in_turn(parts: list[str], args: argparse.Namespace) -> Iterator[Results]:

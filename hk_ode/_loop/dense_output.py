@@ -39,7 +39,8 @@ def fold_outputs(
     exactly there. Windows are as wide as is cheaper than another round of the loop, and one that
     holds them all needs no loop.
     """
-    entries, widest = (2048, 32) if on_cpu else (2**18, 256)
+    likely = 2 ** (most.bit_length() // 2)  # Near the geometric mean of one output and all.
+    entries, widest = (2048, min(max(likely, 8), 32)) if on_cpu else (2**18, 256)
     width = int(np.clip(entries // step.y.size, 1, min(most, widest)))
     offsets = jnp.arange(width, dtype=jnp.int32)[None]
     end = _end_of_outputs(step, num_outputs)
