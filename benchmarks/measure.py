@@ -72,10 +72,15 @@ def interleave(
 
     Quick calls get more than `rounds`, until `seconds` have passed.
     """
+
+    def once(call: Callable[[], Any]) -> float:
+        taken, _ = timed(call, 0)  # It may pay for freeing the memory of the call before.
+        return timed(call, at_least)[0] if taken < 1 else taken
+
     table: list[list[float]] = []
     end = time.perf_counter() + seconds
     while len(table) < rounds or time.perf_counter() < end:
-        table.append([timed(call, at_least)[0] for call in calls])
+        table.append([once(call) for call in calls])
     return [statistics.median(column) for column in zip(*table, strict=True)]
 
 

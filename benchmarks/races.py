@@ -36,6 +36,7 @@ WORKS = {
     "sampling": Work("sampling", 128, 16, 2048, sampling=True),
 }
 NAMES = (*WORKS, "tiny", *hybrid_work.WORKS)
+LEAST_SECONDS = 20  # Of timing for each comparison.
 PER_DEVICE = ", split over devices"
 
 
@@ -79,7 +80,7 @@ class Race:
 
     def results(self, rounds: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """A row for each contestant, timed in turn with the others; and one for each trial."""
-        least = 0 if self.quick or self.at_once else 20  # Seconds for each comparison.
+        least = 0 if self.quick or self.at_once else LEAST_SECONDS
         retime_loosest(self.trials, least)
         best = winners(self.trials)
         if "hk_ode" not in best:

@@ -19,6 +19,7 @@ def run(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     module = importlib.import_module("run")
     monkeypatch.setattr("measure.TOLERANCES", (1e-2, 1e-3, 1e-5))
+    monkeypatch.setattr("races.LEAST_SECONDS", 0)
     return module
 
 
