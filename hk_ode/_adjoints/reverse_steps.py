@@ -159,11 +159,11 @@ class ReverseSteps:
 
         def visit(so_far: tuple[Path, jax.Array], window: Window) -> tuple[Path, jax.Array]:
             bar, times_bar = so_far
-            times = jnp.where(window.in_step, self.loop.times[window.at], path.t[:, None])
+            times = jnp.where(window.in_step, window.read(self.loop.times), path.t[:, None])
             _, vjp = jax.vjp(states, path, times)
-            share, window_bar = vjp(zero_unless(window.in_step, self.outputs.ys[window.at]))
+            share, window_bar = vjp(zero_unless(window.in_step, window.read(self.outputs.ys)))
             if self.through_time:
-                times_bar = times_bar.at[window.at].add(window_bar)
+                times_bar = window.write(times_bar, window.read(times_bar) + window_bar)
             return jax.tree.map(jnp.add, bar, share), times_bar
 
         return self.loop.fold_outputs(step, visit, (bar, times_bar))

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from .._jax.arrays import select
 from .._jax.manual_axes import while_loop
 from .state import Step
 
@@ -14,10 +16,33 @@ T = TypeVar("T")
 
 
 class Window(NamedTuple):
-    """A few consecutive outputs of each lane."""
+    """A few consecutive outputs of each lane, in arrays of shape `(lanes, outputs, ...)`.
 
-    at: tuple[jax.Array, jax.Array]  # An index into arrays of shape (lanes, outputs, ...).
-    in_step: jax.Array  # Where this is false, `at` is padding and points at the last output.
+    One lane's are a slice, which takes fewer kernels than an index does.
+    """
+
+    start: jax.Array
+    in_step: jax.Array  # Where this is false, an output belongs to another step.
+
+    def read(self, x: jax.Array) -> jax.Array:
+        if len(x) > 1:
+            return x[self._index()]
+        width = self.in_step.shape[1]
+        return lax.dynamic_slice_in_dim(x, self.start[0], width, 1, allow_negative_indices=False)
+
+    def write(self, x: jax.Array, new: jax.Array) -> jax.Array:
+        """`x` with the `new` values of the outputs that are `in_step`."""
+        if len(x) > 1:
+            lanes, outputs = self._index()
+            return x.at[lanes, jnp.where(self.in_step, outputs, x.shape[1])].set(new, mode="drop")
+        new = select(self.in_step, new, self.read(x))
+        return lax.dynamic_update_slice_in_dim(
+            x, new, self.start[0], 1, allow_negative_indices=False
+        )
+
+    def _index(self) -> tuple[np.ndarray, jax.Array]:
+        lanes, width = self.in_step.shape
+        return np.arange(lanes)[:, None], _from(self.start, width)
 
 
 class _Carry(NamedTuple):
@@ -42,14 +67,13 @@ def fold_outputs(
     likely = 2 ** (most.bit_length() // 2)  # Near the geometric mean of one output and all.
     entries, widest = (2048, min(max(likely, 8), 32)) if on_cpu else (2**18, 256)
     width = int(np.clip(entries // step.y.size, 1, min(most, widest)))
-    offsets = jnp.arange(width, dtype=jnp.int32)[None]
     end = _end_of_outputs(step, num_outputs)
 
     def body(carry: _Carry) -> _Carry:
-        outputs = carry.first[:, None] + offsets
-        in_step = outputs < end[:, None]
-        index = jnp.arange(len(end))[:, None], jnp.where(in_step, outputs, num_outputs - 1)
-        return _Carry(carry.first + width, visit(carry.value, Window(index, in_step)))
+        start = jnp.minimum(carry.first, num_outputs - width)
+        outputs = _from(start, width)
+        in_step = (carry.first[:, None] <= outputs) & (outputs < end[:, None])
+        return _Carry(carry.first + width, visit(carry.value, Window(start, in_step)))
 
     start = _Carry(step.start.outputs, value)
     if width == most:
@@ -59,3 +83,7 @@ def fold_outputs(
 
 def _end_of_outputs(step: Step, num_outputs: int) -> jax.Array:
     return jnp.where(step.accepted, jnp.minimum(step.end.outputs, num_outputs - 1), 0)
+
+
+def _from(start: jax.Array, count: int) -> jax.Array:
+    return start[:, None] + np.arange(count, dtype=np.int32)[None]

@@ -228,7 +228,6 @@ class Loop:
         interpolant = self.method.interpolant(self.segment(step))
 
         def visit(ys: jax.Array, window: Window) -> jax.Array:
-            # Padding lands in the slot of the last output, which `run` does not read.
-            return ys.at[window.at].set(interpolant(self.times[window.at]))
+            return window.write(ys, interpolant(window.read(self.times)))
 
         return self.fold_outputs(step, visit, ys)
