@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+
+T = TypeVar("T")
 
 TOLERANCES = tuple(float(f"{digit}e-{power}") for power in range(2, 7) for digit in (5, 2, 1))
 
@@ -65,23 +67,33 @@ def timed(call: Callable[[], Any], at_least: float = 0.1) -> tuple[float, Any]:
     return (time.perf_counter() - start) / calls, result
 
 
+def medians(
+    measure: Callable[[T], float], subjects: Sequence[T], rounds: int, seconds: float = 0
+) -> list[float]:
+    """The median measurement of each subject, over `rounds`, or more until `seconds` have passed.
+
+    They take turns, so that all meet the same machine. Each round has another order, since a
+    subject can slow the next: by memory that it frees, or threads that still spin.
+    """
+    results: list[list[float]] = [[] for _ in subjects]
+    rng, done, end = np.random.default_rng(0), 0, time.perf_counter() + seconds
+    while done < rounds or time.perf_counter() < end:
+        for i in rng.permutation(len(subjects)):
+            results[i].append(measure(subjects[i]))
+        done += 1
+    return list(map(statistics.median, results))
+
+
 def interleave(
     calls: Sequence[Callable[[], Any]], rounds: int, at_least: float = 0.1, seconds: float = 0
 ) -> list[float]:
-    """The median time of each call. They take turns, so that all meet the same machine.
-
-    Quick calls get more than `rounds`, until `seconds` have passed.
-    """
+    """The median time of each call, as by `medians`."""
 
     def once(call: Callable[[], Any]) -> float:
-        taken, _ = timed(call, 0)  # It may pay for freeing the memory of the call before.
+        taken, _ = timed(call, 0)  # A warm-up, unless the call is too long to need one.
         return timed(call, at_least)[0] if taken < 1 else taken
 
-    table: list[list[float]] = []
-    end = time.perf_counter() + seconds
-    while len(table) < rounds or time.perf_counter() < end:
-        table.append([once(call) for call in calls])
-    return [statistics.median(column) for column in zip(*table, strict=True)]
+    return medians(once, calls, rounds, seconds)
 
 
 def errors_against(reference: Any, result: Any) -> tuple[float, dict[str, float]]:

@@ -1,7 +1,7 @@
 """Beside the races: overhead, compile time, growth, and second derivatives."""
 
 import functools
-import statistics
+import gc
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 import tiny_work
 from cnf_work import Work, make_inputs, our_lane, whole
 from contestants import our_odeint, stock_odeint
-from measure import Family, compiled, interleave
+from measure import Family, compiled, interleave, medians
 
 import hk_ode
 
@@ -63,16 +63,16 @@ def compile_times(families: list[Family], rounds: int) -> Iterator[Row]:
 
     def seconds(family: Family) -> float:
         jax.clear_caches()
+        gc.collect()  # Of what the caches held, which is the family before's.
         return family.build(family.first).compile_seconds
 
-    table = [[seconds(family) for family in families] for _ in range(rounds)]
-    medians = [statistics.median(column) for column in zip(*table, strict=True)]
-    for family, median in zip(families, medians, strict=True):
+    times = medians(seconds, families, rounds)
+    for family, median in zip(families, times, strict=True):
         yield {
             "contestant": family.contestant,
             "solver": family.settings,
             "seconds": median,
-            "over hk_ode": median / medians[0],
+            "over hk_ode": median / times[0],
         }
 
 
