@@ -15,7 +15,8 @@ from measure import Family, Runner, compiled
 
 import hk_ode
 
-SOLVERS = ("Tsit5", "Dopri5", "Bosh3", "Adams")
+RUNGE_KUTTA = ("Tsit5", "Dopri5", "Bosh3")
+SOLVERS = (*RUNGE_KUTTA, "Adams")
 TRICKS = " + our tricks"
 TORCH_METHODS = ("dopri5", "bosh3")
 # Solver and adjoint. The continuous adjoint is never near the others, so it is tried once.

@@ -8,7 +8,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
-from contestants import DEFAULT, SOLVERS, installed
+from contestants import RUNGE_KUTTA, installed
 from measure import Family, compiled
 
 import hk_ode
@@ -150,12 +150,13 @@ def _build(work: Work, solve: Any, solver: Any, tol: float) -> Any:
 
 
 def ours(work: Work) -> Iterator[Family]:
-    for name, solver in DEFAULT.solvers().items():
-        yield Family("hk_ode", name, functools.partial(_build, work, work.ours, solver), 1e-2)
+    for name in RUNGE_KUTTA:  # Adams cannot do events or jumps.
+        build = functools.partial(_build, work, work.ours, getattr(hk_ode, name)())
+        yield Family("hk_ode", name, build, 1e-2)
 
 
 def peers(work: Work) -> Iterator[Family]:
-    for solver in SOLVERS if installed("diffrax") else ():
+    for solver in RUNGE_KUTTA if installed("diffrax") else ():
         for share in work.first_steps:
             build = functools.partial(_build, work, work.theirs, (solver, share))
             yield Family("diffrax", solver + (f", dt0 {share}" if share else ""), build, 1e-2)

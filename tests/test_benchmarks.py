@@ -31,9 +31,7 @@ def test_a_flow_is_accurate_on_one_device_and_on_several(run, part, tmp_path, mo
     small = races.Work(part, 8, 4, work.points and 16, work.sampling, training_steps=0)
     monkeypatch.setitem(races.WORKS, part, small)
     monkeypatch.setattr("contestants.SOLVERS", ("Tsit5",))
-    monkeypatch.setattr(
-        run, "versions", lambda _: [run.contestants.DEFAULT._replace(name="hk_ode")]
-    )
+    monkeypatch.setattr(run, "versions", lambda _: [run.contestants.FASTEST._replace(first=1e-2)])
     run.run(run.parse(["--parts", part, "--no-peers", "--out", str(tmp_path)]))
 
     assert f"### {part}" in (tmp_path / "benchmark.md").read_text()
@@ -66,6 +64,18 @@ def test_a_scan_of_diffrax_solves_computes_what_one_hybrid_solve_does(run, name)
 
     ours, theirs = ends(work.ours, hk_ode.Tsit5()), ends(work.theirs, ("Tsit5", None))
     np.testing.assert_allclose(ours, theirs, atol=5e-4)
+
+
+def test_every_entry_for_events_has_a_solver_that_does_them(run, monkeypatch):
+    hybrid = run.races.hybrid_work
+    work = hybrid.balls(lanes=1)
+
+    def final_shape(work, solve, solver, tol):
+        return jax.eval_shape(partial(solve, solver, tol), work.params, work.data[0]).shape
+
+    monkeypatch.setattr(hybrid, "_build", final_shape)
+    families = [*hybrid.ours(work), *list(hybrid.peers(work))[:: len(work.first_steps)]]
+    assert [family.build(1e-2) for family in families] == [(2,)] * 6
 
 
 @pytest.mark.parametrize("at_once", [False, True])
