@@ -14,6 +14,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share
 if jax.__version_info__ < (0, 11):
     quicker = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ["XLA_FLAGS"] = f"{quicker} {os.environ.get('XLA_FLAGS', '')}"
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Only profiles need these, and they cost.
+gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 
 
 def pytest_sessionstart(session):
