@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 Tables = dict[str, list[dict[str, Any]]]
@@ -33,7 +34,8 @@ def write(folder: Path, tables: Tables, sweeps: Tables) -> None:
     if not sweeps:
         return
     figure = Figure(figsize=(3.6 * max(len(sweeps), 2), 4), layout="constrained")
-    colours: dict[str, str] = {}
+    colours: dict[str, Any] = {}
+    palette = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])  # Dark, then light.
     lines = {}
     for axes, (work, rows) in zip(
         figure.subplots(1, len(sweeps), squeeze=False)[0], sweeps.items(), strict=True
@@ -44,7 +46,7 @@ def write(folder: Path, tables: Tables, sweeps: Tables) -> None:
                 for row in rows
                 if (row["contestant"], row["solver"]) == family
             )
-            colour = colours.setdefault(family[0], f"C{len(colours)}")
+            colour = colours.setdefault(family[0], palette[len(colours)])
             (lines[family[0]],) = axes.loglog(
                 *list(zip(*points, strict=True))[1:], "o-", color=colour, ms=4
             )
