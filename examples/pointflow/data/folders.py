@@ -1,8 +1,10 @@
 """Finding the shapes under a path, and dividing them into splits."""
 
+import functools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +16,131 @@ from .shape import Shape
 from .synthetic import synthetic_clouds
 from .text import NotATable
 
+Source = str | Path | list[Shape] | None  # None stands for the built-in shapes
+
 _SPLITS = ("train", "val", "test")
 _SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 _SPLIT_NAMES |= {split: split for split in _SPLITS}
 _SHAPENET_IDS = {"airplane": "02691156", "car": "02958343", "chair": "03001627"}
 _STRAY = re.compile(r"\.|~\$|__MACOSX$|(readme|licen[cs]es?)(\.txt)?$", re.I)
+# Endings that mark 3-D data, though no reader may take them.
+_THREE_D = re.compile(
+    r"\.(3dm|3ds|3mf|abc|amf|bin|binvox|blend|brep|c4d|dae|drc|dwg|dxf|e57|fbx|fls|glb|gltf|ifc"
+    r"|ige?s|la[sz]|lwo|m[ab]|max|mesh|msh|pcap|ptg|ptx|rc[ps]|skp|sldprt|splat|spz|ste?p|usd[acz]?"
+    r"|vdb|vox|vrml|vt[kpu]|wrl|x3d|x_t|xyz\w+|zfs)$",
+    re.I,
+)
+_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _ERRORS_SHOWN = 10
 
 _log = logging.getLogger(__name__)
 
 
+class Dataset:
+    """The shapes of a source and their splits. A file is read when it is first needed.
+
+    Folder or file names give the splits. Without such names, `seed` divides the shapes 80:10:10.
+
+    Args:
+      formats: The endings of the files to take from a folder.
+      trained: Marks shapes that a seed should hold out only if there are too few others.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        categories: Sequence[str] = (),
+        seed: int = 0,
+        *,
+        formats: Container[str] = READERS,
+        trained: Callable[[Shape], bool] = lambda shape: False,
+    ):
+        self._source, self._seed, self._trained = source, seed, trained
+        self._files: list[Path] = []
+        self._named: dict[Path, str] = {}
+        self._read_splits: dict[str, list[Shape]] = {}
+        if isinstance(source, str | Path):
+            self.name, root = str(source), Path(source)
+            self._files = _in_categories(root, _find(root, formats), categories)
+            self._named = _named_splits(root, self._files)
+        else:
+            self.name = "the built-in shapes" if source is None else "the arrays"
+            if categories:
+                raise UserError(f"{self.name} have no categories. Give a folder as `data=`.")
+        self.by_seed = source is not None and not self._named
+
+    @property
+    def splits(self) -> list[str]:
+        """The names of the splits that there are."""
+        if self.by_seed:
+            return list(self._seeded)
+        return [name for name in _SPLITS if self._source is None or name in self._named.values()]
+
+    @functools.cached_property
+    def shapes(self) -> list[Shape]:
+        """All of them, in the order of their paths, with those in no split folder."""
+        if self._source is None:
+            return [shape for name in _SPLITS for shape in self.split(name)]
+        if isinstance(self._source, list):
+            return self._source
+        return list(_read(Path(self._source), self._files))
+
+    def split(self, name: str) -> list[Shape]:
+        if name not in _SPLITS:
+            raise UserError(f"there is no split {name!r}. Choose from {', '.join(_SPLITS)}.")
+        if name not in self.splits:
+            raise UserError(
+                f"{self.name}: fewer than 3 shapes leave none for {name}. Add some, or use the "
+                "train split."
+                if self.by_seed
+                else f"{self.name}: has no {name} shapes, only {' and '.join(self.splits)}. "
+                f"Choose another split, or give a folder that has a {name} folder in it."
+            )
+        if self.by_seed:
+            return self._seeded[name]
+        if name not in self._read_splits:
+            self._read_splits[name] = self._read_split(name)
+        return self._read_splits[name]
+
+    def _read_split(self, name: str) -> list[Shape]:
+        if self._source is None:
+            clouds = enumerate(synthetic_clouds(name))
+            return [Shape.from_points(f"synthetic {name} {i}", cloud) for i, cloud in clouds]
+        outside = [file for file in self._files if file not in self._named]
+        if outside and not self._read_splits:
+            _log.warning(f"Left out {len(outside)} files in no split folder, such as {outside[0]}")
+        return list(_read(Path(self.name), [f for f in self._named if self._named[f] == name]))
+
+    @functools.cached_property
+    def _seeded(self) -> dict[str, list[Shape]]:
+        shapes = self.shapes
+        held_out = max(1, len(shapes) // 10) if len(shapes) >= 3 else 0
+        # RandomState's stream is frozen, so a split stays the same under every NumPy.
+        order = np.random.RandomState(self._seed % 2**32).permutation(len(shapes)).tolist()
+        order.sort(key=lambda i: self._trained(shapes[i]))
+        val, test, train = np.split(order, [held_out, 2 * held_out])
+        parts = zip(_SPLITS, (train, val, test), strict=True)
+        return {name: [shapes[i] for i in sorted(part)] for name, part in parts if len(part)}
+
+
 def read_shapes(path: str | Path) -> list[Shape]:
     """Every shape in a file, a stack or a folder, checked, in the order of their paths."""
     return list(_read(Path(path), _find(Path(path))))
+
+
+def load_split(
+    path: Source, split: str, *, categories: Sequence[str] = (), seed: int = 0
+) -> list[Shape]:
+    """One split of a `Dataset`."""
+    return Dataset(path, categories, seed).split(split)
+
+
+def splits(
+    path: Source, *, categories: Sequence[str] = (), seed: int = 0
+) -> dict[str, list[Shape]]:
+    """Every split that a `Dataset` has."""
+    dataset = Dataset(path, categories, seed)
+    return {name: dataset.split(name) for name in dataset.splits}
 
 
 def describe(path: str | Path) -> dict[str, Any]:
@@ -42,48 +156,41 @@ def describe(path: str | Path) -> dict[str, Any]:
     return totals | ({"triangles": triangles, "area": area} if triangles else {})
 
 
-def load_split(
-    path: str | Path | None, split: str, *, categories: Sequence[str] = (), seed: int = 0
-) -> list[Shape]:
-    """One split of a data set, or of the built-in synthetic shapes where `path` is None.
-
-    Folder or file names give the splits. Without such names, `seed` divides the shapes 80:10:10.
-    """
-    if split not in _SPLITS:
-        raise UserError(f"there is no split {split!r}. Choose from {', '.join(_SPLITS)}.")
-    if path is None:
-        if categories:
-            raise UserError("the built-in shapes have no categories. Give `data=` as well.")
-        clouds = synthetic_clouds(split)
-        return [Shape.from_points(f"synthetic {split} {i}", c) for i, c in enumerate(clouds)]
-    root = Path(path)
-    files = _in_categories(root, _find(root), categories)
-    splits = _named_splits(root, files)
-    if not splits:
-        return seeded_split(root, list(_read(root, files)), split, seed)
-    if outside := [file for file in files if file not in splits]:
-        _log.warning("Left out %d files in no split folder, such as %s", len(outside), outside[0])
-    if split not in splits.values():
-        present = " and ".join(name for name in _SPLITS if name in splits.values())
-        raise UserError(
-            f"{root}: has no {split} shapes, only {present}. "
-            f"Choose another split, or give a folder that has a {split} folder in it."
-        )
-    return list(_read(root, [file for file in splits if splits[file] == split]))
-
-
 def is_split_by_seed(path: str | Path) -> bool:
-    """Whether a shape's split depends on which other shapes there are."""
-    return not _named_splits(Path(path), _find(Path(path)))
+    return Dataset(path).by_seed
 
 
-def _find(root: Path) -> list[Path]:
+def seeded_split(root: str | Path, shapes: list[Shape], split: str, seed: int) -> list[Shape]:
+    return load_split(shapes, split, seed=seed)
+
+
+def _find(root: Path, formats: Container[str] = READERS) -> list[Path]:
     try:
         if not root.exists():
             raise UserError(f"{root}: there is no such file or folder. Check the path.")
-        return list(_walk(root, set())) if root.is_dir() else [root]
+        if not root.is_dir():
+            return [root]
+        files = list(_walk(root, set()))
     except OSError as error:
         raise UserError(f"{error.filename}: cannot be opened ({error.strerror}).") from error
+    _warn_of_unread(files)
+    return [file for file in files if file.suffix.lower() in formats]
+
+
+def _warn_of_unread(files: list[Path]) -> None:
+    """Counts the 3-D files that no reader takes, packed ones such as scan.ply.gz among them."""
+    unread = {}
+    for file in files:
+        packed = file.suffix.lower() if file.suffix.lower() in _PACKED else ""
+        ending = (Path(file.stem) if packed else file).suffix.lower()
+        if bool(packed) if ending in READERS else _THREE_D.match(ending):
+            unread[file] = ending + packed
+    if unread:
+        kinds = ", ".join(f"{count} {end}" for end, count in Counter(unread.values()).items())
+        _log.warning(
+            f"Skipped {len(unread)} 3-D file{'s' * (len(unread) > 1)} that cannot be read ({kinds})"
+            f", such as {next(iter(unread))}. Convert or unpack to one of: {FORMATS}"
+        )
 
 
 def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
@@ -93,7 +200,7 @@ def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
     for entry in sorted(e for e in folder.iterdir() if not _STRAY.match(e.name)):
         if entry.is_dir():
             yield from _walk(entry, above | {real})
-        elif entry.suffix.lower() in READERS:
+        else:
             yield entry
 
 
@@ -153,17 +260,3 @@ def _named_splits(root: Path, files: list[Path]) -> dict[Path, str]:
     by_name = {f: split for f, split in by_name.items() if split or f.suffix.lower() != ".txt"}
     named = set(by_name.values())
     return by_name if len(named) > 1 and "" not in named and 2 * len(by_name) > len(files) else {}
-
-
-def seeded_split(root: str | Path, shapes: list[Shape], split: str, seed: int) -> list[Shape]:
-    """One split of an 80:10:10 division of the shapes. `root` names them in an error."""
-    held_out = max(1, len(shapes) // 10) if len(shapes) >= 3 else 0
-    # RandomState's stream is frozen, so a split stays the same under every NumPy.
-    order = np.random.RandomState(seed % 2**32).permutation(len(shapes))
-    val, test, train = np.split(order, [held_out, 2 * held_out])
-    chosen = {"train": train, "val": val, "test": test}[split]
-    if len(chosen) == 0:
-        raise UserError(
-            f"{root}: fewer than 3 shapes leave none for {split}. Add some, or use the train split."
-        )
-    return [shapes[i] for i in sorted(chosen)]
