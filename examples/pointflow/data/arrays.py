@@ -1,20 +1,21 @@
-"""Arrays of points: NPY, NPZ, HDF5 and PCD."""
+"""Arrays of points: NPY, NPZ and HDF5."""
 
-import io
+import logging
 import math
-import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from ..errors import UserError, require
-from .shape import Shape, check_count
+from .shape import MAY_BE_INDEX, Shape, check_count, starts_with_index
 
 _MAX_COLUMNS = 16
 _USUAL_NAMES = ("points", "xyz", "vertices", "verts", "pointcloud", "point_cloud", "pos", "data")
+
+_log = logging.getLogger(__name__)
 
 
 def read_npy(path: Path) -> list[Shape]:
@@ -44,28 +45,41 @@ def read_hdf5(path: Path) -> list[Shape]:
 
         def load(key: str) -> np.ndarray:
             _check_size(path, file[key].shape)
-            if file[key].id.get_storage_size() == 0:  # It would read as zeros.
-                raise UserError(f"{path}: {key} was never written. Export the file again.")
+            _check_written(path, file[key])
             return file[key][()]
 
         return _choose(path, [n for n in names if isinstance(file[n], h5py.Dataset)], load)
 
 
-def read_pcd(path: Path) -> list[Shape]:
-    pypcd4 = require("pypcd4", "formats")
-    content = path.read_bytes()
-    found = re.search(rb"^POINTS[ \t]+(\d+)", content, re.M)
-    if not found:
-        raise ValueError("its header has no POINTS line")
-    check_count(path, count := int(found[1]))
-    if re.search(rb"^DATA ascii", content, re.M):
-        # Keep every digit that was written; pypcd4 also wants exactly one space between values.
-        content = re.sub(rb"(?m)^SIZE.*", lambda size: re.sub(rb"\d", b"8", size[0]), content)
-        content = b"\n".join(b" ".join(line.split()) for line in content.splitlines())
-    records = np.atleast_1d(pypcd4.PointCloud.from_fileobj(io.BytesIO(content)).pc_data)
-    if len(records) != count:
-        raise ValueError(f"its header announces {count:,} points and it holds {len(records):,}")
-    return _shapes(str(path), records)
+def _check_written(path: Path, dataset: Any) -> None:
+    """Refuses an HDF5 dataset with holes, which would read as zeros."""
+    written = whole = 1
+    if dataset.is_virtual:
+        sources = dataset.virtual_sources()
+        for source in sources:
+            _check_source(path, Path(dataset.file.filename), source.file_name, source.dset_name)
+        written, whole = sum(s.vspace.get_select_npoints() for s in sources), dataset.size
+    elif dataset.id.get_storage_size() == 0:
+        written = 0
+    elif dataset.chunks:
+        written = dataset.id.get_num_chunks()
+        whole = math.prod(-(-n // c) for n, c in zip(dataset.shape, dataset.chunks, strict=True))
+    holes_are_marked = dataset.dtype.kind == "f" and np.isnan(dataset.fillvalue)
+    if written < whole and not holes_are_marked:
+        extent = "only partly" if written else "never"
+        raise UserError(f"{path}: {dataset.name} was {extent} written. Export the file again.")
+
+
+def _check_source(path: Path, holder: Path, file_name: str, key: str) -> None:
+    """Checks one source of a virtual dataset in `holder`, looking for it where HDF5 does."""
+    given = holder.absolute() if file_name == "." else Path(file_name)
+    for place in filter(Path.is_file, [holder.parent / given, given, holder.parent / given.name]):
+        with require("h5py", "formats").File(place, "r") as file:
+            if key in file:
+                return _check_written(path, file[key])
+    raise UserError(
+        f"{path}: takes its points from {key} in {given}, which is missing. Put that file back."
+    )
 
 
 def _npy_shape(path: Path, file: IO[bytes]) -> tuple[int, ...]:
@@ -125,5 +139,34 @@ def _shapes(name: str, array: np.ndarray) -> list[Shape]:
             "Save it as (points, 3) or (shapes, points, 3)."
         )
     if array.ndim == 2:
-        return [Shape.from_points(name, array[:, :3])]
-    return [Shape.from_points(f"{name}[{i}]", cloud[:, :3]) for i, cloud in enumerate(array)]
+        shapes = [_cloud(name, array)]
+    else:
+        shapes = [_cloud(f"{name}[{i}]", cloud) for i, cloud in enumerate(array)]
+    _check_filled(name, array[..., :3])
+    return shapes
+
+
+def _cloud(name: str, table: np.ndarray) -> Shape:
+    shape = Shape.from_scan(name, table[:, :3])
+    if table.shape[1] > 3 and starts_with_index(table):
+        raise UserError(f"{name}: {MAY_BE_INDEX} Save only the columns x, y and z.")
+    return shape
+
+
+def _check_filled(name: str, points: np.ndarray) -> None:
+    """An array that was made first and filled only in part still holds its first value."""
+    clouds = points.reshape(-1, *points.shape[-2:])
+    blank = [i for i, cloud in enumerate(clouds) if (cloud == cloud[0, 0]).all()]
+    if 0 < len(blank) < len(clouds) and clouds.shape[1] > 1:
+        raise UserError(
+            f"{name}: was only partly written: {len(blank)} of its {len(clouds)} shapes, from "
+            f"[{blank[0]}], hold nothing but {clouds[blank[0], 0, 0]:g}. Export it without them."
+        )
+    if not blank and (padded := np.count_nonzero(~clouds[:, -2:].any(axis=(1, 2)))):
+        _log.warning(
+            "%s: %d of its %d shapes end in a run of zeros, which are read as points. If those "
+            "are padding or were never written, remove them or make them NaN.",
+            name,
+            padded,
+            len(clouds),
+        )

@@ -1,9 +1,10 @@
 """One file to its shapes, or to an error that names it."""
 
+import logging
 from pathlib import Path
 
 from ..errors import UserError
-from . import arrays, meshes, text
+from . import arrays, glb, meshes, ply, scans, text
 from .shape import Shape
 
 MAX_BYTES = 32 * 2**30
@@ -13,14 +14,19 @@ READERS = {
     ".npz": arrays.read_npz,
     ".h5": arrays.read_hdf5,
     ".hdf5": arrays.read_hdf5,
-    ".pcd": arrays.read_pcd,
-    ".ply": meshes.read_ply,
+    ".pcd": scans.read_pcd,
+    ".las": scans.read_las,
+    ".laz": scans.read_las,
+    ".ply": ply.read_ply,
     ".obj": meshes.read_obj,
     ".off": meshes.read_off,
     ".stl": meshes.read_stl,
-    **dict.fromkeys([".xyz", ".pts", ".txt", ".csv", ".tsv"], text.read_text),
+    ".glb": glb.read_glb,
+    **dict.fromkeys([".xyz", ".xyzn", ".asc", ".pts", ".txt", ".csv", ".tsv"], text.read_text),
 }
 FORMATS = " ".join(READERS)
+
+_log = logging.getLogger(__name__)
 
 
 def read_file(path: Path) -> list[Shape]:
@@ -33,7 +39,7 @@ def read_file(path: Path) -> list[Shape]:
             raise UserError(f"{path}: is empty. Remove it or copy it again.")
         if size > MAX_BYTES:
             raise UserError(f"{path}: is past the limit of {MAX_BYTES >> 30} GiB. Divide it.")
-        return READERS[suffix](path)
+        shapes = READERS[suffix](path)
     except UserError:
         raise
     except MemoryError as error:
@@ -45,3 +51,6 @@ def read_file(path: Path) -> list[Shape]:
             f"{path}: is cut short, damaged or not a {suffix} file ({error}). "
             "Copy or export it again."
         ) from error
+    if missing := sum(shape.missing for shape in shapes):
+        _log.warning("%s: dropped %d points that are marked as missing (NaN)", path, missing)
+    return shapes

@@ -1,102 +1,22 @@
-"""Meshes, and clouds in mesh formats: PLY, STL, OBJ and OFF.
+"""Meshes, and clouds in mesh formats: STL, OBJ and OFF.
 
-trimesh parses PLY and STL, and is checked here for files cut short. OBJ and OFF are parsed here:
+trimesh parses STL, and is checked here for files cut short. OBJ and OFF are parsed here:
 trimesh misplaces the relative indices of an OBJ with several objects, and repeats the lines of an
 OFF that come before a comment.
 """
 
-import codecs
 import io
 import re
-import struct
-from collections.abc import Iterator
-from itertools import islice, repeat
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import require
+from .polygons import shape_from_polygons
 from .shape import Shape, check_count
-from .text import line_error, numbered_lines
-
-_PLY_TYPES = "char uchar short ushort int uint float double"
-_PLY_SIZED_TYPES = "int8 uint8 int16 uint16 int32 uint32 float32 float64"
-_PLY_CODES = dict(zip(f"{_PLY_TYPES} {_PLY_SIZED_TYPES}".split(), "bBhHiIfd" * 2, strict=True))
-
-
-def read_ply(path: Path) -> list[Shape]:
-    content = path.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
-    end = re.search(rb"^end_header[ \t\r]*\n", content, re.M)
-    if not end:
-        raise ValueError("it has no end_header line")
-    lines = content[: end.end()].decode("ascii", "replace").splitlines()
-    header = "".join(
-        " ".join(words) + "\n"
-        for words in map(str.split, lines)
-        if words and words[0] not in ("comment", "obj_info")
-    )
-    counts = {name: int(n) for name, n in re.findall(r"element (\S+) (\d+)", header)}
-    check_count(path, max(counts.values(), default=0))
-    body = content[end.end() :]
-    if "format ascii" in header:
-        loaded = _ascii_ply(header, [row for row in body.splitlines() if row.strip()], counts)
-    else:
-        try:
-            loaded = _trimesh_ply(header, body)
-        except ValueError:  # trimesh needs every face of a binary file to have as many corners.
-            if not counts.get("face"):
-                raise
-            loaded = _ascii_ply(header, _binary_ply_rows(header, body), counts)
-    faces = loaded.get("faces")
-    if counts.get("face") and faces is None:
-        raise ValueError("its faces are missing")
-    return [_shape(path, loaded.get("vertices", []), [] if faces is None else faces)]
-
-
-def _trimesh_ply(header: str, body: bytes) -> dict[str, Any]:
-    ply = require("trimesh.exchange.ply", "pointflow")
-    # Under these names trimesh would build paths and textures, which can fail.
-    header = header.replace("element edge", "element unused")
-    header = re.sub(r"(?m) (texcoord|texture_u|u|s)$", r" unused_\1", header)
-    return ply.load_ply(io.BytesIO(header.encode() + body), fix_texture=False, skip_materials=True)
-
-
-def _ascii_ply(header: str, rows: list[bytes], counts: dict[str, int]) -> dict[str, Any]:
-    if len(rows) != (total := sum(counts.values())):
-        raise ValueError(f"its header announces {total:,} rows and it holds {len(rows):,}")
-    for index, (properties, row) in enumerate(zip(_ply_layouts(header), rows, strict=True), 1):
-        words, width = row.split(), 0
-        for kind, *_ in properties:
-            width += 1 + (int(words[width]) if kind == "list" else 0)
-        if width != len(words):
-            raise ValueError(f"row {index} after its header has {len(words)} values, not {width}")
-    header = re.sub(r"format \S+", "format ascii", header)
-    header = re.sub(r"property float(32)? ", "property double ", header)  # Keep every digit.
-    return _trimesh_ply(header, b"\n".join(rows))
-
-
-def _binary_ply_rows(header: str, body: bytes) -> list[bytes]:
-    """A binary body as the rows of an ASCII one."""
-    stream, order, rows = io.BytesIO(body), ">" if "big_endian" in header else "<", []
-
-    def take(kind: str, count: int = 1) -> tuple[Any, ...]:
-        layout = f"{order}{count}{_PLY_CODES[kind]}"
-        return struct.unpack(layout, stream.read(struct.calcsize(layout)))
-
-    for properties in _ply_layouts(header):
-        row: list[Any] = []
-        for kind, *rest in properties:
-            row += take(rest[0] if kind == "list" else kind)
-            row += take(rest[1], row[-1]) if kind == "list" else ()
-        rows.append(" ".join(map(repr, row)).encode())
-    return rows
-
-
-def _ply_layouts(header: str) -> Iterator[list[list[str]]]:
-    """For each row of the body, its properties as the header declares them."""
-    for count, block in re.findall(r"element \S+ (\d+)\n((?:property .*\n)+)", header):
-        yield from repeat([line.split()[1:] for line in block.splitlines()], int(count))
+from .text import line_error, numbered_lines, open_text
 
 
 def read_stl(path: Path) -> list[Shape]:
@@ -109,14 +29,14 @@ def read_stl(path: Path) -> list[Shape]:
         check_count(path, count)
         raise ValueError(f"its length does not fit the {count:,} triangles of its header")
     else:
-        # Solids' names go, as trimesh would take a "vertex" in one for data.
-        text = re.sub(rb"solid.*", b"solid", b"\n".join(content.lower().splitlines()))
-        if not text.rstrip().endswith(b"endsolid"):
+        with open_text(path) as file:
+            text = file.read()
+        if "endsolid" not in text.rstrip().rpartition("\n")[2].lower():
             raise ValueError("it does not end with endsolid")
-        loaded = stl.load_stl_ascii(io.BytesIO(text))
+        loaded = stl.load_stl_ascii(io.StringIO(text))
     solids = loaded["geometry"].values() if "geometry" in loaded else [loaded]
     vertices = np.concatenate([np.empty((0, 3)), *(solid["vertices"] for solid in solids)])
-    return [_shape(path, vertices, np.arange(len(vertices)).reshape(-1, 3))]
+    return [shape_from_polygons(str(path), vertices, np.arange(len(vertices)).reshape(-1, 3))]
 
 
 def read_obj(path: Path) -> list[Shape]:
@@ -133,7 +53,7 @@ def read_obj(path: Path) -> list[Shape]:
             faces.append([i - 1 if i >= 0 else len(vertices) + i for i in corners])
     if pending:
         raise ValueError("its last line is continued")
-    return [_shape(path, vertices, faces)]
+    return [shape_from_polygons(str(path), vertices, faces)]
 
 
 def read_off(path: Path) -> list[Shape]:
@@ -155,7 +75,7 @@ def read_off(path: Path) -> list[Shape]:
             f"its header announces {num_vertices:,} vertices and {num_faces:,} faces, "
             f"and it holds {len(vertices):,} and {len(faces):,}"
         )
-    return [_shape(path, vertices, faces)]
+    return [shape_from_polygons(str(path), vertices, faces)]
 
 
 def _numbers(path: Path, number: int, words: list[str], kind: type, least: int = 3) -> list[Any]:
@@ -166,12 +86,3 @@ def _numbers(path: Path, number: int, words: list[str], kind: type, least: int =
         pass
     cause = f"expected {least} or more numbers, not {' '.join(words)[:80]!r}."
     raise line_error(path, number, f"{cause} Mend the line or export the file again.")
-
-
-def _shape(path: Path, vertices: Any, polygons: Any) -> Shape:
-    if len(polygons) == 0:
-        return Shape.from_points(str(path), vertices)
-    geometry = require("trimesh.geometry", "pointflow")
-    if isinstance(polygons, np.ndarray) and polygons.dtype != object:
-        polygons = np.atleast_2d(polygons)
-    return Shape.from_mesh(str(path), vertices, geometry.triangulate_quads(polygons))

@@ -11,6 +11,7 @@ from ..errors import UserError
 POINTS = 2048  # The paper's count; also what is drawn from a mesh where a cloud is needed.
 MAX_POINTS = 500_000_000
 MAX_COORDINATE = 1e18  # Squared distances must stay finite in float32.
+MAY_BE_INDEX = "the first column counts up or never repeats, so it may number the points."
 
 
 def check_count(name: object, count: int) -> None:
@@ -22,18 +23,42 @@ def check_count(name: object, count: int) -> None:
         )
 
 
+def starts_with_index(table: np.ndarray) -> bool:
+    """Whether the first of a wide table's unnamed columns may number its rows, rather than be x."""
+    first, others = table[:, 0], table[:, 1:3]
+    if len(first) > 1 and (np.diff(first) == 1).all():
+        return True
+    # Rows that were filtered or shuffled: whole numbers that never repeat, beside fractions.
+    whole = len(first) >= 16 and (first == first.round()).all()
+    return bool(whole and (others != others.round()).any() and len(np.unique(first)) == len(first))
+
+
 @dataclass(frozen=True, eq=False)
 class Shape:
-    """A checked cloud or triangle mesh. Build one with `from_points` or `from_mesh`."""
+    """A checked cloud or triangle mesh. Build one with one of the `from_` methods."""
 
     name: str
     _stored: np.ndarray
     faces: np.ndarray | None = None
     _cumulative_area: np.ndarray | None = None
+    missing: int = 0  # How many points `from_scan` dropped.
 
     @classmethod
     def from_points(cls, name: str, points: ArrayLike) -> Self:
         return cls(name, _checked(name, points))
+
+    @classmethod
+    def from_scan(cls, name: str, points: ArrayLike) -> Self:
+        """A file's cloud, without the points that it marks as missing: NaN in x, y and z alike."""
+        array = np.asarray(points)
+        if array.ndim != 2 or array.dtype.kind != "f" or not np.isnan(array).any():
+            return cls.from_points(name, array)
+        missing = np.isnan(array).all(axis=1)
+        if missing.all():
+            raise UserError(f"{name}: all its {len(array):,} points are NaN. Remove it.")
+        # Checked with the gaps in place, so that a message numbers the points as the file does.
+        stored = _checked(name, np.where(missing[:, None], 0, array))
+        return cls(name, stored[~missing], missing=int(missing.sum()))
 
     @classmethod
     def from_mesh(cls, name: str, vertices: ArrayLike, triangles: ArrayLike) -> Self:

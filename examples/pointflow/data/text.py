@@ -1,17 +1,18 @@
-"""Tables of points as people save them: XYZ, PTS, TXT and CSV."""
+"""Tables of points as people save them: XYZ, XYZN, ASC, PTS, TXT and CSV."""
 
-import codecs
 import csv
+import json
 import math
 import re
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
 from ..errors import UserError
-from .shape import Shape, check_count
+from .shape import MAY_BE_INDEX, Shape, check_count, starts_with_index
 
 # A spreadsheet's #DIV/0!, #N/A or ##### in the first column is a damaged point, not a comment.
 _COMMENT = re.compile(r'[\t"]*(//|%|#(?![A-Z/0]+[!?]|N/A|#+[,;\t]))')
@@ -32,6 +33,7 @@ _GROUPED = re.compile(
 )
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _MAYBE_DECIMAL_COMMAS = re.compile(r"([+-]?\d+,\d+(,|$)){3}")
+_RASTER = re.compile(r"\s*[xy]ll(corner|center)\s", re.I)  # In the header of an Esri grid.
 _NAME_COLUMNS = "Put a header row above the points that names every column, x, y and z among them."
 
 
@@ -43,14 +45,14 @@ def line_error(path: Path, number: int, message: str) -> UserError:
     return UserError(f"{path}, line {number}: {message}")
 
 
+def open_text(path: Path) -> TextIO:
+    with path.open("rb") as raw:
+        return path.open(encoding=json.detect_encoding(raw.read(4)), errors="replace")
+
+
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, whatever the encoding and the line ends."""
-    with path.open("rb") as raw:
-        start = raw.read(4)
-    encoding = "utf-8"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-32" if start == codecs.BOM_UTF32_LE else "utf-16"
-    with path.open(encoding=encoding, errors="replace") as file:
+    with open_text(path) as file:
         for number, line in enumerate(file, 1):
             line = line.strip("\ufeff\n\x1a ")  # 0x1A is how old Windows tools end a file.
             if "\0" in line:
@@ -63,7 +65,7 @@ def read_text(path: Path) -> list[Shape]:
     table = _Table(path)
     for number, line in numbered_lines(path):
         table.add(number, line)
-    return [Shape.from_points(str(path), table.finish())]
+    return [Shape.from_scan(str(path), table.finish())]
 
 
 class _Table:
@@ -99,6 +101,8 @@ class _Table:
 
     def _start(self, number: int, line: str) -> bool:
         """Whether this is the first row of points. A damaged row must not pass for a title."""
+        if _RASTER.match(line):
+            raise NotATable(f"{self.path}: is a raster grid. Export its cells as x y z points.")
         separator = max(";|\t ,", key=lambda s: min(3, _count_numbers(_split(line, s), s)))
         cells = _split(line, separator)
         numbers = _count_numbers(cells, separator)
@@ -138,8 +142,11 @@ class _Table:
             )
         self.whole_pairs = self.whole_pairs and bool(_MAYBE_DECIMAL_COMMAS.match(line))
         self.last_row = number, line
-        for column in self.columns:
-            self.values.append(self._coordinate(number, cells[column]))
+        x, y, z = (cells[column] for column in self.columns)
+        if x == y == z and x.lower() == "nan":  # A scanner's mark for a missing point.
+            self.values.extend([math.nan] * 3)
+        else:
+            self.values.extend([self._coordinate(number, cell) for cell in (x, y, z)])
 
     def _coordinate(self, number: int, cell: str) -> float:
         try:
@@ -182,8 +189,8 @@ class _Table:
             cause = "every comma could mark decimals or thousands, as in 1,234. Use decimal points."
         elif self.whole_pairs:
             cause = f"the commas could be decimal marks as well as separators. {_NAME_COLUMNS}"
-        elif unnamed and self.width > 3 and (np.diff(points[:, 0]) == 1).all():
-            cause = f"the first column counts up, so it may number the points. {_NAME_COLUMNS}"
+        elif unnamed and self.width > 3 and starts_with_index(points):
+            cause = f"{MAY_BE_INDEX} {_NAME_COLUMNS}"
         elif unnamed and points[0].tolist() == [0, 1, 2] and self.marks.get(".", 0) > line:
             cause = f"0, 1, 2 could be a point or the columns' numbers. {_NAME_COLUMNS}"
         else:

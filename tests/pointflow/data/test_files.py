@@ -63,6 +63,8 @@ def test_files_from_other_projects(outside_data):
         ("modelnet.h5", {"data": CLOUD[None], "normal": -CLOUD[None], "label": [[0]]}),
         ("ascii.pcd", PCD.format(20) + ROWS),
         ("ascii.ply", PLY.format("ascii", 20) + "comment caf\xe9\n\nend_header\n" + ROWS),
+        ("cloud.asc", "//X Y Z\n" + ROWS),
+        ("normals.xyzn", ROWS.replace("\n", "0 0 1\n")),
         ("cloud.off", "OFF\n20 0 0\n" + ROWS),
         ("cloud.obj", "".join(f"v {row}\n" for row in ROWS.splitlines())),
     ],
@@ -92,6 +94,7 @@ def test_binary_pcd_whole_and_cut(tmp_path, encoding):
         ("stl", {}),
         ("stl", {"file_type": "stl_ascii"}),
         ("off", {}),
+        ("glb", {}),
         ("obj", {}),
     ],
 )
@@ -159,7 +162,9 @@ def test_mesh_dialects(tmp_path, name, content, area):
         ("a.ply", PLY.format("ascii", 4 * 10**9) + "end_header\n", "claims 4,000,000,000"),
         ("a.off", "OFF\n4000000000 0 0\n", "claims 4,000,000,000"),
         ("a.stl", "\0" * 80 + "zzzz", "claims 2,054,847,098"),
-        ("a.las", "LASF", "not a known format"),
+        ("a.e57", "ASTM-E57", "not a known format"),
+        ("a.las", "LASF", "cut short"),
+        ("a.asc", "ncols 3\nnrows 1\nxllcorner 0\nyllcorner 0\ncellsize 1\n7 8 9\n", "raster grid"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 25 else "",
 )

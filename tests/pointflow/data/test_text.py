@@ -47,6 +47,8 @@ def read(tmp_path_factory):
         '"1.5 -2.25 3"\n"5648340.499 0.5 -6.125"\n',
         "0.15D+01 -2.25E0 +3\n5648340.499 5e-1 -6.125\n",
         "H\xf6he \xfcber Null\n1.5 -2.25 3\n5648340.499 0.5 -6.125\n".encode("cp1252"),
+        "1.5 -2.25 3\n5648340.499 0.5 -6.125\n".encode("utf-16-le"),
+        "NaN NaN NaN\n1.5 -2.25 3\nnan nan nan\n5648340.499 0.5 -6.125\n",
     ],
 )
 def test_forms_that_people_save(read, content):
