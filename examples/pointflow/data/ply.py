@@ -48,9 +48,10 @@ def read_ply(path: Path) -> list[Shape]:
         element.name: {p.name: c for p, c in zip(element.properties, columns, strict=True)}
         for element, columns in zip(elements, body, strict=True)
     }
-    if "vertex" in tables and not tables["vertex"].keys() >= set("xyz"):
-        raise ValueError(f"its vertices have {list(tables['vertex'])}, not x, y and z")
-    vertices = np.column_stack([tables["vertex"][a] for a in "xyz"]) if "vertex" in tables else []
+    vertex = tables.get("vertex", dict.fromkeys("xyz", ()))
+    if not vertex.keys() >= set("xyz"):
+        raise ValueError(f"its vertices have {list(vertex)}, not x, y and z")
+    vertices = np.column_stack([vertex[axis] for axis in "xyz"])
     polygons = _corners(tables["face"]) if "face" in tables else []
     if "tristrips" in tables:
         polygons = [*polygons, *strip_triangles(_corners(tables["tristrips"]))]
