@@ -1,4 +1,6 @@
 import numpy as np
+import pytest
+import trimesh
 from matplotlib.image import imread
 
 from hk_ode_pointflow import plots
@@ -18,3 +20,37 @@ def test_curves_skip_what_is_not_a_number(tmp_path):
     plots.save_curves(tmp_path / "a.png", records)
     ink = imread(tmp_path / "a.png")[..., :3].min(axis=-1) < 0.9
     assert ink[:, :360].any() and not ink[:, 400:].any()
+
+
+def cells(path, rows, **options):
+    """The picture, as (row, column, y, x, colour)."""
+    plots.save_clouds(path, rows, **options)
+    pixels = imread(path)[:, 40:, :3]
+    return pixels.reshape(len(pixels) // 200, 200, -1, 200, 3).swapaxes(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("up", "axes"),
+    [("z", "x -z y"), ("-z", "x z -y"), ("x", "y -x z"), ("-x", "-y x z"), ("-y", "x -y -z")],
+)
+def test_up_turns_a_shape_upright_without_mirroring_it(tmp_path, up, axes):
+    cloud = np.random.default_rng(0).exponential(size=(50, 3))
+    turned = np.stack([cloud[:, "xyz".index(a[-1])] * (3 - 2 * len(a)) for a in axes.split()], 1)
+    upright = cells(tmp_path / "a.png", {"": [cloud]})
+    np.testing.assert_allclose(cells(tmp_path / "a.png", {"": [turned]}, up=up), upright, atol=0.01)
+
+
+def test_a_shared_frame_draws_a_part_where_it_is_in_the_whole(tmp_path):
+    whole = np.linspace([0, 0, 0], [0, 1, 0], 200)
+    for shared, top in [(True, 100), (False, 14)]:
+        drawn = cells(tmp_path / "a.png", {"a": [whole[:100]], "b": [whole]}, shared_frame=shared)
+        part, full = (np.flatnonzero((cell < 0.9).any(axis=(1, 2))) for cell in drawn[:, 0])
+        assert [*part[[0, -1]], *full[[0, -1]]] == pytest.approx([top, 186, 14, 186], abs=4)
+
+
+def test_a_mesh_is_solid_and_shaded_and_names_are_written_as_they_are(tmp_path):
+    box = trimesh.creation.box().apply_translation([5e6, 0, 0])
+    named, plain = cells(tmp_path / "a.png", {"": [box, box]}, names=["$\\x$ 椅子", ""])[0]
+    _, pixels = np.unique(plain[50:150, 50:150].reshape(-1, 3), axis=0, return_counts=True)
+    assert plain[50:150, 50:150].max() < 0.9 and (pixels > 1000).sum() == 3
+    assert (named[:14] != plain[:14]).any() and (named[20:] == plain[20:]).all()

@@ -17,7 +17,7 @@ def _run(args: list[str]) -> int | None:
     try:  # here, so that a missing extra gives a message and not a traceback
         import tyro
 
-        from . import commands, scoring
+        from . import commands, inspection, scoring
         from .compile_cache import keep_compiled_programs
         from .train import train
     except ModuleNotFoundError as error:
@@ -30,10 +30,11 @@ def _run(args: list[str]) -> int | None:
         "interpolate": commands.interpolate,
         "trajectory": commands.trajectory,
         "encode": commands.encode,
+        "decode": commands.decode,
         "score": commands.score,
         "evaluate": scoring.evaluate,
         "compare": scoring.compare,
-        "inspect": scoring.inspect,
+        "inspect": inspection.inspect,
         "import": commands.import_checkpoint,
     }
     if not args or (args[0].startswith("-") and args[0] not in ("-h", "--help")):

@@ -1,44 +1,20 @@
 """The commands that write a file or a run. Their docstrings are their help."""
 
-import sys
-from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 from tyro.conf import OmitArgPrefixes
 
-from .. import plots
 from ..config import Activation, Layer
-from ..data import POINTS, read_shapes, write_clouds
+from ..data import POINTS, read_shapes
 from ..errors import UserError, check_positive
-from ..inference import Accuracy, Clouds, Inference, generator, normal
+from ..inference import Accuracy, Inference, generator, normal
+from ..plots import Up
 from ..storage import authors, runs
-from .arguments import DEFAULT_ACCURACY, AccuracyFlags, check_output
+from .arguments import DEFAULT_ACCURACY, AccuracyFlags
 from .bars import track
-
-_CLOUD_FILES = (".npy", ".ply", ".png")
-_PICTURED_SHAPES = 64
-
-
-def _wrote(*files: Path) -> None:
-    print(f"Wrote {files[0]}" + (f" to {files[-1]}" if files[1:] else ""), file=sys.stderr)
-
-
-def _check_clouds_fit(out: Path, shapes: int) -> None:
-    if out.suffix.lower() == ".png" and shapes > _PICTURED_SHAPES:
-        raise UserError(
-            f"a picture holds up to {_PICTURED_SHAPES} shapes, not {shapes}. "
-            "Use fewer, or write .npy or .ply."
-        )
-
-
-def _save(out: Path, rows: Mapping[str, Clouds]) -> None:
-    """A picture shows all rows; other files get the last."""
-    if out.suffix.lower() == ".png":
-        plots.save_clouds(out, rows)
-        _wrote(out)
-    else:
-        _wrote(*write_clouds(out, list(rows.values())[-1]))
+from .codes import read_codes
+from .console import wrote
+from .output import ARRAY_FILES, CLOUD_FILES, Output
 
 
 def _open(run: Path, accuracy: Accuracy) -> Inference:
@@ -54,20 +30,21 @@ def sample(
     truncate: float | None = None,
     truncate_code: float | None = None,
     seed: int = 0,
+    up: Up = "y",
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Generates new shapes.
 
     Args:
-        out: A .npy, .ply or .png file.
+        out: A .npy, .ply or .png file. With {name} in its name, a file for each shape.
         truncate: Keep the points' noise within this many deviations, for fewer stray points.
         truncate_code: The same for the codes' noise, for more typical shapes.
+        up: The axis that points up in a picture.
     """
     check_positive(shapes=shapes, points=points, truncate=truncate, truncate_code=truncate_code)
-    check_output(out, _CLOUD_FILES)
-    _check_clouds_fit(out, shapes)
+    output = Output.checked(out, CLOUD_FILES, up=up).of(shapes)
     net, rng = _open(run, accuracy), generator(seed)
-    _save(out, {"samples": net.sample([points] * shapes, rng, truncate, truncate_code)})
+    output.save_shapes({"samples": net.sample([points] * shapes, rng, truncate, truncate_code)})
 
 
 def reconstruct(
@@ -78,22 +55,25 @@ def reconstruct(
     points: int = POINTS,
     truncate: float | None = None,
     seed: int = 0,
+    up: Up = "y",
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Encodes shapes and decodes them, to any number of points.
 
     Args:
         input: A file or a folder of shapes.
-        out: A .npy, .ply or .png file.
+        out: A .npy, .ply or .png file. With {name} in its name, a file for each shape.
         truncate: Keep the points' noise within this many deviations, for fewer stray points.
+        up: The axis that points up in a picture.
     """
     check_positive(points=points, truncate=truncate)
-    check_output(out, _CLOUD_FILES, input)
+    output = Output.checked(out, CLOUD_FILES, input, up=up)
     net, rng = _open(run, accuracy), generator(seed)
-    clouds = [shape.as_cloud(rng) for shape in read_shapes(input)]
-    _check_clouds_fit(out, len(clouds))
+    shapes = read_shapes(input)
+    output = output.of_inputs(shapes, input)
+    clouds = [shape.as_cloud(rng) for shape in shapes]
     decoded = net.reconstruct(clouds, [points] * len(clouds), rng, truncate)
-    _save(out, {"input": clouds, "reconstructions": decoded})
+    output.save_shapes({"input": clouds, "reconstructions": decoded})
 
 
 def interpolate(
@@ -105,19 +85,20 @@ def interpolate(
     frames: int = 8,
     points: int = POINTS,
     seed: int = 0,
+    up: Up = "y",
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Turns one shape into another.
 
     Args:
         inputs: Two files of one shape each, or any files and folders.
-        out: A .npy, .ply or .png file.
+        out: A .npy, .ply or .png file. With {name} in its name, a file for each shape.
         between: Which two of the inputs' shapes, counting from 0.
         frames: Shapes to make, both ends included.
+        up: The axis that points up in a picture.
     """
     check_positive(frames=frames, points=points)
-    check_output(out, _CLOUD_FILES, *inputs)
-    _check_clouds_fit(out, frames)
+    output = Output.checked(out, CLOUD_FILES, *inputs, up=up).of(frames)
     net, rng = _open(run, accuracy), generator(seed)
     shapes = [shape for path in inputs for shape in read_shapes(path)]
     if not all(0 <= index < len(shapes) for index in between):
@@ -126,7 +107,8 @@ def interpolate(
             f"{len(shapes)}. Give more shapes, or change --between."
         )
     pair = [shapes[index].as_cloud(rng) for index in between]
-    _save(out, {"interpolation": net.interpolate(pair, frames, normal(rng, (points, 3), None))})
+    path = net.interpolate(pair, frames, normal(rng, (points, 3), None))
+    output.save_shapes({"interpolation": path})
 
 
 def trajectory(
@@ -136,19 +118,20 @@ def trajectory(
     shapes: int = 4,
     points: int = POINTS,
     seed: int = 0,
+    up: Up = "y",
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Draws noise flowing into new shapes, a row for each.
 
     Args:
         out: A .png file.
+        up: The axis that points up in a picture.
     """
     check_positive(shapes=shapes, points=points)
-    check_output(out, (".png",))
-    _check_clouds_fit(out, shapes)
+    output = Output.checked(out, (".png",), up=up).of(shapes)
     net, rng = _open(run, accuracy), generator(seed)
     paths = net.trajectories(shapes, points, frames=8, rng=rng)
-    _save(out, {f"sample {i}": list(path) for i, path in enumerate(paths)})
+    output.save_shapes({f"sample {i}": list(path) for i, path in enumerate(paths)})
 
 
 def encode(
@@ -162,14 +145,41 @@ def encode(
 
     Args:
         input: A file or a folder of shapes.
-        out: A .npy file, for an array (shapes, code).
+        out: A .npy file, for an array (shapes, code); or a .npz, for each code under its name.
     """
-    check_output(out, (".npy",), input)
+    output = Output.checked(out, ARRAY_FILES, input)
     net, rng = _open(run, accuracy), generator(0)
-    codes = net.encode([shape.as_cloud(rng) for shape in read_shapes(input)])
-    with out.open("wb") as file:
-        np.save(file, codes)
-    _wrote(out)
+    shapes = read_shapes(input)
+    output = output.of_inputs(shapes, input)
+    output.save_arrays(net.encode([shape.as_cloud(rng) for shape in shapes]), by_name=True)
+
+
+def decode(
+    run: Path,
+    codes: Path,
+    /,
+    out: Path,
+    points: int = POINTS,
+    truncate: float | None = None,
+    seed: int = 0,
+    up: Up = "y",
+    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+) -> None:
+    """Turns codes back into shapes.
+
+    Args:
+        codes: A .npy or .npz file, as `encode` writes.
+        out: A .npy, .ply or .png file. With {name} in its name, a file for each shape.
+        truncate: Keep the points' noise within this many deviations, for fewer stray points.
+        up: The axis that points up in a picture.
+    """
+    check_positive(points=points, truncate=truncate)
+    output = Output.checked(out, CLOUD_FILES, codes, up=up)
+    net, rng = _open(run, accuracy), generator(seed)
+    rows, names = read_codes(codes, net.config.code_size)
+    output = output.of(len(rows), names)
+    noise = [normal(rng, (points, 3), truncate) for _ in rows]
+    output.save_shapes({"decoded": net.decode(rows, noise)})
 
 
 def score(
@@ -184,23 +194,19 @@ def score(
     Args:
         input: A file or a folder of shapes. Of a mesh, the vertices are scored.
         out: A .npy file, for an array (shapes, points); or a .npz, for an array of each shape.
+            With {name} in its name, a file for each shape.
     """
-    check_output(out, (".npy", ".npz"), input)
+    output = Output.checked(out, ARRAY_FILES, input)
     net, rng = _open(run, accuracy), generator(0)
     shapes = read_shapes(input)
-    clouds, stacked = [shape.points for shape in shapes], out.suffix.lower() == ".npy"
-    if stacked and len({len(cloud) for cloud in clouds}) > 1:
+    output, clouds = output.of_inputs(shapes, input), [shape.points for shape in shapes]
+    if output.is_stack and len({len(cloud) for cloud in clouds}) > 1:
         raise UserError(
             "the shapes have different numbers of points, so their scores are not one array. "
             f"Use --out {out.with_suffix('.npz')} for an array of each."
         )
     scores = net.log_prob(clouds, [shape.as_cloud(rng) for shape in shapes])
-    with out.open("wb") as file:
-        if stacked:
-            np.save(file, scores)
-        else:
-            np.savez(file, *scores)
-    _wrote(out)
+    output.save_arrays(scores, by_name=False)  # Programs read a .npz of scores as arr_0 and on.
 
 
 def import_checkpoint(
@@ -225,4 +231,4 @@ def import_checkpoint(
         std: Its standard deviation: one number, or one for each axis.
     """
     authors.import_run(checkpoint, out, layer, activation, end_time, mean, std)
-    _wrote(out)
+    wrote(out)

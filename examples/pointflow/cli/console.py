@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import re
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 _OPTION = re.compile(r"`(?P<name>[a-z][\w.]*)=(?P<quote>\"?)(?P<value>[^`]*?)(?P=quote)`")
 
@@ -15,6 +17,15 @@ def as_flags(message: str) -> str:
         return f"--{option['name'].replace('_', '-')} {option['value']}".rstrip()
 
     return _OPTION.sub(flag, message)
+
+
+def printable(name: str) -> str:
+    """A file's name may hold line ends, and bytes that are no text."""
+    return "".join(letter if letter.isprintable() else "_" for letter in name)
+
+
+def wrote(*files: Path) -> None:
+    print(f"Wrote {files[0]}" + (f" to {files[-1]}" if files[1:] else ""), file=sys.stderr)
 
 
 class _FlagFormatter(logging.Formatter):

@@ -1,6 +1,7 @@
 """Users' point clouds and meshes: finding, reading, checking, normalising and writing them."""
 
-from .folders import describe, is_split_by_seed, load_split, read_shapes, seeded_split
+from .folders import describe, is_split_by_seed, load_split, read_shapes, seeded_split, splits
+from .inspection import inspect
 from .memory import shapes_from_arrays
 from .shape import POINTS, Shape
 from .writing import write_clouds
@@ -9,10 +10,12 @@ __all__ = [
     "POINTS",
     "Shape",
     "describe",
+    "inspect",
     "is_split_by_seed",
     "load_split",
     "read_shapes",
     "seeded_split",
     "shapes_from_arrays",
+    "splits",
     "write_clouds",
 ]

@@ -1,51 +1,140 @@
-"""Saving clouds as .npy or .ply."""
+"""Saving results: clouds, meshes and other arrays, in one file or in a file for each shape."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import contextlib
+import logging
+import uuid
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import UserError
 
-_PLY_HEADER = (
-    "ply\nformat binary_little_endian 1.0\nelement vertex {}\n"
-    "property double x\nproperty double y\nproperty double z\nend_header\n"
-)
+if TYPE_CHECKING:
+    from trimesh import Trimesh
+
+NAME = "{name}"  # in a file's name, it stands for each shape's
+MESH_ENDINGS = (".ply", ".obj", ".stl", ".glb")
+
+Arrays = Sequence[np.ndarray] | np.ndarray
+
+_log = logging.getLogger(__name__)
 
 
-def write_clouds(path: str | Path, clouds: Sequence[np.ndarray] | np.ndarray) -> list[Path]:
-    """Saves clouds in float64 and returns the files written.
+def files_for(path: Path, count: int, names: Sequence[str] = ()) -> list[Path]:
+    """Where `count` shapes go. A .ply or a mesh file holds one, so several go to STEM_000 and on.
 
-    A .npy holds them as one stack. A .ply holds one cloud, so several go to NAME_000.ply and on.
+    With {name} in the file's name, each gets its own name there, or else its number.
+    """
+    numbers = [f"{i:0{max(3, len(str(count - 1)))}}" for i in range(count)]
+    if NAME in path.name:
+        own = map(PurePosixPath, names or numbers)
+        return [path.parent / n.parent / path.name.replace(NAME, n.name) for n in own]
+    if path.suffix.lower() in MESH_ENDINGS and count > 1:
+        return [path.with_stem(f"{path.stem}_{number}") for number in numbers]
+    return [path]
+
+
+def write_arrays(path: str | Path, arrays: Arrays, names: Sequence[str] = ()) -> list[Path]:
+    """Saves an array for each shape, and returns the files written.
+
+    A .npy holds them as one stack. A .npz holds each under its name, or else as arr_0 and on.
     """
     path = Path(path)
-    suffix = path.suffix.lower()
-    if suffix not in (".npy", ".ply"):
+    files = files_for(path, len(arrays), names)
+    if NAME in path.name:
+        for target, array in zip(files, arrays, strict=True):
+            with _replacing(target) as file:
+                (np.savez if path.suffix.lower() == ".npz" else np.save)(file, array)
+    elif path.suffix.lower() == ".npz":
+        keys = names or [f"arr_{i}" for i in range(len(arrays))]
+        # `np.savez` would take a shape named "file" for its own argument.
+        with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for key, array in zip(keys, arrays, strict=True):
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+    elif len({len(array) for array in arrays}) > 1:
+        raise UserError(f"{path}: shapes of different sizes do not stack. Save a file for each.")
+    else:
+        with _replacing(path) as file:
+            np.save(file, arrays)
+    return files
+
+
+def write_clouds(path: str | Path, clouds: Arrays, names: Sequence[str] = ()) -> list[Path]:
+    """Saves clouds in float64, as .npy or .ply, and returns the files written."""
+    path = Path(path)
+    if path.suffix.lower() == ".npy":
+        return write_arrays(path, [np.asarray(cloud, np.float64) for cloud in clouds], names)
+    if path.suffix.lower() != ".ply":
         raise UserError(f"{path}: clouds are saved as .npy or .ply. Use one of those endings.")
-    if suffix == ".npy" and len({len(cloud) for cloud in clouds}) > 1:
-        raise UserError(f"{path}: clouds of different sizes do not stack. Save them as .ply.")
-    targets = [path]
-    if suffix == ".ply" and len(clouds) > 1:
-        digits = max(3, len(str(len(clouds) - 1)))
-        targets = [path.with_stem(f"{path.stem}_{i:0{digits}}") for i in range(len(clouds))]
+    files = files_for(path, len(clouds), names)
+    for target, cloud in zip(files, clouds, strict=True):
+        with _replacing(target) as file:
+            _write_ply(file, cloud)
+    return files
+
+
+def write_meshes(
+    path: str | Path, meshes: Sequence["Trimesh"], names: Sequence[str] = ()
+) -> list[Path]:
+    """Saves a file for each mesh, and returns them. Only .ply and .obj hold float64."""
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if suffix not in MESH_ENDINGS:
+        raise UserError(f"{path}: meshes are saved as {' or '.join(MESH_ENDINGS)}. Use one.")
+    if suffix in (".stl", ".glb") and (shift := max(map(_shift_in_float32, meshes), default=0)):
+        _log.warning(
+            f"{path}: a {suffix} file holds float32, which this far from the origin moves vertices "
+            f"by up to {shift:.2g}. Save .ply or .obj to keep them."
+        )
+    files = files_for(path, len(meshes), names)
+    for target, mesh in zip(files, meshes, strict=True):
+        with _replacing(target) as file:
+            if suffix == ".ply":
+                _write_ply(file, mesh.vertices, mesh.faces)
+            elif suffix == ".obj":
+                np.savetxt(file, mesh.vertices, "v %.17g %.17g %.17g")
+                np.savetxt(file, mesh.faces + 1, "f %d %d %d")
+            else:
+                mesh.export(file, file_type=suffix[1:])
+    return files
+
+
+def _shift_in_float32(mesh: "Trimesh") -> float:
+    """How far rounding moves a vertex, or 0 if that is nothing beside the mesh's size."""
+    vertices = np.asarray(mesh.vertices)
+    shift = float(np.abs(vertices.astype(np.float32) - vertices).max())
+    return shift if shift > 1e-5 * np.ptp(vertices, axis=0).max() else 0.0
+
+
+def _write_ply(file: IO[bytes], points: np.ndarray, faces: np.ndarray | None = None) -> None:
+    """trimesh would round to float32, which loses survey coordinates."""
+    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(points)}"]
+    header += [f"property double {axis}" for axis in "xyz"]
+    if faces is not None:
+        header += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
+    file.write("\n".join([*header, "end_header\n"]).encode())
+    file.write(np.asarray(points, "<f8").tobytes())
+    if faces is not None:
+        records = np.empty(len(faces), [("count", "u1"), ("corners", "<i4", 3)])
+        records["count"], records["corners"] = 3, faces
+        file.write(records.tobytes())
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Replaces an earlier file only once the new one is whole."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # its own name may be at the limit
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        for index, target in enumerate(targets):
-            _write(target, np.asarray(clouds if suffix == ".npy" else clouds[index], "<f8"))
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"{path}: cannot be written ({error}). Choose another place.") from error
-    return targets
-
-
-def _write(path: Path, points: np.ndarray) -> None:
-    """Replaces an earlier file only once the new one is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            if path.suffix.lower() == ".npy":
-                np.save(file, points)
-            else:  # trimesh would round to float32, which loses survey coordinates.
-                file.write(_PLY_HEADER.format(len(points)).encode() + points.tobytes())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -159,6 +159,9 @@ def test_a_failed_solve_is_an_error_and_writes_nothing(run, trained):
         ("sample run --out a.npy --tolerance 0", "tolerance is 0"),
         ("sample run --out a.png --shapes 500", "up to 64 shapes"),
         ("encode run in.npy --out in.npy", "would overwrite"),
+        ("sample run --out run", "'run/{name}.ply' for a file of each"),
+        ("sample run --out {name}/a.ply", "only in a file's name"),
+        ("decode run missing.npy --out a.npy", "no such file"),
         ("reconstruct run missing.ply --out a.npy", "no such file"),
         ("interpolate run in.npy --between 0 3 --out a.npy", "--between"),
         ("evaluate run", "Give --data"),
@@ -217,3 +220,67 @@ def test_python_gives_what_the_commands_write(run):
     np.testing.assert_array_equal(again, np.load("again.npy"))
     run("score run in.npy --out scores.npy")
     np.testing.assert_array_equal(loaded.log_prob(CLOUDS), np.load("scores.npy"))
+
+
+NAMES = ["file", "left/scan", "right/scan"]
+
+
+def save_named():
+    for name, cloud in zip(NAMES, CLOUDS, strict=True):
+        Path("scans", name).parent.mkdir(exist_ok=True)
+        np.save(f"scans/{name}.npy", cloud)
+
+
+def listed(result):
+    return json.loads(Path(f"{result}.names.json").read_text())
+
+
+def test_results_for_a_folder_carry_its_names(run):
+    save_named()
+    for out in ("all.npy", "numbered/a.ply", "named/{name}.ply"):
+        run(f"reconstruct run scans --points 40 --out {out}")
+    for out in ("scores.npz", "scores/{name}.npy"):
+        run(f"score run scans --out {out}")
+    assert listed("all.npy") == listed("numbered/a.ply") == listed("scores.npz") == NAMES
+    for i, name in enumerate(NAMES):
+        for file in (f"numbered/a_00{i}.ply", f"named/{name}.ply"):
+            np.testing.assert_array_equal(read_shapes(file)[0].points, np.load("all.npy")[i])
+        scores = np.load(f"scores/{name}.npy")
+        np.testing.assert_array_equal(scores, dict(np.load("scores.npz"))[f"arr_{i}"])
+    run("sample run --shapes 3 --points 40 --out all.npy")
+    assert not Path("all.npy.names.json").exists()
+
+
+def test_decode_undoes_encode_names_and_all(run):
+    save_named()
+    run("reconstruct run scans --points 40 --seed 2 --out again.npy")
+    for codes in ("codes.npy", "codes.npz"):
+        run(f"encode run scans --out {codes}")
+        run(f"decode run {codes} --points 40 --seed 2 --out decoded.npy")
+        np.testing.assert_array_equal(np.load("decoded.npy"), np.load("again.npy"))
+        assert listed("decoded.npy") == NAMES
+    np.testing.assert_array_equal(dict(np.load("codes.npz"))["left/scan"], np.load("codes.npy")[1])
+
+
+@pytest.mark.parametrize(
+    ("codes", "message"),
+    [
+        (np.ones((2, 5)), "float64 (2, 5), but this run's codes are (shapes, 4)"),
+        (CLOUDS, "`reconstruct` takes those"),
+        (np.ones((0, 4)), "holds no codes"),
+        (np.array([[0] * 4, [np.nan] * 4]), "code 1, counting from 0, holds NaN"),
+        (np.array([None]), "no NumPy file of numbers"),
+    ],
+)
+def test_wrong_codes_are_refused(run, codes, message):
+    np.save("codes.npy", codes)
+    assert message in run("decode run codes.npy --out a.npy", 1)
+
+
+def test_inputs_are_not_overwritten_by_name_or_through_a_link(run):
+    save_named()
+    assert "file.npy is there already" in run("reconstruct run scans --out scans/{name}.npy", 1)
+    Path("scans/link.npy").symlink_to("../in.npy")
+    assert "would overwrite" in run("encode run scans --out in.npy", 1)
+    np.testing.assert_array_equal(np.load("scans/file.npy"), CLOUDS[0])
+    np.testing.assert_array_equal(np.load("in.npy"), CLOUDS)

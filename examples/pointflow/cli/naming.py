@@ -1,0 +1,68 @@
+"""The names that results take from their inputs, and the list of them beside a result."""
+
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ..data import Shape
+from ..data.inspection import file_of
+from .console import printable
+
+_log = logging.getLogger(__name__)
+
+
+def names_of(shapes: Sequence[Shape], input: Path) -> list[str]:
+    """Paths below `input`, as in "left/scan" or "stack[3]", with endings only where they differ."""
+    root = input if input.is_dir() else input.parent
+    files = {file: file.relative_to(root) for file in map(file_of, shapes)}
+    stems = Counter(file.with_suffix("") for file in files.values())
+    names = []
+    for shape in shapes:
+        file = files[file_of(shape)]
+        name = file if stems[file.with_suffix("")] > 1 else file.with_suffix("")
+        names.append(name.as_posix() + shape.name.removeprefix(str(file_of(shape))))
+    return fit_for_files(names)
+
+
+def fit_for_files(names: Iterable[str]) -> list[str]:
+    """Names that stay below a folder, are not hidden there, and differ in more than case."""
+    taken: dict[str, str] = {}
+    for name in names:
+        parts = re.sub(r'[\\:*?"<>|]', "_", printable(name)).split("/")
+        unique = name = "/".join(re.sub(r"^\.|^$", "_", part) for part in parts)
+        copy = 1
+        while unique.casefold() in taken:
+            unique = f"{name}~{(copy := copy + 1)}"
+        taken[unique.casefold()] = unique
+    return list(taken.values())
+
+
+def list_beside(result: Path) -> Path:
+    """Not a .txt, which the readers would take for a shape."""
+    return result.with_name(f"{result.name}.names.json")
+
+
+def write_list(result: Path, names: Sequence[str]) -> None:
+    """With no names, removes those of an earlier result."""
+    if names:
+        text = json.dumps(list(names), indent=0, ensure_ascii=False)
+        list_beside(result).write_text(f"{text}\n", "utf-8")
+    else:
+        list_beside(result).unlink(missing_ok=True)
+
+
+def read_list(result: Path, count: int) -> list[str]:
+    """The names of a result's `count` shapes, or none."""
+    if not (file := list_beside(result)).exists():
+        return []
+    try:
+        names = json.loads(file.read_bytes())
+    except ValueError:
+        names = None
+    if isinstance(names, list) and [type(name) for name in names] == [str] * count:
+        return fit_for_files(names)
+    _log.warning(f"Ignored {file}, which is not a list of {count} names. The shapes are numbered.")
+    return []

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+from hk_ode_pointflow.cli import naming
+from hk_ode_pointflow.data import Shape
+
+
+def test_names_are_short_and_differ(tmp_path):
+    names = {
+        "a/scan.ply": "a/scan",
+        "b/scan.ply": "b/scan.ply",
+        "b/scan.xyz": "b/scan.xyz",
+        "stack.npy[0]": "stack[0]",
+        "stack.npy[1]": "stack[1]",
+        "stack[1].ply": "stack[1]~2",
+        "Stuhl ä 1.5 $_$.ply": "Stuhl ä 1.5 $_$",
+        "STUHL Ä 1.5 $_$.ply": "STUHL Ä 1.5 $_$~2",
+        "two\nlines \udcff.ply": "two_lines _",
+    }
+    shapes = [Shape.from_points(str(tmp_path / name), [[0, 0, 0]]) for name in names]
+    assert naming.names_of(shapes, tmp_path) == list(names.values())
+    assert naming.names_of(shapes[:1], Path(shapes[0].name)) == ["scan"]
+
+
+def test_names_from_a_file_stay_in_the_folder():
+    names = naming.fit_for_files(["../up", "/root", "C:\\a", ".hidden", ""])
+    assert names == ["_./up", "_/root", "C__a", "_hidden", "_"]
+
+
+def test_a_list_that_does_not_fit_its_result_is_ignored_aloud(tmp_path, caplog):
+    naming.write_list(tmp_path / "a.npy", ["ä", "b"])
+    assert naming.read_list(tmp_path / "a.npy", 2) == ["ä", "b"] and not caplog.text
+    assert naming.read_list(tmp_path / "a.npy", 3) == [] and "not a list of 3" in caplog.text
