@@ -1,6 +1,6 @@
-"""PointFlow from Python: `train`, `load` and the `Model` that both return."""
+"""PointFlow from Python: `train` and `load`, which return a `Model`; `evaluate` and `compare`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from . import evaluation
 from .config import ARRAYS, Objective, Preset, Solver
 from .data import POINTS, shapes_from_arrays
 from .errors import UserError, check_local, check_positive, check_whole, require
@@ -16,6 +17,8 @@ from .inference import Accuracy, Inference, generator, normal
 from .storage import runs
 from .training import options
 from .training.run import start_or_resume
+
+Shapes = str | PathLike | Iterable[ArrayLike]  # a file or folder, a stack, or a list of clouds
 
 
 class Model:
@@ -81,20 +84,27 @@ class Model:
         return np.stack(scores) if getattr(clouds, "ndim", None) == 3 else scores
 
 
-def load(run: str | PathLike, *, tolerance: float | None = None, float64: bool = False) -> Model:
+def load(
+    run: str | PathLike,
+    *,
+    best: bool = False,
+    tolerance: float | None = None,
+    float64: bool = False,
+) -> Model:
     """The model in a run's newest checkpoint.
 
     Args:
+      best: Take the checkpoint with the lowest held-out loss instead.
       tolerance: The solver's, whatever the run was trained with. Default: 1e-5, in float64 1e-9.
       float64: Compute in double precision, as is always done with `jax_enable_x64` on.
     """
     check_local(run)
-    return Model(Inference(runs.load(Path(run)), Accuracy(tolerance, float64)))
+    return Model(Inference(runs.load(Path(run), best=best), Accuracy(tolerance, float64)))
 
 
 def train(
     out: str | PathLike,
-    data: str | PathLike | Iterable[ArrayLike] | None = None,
+    data: Shapes | None = None,
     *,
     preset: Preset | None = None,
     objective: Objective | None = None,
@@ -133,7 +143,7 @@ def train(
         `config.py` describes each.
       progress: Called on the first host before the first step, about once a second, and after the
         last. It gets a dictionary with `done`, from 0 to 1, `step`, `skipped` and `seconds`, and
-        after steps the other figures of the log.
+        after steps the other figures of the log, with `val_loss` when that was measured.
     """
     check_local(out, data, init)
     changes = options.given(preset=preset, objective=objective, seed=seed)
@@ -169,6 +179,77 @@ def train(
         on_progress=progress or (lambda record: None),
     )
     return Model(Inference(trained))
+
+
+def evaluate(
+    run: str | PathLike,
+    data: Shapes | None = None,
+    *,
+    split: evaluation.Split = "val",
+    categories: Sequence[str] | None = None,
+    shapes: int | None = None,
+    points: int = POINTS,
+    emd: bool = False,
+    each: bool = False,
+    best: bool = False,
+    seed: int = 0,
+    tolerance: float | None = None,
+    float64: bool = False,
+) -> dict[str, Any]:
+    """Scores a run's reconstructions, likelihood and new shapes. docs/metrics.md has the keys.
+
+    Args:
+      data: As in `train`. Default: the data that the run was trained on, unless that was arrays.
+      split: "val", "test", "train", or "all" for every shape that the run was not trained on.
+      categories: Default: those that the run was trained on.
+      shapes: Use only this many of the split's shapes, drawn at random.
+      points: Points of a shape to encode, and other points to score against.
+      emd: Add the EMD figures, which are slow.
+      each: Add the key "each": a dictionary for each shape, with its name and scores.
+      best, tolerance, float64: As in `load`.
+    """
+    check_local(run)
+    check_whole(points=points, **options.given(shapes=shapes))
+    if isinstance(categories, str):
+        raise UserError(f"`categories=` must be a list of names, such as [{categories!r}].")
+    return evaluation.evaluate(
+        Path(run),
+        data=None if data is None else _checked_data("data", data),
+        split=split,
+        categories=None if categories is None else tuple(categories),
+        shapes=shapes,
+        points=points,
+        emd=emd,
+        each=each,
+        best=best,
+        seed=seed,
+        accuracy=Accuracy(tolerance, float64),
+    )
+
+
+def compare(
+    samples: Shapes,
+    references: Shapes,
+    *,
+    points: int | None = None,
+    emd: bool = False,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Scores one set of shapes against another: MMD, COV, 1-NNA and JSD.
+
+    Args:
+      samples, references: Each is like the `data` of `train`.
+      points: Draw at most this many from each shape. Default: all of a cloud, 2048 of a mesh.
+      emd: Add the EMD figures, which are slow and need equally many points in every cloud.
+    """
+    check_whole(**options.given(points=points))
+    ours, theirs = _checked_data("samples", samples), _checked_data("references", references)
+    return evaluation.compare(ours, theirs, points=points, emd=emd, seed=seed)
+
+
+def _checked_data(name: str, data: Shapes) -> evaluation.Data:
+    check_local(data)
+    return Path(data) if isinstance(data, str | PathLike) else shapes_from_arrays(name, data)
 
 
 def _checked_clouds(clouds: Iterable[ArrayLike]) -> list[np.ndarray]:

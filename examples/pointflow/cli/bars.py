@@ -15,18 +15,19 @@ def track(items: Iterable[T], label: str, count: int) -> Iterable[T]:
 
 
 class TrainingBar:
-    """The `progress` function of `train`. It keeps the last record, and closes at a run's end."""
+    """The `progress` function of `train`. It keeps the latest figures, and closes at the end."""
 
     def __init__(self) -> None:
         self.record: dict[str, float] = {}
         self._bar: tqdm | None = None
 
     def __call__(self, record: dict[str, float]) -> None:
-        self.record, done = record, record["done"]
+        self.record |= record
+        done = record["done"]
         if self._bar is not None:
             self._bar.n = done
-            shown = [name for name in ("step", "loss", "skipped") if record.get(name)]
-            self._bar.set_postfix({name: f"{record[name]:.7g}" for name in shown})
+            shown = [key for key in ("step", "loss", "val_loss", "skipped") if self.record.get(key)]
+            self._bar.set_postfix({key: f"{self.record[key]:.7g}" for key in shown})
         elif done < 1:
             self._bar = tqdm(total=1, initial=done, bar_format=_LAYOUT, postfix="compiling")
         if done == 1:

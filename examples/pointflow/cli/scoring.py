@@ -17,7 +17,13 @@ def _report(figures: dict[str, Any], json: bool) -> None:
         print(dumps(figures, allow_nan=False))
         return
     for name, value in figures.items():
-        print(f"{name:10} {format(value, '.6g') if isinstance(value, float) else value}")
+        if name != "each":
+            print(f"{name:10} {format(value, '.6g') if isinstance(value, float) else value}")
+    if rows := figures.get("each"):
+        keys = [key for key in rows[0] if key != "name"]
+        print("\n" + "".join(f"{key:13}" for key in keys) + "name")
+        for row in sorted(rows, key=lambda row: -row["recon_cd"]):
+            print("".join(f"{row[key]:<13.6g}" for key in keys) + row["name"])
 
 
 def evaluate(
@@ -29,6 +35,8 @@ def evaluate(
     shapes: int | None = None,
     points: int = POINTS,
     emd: Flag = False,
+    each: Flag = False,
+    best: Flag = False,
     json: Flag = False,
     seed: int = 0,
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
@@ -37,11 +45,13 @@ def evaluate(
 
     Args:
         data: The data set. Default: the one that the run was trained on.
-        split: With all, every shape under --data, as for a folder of held-out shapes.
+        split: With all, every shape of the data that the run was not trained on.
         categories: Default: those that the run was trained on.
         shapes: Use only this many of the split's shapes, drawn at random.
         points: Points of a shape to encode, and other points to score against.
         emd: Add the EMD figures, which are slow.
+        each: Also list each shape's scores, with its name.
+        best: Use the checkpoint with the lowest held-out loss, not the last.
         json: Print JSON.
     """
     figures = evaluation.evaluate(
@@ -52,6 +62,8 @@ def evaluate(
         shapes=shapes,
         points=points,
         emd=emd,
+        each=each,
+        best=best,
         seed=seed,
         accuracy=accuracy,
         track=track,

@@ -10,6 +10,7 @@ import tyro
 
 from .. import api
 from ..config import Objective, Preset, Solver, preset
+from ..storage import checkpoints, runs
 from ..training.signals import Interrupted
 from .bars import TrainingBar
 from .process import Hosts, set_up_jax
@@ -98,5 +99,7 @@ def train(
         return 128 + stop.signal_number
     if last := bar.record:  # only the first host has one
         print(f"{out} is finished: {last['step']} steps, {last['skipped']} of them skipped.")
+        if (best := checkpoints.saved_steps(out / runs.BEST)) and best[-1] != last["step"]:
+            print(f"Held-out shapes were fitted best at step {best[-1]}; --best uses that model.")
         print(f"See {out / 'overview.png'} and {out / 'curves.png'}.")
     return 0

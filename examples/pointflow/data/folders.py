@@ -66,7 +66,9 @@ class Dataset:
         else:
             self.name = "the built-in shapes" if source is None else "the arrays"
             if categories:
-                raise UserError(f"{self.name} have no categories. Give a folder as `data=`.")
+                raise UserError(
+                    f"{self.name} have no categories. Give a folder as `data=`, or none."
+                )
         self.by_seed = source is not None and not self._named
 
     @property

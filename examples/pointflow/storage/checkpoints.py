@@ -45,7 +45,7 @@ def save(path: Path, step: int, arrays: Arrays, keep: int | None = None) -> None
     """Writes a checkpoint, and only then removes all others but that of step `keep`."""
     folder = _folder(path)
     try:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         with _checkpointer() as checkpointer:
             checkpointer.save(
                 folder / str(step), {**arrays, "checksum": checksum(arrays)}, force=True

@@ -18,8 +18,10 @@ from ..data.normalisation import Normalisation
 from ..errors import UserError
 from ..model import Weights
 from . import checkpoints
+from .roster import Roster
 
-FORMAT = 2
+FORMAT = 3
+BEST = "best"  # the folder of the checkpoint with the lowest held-out loss
 _SETTINGS, _LOCK = "run.json", "lock"
 
 
@@ -38,9 +40,10 @@ class Settings(NamedTuple):
     config: Config
     normalisation: Normalisation
     training_shapes: int | None  # None for an imported run
+    roster: Roster | None = None  # None also in formats 1 and 2
 
     def was_trained_on(self, shapes: Sequence[Shape]) -> bool:
-        """Whether the shapes have the number, mean and deviation of the training set."""
+        """For a run with no roster: whether the number, mean and deviation are the same."""
         if len(shapes) != self.training_shapes:
             return False
         old = self.normalisation
@@ -49,9 +52,14 @@ class Settings(NamedTuple):
         return bool(np.abs(changes).max() <= 1e-6)
 
 
-def load(path: Path) -> Trained:
-    """The model in the newest sound checkpoint of a run."""
-    settings, arrays = read_settings(path), checkpoints.restore(path)
+def load(path: Path, *, best: bool = False) -> Trained:
+    """The model in the newest sound checkpoint of a run, or in its best."""
+    settings, arrays = read_settings(path), checkpoints.restore(Path(path, BEST) if best else path)
+    if arrays is None and best:
+        raise UserError(
+            f"{path} has no best checkpoint, since it has not measured a held-out loss. Leave out "
+            "`best=`, or train it for longer on data that has val shapes."
+        )
     if arrays is None:
         raise UserError(f"{path} has no checkpoint yet. Resume its training.")
     return Trained(settings.config, *checkpoints.unpack(arrays), settings.normalisation)
@@ -115,6 +123,7 @@ def read_settings(path: Path) -> Settings:
             updated(Config(), stored["config"]),
             updated(Normalisation(), stored["normalisation"]),
             stored["training_shapes"],
+            updated(Roster(), stored["roster"]) if stored.get("roster") else None,
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{file} is damaged ({error!r}). Restore it from a copy.") from error

@@ -1,9 +1,10 @@
 """The training loop: keeping time, logging, saving, and stopping safely."""
 
 import contextlib
+import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,15 +14,16 @@ from jax.sharding import Mesh
 
 from hk_ode import Status
 
-from ..data import Shape
 from ..errors import UserError
 from ..model import Weights
 from ..storage import checkpoints, runs
 from . import batches, devices, hosts
+from .division import Division
 from .log import TrainingLog
 from .signals import Interrupted, deferred_signals
 from .state import Progress, TrainState, to_arrays
 from .step import make_step
+from .validation import Validation
 
 OnProgress = Callable[[dict[str, float]], object]
 
@@ -36,13 +38,15 @@ _CAUSES = {
     Status.OK: ("the loss or its gradient is not finite", _LOWER_RATE),
 }
 
+_log = logging.getLogger(__name__)
+
 
 def train_to_end(
     run: Path,
     settings: runs.Settings,
     state: TrainState,
     progress: Progress,
-    shapes: Sequence[Shape],
+    division: Division,
     mesh: Mesh,
     *,
     began: float,
@@ -55,7 +59,7 @@ def train_to_end(
     `began` is the `time.monotonic()` from which this process's time counts. After SIGINT or
     SIGTERM this saves and raises `Interrupted`. Only the first host writes and reports progress.
     """
-    config, first_host = settings.config, jax.process_index() == 0
+    config, shapes, first_host = settings.config, division.train, jax.process_index() == 0
     done = min(progress.done(config, len(shapes)), 1.0)
     if first_host:
         on_progress(vars(progress) | {"done": done})
@@ -67,6 +71,7 @@ def train_to_end(
     step = jax.jit(
         make_step(config, mesh), donate_argnums=0, compiler_options=devices.compiler_options()
     )
+    validation = Validation(run, settings, division.val, mesh, step)
 
     def batch(index: int) -> batches.Batch:
         rows = devices.own_rows(config.training.batch_size)
@@ -80,30 +85,36 @@ def train_to_end(
         # In a thread, since a step whose loops ask the host may not return until it has ended.
         ahead = stack.enter_context(ThreadPoolExecutor(1))
         upcoming, in_a_row, last = ahead.submit(batch, progress.step), 0, False
+        starting = None  # the seconds that this process took to the end of its first step
         while not last:
             current = devices.place(upcoming.result(), mesh, split=True)
             progress.step += 1
             upcoming = ahead.submit(batch, progress.step)
+            stepped_at = time.monotonic()
             state, result = step(state, current, np.float32(done))
             result = jax.device_get(result)
             in_a_row = 0 if result.applied else in_a_row + 1
             progress.skipped += not result.applied
-            progress.seconds, signal_number = hosts.largest(
-                time.monotonic() - began, max(signals, default=0)
+            now = time.monotonic()
+            starting = starting or now - began - progress.seconds
+            progress.seconds, step_seconds, signal_number = hosts.largest(
+                now - began, now - stepped_at, max(signals, default=0)
             )
             done = min(progress.done(config, len(shapes)), 1.0)
             stuck = in_a_row >= MAX_SKIPPED_IN_A_ROW or (done == 1 and in_a_row == progress.step)
             last = done == 1 or stuck or signal_number > 0
+            due = not stuck and validation.is_due(progress, done == 1, step_seconds)
+            held_out = validation.measure(state, progress.step) if due else {}
             if not first_host:
                 continue
-            if result.applied:
-                log.add(result.figures)
+            log.add((result.figures if result.applied else {}) | held_out)
             record = None
-            if last or progress.seconds - recorded_at >= _RECORD_EVERY:
+            if last or held_out or progress.seconds - recorded_at >= _RECORD_EVERY:
                 record = log.write(progress.step, progress.seconds, progress.skipped)
                 recorded_at = progress.seconds
             learnt = progress.skipped < progress.step
             if learnt and (last or progress.seconds - saved_at >= save_every):
+                validation.save_best()  # first, since a resumed run does not measure the past
                 checkpoints.save(run, progress.step, to_arrays(state, progress), keep=saved_step)
                 saved_step, saved_at = progress.step, progress.seconds
             if record:  # after saving, so that an error in the caller's function cannot prevent it
@@ -115,7 +126,18 @@ def train_to_end(
     # Also after the last step: a program that trains several runs must not go on to the next.
     if signal_number := max([signal_number, *signals]):
         raise Interrupted(int(signal_number), progress.step)
+    if first_host and config.unit == "minutes":
+        _warn_of_few_steps(progress, starting or 0.0)
     return jax.device_get(state.average)
+
+
+def _warn_of_few_steps(progress: Progress, starting: float) -> None:
+    if progress.step < (1000 if starting > progress.seconds / 4 else 100):
+        _log.warning(
+            f"The run ended at step {progress.step}, too soon to learn much: {starting:.0f} of its "
+            f"{progress.seconds:.0f} seconds went on loading, compiling and the first step. "
+            "The same command with more `minutes=` goes on from here."
+        )
 
 
 def _stuck_error(run: Path, progress: Progress, in_a_row: int, status: Status) -> UserError:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import time
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ import jax
 import numpy as np
 
 from .. import plots
-from ..config import ARRAYS, Config, check_trainable
-from ..data import POINTS, Shape, load_split, normalisation, seeded_split
+from ..config import Config, check_trainable
+from ..data import POINTS, Shape, normalisation
 from ..errors import UserError
 from ..inference import Inference, generator
 from ..model import Weights, initial_weights
 from ..storage import checkpoints, runs
-from . import devices, hosts, loop, options
+from ..storage.roster import digest
+from . import devices, division, hosts, loop, options
 from .state import Progress, TrainState, resume, to_arrays
 
 _log = logging.getLogger(__name__)
@@ -51,14 +53,14 @@ def start_or_resume(
         check_trainable(config)
         options.warn_of_unused(config, changes)
         mesh = devices.make_mesh(config.training.batch_size, device_count)
-        shapes = _training_shapes(config, in_memory)
+        source = config.data if in_memory is None else in_memory
         if stored:
-            _check_same_data(run, stored, shapes)
-            units = stored.normalisation
+            shapes = division.for_resumed_run(run, stored, source)
+            settings = stored._replace(config=config, roster=shapes.roster)
         else:
-            units = normalisation.fit(shapes, config.dataset.per_shape, config.dataset.per_axis)
+            shapes = division.for_new_run(config, source)
+            settings = _new_settings(config, shapes)
         weights = _first_weights(run, config)
-    settings = runs.Settings(config, units, len(shapes))
 
     with contextlib.ExitStack() as stack:
         with hosts.together():
@@ -68,17 +70,18 @@ def start_or_resume(
                     runs.check_vacant(run)  # again, now that no other process can enter
             state, progress = resume(run, config.training, weights)
         if jax.process_count() > 1:
-            hosts.check_same(_starting_point(settings, mesh.size, state, progress))
+            hosts.check_same(_starting_point(settings, shapes, mesh.size, state, progress))
         if first_host:
             size = sum(np.size(leaf) for leaf in jax.tree.leaves(weights.params))
             _log.info(
                 f"{config.preset} PointFlow ({size:,} parameters) by {config.objective}, on "
-                f"{len(shapes)} shapes of {_describe(config.data, 'the built-in synthetic set')}, "
-                f"with {devices.describe(mesh)}"
+                f"{len(shapes.train)} shapes of {division.describe_source(config.data)}, "
+                f"with {devices.describe(mesh)}\n{shapes.describe_held_out()}"
             )
         # Writing the settings raises the run's format, which an older release then refuses. So a
         # run whose checkpoint does not fit, or that has nothing left to do, is left as it is.
-        if first_host and (settings != stored or progress.done(config, len(shapes)) < 1):
+        changed = stored is None or config != stored.config
+        if first_host and (changed or progress.done(config, len(shapes.train)) < 1):
             runs.write_settings(run, settings)
         final = loop.train_to_end(
             run,
@@ -92,10 +95,10 @@ def start_or_resume(
             tensorboard=tensorboard,
             on_progress=on_progress,
         )
-        trained = runs.Trained(config, final.params, final.state, units)
+        trained = runs.Trained(config, final.params, final.state, settings.normalisation)
         if first_host:
             try:
-                save_overview(run / "overview.png", trained, shapes)
+                save_overview(run / "overview.png", trained, shapes.train)
             except UserError as error:
                 raise UserError(
                     f"{run} is finished and saved, but its model could not draw the overview. Use "
@@ -115,8 +118,17 @@ def save_overview(path: Path, trained: runs.Trained, shapes: Sequence[Shape]) ->
     plots.save_clouds(path, rows)
 
 
+def _new_settings(config: Config, shapes: division.Division) -> runs.Settings:
+    units = normalisation.fit(shapes.train, config.dataset.per_shape, config.dataset.per_axis)
+    return runs.Settings(config, units, len(shapes.train), shapes.roster)
+
+
 def _starting_point(
-    settings: runs.Settings, device_count: int, state: TrainState, progress: Progress
+    settings: runs.Settings,
+    shapes: division.Division,
+    device_count: int,
+    state: TrainState,
+    progress: Progress,
 ) -> dict[str, str]:
     """What hosts must have in common. JAX takes each one's copy of the model on trust."""
     units, checksum = settings.normalisation, checkpoints.checksum(to_arrays(state, progress))
@@ -124,34 +136,15 @@ def _starting_point(
     config = dataclasses.replace(settings.config, data=None, init=None)
     centre = (np.divide(units.mean, units.std).round(3) + 0.0).tolist()  # adding 0 unsigns -0
     spread = ", ".join(f"{std:.4g}" for std in units.std)
+    digests = [*map(digest, shapes.train), *sorted(map(digest, shapes.val))]
+    content = zlib.crc32("".join(digests).encode()) if settings.config.data else 0
     return {
         "checkpoint": f"step {progress.step}",
         "settings": f"{device_count} devices and {config}",
-        "data": f"{settings.training_shapes} shapes, deviations {spread}, scaled mean {centre}",
+        "data": f"{len(shapes.train)} shapes and {len(shapes.val)} of val with the checksum "
+        f"{content}, deviations {spread}, scaled mean {centre}",
         "weights": f"the checksum {checksum} at step {progress.step}",
     }
-
-
-def _training_shapes(config: Config, in_memory: list[Shape] | None) -> list[Shape]:
-    categories, seed = config.dataset.categories, config.dataset.split_seed
-    if in_memory is None:
-        return load_split(config.data, "train", categories=categories, seed=seed)
-    if categories:
-        raise UserError("arrays have no categories. Give a folder, or `dataset.categories=()`.")
-    return seeded_split("data", in_memory, "train", seed)
-
-
-def _describe(data: str | None, built_in: str) -> str:
-    return "the arrays given" if data == ARRAYS else data or built_in
-
-
-def _check_same_data(run: Path, stored: runs.Settings, shapes: Sequence[Shape]) -> None:
-    if not stored.was_trained_on(shapes):
-        raise UserError(
-            f"{run} is a run on other data: {stored.training_shapes} shapes of "
-            f"{_describe(stored.config.data, 'the built-in set')}, as they were then. Give those "
-            f"as `data=` to resume it. {options.new_run_advice(run)}"
-        )
 
 
 def _first_weights(run: Path, config: Config) -> Weights:

@@ -80,6 +80,7 @@ def test_a_run_killed_in_a_save_and_then_interrupted_ends_like_an_unbroken_one(
         assert process.wait(120) == status
     assert launch(*flags).wait(240) == 0
     tiny.assert_same_checkpoint(run, unbroken)
+    tiny.assert_same_checkpoint(run / "best", unbroken / "best")
     steps = [json.loads(line)["step"] for line in (run / "log.jsonl").read_text().splitlines()]
     assert steps == sorted(set(steps))
 
@@ -98,4 +99,5 @@ def test_two_hosts_stop_together_resume_and_end_like_one(tmp_path, unbroken, lau
     assert [process.wait(120) for process in processes] == [143, 143]
     assert 0 < checkpoints.saved_steps(run)[-1] < 100
     assert [process.wait(240) for process in hosts()] == [0, 0]
+    tiny.assert_same_checkpoint(run / "best", unbroken / "best")
     tiny.assert_same_checkpoint(run, unbroken)

@@ -5,9 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from hk_ode_pointflow import evaluation
-from hk_ode_pointflow.errors import UserError
-from hk_ode_pointflow.storage import runs
+from hk_ode_pointflow import evaluation, model
+from hk_ode_pointflow.storage import checkpoints, runs
+from hk_ode_pointflow.training import batches, losses
 
 from .. import tiny
 
@@ -36,7 +36,26 @@ def test_training_learns_and_leaves_its_pictures(finished):
     assert last["recon"] < 0.8 * first["recon"]
     for picture in ("overview.png", "curves.png"):
         assert (finished / picture).read_bytes().startswith(b"\x89PNG")
-    assert b"recon" in next((finished / "tensorboard").iterdir()).read_bytes()
+    assert b"val_recon" in next((finished / "tensorboard").iterdir()).read_bytes()
+
+
+def test_the_held_out_loss_is_logged_and_chooses_the_best_checkpoint(finished):
+    measured = {r["step"]: r["val_recon"] for r in log(finished) if "val_loss" in r}
+    assert list(measured) == [100, 200, 300] and measured[300] < measured[100]
+    best = checkpoints.restore(finished / runs.BEST)
+    assert best["best:step"] == min(measured, key=measured.get)
+
+    # The loss itself, of the weights that were kept, on the val shape's first two batches.
+    config, params, state, units, *_ = runs.load(finished, best=True)
+    val = evaluation.shapes_to_score(finished, None, "val", None)
+
+    @jax.jit
+    def recon(batch):
+        result = model.apply(config.model, params, state, lambda m: losses.loss(m, config, batch))
+        return result.figures["recon"].mean()
+
+    expected = np.mean([recon(batches.batch(val, units, config, i)) for i in range(2)])
+    assert min(measured.values()) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_finished_run_stays_as_it_is_even_if_its_data_has_moved(
@@ -49,11 +68,14 @@ def test_a_finished_run_stays_as_it_is_even_if_its_data_has_moved(
 
 @pytest.mark.unoptimized
 def test_likelihood_on_the_stock_solver_continues_a_matching_run(
-    finished, data, tmp_path, no_overview
+    finished, data, tmp_path, no_overview, capsys
 ):
     flags = ["--objective", "likelihood", "--solver", "jax", "--init", finished]
     flags += ["--devices", min(2, jax.device_count())]
     assert tiny.train(tmp_path, data, *flags, "--minutes", 0.001) == 0
+    said = capsys.readouterr().err
+    assert "Holding out 1 shape as val (clouds.npy[2]) and 1 as test." in said
+    assert "ended at step 1, too soon" in said and "more --minutes" in said
     (record,) = log(tmp_path)
     assert (record["step"], record["skipped"]) == (1, 0)
     assert record["seconds"] > 0.06
@@ -131,9 +153,10 @@ def test_categories_epochs_and_sgd_and_evaluation_on_an_unchanged_split(tmp_path
         return {shape.name for shape in evaluation.shapes_to_score(run, data, split, categories)}
 
     assert [len(loaded(split)) for split in ("train", "val", "test")] == [8, 1, 1]
-    assert loaded("train") | loaded("val") | loaded("test") == loaded("all", data / "a")
-    with pytest.raises(UserError, match="would now hold training shapes"):
-        loaded("val", categories=("a", "b"))
-    np.save(data / "a" / "new.npy", tiny.clouds(1)[0])
-    with pytest.raises(UserError, match="would now hold training shapes"):
-        loaded("val")
+    val, test = loaded("val"), loaded("test")
+    assert val | test == loaded("all", data / "a")
+    assert len(loaded("train") | val | test) == 10
+    assert loaded("val", categories=("a", "b")) == val
+    np.save(data / "a" / "00.npy", 2 * tiny.clouds(1)[0])
+    assert loaded("val") == val
+    assert loaded("all") == val | test | {str(data / "a" / "00.npy")}

@@ -1,0 +1,100 @@
+"""The shapes that a new or resumed run trains on, and those that it holds out."""
+
+import logging
+from collections import defaultdict, deque
+from pathlib import Path
+from typing import NamedTuple
+
+from ..config import ARRAYS, Config
+from ..data.folders import Dataset, Source
+from ..data.shape import Shape
+from ..errors import UserError
+from ..storage import held_out, runs
+from ..storage.roster import Roster, digest, parse, some_names
+from . import options
+
+_log = logging.getLogger(__name__)
+
+
+class Division(NamedTuple):
+    dataset: Dataset
+    roster: Roster
+    train: list[Shape]
+    val: list[Shape]
+
+    def describe_held_out(self) -> str:
+        held = []
+        if self.val:
+            names = some_names([Path(shape.name).name for shape in self.val])
+            held.append(f"{len(self.val)} shape{'s' * (len(self.val) > 1)} as val ({names})")
+        if self.roster.test:
+            held.append(f"{len(self.roster.test)} as test")
+        elif not self.dataset.by_seed and "test" in self.dataset.splits:
+            held.append("the test split")
+        text = f"Holding out {' and '.join(held) or 'nothing'}."
+        return text if self.val else f"{text} Without val shapes there is no held-out loss."
+
+
+def for_new_run(config: Config, source: Source) -> Division:
+    earlier = held_out.inherited(config.init, source)
+    seen = {parse(entry)[0] for entry in earlier}
+    categories, seed = config.dataset.categories, config.dataset.split_seed
+    dataset = Dataset(source, categories, seed, trained=lambda shape: digest(shape) in seen)
+    roster = held_out.enrol(dataset, earlier)
+    return Division(dataset, roster, dataset.split("train"), _val(dataset, roster))
+
+
+def for_resumed_run(run: Path, stored: runs.Settings, source: Source) -> Division:
+    """The shapes that the run began with, or a refusal."""
+    config, roster = stored.config, stored.roster
+    if roster is None:
+        dataset = held_out.old_dataset(source, config)
+        if not stored.was_trained_on(train := dataset.split("train")):
+            raise _other_data(run, stored, "")
+        roster = held_out.enrol(dataset, held_out.inherited(config.init, source))
+        return Division(dataset, roster, train, _val(dataset, roster))
+
+    dataset = Dataset(source, config.dataset.categories, config.dataset.split_seed)
+    if source is None:  # always the same shapes, though another machine may round them differently
+        return Division(dataset, roster, dataset.split("train"), _val(dataset, roster))
+    # Shapes with one digest may order their points differently. So they are taken in turn, "train"
+    # first, and unchanged data gives the same batches.
+    splits = dataset.splits if dataset.by_seed else ["train"]
+    copies: defaultdict[str, deque[Shape]] = defaultdict(deque)
+    for shape in (shape for split in splits for shape in dataset.split(split)):
+        copies[digest(shape)].append(shape)
+    wanted = [parse(entry) for entry in roster.train]
+    if missing := [name for key, name in wanted if key not in copies]:
+        raise _other_data(run, stored, f" Missing or changed: {some_names(missing)}.")
+    train = []
+    for key, _ in wanted:
+        train.append(copies[key][0])
+        copies[key].rotate(-1)
+    pool = [shape for same in copies.values() for shape in same]
+    if new := roster.parts_of(pool).count(None):
+        advice = options.new_run_advice(run)
+        _log.warning(f"{run} keeps its shapes, and does not train on {new} new ones. {advice}")
+    return Division(dataset, roster, train, _val(dataset, roster))
+
+
+def describe_source(data: str | None) -> str:
+    return "the arrays given" if data == ARRAYS else data or "the built-in synthetic set"
+
+
+def _val(dataset: Dataset, roster: Roster) -> list[Shape]:
+    if dataset.by_seed:
+        parts = roster.parts_of(dataset.shapes)
+        return [shape for shape, part in zip(dataset.shapes, parts, strict=True) if part == "val"]
+    try:
+        return held_out.select(dataset, "val", roster) if "val" in dataset.splits else []
+    except UserError as error:  # Training itself does not need them.
+        _log.warning(f"Training without the val shapes, which cannot be read:\n{error}")
+        return []
+
+
+def _other_data(run: Path, stored: runs.Settings, detail: str) -> UserError:
+    return UserError(
+        f"{run} is a run on other data: {stored.training_shapes} shapes of "
+        f"{describe_source(stored.config.data)}, as they were then.{detail} Give those as `data=` "
+        f"to resume it. {options.new_run_advice(run)}"
+    )

@@ -1,0 +1,108 @@
+"""The loss on held-out shapes, and the weights for which it was lowest."""
+
+import functools
+import logging
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from ..data import Shape
+from ..errors import UserError
+from ..storage import checkpoints, runs
+from ..storage.roster import digest
+from . import batches, devices
+from .state import Progress, TrainState
+
+_FIGURES = ("loss", "recon", "prior")
+_FEWEST_BATCHES, _MOST_BATCHES = 2, 8
+_STEPS_A_BATCH = 50  # A batch costs one step, so measuring takes a fiftieth of the time.
+
+_log = logging.getLogger(__name__)
+
+
+class Validation:
+    """Measures the averaged weights, always on the same batches with the same noise.
+
+    It runs the training step on a copy of the state, and keeps only the figures. The gradient is
+    wasted, but a program without it would take longer to compile than a brief run can spare.
+    Every host must measure at the same steps, and only the first may save.
+    """
+
+    def __init__(
+        self,
+        run: Path,
+        settings: runs.Settings,
+        shapes: Sequence[Shape],
+        mesh: Mesh,
+        step: Callable[..., Any],
+    ):
+        self._folder, self._settings, self._mesh, self._step = run / runs.BEST, settings, mesh, step
+        self._shapes = sorted(shapes, key=digest)  # so that their names do not matter
+        needed = math.ceil(len(shapes) / settings.config.training.batch_size)
+        self._count = min(max(needed, _FEWEST_BATCHES), _MOST_BATCHES)
+        self._checksum = zlib.crc32("".join(map(digest, self._shapes)).encode())
+        self._lowest = self._stored_lowest() if shapes and jax.process_index() == 0 else math.inf
+        self._unsaved: checkpoints.Arrays = {}
+
+    def is_due(self, progress: Progress, finished: bool, step_seconds: float) -> bool:
+        """At regular steps and after the last, unless the run is too brief to afford even that."""
+        if not self._shapes:
+            return False
+        every = _STEPS_A_BATCH * self._count
+        if finished:
+            return progress.step >= every or self._count * step_seconds <= 0.04 * progress.seconds
+        return progress.step % every == 0
+
+    def measure(self, state: TrainState, step: int) -> dict[str, float]:
+        """The figures for the log, or none if a solve failed."""
+        found = [
+            jax.device_get(self._step(_averaged(state), batch, np.float32(0))[1].figures)
+            for batch in self._batches
+        ]
+        means = {name: fmean(float(f[name]) for f in found) for name in found[0]}
+        if not math.isfinite(means["loss"]):
+            _log.warning(f"The held-out loss is not finite at step {step}, so it is left out.")
+            return {}
+        # The prior's term moves with the codes, so it cannot rank two encoders.
+        if means["recon"] < self._lowest:
+            self._lowest = means["recon"]
+            facts = {"best:step": step, "best:recon": self._lowest, "best:val": self._checksum}
+            arrays = checkpoints.pack(jax.device_get(state.average)) | facts
+            self._unsaved = {name: np.array(value) for name, value in arrays.items()}
+        return {f"val_{name}": means[name] for name in _FIGURES if name in means}
+
+    def save_best(self) -> None:
+        if self._unsaved:
+            checkpoints.save(self._folder, int(self._unsaved["best:step"]), self._unsaved)
+            self._unsaved = {}
+
+    @functools.cached_property
+    def _batches(self) -> list[batches.Batch]:
+        config, units = self._settings.config, self._settings.normalisation
+        rows = devices.own_rows(config.training.batch_size)
+        drawn = (batches.batch(self._shapes, units, config, i, rows) for i in range(self._count))
+        return [devices.place(batch, self._mesh, split=True) for batch in drawn]
+
+    def _stored_lowest(self) -> float:
+        try:
+            best = checkpoints.restore(self._folder)
+        except UserError:  # It is damaged, as has been logged, and will be replaced.
+            return math.inf
+        if best and best["best:val"] != self._checksum:
+            _log.warning("The val shapes have changed, so the best checkpoint is chosen anew.")
+            return math.inf
+        return float(best["best:recon"]) if best else math.inf
+
+
+@jax.jit
+def _averaged(state: TrainState) -> TrainState:
+    """A state for the step to consume, in which the average is what it measures."""
+    return jax.tree.map(jnp.copy, state._replace(raw=state.average))
