@@ -1,6 +1,6 @@
 """Users' point clouds and meshes: finding, reading, checking, normalising and writing them."""
 
-from .folders import describe, is_split_by_seed, load_split, read_shapes, seeded_split, splits
+from .folders import describe, load_split, read_shapes, splits
 from .inspection import inspect
 from .memory import shapes_from_arrays
 from .shape import POINTS, Shape
@@ -11,10 +11,8 @@ __all__ = [
     "Shape",
     "describe",
     "inspect",
-    "is_split_by_seed",
     "load_split",
     "read_shapes",
-    "seeded_split",
     "shapes_from_arrays",
     "splits",
     "write_clouds",

@@ -1,5 +1,6 @@
 """Finding what does not belong: stray points in a cloud, and shapes unlike the training set."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -22,6 +23,9 @@ _UNITS = {
     10.0: ("millimetres", "centimetres"),
     3.281: ("feet", "metres"),
 }
+_PER_SHAPE = "use `dataset.per_shape=` to scale and centre each shape by itself."
+
+_log = logging.getLogger(__name__)
 
 
 def without_strays(cloud: np.ndarray) -> np.ndarray:
@@ -68,18 +72,17 @@ def misfits(shapes: Sequence[Shape], per_shape: bool) -> dict[int, str]:
     def others() -> np.ndarray:
         return np.array([i for i in range(len(shapes)) if i not in found], int)
 
-    alternative = "or use `dataset.per_shape=` to scale and centre each shape by itself."
     if len(scans := others()) == 0:
         return found
-    odd = _of_another_size(sizes[scans])
+    odd = _of_another_size(sizes[scans], gap=15, share=0.2)
     usual_size = float(np.median(sizes[scans[~odd]]))
     for i in scans[odd].tolist():
-        found[i] = f"{_other_units(sizes[i], usual_size, 'the others')}, {alternative}"
+        found[i] = f"{_other_units(sizes[i], usual_size, 'the others')}, or {_PER_SHAPE}"
     scans = others()
     middle, distances = _from_the_middle(centres[scans])
     limit = 5 * sizes[scans].max() + 10 * np.quantile(distances, 0.5, method="lower")
     for i in scans[distances > limit].tolist():
-        found[i] = f"{_elsewhere(centres[i], middle, usual_size, 'the others')}, {alternative}"
+        found[i] = f"{_elsewhere(centres[i], middle, usual_size, 'the others')}, or {_PER_SHAPE}"
     return dict(sorted(found.items()))
 
 
@@ -90,6 +93,8 @@ def check_training_set(shapes: Sequence[Shape], per_shape: bool) -> None:
         lines[_NAMED_FILES:] = [f"{len(more)} more shapes do not fit; inspect the data to see all."]
     if lines:
         raise UserError("\n".join(lines))
+    if not per_shape:
+        _warn_of_doubts(shapes)
 
 
 @dataclass(frozen=True)
@@ -145,6 +150,24 @@ def check_like_training(
     )
 
 
+def _warn_of_doubts(shapes: Sequence[Shape]) -> None:
+    """These may be meant, so they are not refused."""
+    centres, sizes = _measure_all(shapes)
+    if not sizes.all():
+        return
+    usual = float(np.median(sizes))
+    for i in np.flatnonzero(_of_another_size(sizes, gap=6, share=0.1))[:_NAMED_FILES]:
+        _log.warning(
+            f"{shapes[i].name}: is about {sizes[i]:.3g} across and the others {usual:.3g}. Unless "
+            "it is another kind of object, convert it to their units."
+        )
+    if (apart := np.median(_from_the_middle(centres)[1])) > 5 * sizes.max():
+        _log.warning(
+            f"The shapes are about {usual:.3g} across but lie some {apart:.3g} apart, so the model "
+            f"will learn their places more than their forms. To avoid that, {_PER_SHAPE}"
+        )
+
+
 def _measure(cloud: np.ndarray) -> tuple[np.ndarray, float]:
     """The centre and diagonal of the bounding box, less the outermost points on each side."""
     outermost = min(len(cloud) // 8, max(_CLUMP, len(cloud) // 100))
@@ -160,14 +183,17 @@ def _measure_all(shapes: Sequence[Shape]) -> tuple[np.ndarray, np.ndarray]:
     return np.array(centres), np.array(sizes)
 
 
-def _of_another_size(sizes: np.ndarray) -> np.ndarray:
-    """Marks sizes that a wide gap parts from most. Another kind of object is common, or nearer."""
+def _of_another_size(sizes: np.ndarray, gap: float, share: float) -> np.ndarray:
+    """Marks up to that share of the sizes, if a factor `gap` parts them from the rest.
+
+    A larger share may be another kind of object, unless the factor is over 50.
+    """
     ordered = np.sort(sizes)
     odd = np.zeros(len(sizes), bool)
-    for at in np.flatnonzero(ordered[1:] > 15 * ordered[:-1]):
+    for at in np.flatnonzero(ordered[1:] > gap * ordered[:-1]):
         above = sizes > ordered[at]
         fewer = above if above.mean() <= 0.5 else ~above
-        if fewer.mean() <= 0.2 or ordered[at + 1] > 50 * ordered[at]:
+        if fewer.mean() <= share or ordered[at + 1] > 50 * ordered[at]:
             odd |= fewer
     return odd
 

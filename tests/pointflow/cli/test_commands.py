@@ -118,6 +118,7 @@ def test_evaluate_scores_a_gaussian_at_its_entropy(run):
         )
     figures = json.loads(run("evaluate gaussian --data data --shapes 8 --points 200 --emd --json"))
     kinds = ("recon", "mmd", "cov", "nna")
+    assert (figures.pop("split"), figures.pop("shapes")) == ("val", 8)
     assert set(figures) == {"nll", "jsd"} | {f"{k}_{d}" for k in kinds for d in ("cd", "emd")}
     assert figures["nll"] == pytest.approx(stats.norm.entropy(scale=STD).mean(), abs=0.03)
     draws = STD * np.random.default_rng(2).normal(size=(2, 20, 200, 3))
@@ -128,7 +129,7 @@ def test_compare_scores_a_shift_and_inspect_counts_points(run):
     np.save("moved.npy", CLOUDS + np.array([0.003, 0.004, 0]))
     figures = json.loads(run("compare moved.npy in.npy --emd --json"))
     expected = dict(mmd_cd=5e-5, mmd_emd=0.005, cov_cd=1, cov_emd=1, nna_cd=0, nna_emd=0, jsd=0)
-    assert figures == pytest.approx(expected)
+    assert figures == pytest.approx(expected | {"samples": 3, "references": 3})
     save_unequal("some", [40, 30, 20])
     assert "--points 20" in run("compare some in.npy --emd", 1)
     assert "nna_emd" in run("compare some in.npy --emd --points 20")

@@ -85,7 +85,7 @@ def test_many_misfits_are_found_and_a_few_named():
         )
 
 
-def test_honest_variety_is_no_misfit():
+def test_honest_variety_is_no_misfit(caplog):
     box = trimesh.creation.box()
     for shapes in [
         shapes_of(*CLOUDS[:6] * 0.1, *CLOUDS[6:] * 2.5 + [0, 0.4, 0]),
@@ -96,7 +96,18 @@ def test_honest_variety_is_no_misfit():
         shapes_of(CLOUDS[0]),
         [*shapes_of(*CLOUDS), Shape.from_mesh("box", box.vertices, box.faces)],
     ]:
-        assert misfits(shapes, per_shape=False) == {}
+        check_training_set(shapes, per_shape=False)
+    assert not caplog.text
+
+
+def test_what_may_be_meant_gets_a_warning(caplog):
+    tenfold = shapes_of(*CLOUDS, 10 * CLOUDS[0])
+    scattered = shapes_of(*CLOUDS + 100 * np.arange(12)[:, None, None])
+    for per_shape in (True, False):
+        check_training_set(tenfold, per_shape)
+        check_training_set(scattered, per_shape)
+    first, second = caplog.messages
+    assert first.startswith("scan12: is about 9.") and "lie some 520 apart" in second
 
 
 def test_extent_is_of_the_shapes_that_fit_and_survives_json():
