@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from .errors import UserError, install_hint
 
 if TYPE_CHECKING:
-    from .api import Model, compare, evaluate, load, train
+    from .api import Model, compare, evaluate, inspect, load, train
 
-__all__ = ["Model", "UserError", "compare", "evaluate", "load", "train"]
+__all__ = ["Model", "UserError", "compare", "evaluate", "inspect", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:

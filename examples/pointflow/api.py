@@ -1,4 +1,4 @@
-"""PointFlow from Python: `train` and `load`, which return a `Model`; `evaluate` and `compare`."""
+"""PointFlow from Python: `train` and `load` give a `Model`; `evaluate`, `compare`, `inspect`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from . import evaluation
 from .config import ARRAYS, Objective, Preset, Solver
 from .data import POINTS, shapes_from_arrays
+from .data import inspect as inspect
 from .errors import UserError, check_local, check_positive, check_whole, require
 from .inference import Accuracy, Inference, generator, normal
 from .storage import runs

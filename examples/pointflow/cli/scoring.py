@@ -7,9 +7,10 @@ from typing import Any
 from tyro.conf import OmitArgPrefixes
 
 from .. import evaluation
-from ..data import POINTS, describe
+from ..data import POINTS
 from .arguments import DEFAULT_ACCURACY, AccuracyFlags, Flag
 from .bars import track
+from .console import printable
 
 
 def _report(figures: dict[str, Any], json: bool) -> None:
@@ -23,7 +24,7 @@ def _report(figures: dict[str, Any], json: bool) -> None:
         keys = [key for key in rows[0] if key != "name"]
         print("\n" + "".join(f"{key:13}" for key in keys) + "name")
         for row in sorted(rows, key=lambda row: -row["recon_cd"]):
-            print("".join(f"{row[key]:<13.6g}" for key in keys) + row["name"])
+            print("".join(f"{row[key]:<13.6g}" for key in keys) + printable(row["name"]))
 
 
 def evaluate(
@@ -91,12 +92,3 @@ def compare(
         samples, references, points=points, emd=emd, seed=seed, track=track
     )
     _report(figures, json)
-
-
-def inspect(path: Path, /, json: Flag = False) -> None:
-    """Shows what the reader sees in a file or folder.
-
-    Args:
-        json: Print JSON.
-    """
-    _report(describe(path), json)

@@ -59,6 +59,7 @@ class Dataset:
         self._files: list[Path] = []
         self._named: dict[Path, str] = {}
         self._read_splits: dict[str, list[Shape]] = {}
+        self._read_file = functools.cache(read_file)
         if isinstance(source, str | Path):
             self.name, root = str(source), Path(source)
             self._files = _in_categories(root, _find(root, formats), categories)
@@ -85,7 +86,7 @@ class Dataset:
             return [shape for name in _SPLITS for shape in self.split(name)]
         if isinstance(self._source, list):
             return self._source
-        return list(_read(Path(self._source), self._files))
+        return list(_read(Path(self._source), self._files, self._read_file))
 
     def split(self, name: str) -> list[Shape]:
         if name not in _SPLITS:
@@ -111,7 +112,8 @@ class Dataset:
         outside = [file for file in self._files if file not in self._named]
         if outside and not self._read_splits:
             _log.warning(f"Left out {len(outside)} files in no split folder, such as {outside[0]}")
-        return list(_read(Path(self.name), [f for f in self._named if self._named[f] == name]))
+        files = [file for file, split in self._named.items() if split == name]
+        return list(_read(Path(self.name), files, self._read_file))
 
     @functools.cached_property
     def _seeded(self) -> dict[str, list[Shape]]:
@@ -206,13 +208,13 @@ def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
             yield entry
 
 
-def _read(root: Path, files: list[Path]) -> Iterator[Shape]:
+def _read(root: Path, files: list[Path], read: Callable = read_file) -> Iterator[Shape]:
     """Goes on past a bad file, so that one message names several."""
     errors: list[str] = []
     found = False
     for file in files:
         try:
-            yield from read_file(file)
+            yield from read(file)
             found = True
         except UserError as error:
             if isinstance(error, NotATable) and file != root and file.suffix.lower() == ".txt":

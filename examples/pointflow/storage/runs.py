@@ -15,6 +15,7 @@ import numpy as np
 from ..config import ARRAYS, Config, updated
 from ..data import Shape, normalisation
 from ..data.normalisation import Normalisation
+from ..data.screening import Extent
 from ..errors import UserError
 from ..model import Weights
 from . import checkpoints
@@ -32,6 +33,7 @@ class Trained(NamedTuple):
     params: hk.Params
     state: hk.State
     normalisation: Normalisation
+    extent: Extent | None = None  # of the training shapes
 
 
 class Settings(NamedTuple):
@@ -40,7 +42,11 @@ class Settings(NamedTuple):
     config: Config
     normalisation: Normalisation
     training_shapes: int | None  # None for an imported run
+    extent: Extent | None = None  # None also for a run begun in format 1 or 2
     roster: Roster | None = None  # None also in formats 1 and 2
+
+    def with_weights(self, weights: Weights) -> Trained:
+        return Trained(self.config, *weights, self.normalisation, self.extent)
 
     def was_trained_on(self, shapes: Sequence[Shape]) -> bool:
         """For a run with no roster: whether the number, mean and deviation are the same."""
@@ -62,7 +68,7 @@ def load(path: Path, *, best: bool = False) -> Trained:
         )
     if arrays is None:
         raise UserError(f"{path} has no checkpoint yet. Resume its training.")
-    return Trained(settings.config, *checkpoints.unpack(arrays), settings.normalisation)
+    return settings.with_weights(checkpoints.unpack(arrays))
 
 
 def create(path: Path, trained: Trained) -> None:
@@ -70,7 +76,7 @@ def create(path: Path, trained: Trained) -> None:
     check_vacant(path)
     with locked(path):
         checkpoints.save(path, 0, checkpoints.pack(Weights(trained.params, trained.state)))
-        write_settings(path, Settings(trained.config, trained.normalisation, None))
+        write_settings(path, Settings(trained.config, trained.normalisation, None, trained.extent))
 
 
 def require_known_data(path: Path | str, settings: Settings) -> None:
@@ -123,6 +129,7 @@ def read_settings(path: Path) -> Settings:
             updated(Config(), stored["config"]),
             updated(Normalisation(), stored["normalisation"]),
             stored["training_shapes"],
+            updated(Extent(0, 0, 0, (), ()), stored["extent"]) if stored.get("extent") else None,
             updated(Roster(), stored["roster"]) if stored.get("roster") else None,
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:

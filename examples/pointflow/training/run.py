@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import plots
 from ..config import Config, check_trainable
-from ..data import POINTS, Shape, normalisation
+from ..data import POINTS, Shape, normalisation, screening
 from ..errors import UserError
 from ..inference import Inference, generator
 from ..model import Weights, initial_weights
@@ -95,7 +95,7 @@ def start_or_resume(
             tensorboard=tensorboard,
             on_progress=on_progress,
         )
-        trained = runs.Trained(config, final.params, final.state, settings.normalisation)
+        trained = settings.with_weights(final)
         if first_host:
             try:
                 save_overview(run / "overview.png", trained, shapes.train)
@@ -119,8 +119,12 @@ def save_overview(path: Path, trained: runs.Trained, shapes: Sequence[Shape]) ->
 
 
 def _new_settings(config: Config, shapes: division.Division) -> runs.Settings:
-    units = normalisation.fit(shapes.train, config.dataset.per_shape, config.dataset.per_axis)
-    return runs.Settings(config, units, len(shapes.train), shapes.roster)
+    train, per_shape, per_axis = shapes.train, config.dataset.per_shape, config.dataset.per_axis
+    # Also the held-out shapes that were read, since a file that does not belong may land there.
+    read = shapes.dataset.shapes if shapes.dataset.by_seed else train + shapes.val
+    screening.check_training_set(read, per_shape)
+    units = normalisation.fit(train, per_shape, per_axis, screening.without_strays)
+    return runs.Settings(config, units, len(train), screening.Extent.of(train), shapes.roster)
 
 
 def _starting_point(

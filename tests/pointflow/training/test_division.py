@@ -38,7 +38,7 @@ def begin(run, data, init=None, old=False):
     units = normalisation.fit(shapes.train, False, False)
     run.mkdir()
     roster = None if old else shapes.roster
-    runs.write_settings(run, runs.Settings(config, units, len(shapes.train), roster))
+    runs.write_settings(run, runs.Settings(config, units, len(shapes.train), roster=roster))
     return shapes
 
 

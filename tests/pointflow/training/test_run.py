@@ -5,7 +5,9 @@ import jax
 import numpy as np
 import pytest
 
+import hk_ode_pointflow as pointflow
 from hk_ode_pointflow import evaluation, model
+from hk_ode_pointflow.data.screening import Extent
 from hk_ode_pointflow.storage import checkpoints, runs
 from hk_ode_pointflow.training import batches, losses
 
@@ -34,6 +36,8 @@ def test_training_learns_and_leaves_its_pictures(finished):
     first, *_, last = log(finished)
     assert (last["step"], last["skipped"]) == (300, 0)
     assert last["recon"] < 0.8 * first["recon"]
+    train = evaluation.shapes_to_score(finished, None, "train", None)
+    assert runs.load(finished).extent == Extent.of(train)
     for picture in ("overview.png", "curves.png"):
         assert (finished / picture).read_bytes().startswith(b"\x89PNG")
     assert b"val_recon" in next((finished / "tensorboard").iterdir()).read_bytes()
@@ -135,6 +139,32 @@ def test_bad_flags_are_explained_and_leave_no_folder(data, tmp_path, flags, mess
     assert tiny.train(tmp_path / "run", data, *flags) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("index", [0, 2, 8], ids=["train", "val", "test"])
+def test_a_shape_in_other_units_is_named_in_any_split(tmp_path, index):
+    clouds = tiny.clouds(10)
+    clouds[index] *= 1000
+    with pytest.raises(pointflow.UserError, match=rf"data\[{index}\]: .*other units"):
+        pointflow.train(tmp_path / "run", clouds)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.unoptimized
+def test_a_stray_point_sets_no_units_and_the_run_resumes_with_it(tmp_path, monkeypatch):
+    def stop(*args, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("hk_ode_pointflow.training.loop.train_to_end", stop)
+    clouds = np.random.default_rng(0).uniform(-1, 1, (2, 500, 3))
+    clouds[0, 0] = 1000
+    options = {"model": tiny.MODEL, "training": {"optimizer": "sgd"}}
+    for _ in ("begun", "resumed"):
+        with pytest.raises(KeyboardInterrupt):
+            pointflow.train(tmp_path, clouds, **options)
+        settings = runs.read_settings(tmp_path)
+        assert settings.normalisation.std[0] == pytest.approx(3**-0.5, rel=0.03)
+        assert settings.extent.largest == pytest.approx(12**0.5, rel=0.06)
 
 
 @pytest.mark.unoptimized
