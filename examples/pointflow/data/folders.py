@@ -160,14 +160,6 @@ def describe(path: str | Path) -> dict[str, Any]:
     return totals | ({"triangles": triangles, "area": area} if triangles else {})
 
 
-def is_split_by_seed(path: str | Path) -> bool:
-    return Dataset(path).by_seed
-
-
-def seeded_split(root: str | Path, shapes: list[Shape], split: str, seed: int) -> list[Shape]:
-    return load_split(shapes, split, seed=seed)
-
-
 def _find(root: Path, formats: Container[str] = READERS) -> list[Path]:
     try:
         if not root.exists():
