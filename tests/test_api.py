@@ -48,7 +48,7 @@ def pointflow_library():
         yield f"hk_ode_pointflow.{name}{'' if isinstance(value, type) else signature(value)}"
     for method, fn in vars(pointflow.Model).items():
         if not method.startswith("_"):
-            yield f"hk_ode_pointflow.Model.{method}{signature(fn)}"
+            yield f"hk_ode_pointflow.Model.{method}{signature(fn) if callable(fn) else ''}"
 
 
 def test_names_and_signatures():

@@ -6,83 +6,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from . import evaluation
 from .config import ARRAYS, Objective, Preset, Solver
 from .data import POINTS, shapes_from_arrays
 from .data import inspect as inspect
-from .errors import UserError, check_local, check_positive, check_whole, require
-from .inference import Accuracy, Inference, generator, normal
+from .errors import UserError, check_local, check_whole, require
+from .inference import Accuracy, Inference
+from .loaded import Model
 from .storage import runs
 from .training import options
 from .training.run import start_or_resume
 
 Shapes = str | PathLike | Iterable[ArrayLike]  # a file or folder, a stack, or a list of clouds
-
-
-class Model:
-    """A trained PointFlow, from `train` or `load`.
-
-    Clouds are in the units of the training data. They go in as an array `(shapes, points, 3)`, or
-    as a list of arrays `(points, 3)` of any sizes. Bad input or a failed solve raises `UserError`.
-    """
-
-    def __init__(self, inference: Inference):
-        self._inference = inference
-
-    def sample(
-        self,
-        shapes: int = 8,
-        points: int = POINTS,
-        *,
-        seed: int = 0,
-        truncate: float | None = None,
-        truncate_code: float | None = None,
-    ) -> np.ndarray:
-        """New shapes, `(shapes, points, 3)`.
-
-        Args:
-          truncate: Keep the points' noise within this many deviations, for fewer stray points.
-          truncate_code: The same for the codes' noise, for more typical shapes.
-        """
-        check_whole(shapes=shapes, points=points)
-        check_positive(shapes=shapes, points=points, truncate=truncate, truncate_code=truncate_code)
-        counts, rng = [points] * shapes, generator(seed)
-        return np.stack(self._inference.sample(counts, rng, truncate, truncate_code))
-
-    def encode(self, clouds: Iterable[ArrayLike]) -> np.ndarray:
-        """Each cloud's mean code, `(shapes, code)`, from all of its points."""
-        return self._inference.encode(_checked_clouds(clouds))
-
-    def decode(
-        self,
-        codes: ArrayLike,
-        points: int = POINTS,
-        *,
-        seed: int = 0,
-        truncate: float | None = None,
-    ) -> np.ndarray:
-        """The shapes of codes `(shapes, code)`, as `(shapes, points, 3)`.
-
-        If the run normalised each shape by itself, a code holds no position or size, and its shape
-        gets those of an average training shape. `truncate` is as in `sample`.
-        """
-        check_whole(points=points)
-        check_positive(points=points, truncate=truncate)
-        codes = _checked_codes(codes, self._inference.config.code_size)
-        noise = normal(generator(seed), (len(codes), points, 3), truncate)
-        return np.stack(self._inference.decode(codes, list(noise)))
-
-    def log_prob(self, clouds: Iterable[ArrayLike]) -> np.ndarray | list[np.ndarray]:
-        """The exact log-density of each point, given the mean code of its cloud.
-
-        An array gives an array `(shapes, points)`, and a list gives a list of arrays `(points,)`.
-        """
-        checked = _checked_clouds(clouds)
-        scores = self._inference.log_prob(checked, checked)
-        return np.stack(scores) if getattr(clouds, "ndim", None) == 3 else scores
 
 
 def load(
@@ -193,6 +130,8 @@ def evaluate(
     emd: bool = False,
     each: bool = False,
     best: bool = False,
+    steps: int | None = None,
+    fit: int = 0,
     seed: int = 0,
     tolerance: float | None = None,
     float64: bool = False,
@@ -207,7 +146,8 @@ def evaluate(
       points: Points of a shape to encode, and other points to score against.
       emd: Add the EMD figures, which are slow.
       each: Add the key "each": a dictionary for each shape, with its name and scores.
-      best, tolerance, float64: As in `load`.
+      steps, fit: As in `Model.reconstruct`.
+      best, tolerance, float64: As in `load`, but the tolerance in float32 defaults to 1e-3.
     """
     check_local(run)
     check_whole(points=points, **options.given(shapes=shapes))
@@ -223,6 +163,8 @@ def evaluate(
         emd=emd,
         each=each,
         best=best,
+        steps=steps,
+        fit=fit,
         seed=seed,
         accuracy=Accuracy(tolerance, float64),
     )
@@ -251,20 +193,3 @@ def compare(
 def _checked_data(name: str, data: Shapes) -> evaluation.Data:
     check_local(data)
     return Path(data) if isinstance(data, str | PathLike) else shapes_from_arrays(name, data)
-
-
-def _checked_clouds(clouds: Iterable[ArrayLike]) -> list[np.ndarray]:
-    return [shape.points for shape in shapes_from_arrays("clouds", clouds)]
-
-
-def _checked_codes(codes: ArrayLike, size: int) -> np.ndarray:
-    expected = f"`codes=` must be numbers of shape (shapes, {size})"
-    try:
-        array = np.asarray(codes)
-    except ValueError as error:
-        raise UserError(f"{expected}, but its rows differ.") from error
-    if array.shape[1:] != (size,) or array.size == 0 or array.dtype.kind not in "fiu":
-        raise UserError(f"{expected}, not {array.dtype} {array.shape}.")
-    if len(bad := np.flatnonzero(~np.isfinite(array).all(axis=1))):
-        raise UserError(f"codes[{bad[0]}] holds NaN or infinity.")
-    return array

@@ -30,6 +30,8 @@ Precision = Literal["default", "high", "highest", "bfloat16"]
 # be mistaken for one.
 ARRAYS = "<arrays>"
 
+CLOSING = 0.12  # the usual `training.closing`, where a run has a closing stage
+
 
 def _option(default: Any, help: str, *, zero: bool = False, below: float = math.inf) -> Any:
     """A field whose numbers must be positive (or `zero`) and less than `below`."""
@@ -81,6 +83,11 @@ class ModelConfig(_Checked):
     latent_flow: bool = _option(True, "Learn the prior over codes; otherwise it is normal.")
     latent_widths: tuple[int, ...] = _option((256, 256), "Hidden layers of the latent field.")
     latent_blocks: int = _option(1, "CNFs in the latent flow.")
+    prior_width: int = _option(
+        128, "Of the residual field that the closing stage fits as the prior."
+    )
+    prior_depth: int = _option(3, "Blocks of that field.")
+    conditional: bool = _option(False, "That prior is told each shape's category folder.")
     layer: Layer = _option("concatsquash", "How time and code enter a field's layers.")
     activation: Activation = _option("tanh", "Between a field's layers.")
     open_gates: bool = _option(False, "Gates' biases start higher by one, as concatscale needs.")
@@ -122,6 +129,9 @@ class TrainingConfig(_Checked):
     jacobian_weight: float = _option(0.0, "Likelihood: penalty on the Jacobian's norm.", zero=True)
     times: int = _option(8, "Matching: times for each shape, which share out its points.")
     time_power: float = _option(2.0, "Matching: above 1, times crowd towards the data.")
+    target_points: int = _option(
+        0, "Matching: points of each shape over which a target is averaged.", zero=True
+    )
     kl_weight: float = _option(0.01, "Matching: pull of the codes towards a normal.", zero=True)
     stretch: float = _option(
         0.0, "Matching: spread of an axis's log scale, in half the shapes.", zero=True, below=1
@@ -134,6 +144,9 @@ class TrainingConfig(_Checked):
     weight_decay: float = _option(0.0, "Decoupled decay of weight matrices.", zero=True)
     clip_norm: float = _option(0.0, "Largest gradient norm; 0 for no limit.", zero=True)
     average: float = _option(0.0, "Decay of the weights' moving average.", zero=True, below=1)
+    closing: float = _option(
+        0.0, "Share of the run for fitting the prior and completion last.", zero=True, below=1
+    )
 
 
 @dataclass(frozen=True)
@@ -163,7 +176,7 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
         encoder_norm=False,
         encoder_octaves=2,
         point_widths=(128, 128, 128),
-        latent_widths=(128, 128),
+        latent_widths=(64,),
         code_std=0.05,
         layer="concatscale",
         activation="silu",
@@ -178,6 +191,8 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
     training = TrainingConfig(
         points=256,
         encoder_points=512,
+        target_points=1024,
+        time_power=1.6,
         kl_weight=0.002,
         stretch=0.15,
         optimizer="muon",
@@ -186,6 +201,7 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
         warmup_steps=30,
         weight_decay=0.01,
         average=0.995,
+        closing=CLOSING,
     )
     config = Config("small", "matching", length=10, unit="minutes", model=model, training=training)
     if objective != "likelihood":
@@ -213,6 +229,11 @@ def check_trainable(config: Config) -> None:
         raise UserError("`model.encoder_widths=` needs at least one width.")
     if training.batch_size < 2 and (model.encoder_norm or (model.flow_norm and model.latent_flow)):
         raise UserError("one shape has no batch statistics. Use `training.batch_size=2` or more.")
+    if model.conditional and not (model.latent_flow and training.closing):
+        raise UserError(
+            "a conditional model learns its categories in the prior of the closing stage. Keep "
+            "`model.latent_flow=` on, and `training.closing=` above 0."
+        )
     if config.objective == "likelihood":
         return
     if model.point_blocks > 1 or (model.latent_flow and model.latent_blocks > 1):

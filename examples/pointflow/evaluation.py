@@ -8,10 +8,12 @@ import numpy as np
 
 from . import metrics
 from .config import ARRAYS
+from .data import screening
+from .data.categories import category_of
 from .data.folders import Dataset
 from .data.shape import Shape
 from .errors import UserError, check_positive
-from .inference import Accuracy, Clouds, Inference, generator
+from .inference import Accuracy, Clouds, Drawing, Encoded, Inference, generator, normal
 from .progress import Track, untracked
 from .storage import held_out, runs
 from .storage.roster import Roster
@@ -20,6 +22,7 @@ Split = Literal["train", "val", "test", "all"]
 Data = Path | list[Shape]
 
 _NLL_POINTS = 25_600  # Over all shapes: the exact divergence is slow, and more add little.
+_TOLERANCE = 1e-3  # A tighter one moves the figures far less than another seed does.
 _FEW_SHAPES = 25  # With fewer in each set, chance alone often moves 1-NNA by over 0.15.
 
 _log = logging.getLogger(__name__)
@@ -36,34 +39,47 @@ def evaluate(
     emd: bool,
     each: bool,
     best: bool,
+    steps: int | None,
+    fit: int,
     seed: int,
     accuracy: Accuracy,
     track: Track = untracked,
 ) -> dict[str, Any]:
     """Scores a run's reconstructions, likelihood and new shapes. See docs/metrics.md."""
-    check_positive(shapes=shapes, points=points)
+    check_positive(shapes=shapes)
+    Drawing(points, steps=steps)  # which checks both
+    if accuracy.tolerance is None and not accuracy.float64:
+        accuracy = Accuracy(_TOLERANCE)
     trained, rng = runs.load(run, best=best), generator(seed)
     net, chosen = Inference(trained, accuracy, track), shapes_to_score(run, data, split, categories)
     if shapes is not None and shapes < len(chosen):
         chosen = [chosen[i] for i in rng.choice(len(chosen), shapes, replace=False)]
     _log.info(f'Scoring {len(chosen)} shape{"s" * (len(chosen) > 1)} of `split="{split}"`.')
+    net.clouds_of(chosen, generator(0))
+    chosen = list(map(screening.cleaned, chosen))
     seen, unseen = zip(*(shape.halves(points, rng) for shape in chosen), strict=True)
     references = [shape.as_cloud(rng, points) for shape in chosen]
     if emd:
         for clouds in unseen, references:
             metrics.check_emd([len(cloud) for cloud in clouds])
 
-    decoded = net.reconstruct(seen, [len(cloud) for cloud in unseen], rng)
+    def like(clouds: Clouds, shapes: Encoded) -> Clouds:
+        return net.decode(shapes, [normal(rng, cloud.shape, None) for cloud in clouds], steps=steps)
+
+    encoded = net.encode(seen, fit, generator(seed))
+    decoded = like(unseen, encoded)
     scores = {"recon_cd": list(map(metrics.chamfer, decoded, unseen))}
     if emd:
         scores["recon_emd"] = list(track(map(metrics.emd, decoded, unseen), "EMD", len(unseen)))
     scored = [cloud[: -(-_NLL_POINTS // len(unseen))] for cloud in unseen]
-    scores["nll"] = [-float(row.mean()) / 3 for row in net.log_prob(scored, seen)]
+    scores["nll"] = [-float(row.mean()) / 3 for row in net.log_prob(scored, encoded)]
 
     figures: dict[str, Any] = {"split": split, "shapes": len(chosen)}
     figures |= {key: float(np.mean(values)) for key, values in scores.items()}
     if len(chosen) > 1:
-        samples = net.sample([len(cloud) for cloud in references], rng)
+        known = net.categories if trained.closing else ()
+        kinds = [category_of(shape, known) for shape in chosen]
+        samples = like(references, Encoded(net.new_codes(kinds, rng)))
         figures |= _generation_metrics(samples, references, emd, track)
     else:
         _log.warning("One shape is no set to compare new ones with: no MMD, COV, 1-NNA or JSD.")

@@ -18,7 +18,7 @@ LIBRARY = [
 ]
 # Each part may import only those before it.
 ORDER = ["errors", "cores", "progress", "config", "plots", "metrics", "data", "model", "storage"]
-ORDER += ["inference", "evaluation", "training", "api", "__init__", "cli"]
+ORDER += ["inference", "evaluation", "training", "loaded", "api", "__init__", "cli"]
 ONLY_FOR_THE_COMMAND_LINE = {
     "printing": r"\bprint\(|\bsys\.std|\b(import|from) (tqdm|tyro)|\blogging\.(?!getLogger)\w+\(",
     "exiting": r"\b_?exit\(|SystemExit",

@@ -20,11 +20,14 @@ MODEL = {
 }
 # The small preset's extra inputs, each at its least, since every sine takes time to compile.
 FEW_FEATURES = {"octaves": 1, "encoder_octaves": 1, "embedding": 8}
-TRAINING = {"batch_size": 4, "points": 16, "encoder_points": 16}
+TRAINING = {"batch_size": 4, "points": 16, "encoder_points": 16, "closing": 0}
 SCRIPT = Path(cli.__file__).parent.with_name("train.py")
 
 # Runs that earlier releases wrote. Format 2's was trained on the `clouds` of its expected.npz.
-RUN_FORMAT_1, RUN_FORMAT_2 = (Path(__file__).with_name(f"run_format_{n}") for n in (1, 2))
+# Format 3's is conditional, on the built-in shapes.
+RUN_FORMAT_1, RUN_FORMAT_2, RUN_FORMAT_3 = (
+    Path(__file__).with_name(f"run_format_{n}") for n in (1, 2, 3)
+)
 
 # The units of the `trained` fixture, and clouds in them.
 MEAN, STD = np.array([4e6, -2e6, 30.0]), np.array([2.0, 3.0, 0.5])

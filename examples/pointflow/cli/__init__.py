@@ -27,6 +27,7 @@ def _run(args: list[str]) -> int | None:
         "train": train,
         "sample": commands.sample,
         "reconstruct": commands.reconstruct,
+        "complete": commands.complete,
         "interpolate": commands.interpolate,
         "trajectory": commands.trajectory,
         "encode": commands.encode,

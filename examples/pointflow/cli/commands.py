@@ -7,108 +7,147 @@ from tyro.conf import OmitArgPrefixes
 from ..config import Activation, Layer
 from ..data import POINTS, read_shapes
 from ..errors import UserError, check_positive
-from ..inference import Accuracy, Inference, generator, normal
-from ..plots import Up
+from ..inference import Accuracy, Drawing, Encoded, Inference, generator
 from ..storage import authors, runs
-from .arguments import DEFAULT_ACCURACY, AccuracyFlags
+from .arguments import DEFAULT_ACCURACY, AccuracyFlags, Best, Mesh, ShapesFile, Steps, Truncate, Up
 from .bars import track
 from .codes import read_codes
 from .console import wrote
-from .output import ARRAY_FILES, CLOUD_FILES, Output
+from .output import ARRAY_FILES, CLOUD_FILES, MESH_FILES, Output
 
 
-def _open(run: Path, accuracy: Accuracy) -> Inference:
-    return Inference(runs.load(run), accuracy, track)
+def _open(run: Path, best: bool, accuracy: Accuracy) -> Inference:
+    return Inference(runs.load(run, best=best), accuracy, track)
+
+
+def _endings(mesh: bool) -> tuple[str, ...]:
+    return MESH_FILES if mesh else CLOUD_FILES
 
 
 def sample(
     run: Path,
     /,
-    out: Path,
+    out: ShapesFile,
     shapes: int = 8,
     points: int = POINTS,
-    truncate: float | None = None,
+    truncate: Truncate = None,
     truncate_code: float | None = None,
+    steps: Steps = None,
+    mesh: Mesh = False,
+    category: str | None = None,
     seed: int = 0,
     up: Up = "y",
+    best: Best = False,
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Generates new shapes.
 
     Args:
-        out: A .npy, .ply or .png file. With {name} in its name, a file for each shape.
-        truncate: Keep the points' noise within this many deviations, for fewer stray points.
-        truncate_code: The same for the codes' noise, for more typical shapes.
-        up: The axis that points up in a picture.
+        truncate_code: Keep the codes' noise within this many deviations, for more typical shapes.
+        category: Of a conditional model. Default: any.
     """
-    check_positive(shapes=shapes, points=points, truncate=truncate, truncate_code=truncate_code)
-    output = Output.checked(out, CLOUD_FILES, up=up).of(shapes)
-    net, rng = _open(run, accuracy), generator(seed)
-    output.save_shapes({"samples": net.sample([points] * shapes, rng, truncate, truncate_code)})
+    check_positive(shapes=shapes, truncate_code=truncate_code)
+    how = Drawing(points, truncate, steps, mesh)
+    output = Output.checked(out, _endings(mesh), up=up).of(shapes)
+    net, rng = _open(run, best, accuracy), generator(seed)
+    new = Encoded(net.new_codes([category] * shapes, rng, truncate_code))
+    output.save_shapes({"samples": net.draw(new, how, rng)})
 
 
 def reconstruct(
     run: Path,
     input: Path,
     /,
-    out: Path,
+    out: ShapesFile,
     points: int = POINTS,
-    truncate: float | None = None,
+    truncate: Truncate = None,
+    steps: Steps = None,
+    mesh: Mesh = False,
+    fit: int = 0,
     seed: int = 0,
     up: Up = "y",
+    best: Best = False,
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Encodes shapes and decodes them, to any number of points.
 
     Args:
         input: A file or a folder of shapes.
-        out: A .npy, .ply or .png file. With {name} in its name, a file for each shape.
-        truncate: Keep the points' noise within this many deviations, for fewer stray points.
-        up: The axis that points up in a picture.
+        fit: Improve each code by this many steps on the model's own loss, such as 150.
     """
-    check_positive(points=points, truncate=truncate)
-    output = Output.checked(out, CLOUD_FILES, input, up=up)
-    net, rng = _open(run, accuracy), generator(seed)
+    how = Drawing(points, truncate, steps, mesh)
+    output = Output.checked(out, _endings(mesh), input, up=up)
+    net, rng = _open(run, best, accuracy), generator(seed)
     shapes = read_shapes(input)
     output = output.of_inputs(shapes, input)
-    clouds = [shape.as_cloud(rng) for shape in shapes]
-    decoded = net.reconstruct(clouds, [points] * len(clouds), rng, truncate)
+    clouds = net.clouds_of(shapes, rng)
+    decoded = net.draw(net.encode(clouds, fit, generator(seed)), how, rng)
     output.save_shapes({"input": clouds, "reconstructions": decoded})
+
+
+def complete(
+    run: Path,
+    input: Path,
+    /,
+    out: ShapesFile,
+    points: int = POINTS,
+    truncate: Truncate = None,
+    steps: Steps = None,
+    mesh: Mesh = False,
+    seed: int = 0,
+    up: Up = "y",
+    best: Best = False,
+    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+) -> None:
+    """Makes whole shapes from partial scans.
+
+    Args:
+        input: A file or a folder of parts, each placed as its whole would be in the training data.
+    """
+    how = Drawing(points, truncate, steps, mesh)
+    output = Output.checked(out, _endings(mesh), input, up=up)
+    net, rng = _open(run, best, accuracy), generator(seed)
+    shapes = read_shapes(input)
+    output = output.of_inputs(shapes, input)
+    parts = net.clouds_of(shapes, rng, partial=True)
+    wholes = net.draw(net.complete(parts), how, rng)
+    output.save_shapes({"input": parts, "completions": wholes}, shared_frame=True)
 
 
 def interpolate(
     run: Path,
     inputs: list[Path],
     /,
-    out: Path,
+    out: ShapesFile,
     between: tuple[int, int] = (0, 1),
     frames: int = 8,
     points: int = POINTS,
+    steps: Steps = None,
+    mesh: Mesh = False,
     seed: int = 0,
     up: Up = "y",
+    best: Best = False,
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Turns one shape into another.
 
     Args:
         inputs: Two files of one shape each, or any files and folders.
-        out: A .npy, .ply or .png file. With {name} in its name, a file for each shape.
         between: Which two of the inputs' shapes, counting from 0.
         frames: Shapes to make, both ends included.
-        up: The axis that points up in a picture.
     """
-    check_positive(frames=frames, points=points)
-    output = Output.checked(out, CLOUD_FILES, *inputs, up=up).of(frames)
-    net, rng = _open(run, accuracy), generator(seed)
+    check_positive(frames=frames)
+    how = Drawing(points, None, steps, mesh)
+    output = Output.checked(out, _endings(mesh), *inputs, up=up).of(frames)
+    net, rng = _open(run, best, accuracy), generator(seed)
     shapes = [shape for path in inputs for shape in read_shapes(path)]
     if not all(0 <= index < len(shapes) for index in between):
         raise UserError(
             f"cannot go from shape {between[0]} to shape {between[1]}, counting from 0, of "
             f"{len(shapes)}. Give more shapes, or change --between."
         )
-    pair = [shapes[index].as_cloud(rng) for index in between]
-    path = net.interpolate(pair, frames, normal(rng, (points, 3), None))
-    output.save_shapes({"interpolation": path})
+    path = net.interpolate(net.clouds_of([shapes[index] for index in between], rng), frames)
+    output.save_shapes({"interpolation": net.draw(path, how, rng, same_noise=True)})
 
 
 def trajectory(
@@ -119,17 +158,17 @@ def trajectory(
     points: int = POINTS,
     seed: int = 0,
     up: Up = "y",
+    best: Best = False,
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Draws noise flowing into new shapes, a row for each.
 
     Args:
         out: A .png file.
-        up: The axis that points up in a picture.
     """
     check_positive(shapes=shapes, points=points)
     output = Output.checked(out, (".png",), up=up).of(shapes)
-    net, rng = _open(run, accuracy), generator(seed)
+    net, rng = _open(run, best, accuracy), generator(seed)
     paths = net.trajectories(shapes, points, frames=8, rng=rng)
     output.save_shapes({f"sample {i}": list(path) for i, path in enumerate(paths)})
 
@@ -139,6 +178,7 @@ def encode(
     input: Path,
     /,
     out: Path,
+    best: Best = False,
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Writes each shape's mean code.
@@ -148,38 +188,37 @@ def encode(
         out: A .npy file, for an array (shapes, code); or a .npz, for each code under its name.
     """
     output = Output.checked(out, ARRAY_FILES, input)
-    net, rng = _open(run, accuracy), generator(0)
+    net, rng = _open(run, best, accuracy), generator(0)
     shapes = read_shapes(input)
     output = output.of_inputs(shapes, input)
-    output.save_arrays(net.encode([shape.as_cloud(rng) for shape in shapes]), by_name=True)
+    output.save_arrays(net.encode(net.clouds_of(shapes, rng)).codes, by_name=True)
 
 
 def decode(
     run: Path,
     codes: Path,
     /,
-    out: Path,
+    out: ShapesFile,
     points: int = POINTS,
-    truncate: float | None = None,
+    truncate: Truncate = None,
+    steps: Steps = None,
+    mesh: Mesh = False,
     seed: int = 0,
     up: Up = "y",
+    best: Best = False,
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Turns codes back into shapes.
 
     Args:
         codes: A .npy or .npz file, as `encode` writes.
-        out: A .npy, .ply or .png file. With {name} in its name, a file for each shape.
-        truncate: Keep the points' noise within this many deviations, for fewer stray points.
-        up: The axis that points up in a picture.
     """
-    check_positive(points=points, truncate=truncate)
-    output = Output.checked(out, CLOUD_FILES, codes, up=up)
-    net, rng = _open(run, accuracy), generator(seed)
+    how = Drawing(points, truncate, steps, mesh)
+    output = Output.checked(out, _endings(mesh), codes, up=up)
+    net, rng = _open(run, best, accuracy), generator(seed)
     rows, names = read_codes(codes, net.config.code_size)
     output = output.of(len(rows), names)
-    noise = [normal(rng, (points, 3), truncate) for _ in rows]
-    output.save_shapes({"decoded": net.decode(rows, noise)})
+    output.save_shapes({"decoded": net.draw(Encoded(rows), how, rng)})
 
 
 def score(
@@ -187,6 +226,7 @@ def score(
     input: Path,
     /,
     out: Path,
+    best: Best = False,
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
 ) -> None:
     """Writes the exact log-density of each point, given its shape's mean code.
@@ -197,7 +237,7 @@ def score(
             With {name} in its name, a file for each shape.
     """
     output = Output.checked(out, ARRAY_FILES, input)
-    net, rng = _open(run, accuracy), generator(0)
+    net, rng = _open(run, best, accuracy), generator(0)
     shapes = read_shapes(input)
     output, clouds = output.of_inputs(shapes, input), [shape.points for shape in shapes]
     if output.is_stack and len({len(cloud) for cloud in clouds}) > 1:
@@ -205,7 +245,7 @@ def score(
             "the shapes have different numbers of points, so their scores are not one array. "
             f"Use --out {out.with_suffix('.npz')} for an array of each."
         )
-    scores = net.log_prob(clouds, [shape.as_cloud(rng) for shape in shapes])
+    scores = net.log_prob(clouds, net.encode(net.clouds_of(shapes, rng, lenient=True)))
     output.save_arrays(scores, by_name=False)  # Programs read a .npz of scores as arr_0 and on.
 
 

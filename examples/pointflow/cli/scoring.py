@@ -8,7 +8,7 @@ from tyro.conf import OmitArgPrefixes
 
 from .. import evaluation
 from ..data import POINTS
-from .arguments import DEFAULT_ACCURACY, AccuracyFlags, Flag
+from .arguments import DEFAULT_ACCURACY, AccuracyFlags, Best, Flag, Steps
 from .bars import track
 from .console import printable
 
@@ -37,7 +37,9 @@ def evaluate(
     points: int = POINTS,
     emd: Flag = False,
     each: Flag = False,
-    best: Flag = False,
+    best: Best = False,
+    steps: Steps = None,
+    fit: int = 0,
     json: Flag = False,
     seed: int = 0,
     accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
@@ -52,7 +54,7 @@ def evaluate(
         points: Points of a shape to encode, and other points to score against.
         emd: Add the EMD figures, which are slow.
         each: Also list each shape's scores, with its name.
-        best: Use the checkpoint with the lowest held-out loss, not the last.
+        fit: Improve each code by this many steps on the model's own loss.
         json: Print JSON.
     """
     figures = evaluation.evaluate(
@@ -65,6 +67,8 @@ def evaluate(
         emd=emd,
         each=each,
         best=best,
+        steps=steps,
+        fit=fit,
         seed=seed,
         accuracy=accuracy,
         track=track,

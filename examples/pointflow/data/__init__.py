@@ -1,6 +1,6 @@
 """Users' point clouds and meshes: finding, reading, checking, normalising and writing them."""
 
-from .folders import describe, load_split, read_shapes, splits
+from .folders import load_split, read_shapes, splits
 from .inspection import inspect
 from .memory import shapes_from_arrays
 from .shape import POINTS, Shape
@@ -9,7 +9,6 @@ from .writing import write_clouds
 __all__ = [
     "POINTS",
     "Shape",
-    "describe",
     "inspect",
     "load_split",
     "read_shapes",

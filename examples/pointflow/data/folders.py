@@ -6,22 +6,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..errors import UserError
+from .categories import SHAPENET_IDS, SPLIT_NAMES
 from .files import FORMATS, READERS, read_file
 from .shape import Shape
-from .synthetic import synthetic_clouds
+from .synthetic import KINDS, synthetic_clouds
 from .text import NotATable
 
 Source = str | Path | list[Shape] | None  # None stands for the built-in shapes
 
 _SPLITS = ("train", "val", "test")
-_SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
-_SPLIT_NAMES |= {split: split for split in _SPLITS}
-_SHAPENET_IDS = {"airplane": "02691156", "car": "02958343", "chair": "03001627"}
 _STRAY = re.compile(r"\.|~\$|__MACOSX$|(readme|licen[cs]es?)(\.txt)?$", re.I)
 # Endings that mark 3-D data, though no reader may take them.
 _THREE_D = re.compile(
@@ -30,6 +27,7 @@ _THREE_D = re.compile(
     r"|vdb|vox|vrml|vt[kpu]|wrl|x3d|x_t|xyz\w+|zfs)$",
     re.I,
 )
+_NOTES = (".txt", ".asc")  # endings of tables of points, but also of other text
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _ERRORS_SHOWN = 10
 
@@ -108,7 +106,10 @@ class Dataset:
     def _read_split(self, name: str) -> list[Shape]:
         if self._source is None:
             clouds = enumerate(synthetic_clouds(name))
-            return [Shape.from_points(f"synthetic {name} {i}", cloud) for i, cloud in clouds]
+            return [
+                Shape.from_points(f"synthetic/{KINDS[i % len(KINDS)]}/{name}_{i}", cloud)
+                for i, cloud in clouds
+            ]
         outside = [file for file in self._files if file not in self._named]
         if outside and not self._read_splits:
             _log.warning(f"Left out {len(outside)} files in no split folder, such as {outside[0]}")
@@ -145,19 +146,6 @@ def splits(
     """Every split that a `Dataset` has."""
     dataset = Dataset(path, categories, seed)
     return {name: dataset.split(name) for name in dataset.splits}
-
-
-def describe(path: str | Path) -> dict[str, Any]:
-    """Totals over a file or folder. A mesh's points are its vertices."""
-    points = shapes = triangles = 0
-    area, low, high = 0.0, np.full(3, np.inf), np.full(3, -np.inf)
-    for shape in _read(Path(path), _find(Path(path))):
-        cloud = shape.points
-        shapes, points, area = shapes + 1, points + len(cloud), area + shape.area
-        triangles += 0 if shape.faces is None else len(shape.faces)
-        low, high = np.minimum(low, cloud.min(axis=0)), np.maximum(high, cloud.max(axis=0))
-    totals = dict(shapes=shapes, points=points, bbox_min=low.tolist(), bbox_max=high.tolist())
-    return totals | ({"triangles": triangles, "area": area} if triangles else {})
 
 
 def _find(root: Path, formats: Container[str] = READERS) -> list[Path]:
@@ -209,8 +197,8 @@ def _read(root: Path, files: list[Path], read: Callable = read_file) -> Iterator
             yield from read(file)
             found = True
         except UserError as error:
-            if isinstance(error, NotATable) and file != root and file.suffix.lower() == ".txt":
-                _log.warning("Left out %s, which has no row of numbers", file)
+            if isinstance(error, NotATable) and file != root and file.suffix.lower() in _NOTES:
+                _log.warning(f"Left out {error}")
             else:
                 errors.append(str(error))
         if len(errors) == _ERRORS_SHOWN:
@@ -230,9 +218,9 @@ def _in_categories(root: Path, files: list[Path], categories: Sequence[str]) -> 
     present = set().union(*folders.values())
     wanted = set()
     for category in categories:
-        wanted |= (names := {category, _SHAPENET_IDS.get(category, category)})
+        wanted |= (names := {category, SHAPENET_IDS.get(category, category)})
         if not names & present:
-            others = sorted(present - {own_name, *_SPLIT_NAMES})[:60]
+            others = sorted(present - {own_name, *SPLIT_NAMES})[:60]
             raise UserError(f"{root}: has no category {category!r}. Its folders are {others}.")
     return [file for file in files if folders[file] & wanted]
 
@@ -241,7 +229,7 @@ def _named_splits(root: Path, files: list[Path]) -> dict[Path, str]:
     """Each file's split, by its innermost split folder, or else by names like data_train0.h5."""
 
     def last_split(words: Sequence[str]) -> str:
-        return next((_SPLIT_NAMES[w] for w in map(str.lower, words[::-1]) if w in _SPLIT_NAMES), "")
+        return next((SPLIT_NAMES[w] for w in map(str.lower, words[::-1]) if w in SPLIT_NAMES), "")
 
     by_folder = {file: last_split(file.relative_to(root).parts[:-1]) for file in files}
     if any(by_folder.values()):

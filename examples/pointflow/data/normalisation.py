@@ -1,6 +1,6 @@
 """The change of units between a user's shapes and the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,6 @@ from ..errors import UserError
 from .shape import Shape
 
 _FLAT = 1e-6  # an axis this much thinner than the whole has no scale of its own
-_FAR = 3  # Within so many times a cloud's mean radius, no one point does much to its variance.
 
 
 @dataclass(frozen=True)
@@ -43,23 +42,12 @@ class Normalisation:
         return float(np.log(self.std).sum())
 
 
-def fit(
-    shapes: Sequence[Shape],
-    per_shape: bool,
-    per_axis: bool,
-    clean: Callable[[np.ndarray], np.ndarray] | None = None,
-) -> Normalisation:
-    """Measures a training set one shape at a time. Every shape has the same weight.
-
-    `clean` removes stray points. It is slow, so it gets only the clouds that have far ones.
-    """
+def fit(shapes: Sequence[Shape], per_shape: bool, per_axis: bool) -> Normalisation:
+    """Measures a training set one shape at a time. Every shape has the same weight."""
     rng = np.random.default_rng(0)
     means, variances = np.empty((2, len(shapes), 3))
     for i, shape in enumerate(shapes):
         points = shape.as_cloud(rng)
-        if clean:
-            radii = np.linalg.norm(points - points.mean(0), axis=1)
-            points = clean(points) if radii.max() > _FAR * radii.mean() else points
         means[i], variances[i] = points.mean(0), points.var(0)
         if per_shape and not np.ptp(points, axis=0).any():
             raise UserError(f"{shape.name} is a single point, so it has no scale. Remove it.")

@@ -14,6 +14,7 @@ from .shape import POINTS, Shape
 
 _CLUMP = 8  # this many strays may lie together
 _CELLS = 100  # along a cloud's diagonal; the points of one cell count as one
+_FAR = 3  # Within so many times a cloud's mean radius, no one point does much to its variance.
 _NAMED_FILES = 10
 _UNITS = {
     1000.0: ("millimetres", "metres"),
@@ -49,6 +50,16 @@ def without_strays(cloud: np.ndarray) -> np.ndarray:
     stray = (reach > 3 * sparse) & (reach > 6 * reach[neighbours].min(axis=1))
     stray &= counts <= max(_CLUMP, len(cloud) // 200)
     return without_strays(cloud[~stray[cell_of]]) if stray.any() else cloud
+
+
+def cleaned(shape: Shape) -> Shape:
+    """The shape, less its stray points if any is far. That is quick to rule out."""
+    if shape.is_mesh:
+        return shape
+    radii = np.linalg.norm(shape.points - shape.points.mean(0), axis=1)
+    if radii.max() <= _FAR * radii.mean():
+        return shape
+    return Shape.from_points(shape.name, without_strays(shape.points))
 
 
 def misfits(shapes: Sequence[Shape], per_shape: bool) -> dict[int, str]:

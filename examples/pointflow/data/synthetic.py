@@ -7,6 +7,7 @@ import numpy as np
 
 SPLIT_SIZES = {"train": 512, "val": 64, "test": 64}
 POINTS = 4096
+KINDS = ("chair", "airplane", "table", "mug")  # which the shapes take in turn
 
 _ANGLES = np.linspace(0, 2 * np.pi, 20, endpoint=False)
 _CIRCLE = np.stack([np.cos(_ANGLES), np.zeros_like(_ANGLES), np.sin(_ANGLES)], axis=-1)

@@ -22,8 +22,8 @@ class Posterior(NamedTuple):
 class Encoder(hk.Module):
     """PointNet: layers shared by all points, a maximum over points, and a head for each output."""
 
-    def __init__(self, config: ModelConfig, axis_name: str | None):
-        super().__init__(name="encoder")
+    def __init__(self, config: ModelConfig, axis_name: str | None, name: str):
+        super().__init__(name=name)
         self.config, self.axis_name = config, axis_name
 
     def __call__(self, clouds: jax.Array, is_training: bool = False) -> Posterior:

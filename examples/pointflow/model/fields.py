@@ -61,17 +61,17 @@ class FeatureField(hk.Module):
         return x
 
 
-def make_cnf(config: ModelConfig, widths: Sequence[int], octaves: int, block: int) -> hk_ode.CNF:
-    name = f"field_{block}"
-    field: hk.Module
+def make_field(config: ModelConfig, widths: Sequence[int], octaves: int, *, name: str) -> hk.Module:
     if octaves or config.embedding:
-        field = FeatureField(config, widths, octaves, name)
-    else:
-        activation = getattr(jax.nn, config.activation)
-        precision, dtype = _PRECISIONS[config.precision]
-        field = hk_ode.ODEnet(
-            widths, config.layer, activation, precision=precision, compute_dtype=dtype, name=name
-        )
+        return FeatureField(config, widths, octaves, name)
+    activation = getattr(jax.nn, config.activation)
+    precision, dtype = _PRECISIONS[config.precision]
+    return hk_ode.ODEnet(
+        widths, config.layer, activation, precision=precision, compute_dtype=dtype, name=name
+    )
+
+
+def make_cnf(config: ModelConfig, field: hk.Module, block: int) -> hk_ode.CNF:
     solvers = {
         "jax": hk_ode.JaxDopri5(),
         "dopri5": hk_ode.Dopri5(),

@@ -6,12 +6,16 @@ from typing import NamedTuple
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import hk_ode
 
 from ..config import ModelConfig
 from .fields import make_cnf
 from .shapewise import Shapes
+from .targets import mean_pairs
+
+_GRID_POWER = 1.5  # Fixed steps shorten towards the data, where a shape takes on its detail.
 
 
 class FlowResult(NamedTuple):
@@ -31,20 +35,21 @@ class Flow:
     def __init__(
         self,
         config: ModelConfig,
-        widths: Sequence[int],
+        make_field: Callable[..., hk.Module],
         blocks: int,
-        octaves: int,
         axis_name: str | None,
         name: str,
     ):
         with hk.name_scope(name):
-            parts: list[hk_ode.Flow] = [make_cnf(config, widths, octaves, i) for i in range(blocks)]
+            fields = (make_field(name=f"field_{i}") for i in range(blocks))
+            parts: list[hk_ode.Flow] = [make_cnf(config, f, i) for i, f in enumerate(fields)]
             for i in range(blocks + 1 if config.flow_norm and blocks else 0):
                 norm = hk_ode.MovingBatchNorm(
                     config.norm_decay, cross_replica_axis=axis_name, name=f"norm_{i}"
                 )
                 parts.insert(2 * i, norm)
             self._chain, self._is_identity = hk_ode.SequentialFlow(parts), not parts
+            self._norms, self._blocks = parts[::2] if config.flow_norm else [], blocks
 
     def __call__(
         self,
@@ -56,6 +61,7 @@ class Flow:
         keys: jax.Array | None = None,
         penalties: Sequence[Callable[..., jax.Array]] = (),
         frames: int = 0,
+        steps: int = 0,
         is_training: bool = False,
     ) -> FlowResult:
         """Moves `x` to noise, or with `reverse` from noise. A failed solve gives NaN and a status.
@@ -64,7 +70,11 @@ class Flow:
           divergence: "exact" or "hutchinson" to get `log_prob`, going forward.
           keys: a random key for each shape, from which its Hutchinson probes are drawn.
           frames: how many evenly spaced states of each CNF to keep in `path`.
+          steps: in reverse, Euler steps over all CNFs, in place of the model's solver.
         """
+        shares = jnp.linspace(0, 1, frames, dtype=x.dtype) if frames else None
+        if steps:
+            shares = 1 - np.linspace(1, 0, steps // self._blocks + 1) ** _GRID_POWER
         zeros = jnp.zeros(x.shape[:-1], x.dtype)
         if self._is_identity:
             status = jnp.full(len(x), hk_ode.Status.OK)
@@ -77,18 +87,27 @@ class Flow:
             is_training=is_training,
             divergence=divergence,
             penalties=penalties,
-            times=jnp.linspace(0, 1, frames, dtype=x.dtype) if frames else None,
+            times=shares,
+            solver=hk_ode.Euler(1) if steps else None,
         )
         log_prob = None if change is None else _log_normal(z) - change
         path = solution.ys[0].swapaxes(0, 1) if frames else None
         return FlowResult(z, log_prob, integrals, solution.status, solution.num_steps, path)
 
     def matching_loss(
-        self, x: jax.Array, context: jax.Array | None, keys: jax.Array, time_power: float
+        self,
+        x: jax.Array,
+        context: jax.Array | None,
+        keys: jax.Array,
+        time_power: float,
+        *,
+        among: jax.Array | None = None,
+        is_training: bool = True,
     ) -> jax.Array:
-        """The flow-matching loss of each row of `x`, `(shapes, times, ..., d)`, in training.
+        """The flow-matching loss of each row of `x`, `(shapes, times, ..., d)`.
 
-        The second axis is spread over stratified times.
+        The second axis is spread over stratified times. `among` is `(shapes, points, 3)`, and
+        includes `x`: each target is then averaged over those points.
         """
         count = x.shape[1]
 
@@ -100,9 +119,25 @@ class Flow:
 
         noise, times = jax.vmap(draw)(keys)
         times = times.reshape(1, *times.shape, *[1] * (x.ndim - 3))
-        return self._chain.matching_loss(
-            x, context=Shapes(context), noise=noise, times=times, per_row=True, is_training=True
+        pairs = (x, noise) if among is None else self._mean_pairs(x, noise, times[0], among)
+        losses = self._chain.matching_loss(
+            pairs[0], context=Shapes(context), noise=pairs[1], times=times, per_row=True
         )
+        if is_training and self._norms:  # apart, since means have less variance than the data
+            self._norms[0](x, is_training=True)
+        return losses
+
+    def _mean_pairs(
+        self, x: jax.Array, noise: jax.Array, times: jax.Array, among: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        ends = jnp.stack([jnp.zeros(3, x.dtype), jnp.ones(3, x.dtype)])
+        for norm in self._norms:
+            ends = norm(ends)
+        scale = jax.lax.stop_gradient(ends[1] - ends[0])
+        rows, times = (len(x), -1, 3), jnp.broadcast_to(times, x.shape[:-1]).reshape(len(x), -1)
+        each_shape = jax.vmap(mean_pairs, (0, 0, 0, 0, None))
+        points, noises = each_shape(x.reshape(rows), noise.reshape(rows), times, among, scale)
+        return points.reshape(x.shape), noises.reshape(x.shape)
 
 
 def _log_normal(z: jax.Array) -> jax.Array:

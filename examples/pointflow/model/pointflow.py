@@ -1,6 +1,8 @@
 """The whole model, its first weights, and its use as a pure function."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import haiku as hk
@@ -8,8 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import hk_ode
+
 from ..config import ModelConfig
 from .encoder import Encoder
+from .fields import make_field
 from .flow import Flow
 
 Result = TypeVar("Result")
@@ -19,30 +24,48 @@ class Weights(NamedTuple):
     params: hk.Params
     state: hk.State  # the norms' running statistics
 
+    def __or__(self, other: "Weights") -> "Weights":
+        return Weights({**self.params, **other.params}, {**self.state, **other.state})
+
 
 class PointFlow:
     """The three parts. Build it inside a Haiku transform, or use `apply`.
 
     `axis_name` names the mapped axis across which batch statistics are taken. Without a latent
     flow, `latent_flow` is the identity, so the prior is the standard normal.
+
+    Two more parts have weights only after a run's closing stage. `prior` then takes the place of
+    `latent_flow`, and `completer` gives a whole shape's code from a part of it.
     """
 
     def __init__(self, config: ModelConfig, axis_name: str | None = None):
-        self.encode = Encoder(config, axis_name)
+        self.encode = Encoder(config, axis_name, "encoder")
+        field = partial(make_field, config, config.latent_widths, 0)
         blocks = config.latent_blocks if config.latent_flow else 0
-        self.latent_flow = Flow(config, config.latent_widths, blocks, 0, axis_name, "latent_flow")
-        self.point_flow = Flow(
-            config,
-            config.point_widths,
-            config.point_blocks,
-            config.octaves,
-            axis_name,
-            "point_flow",
-        )
+        self.latent_flow = Flow(config, field, blocks, axis_name, "latent_flow")
+        field = partial(make_field, config, config.point_widths, config.octaves)
+        self.point_flow = Flow(config, field, config.point_blocks, axis_name, "point_flow")
+
+        self.completer = Encoder(replace(config, deterministic=True), None, "completer")
+        field = partial(hk_ode.ResidualField, config.prior_width, config.prior_depth)
+        plain = replace(config, flow_norm=True, end_time=1.0, train_end_time=False)
+        self.prior = Flow(plain, field, 1, None, "prior")
 
 
 def initial_weights(config: ModelConfig, seed: int = 0) -> Weights:
-    """The float32 parameters and state of an untrained model, as NumPy arrays.
+    """The float32 parameters and state of an untrained model, as NumPy arrays."""
+
+    def use(model: PointFlow) -> None:
+        clouds = jnp.zeros((2, 2, 3), jnp.float32)
+        codes = model.encode(clouds, is_training=True).mean
+        model.latent_flow(codes)
+        model.point_flow(clouds, codes)
+
+    return draw_weights(config, use, seed)
+
+
+def draw_weights(config: ModelConfig, use: Callable[[PointFlow], object], seed: int) -> Weights:
+    """The first weights of the parts that `use` calls.
 
     NumPy draws them, because JAX takes seconds to compile a generator for every array.
     """
@@ -52,6 +75,8 @@ def initial_weights(config: ModelConfig, seed: int = 0) -> Weights:
     def create(_: Any, shape: Any, dtype: Any, init: Any, context: hk.GetterContext) -> jax.Array:
         if isinstance(init, hk.initializers.RandomUniform):
             value = rng.uniform(init.minval, init.maxval, shape)
+        elif isinstance(init, hk.initializers.TruncatedNormal):
+            value = init.stddev * rng.standard_normal(shape).clip(-2, 2)
         else:
             with jax.ensure_compile_time_eval():
                 value = np.full(shape, init((), dtype))
@@ -61,10 +86,7 @@ def initial_weights(config: ModelConfig, seed: int = 0) -> Weights:
 
     def build() -> None:
         with hk.custom_creator(create):
-            model, clouds = PointFlow(config), jnp.zeros((2, 2, 3), jnp.float32)
-            codes = model.encode(clouds, is_training=True).mean
-            model.latent_flow(codes)
-            model.point_flow(clouds, codes)
+            use(PointFlow(config))
 
     @jax.jit
     def initial_state() -> hk.State:

@@ -18,7 +18,7 @@ from ..data.normalisation import Normalisation
 from ..data.screening import Extent
 from ..errors import UserError
 from ..model import Weights
-from . import checkpoints
+from . import checkpoints, closings
 from .roster import Roster
 
 FORMAT = 3
@@ -34,6 +34,8 @@ class Trained(NamedTuple):
     state: hk.State
     normalisation: Normalisation
     extent: Extent | None = None  # of the training shapes
+    categories: tuple[str, ...] = ()  # of a conditional model
+    closing: Weights | None = None  # the prior and completer, if the closing stage has ended
 
 
 class Settings(NamedTuple):
@@ -44,9 +46,12 @@ class Settings(NamedTuple):
     training_shapes: int | None  # None for an imported run
     extent: Extent | None = None  # None also for a run begun in format 1 or 2
     roster: Roster | None = None  # None also in formats 1 and 2
+    categories: tuple[str, ...] = ()
 
-    def with_weights(self, weights: Weights) -> Trained:
-        return Trained(self.config, *weights, self.normalisation, self.extent)
+    def with_weights(self, weights: Weights, closing: Weights | None) -> Trained:
+        return Trained(
+            self.config, *weights, self.normalisation, self.extent, self.categories, closing
+        )
 
     def was_trained_on(self, shapes: Sequence[Shape]) -> bool:
         """For a run with no roster: whether the number, mean and deviation are the same."""
@@ -68,7 +73,8 @@ def load(path: Path, *, best: bool = False) -> Trained:
         )
     if arrays is None:
         raise UserError(f"{path} has no checkpoint yet. Resume its training.")
-    return settings.with_weights(checkpoints.unpack(arrays))
+    weights = checkpoints.unpack(arrays)
+    return settings.with_weights(weights, closings.load(path, weights))
 
 
 def create(path: Path, trained: Trained) -> None:
@@ -131,6 +137,7 @@ def read_settings(path: Path) -> Settings:
             stored["training_shapes"],
             updated(Extent(0, 0, 0, (), ()), stored["extent"]) if stored.get("extent") else None,
             updated(Roster(), stored["roster"]) if stored.get("roster") else None,
+            tuple(stored.get("categories", ())),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{file} is damaged ({error!r}). Restore it from a copy.") from error

@@ -25,24 +25,31 @@ def batch(
     rows: range | None = None,
 ) -> Batch:
     """Some rows of a step's batch, or all. Batches are cut from successive shuffled epochs."""
-    size = config.training.batch_size
-    points = max(config.training.points, config.training.encoder_points)
+    options, size = config.training, config.training.batch_size
+    targets = options.target_points if config.objective == "matching" else 0
+    points = max(options.points, options.encoder_points, targets)
     clouds, keys = [], []
     for row in rows or range(size):
         epoch, place = divmod(step * size + row, len(shapes))
         shape = shapes[_order(config.seed, epoch, len(shapes))[place]]
         rng = np.random.default_rng([config.seed, epoch, place, 1])
-        cloud = shape.sample(points, rng)
-        units = normalisation
-        if units.per_shape:
-            units = units.of(shape.as_cloud(rng))
-        if config.dataset.rotate != "none":
-            angle = rng.uniform(0, 2 * np.pi)
-            turn = scipy.spatial.transform.Rotation.from_euler(config.dataset.rotate, angle)
-            cloud = turn.apply(cloud - units.mean) + units.mean
-        clouds.append(units.apply(cloud))
+        clouds.append(draw(shape, points, normalisation, config, rng))
         keys.append(rng.integers(2**32, size=2, dtype=np.uint32))
-    return Batch(np.array(clouds, np.float32), np.array(keys))
+    return Batch(np.array(clouds), np.array(keys))
+
+
+def draw(
+    shape: Shape, points: int, units: Normalisation, config: Config, rng: np.random.Generator
+) -> np.ndarray:
+    """Points of a shape as training sees them: turned if the run turns shapes, and normalised."""
+    cloud = shape.sample(points, rng)
+    if units.per_shape:
+        units = units.of(shape.as_cloud(rng))
+    if config.dataset.rotate != "none":
+        angle = rng.uniform(0, 2 * np.pi)
+        turn = scipy.spatial.transform.Rotation.from_euler(config.dataset.rotate, angle)
+        cloud = turn.apply(cloud - units.mean) + units.mean
+    return units.apply(cloud).astype(np.float32)
 
 
 @functools.lru_cache(maxsize=2)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..config import ARRAYS, Config
 from ..data.folders import Dataset, Source
+from ..data.screening import cleaned
 from ..data.shape import Shape
 from ..errors import UserError
 from ..storage import held_out, runs
@@ -21,6 +22,10 @@ class Division(NamedTuple):
     roster: Roster
     train: list[Shape]
     val: list[Shape]
+
+    def cleaned(self) -> "Division":
+        """Without far stray points, one of which could spoil a step or a shape's scale."""
+        return self._replace(train=list(map(cleaned, self.train)), val=list(map(cleaned, self.val)))
 
     def describe_held_out(self) -> str:
         held = []

@@ -1,6 +1,6 @@
 """PointFlow's two objectives, as a loss for each shape of a batch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,17 @@ def loss(model: PointFlow, config: Config, batch: Batch) -> Loss:
 
     if matching:
         groups = points.reshape(len(points), options.times, -1, 3)
-        recon = _matching(model.point_flow, groups, codes, point_keys, options.time_power)
+        among = clouds[:, -max(options.points, options.target_points) :]
+        recon = _matching(
+            model.point_flow.matching_loss(
+                groups,
+                codes,
+                point_keys,
+                options.time_power,
+                among=among if options.target_points else None,
+            ),
+            3,
+        )
     else:
         recon = _likelihood(model.point_flow, points, codes, point_keys, options)
     total = options.recon_weight * recon.loss + recon.penalty
@@ -62,7 +72,9 @@ def loss(model: PointFlow, config: Config, batch: Batch) -> Loss:
     if variational or config.model.latent_flow:
         if matching:
             copies = jnp.repeat(codes[:, None], options.times, axis=1)
-            prior = _matching(model.latent_flow, copies, None, prior_keys, 1.0)
+            prior = _matching(
+                model.latent_flow.matching_loss(copies, None, prior_keys, 1), code_size
+            )
             prior = prior._replace(loss=prior.loss / options.times)
         else:
             given = codes if variational else jax.lax.stop_gradient(codes)
@@ -84,6 +96,11 @@ def loss(model: PointFlow, config: Config, batch: Batch) -> Loss:
     return Loss(total, {"loss": total} | known, status)
 
 
+def stretched(cloud: Any, scale: Any, shift: Any, spread: float) -> Any:
+    """`scale` and `shift` are standard normal draws for each axis, in NumPy's arrays or JAX's."""
+    return cloud * scale.__array_namespace__().exp(spread * scale) + spread / 3 * shift
+
+
 def _stretch(cloud: jax.Array, key: jax.Array, spread: float) -> tuple[jax.Array, jax.Array]:
     """Half of the time, scales and shifts each axis at random. Also says if it left them alone.
 
@@ -91,8 +108,7 @@ def _stretch(cloud: jax.Array, key: jax.Array, spread: float) -> tuple[jax.Array
     """
     coin, scale, shift = jax.random.normal(key, (3, 3), cloud.dtype)
     unchanged = coin[0] > 0
-    stretched = cloud * jnp.exp(spread * scale) + spread / 3 * shift
-    return jnp.where(unchanged, cloud, stretched), unchanged
+    return jnp.where(unchanged, cloud, stretched(cloud, scale, shift, spread)), unchanged
 
 
 def _likelihood(
@@ -111,11 +127,9 @@ def _likelihood(
     return Term(_per_shape(-out.log_prob), _per_shape(penalty), out.status, out.num_steps)
 
 
-def _matching(
-    flow: Flow, x: jax.Array, context: jax.Array | None, keys: jax.Array, time_power: float
-) -> Term:
-    total = _per_shape(flow.matching_loss(x, context, keys, time_power)) * x.shape[-1]
-    return Term(total, jnp.zeros_like(total), jnp.full(len(x), hk_ode.Status.OK))
+def _matching(rows: jax.Array, row_size: int) -> Term:
+    total = _per_shape(rows) * row_size
+    return Term(total, jnp.zeros_like(total), jnp.full(len(rows), hk_ode.Status.OK))
 
 
 def _per_shape(rows: jax.Array) -> jax.Array:

@@ -11,13 +11,13 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from ..config import Config, preset, updated
+from ..config import CLOSING, Config, preset, updated
 from ..errors import UserError, check_whole
 from ..storage import checkpoints, runs
 
 _UNUSED = {
     "matching": {"solver", "tolerance", "max_steps", "fixed_steps", "entropy_weight"},
-    "likelihood": {"times", "time_power", "kl_weight", "stretch"},
+    "likelihood": {"times", "time_power", "target_points", "kl_weight", "stretch"},
 }
 
 _log = logging.getLogger(__name__)
@@ -67,6 +67,8 @@ def new_config(changes: Mapping[str, Any]) -> Config:
         )
     else:
         base = preset(changes.get("preset", "small"), objective)
+    if changes["model"].get("conditional") and not base.training.closing:
+        base = updated(base, {"training": {"closing": CLOSING}})
     return updated(base, changes)
 
 

@@ -14,14 +14,16 @@ import numpy as np
 
 from .. import plots
 from ..config import Config, check_trainable
-from ..data import POINTS, Shape, normalisation, screening
+from ..data import POINTS, Shape, categories, normalisation, screening
 from ..errors import UserError
-from ..inference import Inference, generator
+from ..inference import Drawing, Encoded, Inference, generator
 from ..model import Weights, initial_weights
 from ..storage import checkpoints, runs
 from ..storage.roster import digest
-from . import devices, division, hosts, loop, options
+from . import closing, devices, division, hosts, loop, options
 from .state import Progress, TrainState, resume, to_arrays
+
+_OVERVIEW_STEPS = 32
 
 _log = logging.getLogger(__name__)
 
@@ -60,6 +62,8 @@ def start_or_resume(
         else:
             shapes = division.for_new_run(config, source)
             settings = _new_settings(config, shapes)
+        shapes = shapes.cleaned()
+        labels = _labels(settings.categories, shapes)
         weights = _first_weights(run, config)
 
     with contextlib.ExitStack() as stack:
@@ -95,7 +99,10 @@ def start_or_resume(
             tensorboard=tensorboard,
             on_progress=on_progress,
         )
-        trained = settings.with_weights(final)
+        fitted = None
+        if config.training.closing:
+            fitted = closing.close(run, settings, final, shapes.train, labels, progress)
+        trained = settings.with_weights(final, fitted)
         if first_host:
             try:
                 save_overview(run / "overview.png", trained, shapes.train)
@@ -111,10 +118,10 @@ def save_overview(path: Path, trained: runs.Trained, shapes: Sequence[Shape]) ->
     """A picture of the first shapes, their reconstructions and new samples."""
     net, rng = Inference(trained), generator(0)
     clouds = [shape.as_cloud(rng, POINTS) for shape in shapes[:8]]
-    counts = [POINTS] * len(clouds)
-    rows = {"data": clouds, "reconstructions": net.reconstruct(clouds, counts, rng)}
+    how = Drawing(steps=_OVERVIEW_STEPS if trained.config.objective == "matching" else None)
+    rows = {"data": clouds, "reconstructions": net.draw(net.encode(clouds), how, rng)}
     if net.has_prior:
-        rows["new samples"] = net.sample(counts, rng)
+        rows["new samples"] = net.draw(Encoded(net.new_codes([None] * len(clouds), rng)), how, rng)
     plots.save_clouds(path, rows)
 
 
@@ -123,8 +130,20 @@ def _new_settings(config: Config, shapes: division.Division) -> runs.Settings:
     # Also the held-out shapes that were read, since a file that does not belong may land there.
     read = shapes.dataset.shapes if shapes.dataset.by_seed else train + shapes.val
     screening.check_training_set(read, per_shape)
-    units = normalisation.fit(train, per_shape, per_axis, screening.without_strays)
-    return runs.Settings(config, units, len(train), screening.Extent.of(train), shapes.roster)
+    units = normalisation.fit(shapes.cleaned().train, per_shape, per_axis)
+    extent, names = screening.Extent.of(train), ()
+    if config.model.conditional:
+        names = categories.names_of(train, config.data)
+        _log.info(f"The categories are {', '.join(names)}.")
+    return runs.Settings(config, units, len(train), extent, shapes.roster, names)
+
+
+def _labels(names: Sequence[str], shapes: division.Division) -> np.ndarray:
+    """A row for each training shape, with a 1 in the column of its category."""
+    own = [categories.category_of(shape, names) for shape in shapes.train]
+    if missing := sorted(set(names) - set(own)):
+        raise UserError(f"no training shape is in the folder {missing[0]} any more. Restore it.")
+    return np.array([[name == category for name in names] for category in own], np.float32)
 
 
 def _starting_point(

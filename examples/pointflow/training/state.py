@@ -38,9 +38,10 @@ class Progress:
     seconds: float = 0.0
 
     def done(self, config: Config, shapes: int) -> float:
-        """The share of the run that has passed."""
+        """The share of the run that has passed, its closing stage aside."""
         if config.unit == "minutes":
-            return self.seconds / (60 * config.length) if self.step else 0.0
+            seconds = 60 * config.length * (1 - config.training.closing)
+            return self.seconds / seconds if self.step else 0.0
         if config.unit == "epochs":
             return self.step / math.ceil(config.length * shapes / config.training.batch_size)
         return self.step / config.length

@@ -13,6 +13,7 @@ import hk_ode_pointflow as pointflow
 from hk_ode_pointflow import cli, inference, metrics
 from hk_ode_pointflow.data import read_shapes
 from hk_ode_pointflow.errors import UserError
+from hk_ode_pointflow.inference import Encoded
 
 from .. import tiny
 from ..tiny import CLOUDS, MEAN, STD
@@ -70,7 +71,7 @@ def test_tiles_and_unequal_counts_change_neither_scores_nor_their_order(run, mon
     run("score run some --out whole.npz")
     run("encode run some --out whole.npy")
     run("score run in.npy --out stack.npy")
-    monkeypatch.setattr(inference, "_TILE_POINTS", 6)
+    monkeypatch.setattr(inference.runner, "_TILE_POINTS", 6)
     run("score run some --out tiled.npz")
     run("encode run some --out tiled.npy")
     whole, tiled = (list(np.load(name).values()) for name in ("whole.npz", "tiled.npz"))
@@ -94,7 +95,7 @@ def test_interpolation_runs_from_one_reconstruction_to_the_other(run):
 
 
 def test_a_trajectory_runs_from_noise_to_the_shape(run, trained):
-    net, noise, codes = inference.Inference(trained), list(CLOUDS - MEAN), np.ones((3, 4))
+    net, noise, codes = inference.Inference(trained), list(CLOUDS - MEAN), Encoded(np.ones((3, 4)))
     paths = np.array(net.decode(codes, noise, frames=8))
     np.testing.assert_allclose((paths[:, :, 0] - MEAN) / STD, noise, rtol=2e-4)
     np.testing.assert_allclose(paths[:, :, -1], net.decode(codes, noise), rtol=0, atol=1e-3)
@@ -108,6 +109,35 @@ def test_meshes_are_input_too(run):
     run("score run box.obj --out a.npy")
     run("reconstruct run box.obj --points 40 --out b.npy")
     assert (np.load("a.npy").shape, np.load("b.npy").shape) == ((1, 8), (1, 40, 3))
+
+
+def test_the_mesh_of_a_gaussian_is_the_ellipsoid_that_holds_most_of_it(run):
+    run("sample gaussian --shapes 1 --mesh --steps 1 --out a.ply")
+    (shape,) = read_shapes("a.ply")
+    radii = np.linalg.norm((shape.points - MEAN) / STD, axis=1)
+    assert np.median(radii) == pytest.approx(stats.chi(3).ppf(0.88), rel=0.1)
+    assert trimesh.Trimesh(shape.points, shape.faces, process=False).is_watertight
+
+
+def test_a_stray_point_changes_no_code(run):
+    np.save("dirty.npy", np.vstack([CLOUDS[0], MEAN + 100 * STD]))
+    run("encode run dirty.npy --out dirty_code.npy")
+    run("encode run in.npy --out codes.npy")
+    np.testing.assert_allclose(np.load("dirty_code.npy")[0], np.load("codes.npy")[0], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("cloud", "cause"),
+    [(MEAN + 1000 * (CLOUDS[0] - MEAN), "other units"), (CLOUDS[0] + 1000, "lies far from")],
+)
+def test_a_scan_in_other_units_or_elsewhere_is_named(run, cloud, cause):
+    np.save("odd.npy", cloud)
+    for command in ("reconstruct run", "encode run", "interpolate run in.npy --between 0 3"):
+        words = command.split()
+        error = run(" ".join([*words[:3], "odd.npy", *words[3:], "--out a.npy"]), 1)
+        assert "odd.npy: " in error and cause in error
+    with pytest.raises(UserError, match=cause):
+        pointflow.load("run").reconstruct([cloud])
 
 
 def test_evaluate_scores_a_gaussian_at_its_entropy(run):
@@ -143,7 +173,7 @@ def test_a_failed_solve_is_an_error_and_writes_nothing(run, trained):
         assert not Path("a.npy").exists()
     with pytest.raises(UserError, match="failed on shape 1"):
         inference.Inference(trained).decode(
-            np.full((3, 4), [[0], [np.nan], [0]]), list(CLOUDS - MEAN)
+            Encoded(np.full((3, 4), [[0], [np.nan], [0]])), list(CLOUDS - MEAN)
         )
 
 
@@ -165,6 +195,12 @@ def test_a_failed_solve_is_an_error_and_writes_nothing(run, trained):
         ("decode run missing.npy --out a.npy", "no such file"),
         ("reconstruct run missing.ply --out a.npy", "no such file"),
         ("interpolate run in.npy --between 0 3 --out a.npy", "--between"),
+        ("sample run --out a.npy --steps 0", "--steps is 0"),
+        ("sample run --out a.npy --mesh", "must end in .ply or .obj"),
+        ("sample run --out a.npy --category chair", "--model.conditional"),
+        ("sample run --out a.npy --best", "no best checkpoint"),
+        ("reconstruct run in.npy --out a.npy --fit -1", "--fit is -1"),
+        ("complete run in.npy --out a.npy", "--training.closing 0.5"),
         ("evaluate run", "Give --data"),
         ("import in.npy --out new", "cannot be read as a PyTorch checkpoint"),
         ("import missing.pt --out new", "missing.pt"),

@@ -9,7 +9,7 @@ import pypcd4
 import pytest
 import trimesh
 
-from hk_ode_pointflow.data import describe, files, read_shapes, write_clouds
+from hk_ode_pointflow.data import files, inspect, read_shapes, write_clouds
 from hk_ode_pointflow.errors import UserError
 
 CLOUD = np.random.default_rng(0).random((20, 3)) + np.array([665171, 5648340, 233])
@@ -38,7 +38,7 @@ def test_files_from_other_projects(outside_data):
     folder = outside_data / "formats"
     expected = json.loads((folder / "expected.json").read_text())
     for name, facts in expected.items():
-        seen = describe(folder / name)
+        seen = inspect(folder / name)
         assert seen["points"] == facts.get("points", facts.get("vertices")), name
         assert seen.get("triangles") == facts.get("triangles"), name
         assert seen.get("area", 0) == pytest.approx(facts.get("area", 0), rel=1e-6), name
@@ -46,7 +46,7 @@ def test_files_from_other_projects(outside_data):
         rtol = 1e-7 if name.endswith((".ply", ".pcd")) else 1e-15
         for corner in ("bbox_min", "bbox_max"):
             np.testing.assert_allclose(seen[corner], facts[corner], rtol=rtol, err_msg=name)
-    assert describe(folder)["shapes"] == len(expected)
+    assert inspect(folder)["shapes"] == len(expected)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_binary_pcd_whole_and_cut(tmp_path, encoding):
 def test_a_box_whole_and_cut(tmp_path, suffix, options):
     path = tmp_path / f"box.{suffix}"
     trimesh.creation.box([1, 2, 3]).export(path, **options)
-    seen, content = describe(path), path.read_bytes().rstrip(b"\n")
+    seen, content = inspect(path), path.read_bytes().rstrip(b"\n")
     assert (seen["triangles"], seen["area"], seen["bbox_max"]) == (12, 22, [0.5, 1, 1.5])
     # An OBJ has no counts, so only a cut inside a line shows.
     for cut in [2] if suffix == "obj" else [2, *range(8, len(content), 13)]:
@@ -117,7 +117,7 @@ def test_binary_ply_with_quads_and_triangles(tmp_path, form, order):
     body = struct.pack(f"{order}15f", 0, 0, 0, 1, 0, 0, 1, 1, 0, 0, 1, 0, 0, 0, 4)
     body += struct.pack(f"{order}B4iB3i", 4, 0, 1, 2, 3, 3, 0, 1, 4)
     (tmp_path / "a.ply").write_bytes(header.encode() + body)
-    assert describe(tmp_path / "a.ply")["area"] == 3
+    assert inspect(tmp_path / "a.ply")["area"] == 3
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_binary_ply_with_quads_and_triangles(tmp_path, form, order):
     ],
 )
 def test_mesh_dialects(tmp_path, name, content, area):
-    assert describe(save(tmp_path / name, content))["area"] == area
+    assert inspect(save(tmp_path / name, content))["area"] == area
 
 
 @pytest.mark.parametrize(

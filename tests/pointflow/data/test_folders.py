@@ -97,7 +97,7 @@ def test_a_path_or_split_with_nothing_to_read_is_refused(tmp_path):
 
 
 def test_no_path_means_the_built_in_shapes():
-    assert load_split(None, "val")[0].name == "synthetic val 0"
+    assert load_split(None, "val")[0].name == "synthetic/chair/val_0"
 
 
 @pytest.mark.parametrize("folder", ["airplanes", "airplanes/02691156"])

@@ -13,7 +13,7 @@ from hk_ode_pointflow.cli import main
 from hk_ode_pointflow.config import Config
 from hk_ode_pointflow.data.normalisation import Normalisation
 from hk_ode_pointflow.errors import UserError
-from hk_ode_pointflow.inference import Accuracy, Inference
+from hk_ode_pointflow.inference import Accuracy, Encoded, Inference
 from hk_ode_pointflow.storage import authors, runs
 from hk_ode_pointflow.storage.torch_file import read_state_dict
 
@@ -124,9 +124,9 @@ def test_every_form_computes_what_numpy_does(form):
     net = Inference(runs.Trained(Config(model=config), params, state, Normalisation()))
     cloud = np.random.default_rng(0).normal(size=(5, 3))
     code = numpy_code(tensors, cloud)
-    np.testing.assert_allclose(net.encode([cloud])[0], code, atol=1e-5)
+    np.testing.assert_allclose(net.encode([cloud]).codes[0], code, atol=1e-5)
     expected = [numpy_decode(tensors, layer, 0.8, code, point) for point in cloud]
-    np.testing.assert_allclose(net.decode(code[None], [cloud])[0], expected, atol=1e-3)
+    np.testing.assert_allclose(net.decode(Encoded(code[None]), [cloud])[0], expected, atol=1e-3)
 
 
 def write_torch_files(folder):
@@ -214,10 +214,10 @@ def test_inference_agrees_with_the_authors(reference, float64, limit):
     sampled_code = net.codes_from(known["noise_code"])
     assert sampled_code.dtype == (np.float64 if float64 else np.float32)
     ours = {
-        "code_mean": net.encode(points),
-        "log_p_points": net.log_prob(points, points),
+        "code_mean": net.encode(points).codes,
+        "log_p_points": net.log_prob(points, net.encode(points)),
         "sampled_code": sampled_code,
-        "sampled_points": net.decode(sampled_code, list(known["noise_points"])),
+        "sampled_points": net.decode(Encoded(sampled_code), list(known["noise_points"])),
     }
     for key, value in ours.items():
         np.testing.assert_allclose(value, known[key], rtol=0, atol=limit, err_msg=key)

@@ -4,6 +4,7 @@ import resource
 import numpy as np
 import pytest
 
+import hk_ode_pointflow as pointflow
 from hk_ode_pointflow import model
 from hk_ode_pointflow.config import Config, preset
 from hk_ode_pointflow.data.normalisation import Normalisation
@@ -88,6 +89,17 @@ def test_a_full_disk_leaves_the_last_checkpoint(run):
 @pytest.mark.parametrize("run", [tiny.RUN_FORMAT_1, tiny.RUN_FORMAT_2], ids=lambda run: run.name)
 def test_a_run_of_an_earlier_release_means_the_same(run):
     net, expected = Inference(runs.load(run)), np.load(run / "expected.npz")
-    (log_prob,) = net.log_prob([expected["points"]], [expected["points"]])
+    (log_prob,) = net.log_prob([expected["points"]], net.encode([expected["points"]]))
     np.testing.assert_allclose(log_prob, expected["log_prob"], atol=1e-3)
     np.testing.assert_allclose(net.codes_from(expected["noise"]), expected["codes"], atol=1e-3)
+
+
+def test_a_run_of_format_3_keeps_its_categories_its_prior_and_its_completer():
+    loaded, expected = (
+        pointflow.load(tiny.RUN_FORMAT_3),
+        np.load(tiny.RUN_FORMAT_3 / "expected.npz"),
+    )
+    assert loaded.categories == ("airplane", "chair", "mug", "table")
+    mugs = loaded.sample(2, 40, category="mug", steps=4)
+    np.testing.assert_allclose(mugs, expected["mugs"], atol=1e-4)
+    np.testing.assert_allclose(loaded.complete(mugs, 40, steps=4), expected["whole"], atol=1e-4)

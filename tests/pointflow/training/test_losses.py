@@ -76,7 +76,7 @@ def test_stretched_shapes_teach_the_point_flow_but_not_the_prior():
 
 def test_a_shapes_key_gives_the_random_draws_of_the_first_release():
     """Otherwise a resumed run would not go on as it would have. Three of the shapes stretch."""
-    config = tiny.config("small", "matching")
+    config = tiny.config("small", "matching", training={"time_power": 2.0, "target_points": 0})
     params, state = model.initial_weights(config.model)
     loss = jax.jit(loss_of(config, state, tiny.batch()))(params)
     np.testing.assert_allclose(loss.total, [1.7124865, 2.8237638, 1.8959302, 2.1760798], rtol=1e-5)

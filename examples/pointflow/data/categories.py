@@ -1,0 +1,49 @@
+"""The category of a shape: the folder that it lies in, or a built-in shape's kind."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import UserError
+from .shape import Shape
+
+SHAPENET_IDS = {"airplane": "02691156", "car": "02958343", "chair": "03001627"}
+SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+SPLIT_NAMES |= {split: split for split in ("train", "val", "test")}
+
+
+def names_of(shapes: Sequence[Shape], data: str | None) -> tuple[str, ...]:
+    """The outermost folders in which the shapes differ, split folders aside."""
+    folders = [_folders(shape) for shape in shapes]
+    for depth in range(max(map(len, folders))):
+        names = {own[depth] if depth < len(own) else None for own in folders}
+        if len(names) > 1 and None in names:
+            loose = next(s for s, own in zip(shapes, folders, strict=True) if len(own) <= depth)
+            raise UserError(f"{loose.name}: is in no category's folder. Move it into one.")
+        if len(names) > 1:
+            return tuple(sorted(map(str, names)))
+    raise UserError(
+        "a conditional model needs a folder for each of several categories, as in DATA/chair and "
+        f"DATA/table, and {data} has none. Give such `data=`, or leave out `model.conditional=`."
+    )
+
+
+def category_of(shape: Shape, known: Sequence[str]) -> str | None:
+    """The innermost of its folders that is a known category."""
+    return next((name for name in reversed(_folders(shape)) if name in known), None)
+
+
+def find_category(name: str, known: Sequence[str]) -> int:
+    """Its place among a model's categories."""
+    if not known:
+        raise UserError(
+            "this model knows no categories. Leave out `category=`, or train one with "
+            "`model.conditional=`."
+        )
+    for own in (name, SHAPENET_IDS.get(name)):
+        if own in known:
+            return known.index(own)
+    raise UserError(f"this model has no category {name!r}. Choose from {', '.join(known)}.")
+
+
+def _folders(shape: Shape) -> list[str]:
+    return [name for name in Path(shape.name).parent.parts if name.lower() not in SPLIT_NAMES]

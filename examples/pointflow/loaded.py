@@ -1,0 +1,165 @@
+"""`Model`: a trained PointFlow as Python programs use it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .data import POINTS, shapes_from_arrays
+from .errors import UserError, check_positive, check_whole
+from .inference import Drawing, Encoded, Inference, generator
+
+
+class Model:
+    """A trained PointFlow, from `train` or `load`.
+
+    Clouds are in the units of the training data. They go in as an array `(shapes, points, 3)`, or
+    as a list of arrays `(points, 3)` of any sizes. Bad input or a failed solve raises `UserError`.
+
+    The methods that make shapes return an array `(shapes, points, 3)`, and share these arguments:
+
+      truncate: Keep the points' noise within this many deviations, for fewer stray points.
+      steps: Evaluations of the field a point, such as 16, in place of an adaptive solve.
+      mesh: Return a list with a closed surface for each shape, as a `trimesh.Trimesh`.
+    """
+
+    def __init__(self, inference: Inference):
+        self._inference = inference
+
+    @property
+    def categories(self) -> tuple[str, ...]:
+        """Those of a conditional model, or none."""
+        return self._inference.categories
+
+    def sample(
+        self,
+        shapes: int = 8,
+        points: int = POINTS,
+        *,
+        seed: int = 0,
+        truncate: float | None = None,
+        truncate_code: float | None = None,
+        category: str | None = None,
+        steps: int | None = None,
+        mesh: bool = False,
+    ) -> Any:
+        """New shapes.
+
+        Args:
+          truncate_code: Keep the codes' noise within this many deviations, for more typical shapes.
+          category: One of `categories`. Default: any.
+        """
+        check_whole(shapes=shapes)
+        check_positive(shapes=shapes, truncate_code=truncate_code)
+        how, rng = Drawing(points, truncate, steps, mesh), generator(seed)
+        codes = self._inference.new_codes([category] * shapes, rng, truncate_code)
+        return self._draw(Encoded(codes), how, rng)
+
+    def encode(self, clouds: Iterable[ArrayLike], *, fit: int = 0, seed: int = 0) -> np.ndarray:
+        """Each cloud's mean code, `(shapes, code)`, from all of its points but stray ones.
+
+        Args:
+          fit: Improve each code by this many steps on the model's own loss, such as 150.
+        """
+        return self._inference.encode(self._checked(clouds), fit, generator(seed)).codes
+
+    def decode(
+        self,
+        codes: ArrayLike,
+        points: int = POINTS,
+        *,
+        seed: int = 0,
+        truncate: float | None = None,
+        steps: int | None = None,
+        mesh: bool = False,
+    ) -> Any:
+        """The shapes of codes `(shapes, code)`.
+
+        If the run normalised each shape by itself, a code holds no position or size, and its shape
+        gets those of an average training shape.
+        """
+        how = Drawing(points, truncate, steps, mesh)
+        codes = _checked_codes(codes, self._inference.config.code_size)
+        return self._draw(Encoded(codes), how, generator(seed))
+
+    def reconstruct(
+        self,
+        clouds: Iterable[ArrayLike],
+        points: int = POINTS,
+        *,
+        fit: int = 0,
+        seed: int = 0,
+        truncate: float | None = None,
+        steps: int | None = None,
+        mesh: bool = False,
+    ) -> Any:
+        """`encode`, then `decode`, with each shape in its own place and size."""
+        how = Drawing(points, truncate, steps, mesh)
+        encoded = self._inference.encode(self._checked(clouds), fit, generator(seed))
+        return self._draw(encoded, how, generator(seed))
+
+    def complete(
+        self,
+        clouds: Iterable[ArrayLike],
+        points: int = POINTS,
+        *,
+        seed: int = 0,
+        truncate: float | None = None,
+        steps: int | None = None,
+        mesh: bool = False,
+    ) -> Any:
+        """Whole shapes from parts, each placed as its whole would be in the training data."""
+        how = Drawing(points, truncate, steps, mesh)
+        wholes = self._inference.complete(self._checked(clouds, partial=True))
+        return self._draw(wholes, how, generator(seed))
+
+    def interpolate(
+        self,
+        first: ArrayLike,
+        last: ArrayLike,
+        frames: int = 8,
+        points: int = POINTS,
+        *,
+        seed: int = 0,
+        steps: int | None = None,
+        mesh: bool = False,
+    ) -> Any:
+        """So many shapes on the way from one cloud to another, both ends included."""
+        check_whole(frames=frames)
+        check_positive(frames=frames)
+        how = Drawing(points, None, steps, mesh)
+        path = self._inference.interpolate(self._checked([first, last]), frames)
+        return self._draw(path, how, generator(seed), same_noise=True)
+
+    def log_prob(self, clouds: Iterable[ArrayLike]) -> np.ndarray | list[np.ndarray]:
+        """The exact log-density of each point, given the mean code of its cloud.
+
+        An array gives an array `(shapes, points)`, and a list gives a list of arrays `(points,)`.
+        """
+        checked = self._checked(clouds, lenient=True)
+        scores = self._inference.log_prob(checked, self._inference.encode(checked))
+        return np.stack(scores) if getattr(clouds, "ndim", None) == 3 else scores
+
+    def _checked(self, clouds: Iterable[ArrayLike], **options: bool) -> list[np.ndarray]:
+        shapes = shapes_from_arrays("clouds", clouds)
+        return self._inference.clouds_of(shapes, generator(0), **options)
+
+    def _draw(
+        self, shapes: Encoded, how: Drawing, rng: np.random.Generator, **options: bool
+    ) -> Any:
+        drawn = self._inference.draw(shapes, how, rng, **options)
+        return drawn if how.mesh else np.stack(drawn)
+
+
+def _checked_codes(codes: ArrayLike, size: int) -> np.ndarray:
+    expected = f"`codes=` must be numbers of shape (shapes, {size})"
+    try:
+        array = np.asarray(codes)
+    except ValueError as error:
+        raise UserError(f"{expected}, but its rows differ.") from error
+    if array.shape[1:] != (size,) or array.size == 0 or array.dtype.kind not in "fiu":
+        raise UserError(f"{expected}, not {array.dtype} {array.shape}.")
+    if len(bad := np.flatnonzero(~np.isfinite(array).all(axis=1))):
+        raise UserError(f"codes[{bad[0]}] holds NaN or infinity.")
+    return array

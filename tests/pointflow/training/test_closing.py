@@ -1,0 +1,101 @@
+"""One conditional run on the built-in shapes, judged by its codes."""
+
+import shutil
+import signal
+
+import jax
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+import hk_ode_pointflow as pointflow
+from hk_ode_pointflow import cli
+from hk_ode_pointflow.data.synthetic import KINDS, synthetic_clouds
+from hk_ode_pointflow.inference import Inference
+from hk_ode_pointflow.storage import checkpoints, runs
+from hk_ode_pointflow.training import closing
+
+from .. import tiny
+
+CLOUDS = synthetic_clouds("val")[:, :256]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("closing") / "run"
+    model = tiny.MODEL | tiny.FEW_FEATURES | {"encoder_widths": (32, 32), "conditional": True}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hk_ode_pointflow.training.run.save_overview", lambda *_: None)
+        pointflow.train(
+            out,
+            steps=400,
+            devices=1,
+            model=model | {"prior_width": 32, "prior_depth": 1},
+            training={"points": 32, "encoder_points": 128, "target_points": 128, "closing": 0.5},
+        )
+    return out
+
+
+def test_new_shapes_are_of_the_category_asked_for_or_of_all(run):
+    net = Inference(runs.load(run))
+    known = net.encode(CLOUDS).codes
+
+    def kinds(category):
+        codes = net.new_codes([category] * 64, np.random.default_rng(0))
+        return np.bincount(cdist(codes, known).argmin(axis=1) % len(KINDS), minlength=4) / 64
+
+    for i, kind in enumerate(KINDS):
+        assert kinds(kind)[i] > 0.85, kind
+    assert kinds(None).min() > 0.1
+
+
+def test_the_completer_finds_the_whole_shapes_code_from_either_half(run):
+    net = Inference(runs.load(run))
+    wholes = net.encode(CLOUDS).codes
+    heights = np.einsum("spd,sd->sp", CLOUDS, np.random.default_rng(0).normal(size=(64, 3)))
+    for side in (heights, -heights):
+        halves = [cloud[h > np.median(h)] for cloud, h in zip(CLOUDS, side, strict=True)]
+        completed, encoded = (
+            np.linalg.norm(use(halves).codes - wholes, axis=1).mean()
+            for use in (net.complete, net.encode)
+        )
+        assert completed < 0.5 * encoded
+
+
+@pytest.mark.unoptimized
+def test_commands_give_what_python_does(tmp_path):
+    loaded, part, out = pointflow.load(tiny.RUN_FORMAT_3), tmp_path / "part.npy", tmp_path / "a.npy"
+    np.save(part, CLOUDS[0, :40])
+    flags = ["--points", "40", "--steps", "4", "--out", str(out)]
+    assert cli.main(["complete", str(tiny.RUN_FORMAT_3), str(part), *flags]) == 0
+    np.testing.assert_array_equal(np.load(out), loaded.complete(CLOUDS[:1, :40], 40, steps=4))
+    assert cli.main(["sample", str(tiny.RUN_FORMAT_3), "--category", "mug", *flags]) == 0
+    np.testing.assert_array_equal(np.load(out), loaded.sample(8, 40, category="mug", steps=4))
+
+
+@pytest.mark.unoptimized
+def test_an_interrupted_closing_stage_is_made_again_for_the_last_and_the_best(
+    tmp_path, no_overview, monkeypatch
+):
+    run = shutil.copytree(tiny.RUN_FORMAT_3, tmp_path / "run")
+    (run / "closing").rename(tmp_path / "closing")
+    last = checkpoints.unpack(checkpoints.restore(run))
+    best = last._replace(params=jax.tree.map(lambda x: 2 * x, last.params))
+    checkpoints.save(run / runs.BEST, 1, checkpoints.pack(best))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        make_bank = closing.make_bank
+        stop = lambda *args: signal.raise_signal(signal.SIGTERM) or make_bank(*args)  # noqa: E731
+        patch.setattr(closing, "make_bank", stop)
+        pointflow.train(run)
+    with pytest.raises(pointflow.UserError, match="yet to finish"):
+        pointflow.load(run).sample(category="mug")
+
+    pointflow.train(run)
+    tiny.assert_same_checkpoint(run, tiny.RUN_FORMAT_3)
+    for best in (False, True):
+        trained = runs.load(run, best=best)
+        codes = Inference(trained).encode(CLOUDS).codes
+        centre = trained.closing.state["prior/norm_0"]["mean"]
+        assert np.linalg.norm(centre - codes.mean(axis=0)) < 0.2 * np.linalg.norm(centre)
+    monkeypatch.setattr(closing, "make_bank", None)  # A finished run fits nothing.
+    assert pointflow.train(run).categories == tuple(sorted(KINDS))
