@@ -119,16 +119,16 @@ class Report:
         """Whole commands, by the clock. A shape's time is the slope between two counts."""
         contestants = [("ours", Path(__file__).parent.parent, self.args.run)]
         if self.args.against:
-            contestants.append(("other", *self.args.against))
+            contestants.append(("other", self.args.against[0], self.args.against[1]))
         for name, checkout, run in contestants:
-            options = {"adaptive": (32, [])}
+            options: dict[str, tuple[int, list]] = {"adaptive": (32, [])}
             if name == "ours":
                 options |= {f"{k} steps": (512, ["--steps", k]) for k in (8, 12, 16)}
             for label, (count, flags) in options.items():
                 sample = ["sample", run, "--out", "a.npy", *flags, "--shapes"]
                 _, few, many = (seconds(checkout, *sample, n) for n in (8, 8, 8 + count))
                 print(f"{name}: decoding, {label}: {1000 * (many - few) / count:.0f} ms a shape")
-            for start in ("first", "second"):
+            for start in ("first", "second") if name == "ours" else ("first",):
                 taken = seconds(checkout, "evaluate", run, "--json", "--split", self.args.split)
                 print(f"{name}: evaluate, {start} time: {taken:.1f} s")
 

@@ -190,7 +190,7 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
     )
     training = TrainingConfig(
         points=256,
-        encoder_points=512,
+        encoder_points=1024,
         target_points=1024,
         time_power=1.6,
         kl_weight=0.002,

@@ -15,6 +15,7 @@ _MOST_CELLS = 400  # along the shape's diagonal
 _BLUR = 1.0  # in cells
 _MARGIN = 5  # cells: wider than the blur reaches, so that the density is 0 on the grid's faces
 _OUTSIDE = 0.12  # the share of the points that the surface leaves out
+_WALL = 0.2  # of the surface's density
 _SPECK = 0.002  # a piece that holds a smaller share of the points is dropped
 
 
@@ -35,7 +36,10 @@ def surface_of(cloud: np.ndarray) -> "Trimesh":
 
     density = scipy.ndimage.gaussian_filter(counts, _BLUR)
     level = np.quantile(density[at], _OUTSIDE)
-    pieces, _ = scipy.ndimage.label(scipy.ndimage.binary_fill_holes(density >= level))
+    # Chance leaves gaps in a thin wall, so hollows are found at a level at which it is whole.
+    fill = scipy.ndimage.binary_fill_holes
+    cores = scipy.ndimage.binary_erosion(fill(density >= _WALL * level), iterations=2)
+    pieces, _ = scipy.ndimage.label(fill((density >= level) | cores))
     shares = np.bincount(pieces[at], minlength=pieces.max() + 1) / len(inside)
     solid = (pieces > 0) & (shares >= min(_SPECK, shares[1:].max()))[pieces]
     # No node may lie on the surface, or vertices would coincide there.

@@ -71,7 +71,7 @@ def make_field(config: ModelConfig, widths: Sequence[int], octaves: int, *, name
     )
 
 
-def make_cnf(config: ModelConfig, field: hk.Module, block: int) -> hk_ode.CNF:
+def make_cnf(config: ModelConfig, field: Any, block: int) -> hk_ode.CNF:
     solvers = {
         "jax": hk_ode.JaxDopri5(),
         "dopri5": hk_ode.Dopri5(),

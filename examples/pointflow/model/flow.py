@@ -1,7 +1,7 @@
 """A chain of CNFs and norms, in which each shape of a batch is a solve of its own."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import haiku as hk
 import jax
@@ -72,7 +72,7 @@ class Flow:
           frames: how many evenly spaced states of each CNF to keep in `path`.
           steps: in reverse, Euler steps over all CNFs, in place of the model's solver.
         """
-        shares = jnp.linspace(0, 1, frames, dtype=x.dtype) if frames else None
+        shares: Any = jnp.linspace(0, 1, frames, dtype=x.dtype) if frames else None
         if steps:
             shares = 1 - np.linspace(1, 0, steps // self._blocks + 1) ** _GRID_POWER
         zeros = jnp.zeros(x.shape[:-1], x.dtype)

@@ -47,9 +47,9 @@ class PointFlow:
         self.point_flow = Flow(config, field, config.point_blocks, axis_name, "point_flow")
 
         self.completer = Encoder(replace(config, deterministic=True), None, "completer")
-        field = partial(hk_ode.ResidualField, config.prior_width, config.prior_depth)
+        residual = partial(hk_ode.ResidualField, config.prior_width, config.prior_depth)
         plain = replace(config, flow_norm=True, end_time=1.0, train_end_time=False)
-        self.prior = Flow(plain, field, 1, None, "prior")
+        self.prior = Flow(plain, residual, 1, None, "prior")
 
 
 def initial_weights(config: ModelConfig, seed: int = 0) -> Weights:

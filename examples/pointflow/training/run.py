@@ -131,7 +131,8 @@ def _new_settings(config: Config, shapes: division.Division) -> runs.Settings:
     read = shapes.dataset.shapes if shapes.dataset.by_seed else train + shapes.val
     screening.check_training_set(read, per_shape)
     units = normalisation.fit(shapes.cleaned().train, per_shape, per_axis)
-    extent, names = screening.Extent.of(train), ()
+    extent = screening.Extent.of(train)
+    names: tuple[str, ...] = ()
     if config.model.conditional:
         names = categories.names_of(train, config.data)
         _log.info(f"The categories are {', '.join(names)}.")

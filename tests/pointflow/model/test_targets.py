@@ -45,4 +45,6 @@ def test_averaged_targets_keep_the_expected_gradient_through_any_norms_and_lower
     plain, averaged = gradients(None), gradients(clouds)
     change = averaged - plain
     assert (np.abs(change.mean(0)) < 4 * change.std(0) / draws**0.5).all()
-    assert (averaged.std(0) < 0.9 * plain.std(0)).all()
+    # The law of total variance: averaging removes just the variance of the change.
+    np.testing.assert_allclose(plain.var(0) - averaged.var(0), change.var(0), rtol=0.25)
+    assert (change.var(0) > 0.1 * plain.var(0)).all()
