@@ -2,6 +2,7 @@
 
 python bootstrap.py demo [FLAGS]         train PointFlow for two minutes; FLAGS replace the demo's
 python bootstrap.py test [FLAGS]         run the tests; FLAGS go to pytest
+python bootstrap.py docs [FLAGS]         build the manual into site/; FLAGS go to mkdocs build
 python bootstrap.py accelerator [FLAGS]  run tests, benchmark and the paper preset; write a report
 
 Each uses an NVIDIA GPU or a TPU if there is one, unless JAX_PLATFORMS=cpu.
@@ -66,6 +67,8 @@ def main(task: str = "", *flags: str) -> int | str:
         workers = "0" if hardware == "tpu" else "auto"  # A TPU serves one process at a time.
         extras = ["test"]
         command = ["-m", "pytest", "-n", workers, "--maxprocesses=4", "--dist=loadfile"]
+    elif task == "docs":
+        extras, command, hardware = ["docs"], ["-m", "mkdocs", "build"], None
     elif task == "accelerator":
         extras = ["test"] if "--smoke" in flags else ["test", "bench"]
         command = ["benchmarks/accelerator.py"]

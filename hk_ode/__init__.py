@@ -26,6 +26,8 @@ from .flows import (
     kinetic_energy,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CNF",
     "RK4",

@@ -57,9 +57,16 @@ def test_names_and_signatures():
 
 
 def test_every_name_is_documented():
-    page = (Path(__file__).parent.parent / "docs/api.md").read_text()
-    names = [*hk_ode.__all__, *pointflow.__all__]
-    assert [name for name in names if not re.search(f"`{name}[`(]", page)] == []
+    page = (Path(__file__).parent.parent / "docs/api.md").read_text(encoding="utf-8")
+    documented = re.findall(r"^::: \w+\.(\w+)$", page, re.M)
+    assert sorted(documented) == sorted([*hk_ode.__all__, *pointflow.__all__])
+
+
+def test_the_version_is_the_commands_and_the_changelogs(capsys):
+    assert cli.main(["--version"]) == 0
+    assert capsys.readouterr().out == f"hk_ode {hk_ode.__version__}\n"
+    changelog = (Path(__file__).parent.parent / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert re.findall(r"^## (.+)", changelog, re.M)[0] == hk_ode.__version__
 
 
 def test_parameter_names():

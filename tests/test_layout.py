@@ -1,4 +1,4 @@
-"""The rules of docs/code.md on what each part of the library may import."""
+"""The rules of CONTRIBUTING.md on what each part of the library may import."""
 
 import ast
 from importlib.util import resolve_name

@@ -14,6 +14,8 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # The released tests come from the history.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11" # It gets the oldest supported JAX.
@@ -28,3 +30,16 @@ jobs:
         with:
           python-version: "3.13"
       - run: python bootstrap.py test -q
+
+  tests-import:
+    strategy:
+      matrix:
+        os: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: python bootstrap.py test -q --collect-only

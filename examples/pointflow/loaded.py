@@ -19,9 +19,9 @@ class Model:
 
     The methods that make shapes return an array `(shapes, points, 3)`, and share these arguments:
 
-      truncate: Keep the points' noise within this many deviations, for fewer stray points.
-      steps: Evaluations of the field a point, such as 16, in place of an adaptive solve.
-      mesh: Return a list with a closed surface for each shape, as a `trimesh.Trimesh`.
+    - `truncate`: Keep the points' noise within this many deviations, for fewer stray points.
+    - `steps`: Evaluations of the field a point, such as 16, in place of an adaptive solve.
+    - `mesh`: Return a list with a closed surface for each shape, as a `trimesh.Trimesh`.
     """
 
     def __init__(self, inference: Inference):

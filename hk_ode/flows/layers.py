@@ -26,6 +26,8 @@ _KINDS: dict[str, tuple[Callable[[jax.Array], jax.Array] | None, bool]] = {
 class ODELayer(hk.Module):
     """`(x w + b) * gate(u gate_w + gate_b) + u shift_w` with `u = [t, context]`, or a part of it.
 
+    Its parameters are `w` and `b`, and by kind `gate_w`, `gate_b` and `shift_w`.
+
     Args:
         width: the size of the output's last axis.
         kind: `"concatsquash"` gates by a sigmoid, and `"concatscale"` without one. `"squash"` and
@@ -134,6 +136,8 @@ def context_features(context: Any, x: jax.Array) -> jax.Array:
 
 class ODEnet(hk.Module):
     """A field of `ODELayer`s: the hidden widths with an activation, then back to the state's size.
+
+    The layers are named `layer_0`, `layer_1` and so on.
 
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
     >>> net = hk.transform(lambda y, c: hk_ode.ODEnet([8])(y, 0.5, c))

@@ -21,7 +21,7 @@ class MovingBatchNorm(Flow):
     `mean` and `var` are running statistics, in training too, so that the map is always invertible
     and its density exact (Grathwohl et al. 2019, FFJORD). A forward call with `is_training=True`
     uses them and then moves them towards those of the batch's finite entries. Call it outside any
-    `vmap`.
+    `vmap`. Its parameters are `weight` and `bias`; `from_first_batch` adds the state `first_var`.
 
     Args:
         decay_rate: the share of the old statistics that an update keeps.

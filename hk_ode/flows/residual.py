@@ -24,6 +24,10 @@ class ResidualField(hk.Module):
     of the position. It starts as 0, so its flow starts as the identity. A term `a(t) * y` passes
     the blocks by. So do linear maps of `y` and the context, if `y` is over half of `width`.
 
+    Its linear modules are `position`, `time`, `context`, `direct` and `out`, and for block `i`,
+    `position_i`, `time_i`, `context_i`, `expand_i` and `project_i`. Those for a large `y` are
+    `position_gate`, `position_bypass`, `context_gate` and `context_bypass`.
+
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
     >>> field = hk.transform(lambda y, c: hk_ode.ResidualField(16, 2)(y, 0.5, c))
     >>> y, c = jnp.ones((4, 3)), jnp.ones((4, 8))

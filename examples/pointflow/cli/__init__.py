@@ -14,6 +14,11 @@ from .console import as_flags, logging_to_stderr
 
 
 def _run(args: list[str]) -> int | None:
+    if args == ["--version"]:
+        from hk_ode import __version__
+
+        print(f"hk_ode {__version__}")
+        return 0
     try:  # here, so that a missing extra gives a message and not a traceback
         import tyro
 
@@ -49,7 +54,7 @@ def _run(args: list[str]) -> int | None:
         return tyro.cli(table[chosen], args=flags, prog=f"hk-ode-pointflow {chosen}", config=style)
     if not chosen.startswith("-"):
         raise UserError(f"there is no command {chosen!r}. Choose from {', '.join(table)}.")
-    print("usage: hk-ode-pointflow [COMMAND] ...  (default: train; see COMMAND --help)\n")
+    print("usage: hk-ode-pointflow [--version] [COMMAND] ...  (default: train; see COMMAND --help)\n")
     for name, command in table.items():
         print(f"  {name:13}{str(command.__doc__).splitlines()[0]}")
     return 0

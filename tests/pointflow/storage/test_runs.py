@@ -1,5 +1,4 @@
 import json
-import resource
 
 import numpy as np
 import pytest
@@ -74,6 +73,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, damage, caplog):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(run):
+    resource = pytest.importorskip("resource", reason="Windows cannot limit a file's size")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
     try:

@@ -1,0 +1,86 @@
+site_name: hk_ode
+site_description: Neural ODEs, continuous normalizing flows and PointFlow for Haiku
+strict: true
+use_directory_urls: false # so that site/index.html works without a server
+exclude_docs: |
+  tools/
+  pictures/*.txt
+  __pycache__/
+not_in_nav: source/
+hooks: [docs/tools/hooks.py]
+extra_css: [style.css]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  palette: { primary: teal }
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+markdown_extensions:
+  - pycon
+  - pymdownx.arithmatex: { generic: true }
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - offline
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., examples]
+          options:
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - Start: index.md
+  - Tutorials:
+      - tutorials/first-ode.md
+      - tutorials/density.md
+      - tutorials/posterior.md
+      - tutorials/events.md
+      - tutorials/scans.md
+      - examples.md
+  - How to:
+      - how-to/tolerance.md
+      - how-to/batches.md
+      - how-to/failures.md
+      - how-to/stiff.md
+      - how-to/devices.md
+      - lift.md
+      - migrating.md
+      - troubleshooting.md
+  - The library:
+      - odeint.md
+      - solvers.md
+      - events.md
+      - flows.md
+  - PointFlow:
+      - pointflow.md
+      - training.md
+      - data.md
+      - metrics.md
+  - Measurements:
+      - accuracy.md
+      - performance.md
+      - quality.md
+  - Reference:
+      - api.md
+      - glossary.md
+      - changelog.md
+      - contributing.md
