@@ -50,7 +50,9 @@ def tests_in(file: Path) -> Iterator[tuple[str, frozenset[str]]]:
         used, new = set(), {test}
         while new:
             used |= new
-            new = names_in(*(n for name in new for n in definitions[name])) & set(definitions) - used
+            new = (
+                names_in(*(n for name in new for n in definitions[name])) & set(definitions) - used
+            )
         yield test, frozenset(ast.dump(node) for name in used for node in definitions[name])
 
 

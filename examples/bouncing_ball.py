@@ -28,9 +28,8 @@ def drop(physics: Physics, height: jax.Array) -> jax.Array:
     bounce = hk_ode.Event(
         lambda y, t: y[0], direction=-1, update=lambda y, t: (y[0], -physics.restitution * y[1])
     )
-    return hk_ode.odeint(lambda y, t: (y[1], -physics.gravity), (height, 0), TIMES, events=bounce)[
-        0
-    ]
+    ys = hk_ode.odeint(lambda y, t: (y[1], -physics.gravity), (height, 0), TIMES, events=bounce)
+    return ys[0]
 
 
 drop_all = jax.jit(jax.vmap(drop, (None, 0)))

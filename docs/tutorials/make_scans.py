@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import trimesh
 
-from hk_ode_pointflow.data.synthetic import KINDS, synthetic_clouds
+from hk_ode_pointflow.data.synthetic import KINDS, synthetic_clouds  # private, and may change
 
 
 def save(path: Path, cloud: np.ndarray) -> None:

@@ -14,7 +14,9 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(function: Callable[[T], Result], items: Iterable[T]) -> Iterator[Result]:
-    """`map`, on every core."""
-    with ThreadPoolExecutor(usable_cores()) as pool:
+def in_threads(
+    function: Callable[[T], Result], items: Iterable[T], threads: int = 0
+) -> Iterator[Result]:
+    """`map`, by default on every core. Closing it cancels the calls not yet begun."""
+    with ThreadPoolExecutor(threads or usable_cores()) as pool:
         yield from pool.map(function, items)

@@ -7,13 +7,12 @@ bound on its distance, and the distance itself is computed only where the bound 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import scipy  # which loads its slow subpackages only when they are used
 
-from .cores import usable_cores
+from .cores import in_threads, usable_cores
 from .errors import UserError
 from .progress import Track, untracked
 
@@ -33,8 +32,7 @@ class _Neighbour(NamedTuple):
 def _in_parallel(
     work: Callable[[int], T], count: int, label: str, track: Track, threads: int = 0
 ) -> list[T]:
-    with ThreadPoolExecutor(threads or usable_cores()) as pool:
-        return list(track(pool.map(work, range(count)), label, count))
+    return list(track(in_threads(work, range(count), threads), label, count))
 
 
 def _tree(cloud: np.ndarray) -> "scipy.spatial.KDTree":

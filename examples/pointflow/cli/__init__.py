@@ -54,7 +54,9 @@ def _run(args: list[str]) -> int | None:
         return tyro.cli(table[chosen], args=flags, prog=f"hk-ode-pointflow {chosen}", config=style)
     if not chosen.startswith("-"):
         raise UserError(f"there is no command {chosen!r}. Choose from {', '.join(table)}.")
-    print("usage: hk-ode-pointflow [--version] [COMMAND] ...  (default: train; see COMMAND --help)\n")
+    print(
+        "usage: hk-ode-pointflow [--version] [COMMAND] ...  (default: train; see COMMAND --help)\n"
+    )
     for name, command in table.items():
         print(f"  {name:13}{str(command.__doc__).splitlines()[0]}")
     return 0

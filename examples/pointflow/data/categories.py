@@ -20,7 +20,14 @@ def names_of(shapes: Sequence[Shape], data: str | None) -> tuple[str, ...]:
             loose = next(s for s, own in zip(shapes, folders, strict=True) if len(own) <= depth)
             raise UserError(f"{loose.name}: is in no category's folder. Move it into one.")
         if len(names) > 1:
-            return tuple(sorted(map(str, names)))
+            known = tuple(sorted(map(str, names)))
+            for shape, own in zip(shapes, folders, strict=True):
+                if (inner := category_of(shape, known)) != own[depth]:
+                    raise UserError(
+                        f"{shape.name}: is in the folders of both {own[depth]} and {inner}. "
+                        "Rename the inner one."
+                    )
+            return known
     raise UserError(
         "a conditional model needs a folder for each of several categories, as in DATA/chair and "
         f"DATA/table, and {data} has none. Give such `data=`, or leave out `model.conditional=`."

@@ -132,6 +132,10 @@ class Inference:
         """A code from the prior for each category, where None stands for any."""
         if not self.has_prior:
             _log.warning("This auto-encoder has no prior over codes, so new shapes will be poor.")
+        elif self._trained.config.training.closing and not self._trained.closing:
+            _log.warning(
+                "This run has yet to fit its prior, so new shapes will be poorer. Resume it."
+            )
         noise = normal(rng, (len(categories), self.config.code_size), truncate)
         return self.codes_from(noise, categories)
 
@@ -233,6 +237,7 @@ class Inference:
             + (
                 "yet to finish. Resume its training."
                 if self._trained.config.training.closing
-                else "not. Train a new one, with this one as `init=` and `training.closing=0.5`."
+                else "not. Train a new one for a few `minutes=`, with this one as `init=` and "
+                "`training.closing=0.5`."
             )
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ import hk_ode
 
 from .. import model
 from ..config import ModelConfig, updated
-from ..cores import usable_cores
+from ..cores import in_threads, usable_cores
 from ..errors import UserError
 from ..progress import Track
 
@@ -43,8 +42,7 @@ def _even_share(count: int, most: int) -> int:
 def _map_in_threads(function: Callable, items: Sequence, threads: int) -> Generator:
     """The first call, which compiles, runs alone. Closing this cancels the calls not yet begun."""
     yield function(items[0])
-    with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(function, items[1:])
+    yield from in_threads(function, items[1:], threads)
 
 
 def _check(shape: int, result: np.ndarray, status: int | None) -> None:

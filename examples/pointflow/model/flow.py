@@ -29,8 +29,21 @@ class FlowResult(NamedTuple):
     path: jax.Array | None  # (shapes, frames, ...), in the units of `x`
 
 
+class _Rotation(hk_ode.Flow):
+    """To the coordinates along `axes`, an orthogonal matrix in the state."""
+
+    def transform(
+        self, x: jax.Array, *, context: Any = None, reverse: bool = False, is_training: bool = False
+    ) -> tuple[jax.Array, jax.Array]:
+        axes = hk.get_state("axes", x.shape[-1:] * 2, x.dtype, hk.initializers.Identity())
+        return jnp.dot(x, axes.T if reverse else axes, precision="highest"), jnp.zeros((), x.dtype)
+
+
 class Flow:
-    """`norm, CNF, norm, ...`, from data to noise. Each shape is solved with its own steps."""
+    """`norm, CNF, norm, ...`, from data to noise. Each shape is solved with its own steps.
+
+    If `rotated`, the data is first turned to other axes.
+    """
 
     def __init__(
         self,
@@ -39,6 +52,8 @@ class Flow:
         blocks: int,
         axis_name: str | None,
         name: str,
+        *,
+        rotated: bool = False,
     ):
         with hk.name_scope(name):
             fields = (make_field(name=f"field_{i}") for i in range(blocks))
@@ -48,7 +63,8 @@ class Flow:
                     config.norm_decay, cross_replica_axis=axis_name, name=f"norm_{i}"
                 )
                 parts.insert(2 * i, norm)
-            self._chain, self._is_identity = hk_ode.SequentialFlow(parts), not parts
+            first = [_Rotation(name="rotation")] if rotated else []
+            self._chain, self._is_identity = hk_ode.SequentialFlow([*first, *parts]), not parts
             self._norms, self._blocks = parts[::2] if config.flow_norm else [], blocks
 
     def __call__(

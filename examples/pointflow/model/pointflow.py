@@ -49,7 +49,7 @@ class PointFlow:
         self.completer = Encoder(replace(config, deterministic=True), None, "completer")
         residual = partial(hk_ode.ResidualField, config.prior_width, config.prior_depth)
         plain = replace(config, flow_norm=True, end_time=1.0, train_end_time=False)
-        self.prior = Flow(plain, residual, 1, None, "prior")
+        self.prior = Flow(plain, residual, 1, None, "prior", rotated=True)
 
 
 def initial_weights(config: ModelConfig, seed: int = 0) -> Weights:

@@ -33,6 +33,7 @@ from .signals import Interrupted, deferred_signals
 from .state import Progress
 
 _FEWEST_STEPS = 300  # unless the run itself had fewer
+_MOST_STEPS = 100_000  # An interrupted fit is lost, so it must not take days.
 _BEST_SHARE = 0.2  # of the stage, for a best checkpoint that is not the last
 
 _log = logging.getLogger(__name__)
@@ -43,12 +44,12 @@ class Part(NamedTuple):
 
     loss: Callable[..., jax.Array]  # of the model and a batch
     batch: Callable[[Coded, np.random.Generator], tuple]
-    first_weights: Callable[[Config, Weights, Coded], Weights]
+    first_weights: Callable[[Config, Weights, Coded, Weights | None], Weights]
     options: TrainingConfig  # of which those for the optimiser count
 
 
 class Length(NamedTuple):
-    """A fit ends when both have been reached."""
+    """A fit ends when both have been reached, or at `_MOST_STEPS`."""
 
     steps: int
     until: float = -math.inf  # a `time.monotonic()`
@@ -142,7 +143,7 @@ class _Fitter:
         self, *, model: Weights, coded: Coded, start: Weights | None, length: Length
     ) -> Weights:
         """`start` holds what was fitted to other weights of the same run."""
-        weights = self._part.first_weights(self._config, model, coded)
+        weights = self._part.first_weights(self._config, model, coded, start)
         if start is not None:
             weights = weights._replace(params={name: start.params[name] for name in weights.params})
         moments = jax.jit(self._optimizer.init)(weights.params)
@@ -157,7 +158,7 @@ class _Fitter:
             now = time.monotonic()
             began = min(began, now)  # after compiling
             clock = (now - began) / (length.until - began) if now < length.until else 1
-            done = min(step / length.steps, clock)
+            done = max(min(step / length.steps, clock), step / _MOST_STEPS)
         return jax.device_get(weights)
 
 
@@ -167,16 +168,26 @@ def _prior_loss(net: PointFlow, codes: jax.Array, labels: jax.Array, keys: jax.A
     return net.prior.matching_loss(codes[:, None], context, keys, 1, is_training=False).mean()
 
 
-def _first_prior(config: Config, model: Weights, coded: Coded) -> Weights:
+def _first_prior(config: Config, model: Weights, coded: Coded, start: Weights | None) -> Weights:
+    """Its flow sees codes along their principal axes, each divided by the root of its deviation.
+
+    Undivided, it would neglect the axes that vary little. Whitened, it would spend itself on them.
+    """
+
     def use(net: PointFlow) -> None:
         labels = jnp.asarray(coded.bank.labels[:1])
         net.prior(jnp.asarray(coded.codes[:1]), labels if labels.size else None)
 
     weights, codes = draw_weights(config.model, use, config.seed), coded.unstretched
-    # One scale for all of a code's entries, since those that vary little matter little.
-    variance = np.full_like(codes[0], codes.var(axis=0).mean())
-    weights.state["prior/norm_0"].update(mean=codes.mean(axis=0), var=variance)  # type: ignore
-    return weights
+    axes = np.linalg.eigh(np.cov(codes.T, bias=True, dtype=float).reshape(codes.shape[1], -1))[1]
+    axes = axes.astype(codes.dtype) if start is None else start.state["prior/rotation"]["axes"]
+    mean, deviation = (codes @ axes).mean(axis=0), (codes @ axes).std(axis=0)
+    deviation += 0.01 * deviation.mean()  # Few shapes leave some axes without any.
+    state = {
+        "prior/rotation": {"axes": axes},
+        "prior/norm_0": {"mean": mean, "var": deviation * deviation.mean()},
+    }
+    return weights | Weights({}, state)
 
 
 def _completer_loss(net: PointFlow, parts: jax.Array, codes: jax.Array) -> jax.Array:
@@ -184,7 +195,7 @@ def _completer_loss(net: PointFlow, parts: jax.Array, codes: jax.Array) -> jax.A
     return jnp.sqrt(jnp.square(errors).sum(-1) + 1e-8).mean()
 
 
-def _first_completer(config: Config, model: Weights, coded: Coded) -> Weights:
+def _first_completer(config: Config, model: Weights, *_: Any) -> Weights:
     def copied(tree: Any) -> Any:
         own = (name for name in tree if name.startswith("encoder/") and "/logvar" not in name)
         return {name.replace("encoder", "completer", 1): tree[name] for name in own}

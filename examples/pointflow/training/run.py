@@ -115,9 +115,10 @@ def start_or_resume(
 
 
 def save_overview(path: Path, trained: runs.Trained, shapes: Sequence[Shape]) -> None:
-    """A picture of the first shapes, their reconstructions and new samples."""
+    """A picture of shapes from all over the list, their reconstructions and new samples."""
     net, rng = Inference(trained), generator(0)
-    clouds = [shape.as_cloud(rng, POINTS) for shape in shapes[:8]]
+    chosen = np.unique(np.linspace(0, len(shapes) - 1, 8).astype(int))
+    clouds = [shapes[i].as_cloud(rng, POINTS) for i in chosen]
     how = Drawing(steps=_OVERVIEW_STEPS if trained.config.objective == "matching" else None)
     rows = {"data": clouds, "reconstructions": net.draw(net.encode(clouds), how, rng)}
     if net.has_prior:

@@ -24,6 +24,7 @@ def test_a_category_is_the_outermost_folder_in_which_shapes_differ(layout):
     [
         (["train/a.ply", "train/b.ply"], "a folder for each of several categories"),
         (["chair/a.ply", "mug/a.ply", "b.ply"], "b.ply: is in no category's folder"),
+        (["chair/mug/a.ply", "mug/a.ply"], "in the folders of both chair and mug"),
     ],
 )
 def test_data_without_categories_is_refused(names, message):

@@ -75,7 +75,7 @@ def test_commands_give_what_python_does(tmp_path):
 
 @pytest.mark.unoptimized
 def test_an_interrupted_closing_stage_is_made_again_for_the_last_and_the_best(
-    tmp_path, no_overview, monkeypatch
+    tmp_path, no_overview, monkeypatch, caplog
 ):
     run = shutil.copytree(tiny.RUN_FORMAT_3, tmp_path / "run")
     (run / "closing").rename(tmp_path / "closing")
@@ -89,13 +89,16 @@ def test_an_interrupted_closing_stage_is_made_again_for_the_last_and_the_best(
         pointflow.train(run)
     with pytest.raises(pointflow.UserError, match="yet to finish"):
         pointflow.load(run).sample(category="mug")
+    pointflow.load(run).sample(1, 8, steps=1)
+    assert "yet to fit its prior" in caplog.text
 
     pointflow.train(run)
     tiny.assert_same_checkpoint(run, tiny.RUN_FORMAT_3)
     for best in (False, True):
         trained = runs.load(run, best=best)
         codes = Inference(trained).encode(CLOUDS).codes
-        centre = trained.closing.state["prior/norm_0"]["mean"]
+        state = trained.closing.state
+        centre = state["prior/rotation"]["axes"] @ state["prior/norm_0"]["mean"]
         assert np.linalg.norm(centre - codes.mean(axis=0)) < 0.2 * np.linalg.norm(centre)
     monkeypatch.setattr(closing, "make_bank", None)  # A finished run fits nothing.
     assert pointflow.train(run).categories == tuple(sorted(KINDS))
