@@ -21,7 +21,6 @@ theme:
   features: [navigation.sections, navigation.footer, content.code.copy]
 
 markdown_extensions:
-  - pycon
   - pymdownx.arithmatex: { generic: true }
   - pymdownx.highlight
   - pymdownx.superfences
@@ -37,6 +36,7 @@ plugins:
           options:
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
+            extensions: [docs/tools/doctests.py]
             filters: ["!^_", "^__call__$"]
             heading_level: 3
             members_order: source

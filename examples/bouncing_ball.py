@@ -77,7 +77,8 @@ def main(argv: list[str] | None = None) -> None:
     heights = drop_all(truth, starts) + rng.normal(0, NOISE, (len(starts), len(TIMES)))
     estimates = train(args.steps, starts, heights)
     found = estimates[-1]
-    print(f"gravity {found.gravity:.3f} and restitution {found.restitution:.3f}, truly {TRUTH}")
+    for name, estimate, true in zip(Physics._fields, found, TRUTH, strict=True):
+        print(f"{name} {estimate:.3f}, truly {true}")
     error = np.sqrt(np.mean((drop_all(found, new) - drop_all(truth, new)) ** 2))
     print(f"held-out root mean square error: {error:.3f}")
 

@@ -3,11 +3,12 @@
 import argparse
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[2]
 PICTURES = ROOT / "docs/pictures"
@@ -32,7 +33,8 @@ def run_scans() -> None:
             ["bash", "-exc", script], cwd=folder, env=os.environ | {"PATH": path}, check=True
         )
         for name in re.findall(r"\(\.\./pictures/scans-(\w+\.png)\)", page):
-            shutil.copy(next(Path(folder).rglob(name)), PICTURES / f"scans-{name}")
+            picture = Image.open(next(Path(folder).rglob(name))).convert("RGB")
+            picture.quantize().save(PICTURES / f"scans-{name}")  # to a third of the size
 
 
 def main() -> None:

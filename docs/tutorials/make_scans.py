@@ -18,4 +18,4 @@ for i, cloud in enumerate(synthetic_clouds("train")):
 for i, cloud in enumerate(synthetic_clouds("test")[:8]):
     name = f"{KINDS[i % 4]}-{i // 4}.ply"
     save(Path("unseen", name), cloud)
-    save(Path("halves", name), cloud[cloud[:, i % 3] > 0])
+    save(Path("halves", name), cloud[cloud[:, i % 3] > np.median(cloud[:, i % 3])])
