@@ -18,7 +18,7 @@ theme:
   name: material
   font: false
   palette: { primary: teal }
-  features: [navigation.sections, navigation.footer, content.code.copy]
+  features: [navigation.sections, navigation.footer, toc.integrate, content.code.copy]
 
 markdown_extensions:
   - pymdownx.arithmatex: { generic: true }
@@ -34,7 +34,11 @@ plugins:
         python:
           paths: [., examples]
           options:
-            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
+              warn_unknown_params: false
             docstring_section_style: list
             extensions: [docs/tools/doctests.py]
             filters: ["!^_", "^__call__$"]
@@ -43,6 +47,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false
