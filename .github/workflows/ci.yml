@@ -20,6 +20,7 @@ jobs:
         with:
           python-version: "3.11" # It gets the oldest supported JAX.
       - run: bash .ci/run
+      - run: .venv/bin/python .ci/released.py --all -q
 
   newest-jax:
     runs-on: ubuntu-latest
@@ -30,6 +31,16 @@ jobs:
         with:
           python-version: "3.13"
       - run: python bootstrap.py test -q
+
+  lowest-versions:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: bash .ci/install test -q
 
   tests-import:
     strategy:
