@@ -70,7 +70,7 @@ def main(argv: list[str] | None = None) -> None:
 
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     data, plane, series = figure.subplots(1, 3, width_ratios=[1, 1, 1.5])
-    data.plot(*np.moveaxis(paths, -1, 0), ".-", markersize=3, linewidth=0.5)
+    data.plot(paths[..., 0], paths[..., 1], ".-", markersize=3, linewidth=0.5)
     data.set(title="training data: 32 recordings of 3 s", xlabel="angle", ylabel="speed")
     for path, style, label in (forecast, "-", "neural ODE"), (truth, "k--", "truth"):
         plane.plot(*path.T, style)

@@ -23,7 +23,7 @@ GUESTS = {ROOT / name: name.lower() for name in ("CHANGELOG.md", "CONTRIBUTING.m
 def on_pre_build(config: Any) -> None:
     """Copies the examples' code and results into the pages. In CI, they must be there already."""
     mode = "--check" if os.getenv("CI") else "-r"
-    cog = [sys.executable, "-m", "cogapp", mode, "-P", "--verbosity=1", "-I", DOCS / "tools"]
+    cog = [sys.executable, "-m", "cogapp", mode, "-P", "--verbosity=1", "-I", f"{DOCS}/tools"]
     pages = [DOCS / "index.md", *DOCS.glob("tutorials/*.md")]
     subprocess.run([*cog, "-p", "from excerpts import code, result", *pages], check=True)
 

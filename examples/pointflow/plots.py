@@ -105,7 +105,8 @@ def save_clouds(
         lines.sort(key=lambda line: line[1])
     margin = 0.2  # In cells, for the labels.
     width, height = margin + min(_COLUMNS, max(map(len, seen.values()))), len(lines)
-    figure = _figure(figsize=(_CELL_INCHES * width, _CELL_INCHES * height))
+    inches = _CELL_INCHES * np.array([width, height]) + 1e-6  # Older Matplotlib rounds pixels down.
+    figure = _figure(figsize=inches)
     for row, (label, start) in enumerate(lines):
         bottom = 1 - (row + 1) / height
         if start == 0 or by_column:

@@ -179,8 +179,11 @@ def _first_prior(config: Config, model: Weights, coded: Coded, start: Weights | 
         net.prior(jnp.asarray(coded.codes[:1]), labels if labels.size else None)
 
     weights, codes = draw_weights(config.model, use, config.seed), coded.unstretched
-    axes = np.linalg.eigh(np.cov(codes.T, bias=True, dtype=float).reshape(codes.shape[1], -1))[1]
-    axes = axes.astype(codes.dtype) if start is None else start.state["prior/rotation"]["axes"]
+    if start is None:
+        covariance = np.atleast_2d(np.cov(codes.T, bias=True))
+        axes = np.linalg.eigh(covariance).eigenvectors.astype(codes.dtype)
+    else:  # whose parameters suit only their own axes
+        axes = np.asarray(start.state["prior/rotation"]["axes"])
     mean, deviation = (codes @ axes).mean(axis=0), (codes @ axes).std(axis=0)
     deviation += 0.01 * deviation.mean()  # Few shapes leave some axes without any.
     state = {
