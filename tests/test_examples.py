@@ -19,7 +19,7 @@ def main(name):
 @pytest.mark.parametrize(
     ("name", "steps", "low", "high"),
     [
-        ("pendulum", 150, 0.0, 0.4),  # Predicting rest scores 0.7.
+        ("pendulum", 150, 0.0, 0.4),  # Predicting rest scores 0.73.
         ("density", 30, 2.0, 3.5),  # The data's entropy is 2.1; a standard normal scores 3.9.
         ("classifier", 20, 0.4, 1.0),  # Guessing scores 0.1.
         ("latent_ode", 150, 0.0, 0.7),  # Predicting 0 scores 0.73.

@@ -128,8 +128,12 @@ def _transpose(primitive: Primitive, cotangents: Any, *leaves: Any, params: Para
 def _linear_type(primitive: Primitive, *avals: Any, params: Params) -> tuple[Any, Any]:
     """Linear primitives are usually transposed and never run, so they are not traced for this."""
     args, problem = params.structure.unflatten(avals).args, params.problem
-    y0, times = (x.update(sharding=x.sharding.update(spec=jax.P())) for x in (args.y0, args.times))
-    ys, end = y0.update(shape=(*times.shape, y0.shape[-1])), times.update(shape=times.shape[:-1])
+
+    def unsplit(like: Any, *shape: int) -> Any:
+        return like.update(shape=shape, sharding=like.sharding.update(spec=jax.P()))
+
+    ys = unsplit(args.y0, *args.times.shape, args.y0.shape[-1])
+    end = unsplit(args.times, *args.times.shape[:-1])
     outputs = Outputs(ys, end if problem.has_terminal_event else None)
     bars = only(problem.perturbed, args) if primitive is backward_jvp else None
     return [x.update(weak_type=False) for x in jax.tree.leaves((bars, outputs))], set()
