@@ -105,7 +105,8 @@ def save_clouds(
         lines.sort(key=lambda line: line[1])
     margin = 0.2  # In cells, for the labels.
     width, height = margin + min(_COLUMNS, max(map(len, seen.values()))), len(lines)
-    inches = _CELL_INCHES * np.array([width, height]) + 1e-6  # Older Matplotlib rounds pixels down.
+    # Older Matplotlib makes 1639 pixels of 16.4 inches, but 1640 of the next float.
+    inches = np.nextafter(_CELL_INCHES * np.array([width, height]), np.inf)
     figure = _figure(figsize=inches)
     for row, (label, start) in enumerate(lines):
         bottom = 1 - (row + 1) / height
