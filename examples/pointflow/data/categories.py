@@ -15,23 +15,27 @@ def names_of(shapes: Sequence[Shape], data: str | None) -> tuple[str, ...]:
     """The outermost folders in which the shapes differ, split folders aside."""
     folders = [_folders(shape) for shape in shapes]
     for depth in range(max(map(len, folders))):
-        names = {own[depth] if depth < len(own) else None for own in folders}
-        if len(names) > 1 and None in names:
-            loose = next(s for s, own in zip(shapes, folders, strict=True) if len(own) <= depth)
-            raise UserError(f"{loose.name}: is in no category's folder. Move it into one.")
-        if len(names) > 1:
-            known = tuple(sorted(map(str, names)))
-            for shape, own in zip(shapes, folders, strict=True):
-                if (inner := category_of(shape, known)) != own[depth]:
-                    raise UserError(
-                        f"{shape.name}: is in the folders of both {own[depth]} and {inner}. "
-                        "Rename the inner one."
-                    )
-            return known
+        names = [own[depth] if depth < len(own) else None for own in folders]
+        if len(set(names)) > 1:
+            return _checked(shapes, names)
     raise UserError(
         "a conditional model needs a folder for each of several categories, as in DATA/chair and "
         f"DATA/table, and {data} has none. Give such `data=`, or leave out `model.conditional=`."
     )
+
+
+def _checked(shapes: Sequence[Shape], names: Sequence[str | None]) -> tuple[str, ...]:
+    """The distinct `names`, if `category_of` will find each shape's own among them."""
+    if None in names:
+        loose = shapes[names.index(None)]
+        raise UserError(f"{loose.name}: is in no category's folder. Move it into one.")
+    known = tuple(sorted(map(str, set(names))))
+    for shape, name in zip(shapes, names, strict=True):
+        if (inner := category_of(shape, known)) != name:
+            raise UserError(
+                f"{shape.name}: is in the folders of both {name} and {inner}. Rename the inner one."
+            )
+    return known
 
 
 def category_of(shape: Shape, known: Sequence[str]) -> str | None:

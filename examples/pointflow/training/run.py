@@ -57,12 +57,10 @@ def start_or_resume(
         mesh = devices.make_mesh(config.training.batch_size, device_count)
         source = config.data if in_memory is None else in_memory
         if stored:
-            shapes = division.for_resumed_run(run, stored, source)
+            shapes = division.for_resumed_run(run, stored, source).cleaned()
             settings = stored._replace(config=config, roster=shapes.roster)
         else:
-            shapes = division.for_new_run(config, source)
-            settings = _new_settings(config, shapes)
-        shapes = shapes.cleaned()
+            settings, shapes = _new_run(config, division.for_new_run(config, source))
         labels = _labels(settings.categories, shapes)
         weights = _first_weights(run, config)
 
@@ -126,18 +124,20 @@ def save_overview(path: Path, trained: runs.Trained, shapes: Sequence[Shape]) ->
     plots.save_clouds(path, rows)
 
 
-def _new_settings(config: Config, shapes: division.Division) -> runs.Settings:
+def _new_run(config: Config, shapes: division.Division) -> tuple[runs.Settings, division.Division]:
+    """Its settings, and the shapes, which are screened as they were read and then cleaned."""
     train, per_shape, per_axis = shapes.train, config.dataset.per_shape, config.dataset.per_axis
     # Also the held-out shapes that were read, since a file that does not belong may land there.
     read = shapes.dataset.shapes if shapes.dataset.by_seed else train + shapes.val
     screening.check_training_set(read, per_shape)
-    units = normalisation.fit(shapes.cleaned().train, per_shape, per_axis)
+    cleaned = shapes.cleaned()
+    units = normalisation.fit(cleaned.train, per_shape, per_axis)
     extent = screening.Extent.of(train)
     names: tuple[str, ...] = ()
     if config.model.conditional:
         names = categories.names_of(train, config.data)
         _log.info(f"The categories are {', '.join(names)}.")
-    return runs.Settings(config, units, len(train), extent, shapes.roster, names)
+    return runs.Settings(config, units, len(train), extent, shapes.roster, names), cleaned
 
 
 def _labels(names: Sequence[str], shapes: division.Division) -> np.ndarray:
