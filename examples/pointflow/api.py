@@ -82,6 +82,7 @@ def train(
       progress: Called on the first host before the first step, about once a second, and after the
         last. It gets a dictionary with `done`, from 0 to 1, `step`, `skipped` and `seconds`, and
         after steps the other figures of the log, with `val_loss` when that was measured.
+        The closing stage follows at `done` 1, and adds its own progress as `closing`.
     """
     check_local(out, data, init)
     changes = options.given(preset=preset, objective=objective, seed=seed)

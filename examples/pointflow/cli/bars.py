@@ -7,6 +7,7 @@ from tqdm import tqdm
 from ..progress import T
 
 _LAYOUT = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_FIGURES = ("step", "loss", "val_loss", "skipped")
 
 
 def track(items: Iterable[T], label: str, count: int) -> Iterable[T]:
@@ -15,7 +16,10 @@ def track(items: Iterable[T], label: str, count: int) -> Iterable[T]:
 
 
 class TrainingBar:
-    """The `progress` function of `train`. It keeps the latest figures, and closes at the end."""
+    """The `progress` function of `train`. It keeps the latest figures, and closes at the end.
+
+    The closing stage gets a bar of its own.
+    """
 
     def __init__(self) -> None:
         self.record: dict[str, float] = {}
@@ -23,10 +27,11 @@ class TrainingBar:
 
     def __call__(self, record: dict[str, float]) -> None:
         self.record |= record
-        done = record["done"]
+        closing = "closing" in record
+        done = record["closing" if closing else "done"]
         if self._bar is not None:
             self._bar.n = done
-            shown = [key for key in ("step", "loss", "val_loss", "skipped") if self.record.get(key)]
+            shown = [] if closing else [key for key in _FIGURES if self.record.get(key)]
             self._bar.set_postfix({key: f"{self.record[key]:.7g}" for key in shown})
         elif done < 1:
             self._bar = tqdm(total=1, initial=done, bar_format=_LAYOUT, postfix="compiling")
@@ -36,3 +41,4 @@ class TrainingBar:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+            self._bar = None

@@ -8,10 +8,11 @@ import contextlib
 import dataclasses
 import logging
 import math
+import operator
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from ..model import PointFlow, Weights, draw_weights
 from ..storage import checkpoints, closings, runs
 from . import devices
 from .bank import Coded, make_bank
+from .loop import OnProgress
 from .optimizer import learning_rate, make_optimizer
 from .signals import Interrupted, deferred_signals
 from .state import Progress
@@ -62,6 +64,7 @@ def close(
     shapes: Sequence[Shape],
     labels: np.ndarray,
     progress: Progress,
+    on_progress: OnProgress,
 ) -> Weights:
     """The closing weights for `last`. Fits and stores any that it or the best checkpoint lacks.
 
@@ -76,19 +79,23 @@ def close(
     if not parts:
         return Weights({}, {})
     _log.info("Closing stage: fitting the prior and completion to the finished codes.")
-    with deferred_signals() as signals, ThreadPoolExecutor(len(parts)) as pool:
+    shares = (1 - _BEST_SHARE, _BEST_SHARE) if len(models) > 1 else (1.0,)
+
+    def report(index: int, done: float) -> None:
+        if jax.process_index() == 0:
+            closed = sum(shares[:index]) + shares[index] * done
+            on_progress(vars(progress) | {"done": 1.0, "closing": closed})
+
+    with deferred_signals() as signals:
         bank = make_bank(shapes, labels, settings.normalisation, config)
         fitters = [_Fitter(part, config, i, signals) for i, part in enumerate(parts)]
         for i, model in enumerate(models):
             if found[i] is not None:
                 continue
-            shares = (1 - _BEST_SHARE, _BEST_SHARE) if len(models) > 1 else (1.0,)
             length = _length(config, progress.step, shares[i], began)
             fit = partial(_Fitter.fit, model=model, start=found[0], length=length)
             coded = bank.coded(config, model)
-            closing = Weights({}, {})
-            for weights in pool.map(partial(fit, coded=coded), fitters):
-                closing |= weights
+            closing = _side_by_side(fitters, partial(fit, coded=coded), partial(report, i))
             if signals:
                 raise Interrupted(signals[0], progress.step)
             if not all(np.isfinite(x).all() for x in jax.tree.leaves(closing)):
@@ -99,8 +106,27 @@ def close(
             if jax.process_index() == 0:
                 closings.save(run, model, closing, keep=models)
             found[i], began = closing, time.monotonic()
+    report(len(models) - 1, 1.0)
     assert found[0] is not None
     return found[0]
+
+
+def _side_by_side(
+    fitters: Sequence["_Fitter"],
+    fit: Callable[["_Fitter"], Weights],
+    report: Callable[[float], None],
+) -> Weights:
+    """Runs each fit in a thread, and reports the slowest one's progress once a second."""
+    with ThreadPoolExecutor(len(fitters)) as pool:
+        fits = [pool.submit(fit, fitter) for fitter in fitters]
+        try:
+            while wait(fits, timeout=1).not_done:
+                report(min(fitter.done for fitter in fitters))
+        except BaseException:  # from the caller's function, which must not wait for the fits
+            for fitter in fitters:
+                fitter.abandoned = True
+            raise
+    return reduce(operator.or_, (future.result() for future in fits))
 
 
 def _last_and_best(run: Path, last: Weights) -> list[Weights]:
@@ -125,6 +151,7 @@ class _Fitter:
 
     def __init__(self, part: Part, config: Config, index: int, signals: Sequence[int]):
         self._part, self._config, self._signals = part, config, signals
+        self.done, self.abandoned = 0.0, False  # for the thread that waits
         self._device = jax.local_devices()[index % jax.local_device_count()]
         self._rng = np.random.default_rng([config.seed, index, 2])
         forward = hk.transform_with_state(lambda *batch: part.loss(PointFlow(config.model), *batch))
@@ -143,22 +170,23 @@ class _Fitter:
         self, *, model: Weights, coded: Coded, start: Weights | None, length: Length
     ) -> Weights:
         """`start` holds what was fitted to other weights of the same run."""
+        self.done = 0.0
         weights = self._part.first_weights(self._config, model, coded, start)
         if start is not None:
             weights = weights._replace(params={name: start.params[name] for name in weights.params})
         moments = jax.jit(self._optimizer.init)(weights.params)
         weights, moments = jax.device_put((weights, moments), self._device)
-        step, done, began = 0, 0.0, math.inf
+        step, began = 0, math.inf
         batch = self._part.batch(coded, self._rng)
-        while done < 1 and not self._signals:
-            fitted = self._step(weights, moments, batch, np.int32(step), np.float32(done))
+        while self.done < 1 and not (self._signals or self.abandoned):
+            fitted = self._step(weights, moments, batch, np.int32(step), np.float32(self.done))
             batch = self._part.batch(coded, self._rng)  # while the device works
             weights, moments = jax.block_until_ready(fitted)
             step += 1
             now = time.monotonic()
             began = min(began, now)  # after compiling
             clock = (now - began) / (length.until - began) if now < length.until else 1
-            done = max(min(step / length.steps, clock), step / _MOST_STEPS)
+            self.done = max(min(step / length.steps, clock), step / _MOST_STEPS)
         return jax.device_get(weights)
 
 

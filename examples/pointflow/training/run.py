@@ -99,7 +99,9 @@ def start_or_resume(
         )
         fitted = None
         if config.training.closing:
-            fitted = closing.close(run, settings, final, shapes.train, labels, progress)
+            fitted = closing.close(
+                run, settings, final, shapes.train, labels, progress, on_progress
+            )
         trained = settings.with_weights(final, fitted)
         if first_host:
             try:

@@ -92,7 +92,10 @@ def test_an_interrupted_closing_stage_is_made_again_for_the_last_and_the_best(
     pointflow.load(run).sample(1, 8, steps=1)
     assert "yet to fit its prior" in caplog.text
 
-    pointflow.train(run)
+    records = []
+    pointflow.train(run, progress=records.append)
+    closed = [record["closing"] for record in records[1:]]
+    assert closed == sorted(closed) and closed[0] >= 0 and closed[-1] == 1
     tiny.assert_same_checkpoint(run, tiny.RUN_FORMAT_3)
     for best in (False, True):
         trained = runs.load(run, best=best)
@@ -102,3 +105,27 @@ def test_an_interrupted_closing_stage_is_made_again_for_the_last_and_the_best(
         assert np.linalg.norm(centre - codes.mean(axis=0)) < 0.2 * np.linalg.norm(centre)
     monkeypatch.setattr(closing, "make_bank", None)  # A finished run fits nothing.
     assert pointflow.train(run).categories == tuple(sorted(KINDS))
+
+
+@pytest.mark.unoptimized
+def test_an_error_in_the_progress_function_ends_the_closing_stage(tmp_path, monkeypatch):
+    run = shutil.copytree(tiny.RUN_FORMAT_3, tmp_path / "run")
+    shutil.rmtree(run / "closing")
+    monkeypatch.setattr(closing, "_length", lambda *_: closing.Length(10**9))
+    fit, reached = closing._Fitter.fit, []
+
+    def watched_fit(fitter, **options):
+        weights = fit(fitter, **options)
+        reached.append(fitter.done)
+        return weights
+
+    monkeypatch.setattr(closing._Fitter, "fit", watched_fit)
+
+    def progress(record):
+        if "closing" in record:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        pointflow.train(run, progress=progress)
+    assert len(reached) == 2 and max(reached) < 1
+    assert runs.load(run).closing is None
