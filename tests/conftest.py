@@ -8,12 +8,15 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 
-# The tests spend their time compiling. With every optimisation still on, XLA takes less than half
-# as long with its older code generator, and without dividing a program among threads. XLA aborts
-# on a flag that it does not know, so only versions known to have these get them.
+# The tests spend their time compiling. XLA takes less than half as long with its older code
+# generator, without dividing a program among threads, and without unrolling loops. It aborts on a
+# flag that it does not know, so only versions known to have these get them.
 if jax.__version_info__ < (0, 11):
-    quicker = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ["XLA_FLAGS"] = f"{quicker} {os.environ.get('XLA_FLAGS', '')}"
+    quicker = (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling=1"
+    )
+    os.environ.setdefault("XLA_FLAGS", quicker)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # Only profiles need these, and they cost.
 gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 
