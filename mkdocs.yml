@@ -32,7 +32,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [., examples]
+          paths: [., examples/pointflow]
           options:
             docstring_options:
               returns_multiple_items: false

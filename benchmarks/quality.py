@@ -1,6 +1,7 @@
 """What a trained PointFlow run does on held-out shapes. docs/quality.md explains each figure."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -135,9 +136,12 @@ class Report:
 
 def seconds(checkout: Path, *arguments: object) -> float:
     command = [sys.executable, checkout.resolve() / "examples/pointflow/train.py", *arguments]
+    env = os.environ | {"PYTHONPATH": str(checkout.resolve())}  # Its hk_ode, not the installed one.
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        subprocess.run(list(map(str, command)), cwd=folder, check=True, stderr=subprocess.DEVNULL)
+        subprocess.run(
+            list(map(str, command)), cwd=folder, env=env, check=True, stderr=subprocess.DEVNULL
+        )
         return time.perf_counter() - began
 
 

@@ -187,12 +187,6 @@ def test_a_file_gives_held_out_shapes_of_a_run_on_arrays_only_if_it_holds_those_
         evaluation.shapes_to_score(array_run, file, "val", None)
 
 
-def test_importing_the_script_does_not_hide_the_function():
-    import hk_ode_pointflow.train
-
-    assert hk_ode_pointflow.train is hk_ode_pointflow.api.train
-
-
 def test_the_package_imports_without_its_extra_and_then_names_it():
     program = "import sys; sys.modules['numpy'] = None; import hk_ode_pointflow as p; p.load"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

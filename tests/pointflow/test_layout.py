@@ -10,12 +10,8 @@ from hk_ode_pointflow.cli.console import as_flags
 
 from . import tiny
 
-ROOT = tiny.SCRIPT.parent
-LIBRARY = [
-    file
-    for file in sorted(ROOT.rglob("*.py"))
-    if file != tiny.SCRIPT and ROOT / "cli" not in file.parents
-]
+ROOT = tiny.SCRIPT.with_name("hk_ode_pointflow")
+LIBRARY = [file for file in sorted(ROOT.rglob("*.py")) if ROOT / "cli" not in file.parents]
 # Each part may import only those before it.
 ORDER = ["errors", "cores", "progress", "config", "plots", "metrics", "data", "model", "storage"]
 ORDER += ["inference", "evaluation", "training", "loaded", "api", "__init__", "cli"]

@@ -21,7 +21,7 @@ MODEL = {
 # The small preset's extra inputs, each at its least, since every sine takes time to compile.
 FEW_FEATURES = {"octaves": 1, "encoder_octaves": 1, "embedding": 8}
 TRAINING = {"batch_size": 4, "points": 16, "encoder_points": 16, "closing": 0}
-SCRIPT = Path(cli.__file__).parent.with_name("train.py")
+SCRIPT = Path(__file__).parents[2] / "examples/pointflow/train.py"
 
 # Runs that earlier releases wrote. Format 2's was trained on the `clouds` of its expected.npz.
 # Format 3's is conditional, on the built-in shapes.

@@ -37,8 +37,7 @@ class _FlagFormatter(logging.Formatter):
 def logging_to_stderr() -> Iterator[None]:
     """Prints PointFlow's notes and warnings, and other libraries' warnings."""
     logging.basicConfig(format="%(message)s")
-    package, _, _ = __name__.partition(".")  # `train.py` imports it under its folder's name
-    logger, handler = logging.getLogger(package), logging.StreamHandler()
+    logger, handler = logging.getLogger("hk_ode_pointflow"), logging.StreamHandler()
     handler.setFormatter(_FlagFormatter())
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
