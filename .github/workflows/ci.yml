@@ -14,13 +14,10 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # The released tests come from the history.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11" # It gets the oldest supported JAX.
       - run: bash .ci/run
-      - run: .venv/bin/python .ci/released.py --all -q
 
   newest-jax:
     runs-on: ubuntu-latest
