@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hk_ode_pointflow.data import load_split, read_shapes
-from hk_ode_pointflow.data.folders import splits
+from hk_ode_pointflow.data.folders import Dataset
 from hk_ode_pointflow.errors import UserError
 
 SPLITS = ("train", "val", "test")
@@ -109,7 +109,8 @@ def test_splits_gives_those_that_there_are(tmp_path):
     make(tmp_path, "named/train/a.npy", "named/test/a.npy", *(f"flat/{i}.npy" for i in range(5)))
 
     def found(path):
-        return {name: ids(shapes) for name, shapes in splits(tmp_path / path).items()}
+        dataset = Dataset(tmp_path / path)
+        return {name: ids(dataset.split(name)) for name in dataset.splits}
 
     assert found("named") == {"train": [0], "test": [1]}
     assert found("flat") == {"train": [3, 5, 6], "val": [4], "test": [2]}
@@ -120,6 +121,6 @@ def test_3d_files_that_no_reader_takes_are_counted_once(tmp_path, caplog):
     make(tmp_path, "train/a.npy", "val/a.npy")
     for name in ["a.e57", "b.E57", "c.step", "d.ply.gz", "photo.jpg", "a.mtl", "notes.tar.gz"]:
         (tmp_path / "train" / name).write_text("not read")
-    assert list(splits(tmp_path)) == ["train", "val"]
+    assert Dataset(tmp_path).splits == ["train", "val"]
     (message,) = caplog.messages
     assert "Skipped 4 3-D files that cannot be read (2 .e57, 1 .step, 1 .ply.gz)" in message

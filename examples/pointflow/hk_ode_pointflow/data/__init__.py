@@ -1,6 +1,6 @@
 """Users' point clouds and meshes: finding, reading, checking, normalising and writing them."""
 
-from .folders import load_split, read_shapes, splits
+from .folders import load_split, read_shapes
 from .inspection import inspect
 from .memory import shapes_from_arrays
 from .shape import POINTS, Shape
@@ -13,6 +13,5 @@ __all__ = [
     "load_split",
     "read_shapes",
     "shapes_from_arrays",
-    "splits",
     "write_clouds",
 ]

@@ -140,14 +140,6 @@ def load_split(
     return Dataset(path, categories, seed).split(split)
 
 
-def splits(
-    path: Source, *, categories: Sequence[str] = (), seed: int = 0
-) -> dict[str, list[Shape]]:
-    """Every split that a `Dataset` has."""
-    dataset = Dataset(path, categories, seed)
-    return {name: dataset.split(name) for name in dataset.splits}
-
-
 def _find(root: Path, formats: Container[str] = READERS) -> list[Path]:
     try:
         if not root.exists():
