@@ -1,11 +1,11 @@
 """What a solve returns, and how it fails."""
 
+import dataclasses
 import enum
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import GetAttrKey
 
 
 class Status(enum.IntEnum):
@@ -61,17 +61,12 @@ class Result(NamedTuple):
     event_counts: jax.Array | None = None
 
 
-class _FourValues(NamedTuple):
-    ys: Any
-    status: jax.Array
-    num_steps: jax.Array | None
-    num_evals: jax.Array | None
-
-
-class Solution(_FourValues):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Solution:
     """The result of `solve`. Under `vmap`, every part has an entry for each lane.
 
-    It is a pytree, and a named tuple of its first four parts.
+    It is a frozen dataclass and a pytree, so `dataclasses.replace` makes a changed copy.
 
     Attributes:
         ys: the state at each output time; NaN at those that were not reached.
@@ -84,34 +79,13 @@ class Solution(_FourValues):
             list, and `None` without events.
     """
 
+    ys: Any
+    status: jax.Array
+    num_steps: jax.Array | None
+    num_evals: jax.Array | None
+    _: dataclasses.KW_ONLY
     end_time: Any = None
     event_counts: Any = None
-
-    def __new__(
-        cls,
-        ys: Any,
-        status: Any,
-        num_steps: Any,
-        num_evals: Any,
-        *,
-        end_time: Any = None,
-        event_counts: Any = None,
-    ) -> Self:
-        solution = super().__new__(cls, ys, status, num_steps, num_evals)
-        # Axes or shardings for the four parts, as in `vmap(out_axes=...)`, must cover the others.
-        is_axis = type(status) is int or isinstance(status, jax.P | jax.sharding.Sharding)
-        solution.end_time = status if end_time is None and is_axis else end_time
-        solution.event_counts = status if event_counts is None and is_axis else event_counts
-        return solution
-
-    @classmethod
-    def _of_parts(cls, ys: Any, status: Any, num_steps: Any, num_evals: Any, **others: Any) -> Self:
-        solution = cls(ys, status, num_steps, num_evals)
-        vars(solution).update(others)
-        return solution
-
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
-        return self._of_parts(**{name: getattr(self, name) for name in _PARTS} | changes)
 
     @property
     def ok(self) -> jax.Array:
@@ -133,12 +107,3 @@ class Solution(_FourValues):
                 f"The solve failed ({status.name}){when}: {_EXPLANATIONS[status]} "
                 "hk_ode.solve returns the status and the outputs reached instead of raising."
             )
-
-
-_PARTS = (*Solution._fields, "end_time", "event_counts")
-
-jax.tree_util.register_pytree_with_keys(
-    Solution,
-    lambda solution: ([(GetAttrKey(name), getattr(solution, name)) for name in _PARTS], None),
-    lambda _, parts: Solution._of_parts(**dict(zip(_PARTS, parts, strict=True))),
-)

@@ -66,7 +66,7 @@ def test_the_version_is_the_commands_and_the_changelogs(capsys):
     assert cli.main(["--version"]) == 0
     assert capsys.readouterr().out == f"hk_ode {hk_ode.__version__}\n"
     changelog = (Path(__file__).parent.parent / "CHANGELOG.md").read_text(encoding="utf-8")
-    assert re.findall(r"^## (.+)", changelog, re.M)[0] == hk_ode.__version__
+    assert re.findall(r"^## (?!Unreleased$)(.+)", changelog, re.M)[0] == hk_ode.__version__
 
 
 def test_parameter_names():

@@ -1,5 +1,6 @@
 """Flows one after another."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -132,7 +133,8 @@ class SequentialFlow(Flow):
 
         ys = [(path, *r.solution.ys[1:]) for path, r in zip(paths, results, strict=True)]
         solution = _joined([result.solution for result in results])
-        return FlowSolution(x, logp, totals, solution._replace(ys=jax.tree.map(join, *ys)))
+        solution = dataclasses.replace(solution, ys=jax.tree.map(join, *ys))
+        return FlowSolution(x, logp, totals, solution)
 
     @hk.name_like("__call__")
     def matching_loss(
@@ -252,7 +254,8 @@ def _joined(solutions: Sequence[Solution]) -> Solution:
             for name in ("num_steps", "num_evals")
             for a, b in [(getattr(earlier, name), getattr(joined, name))]
         }
-        joined = joined._replace(
+        joined = dataclasses.replace(
+            joined,
             status=jnp.where(earlier.ok, joined.status, earlier.status),
             end_time=jnp.where(earlier.ok, joined.end_time, earlier.end_time),
             **counts,

@@ -1,5 +1,6 @@
 """A failed solve never gives a finite wrong number."""
 
+import dataclasses
 import pickle
 
 import jax
@@ -95,10 +96,11 @@ def test_a_step_beyond_the_domain_is_not_blamed_on_the_step_limit():
     assert_allclose(grow(Dopri5()), 19.9, rtol=1e-3)
 
 
-def test_a_solution_is_still_a_tuple_of_four():
+def test_a_solution_is_a_pytree_of_its_parts():
     lane = lambda end: solve(decay, 1.0, [0, end], solver=RK4(1))  # noqa: E731
-    solution = jax.vmap(lane, out_axes=Solution(1, 0, 0, 0))(jnp.ones(2))
-    ys, status, _, _ = solution
-    assert ys is solution.ys and status is solution[1]
-    assert_array_equal(solution._replace(ys=None).end_time, [1, 1])
+    solution = jax.vmap(lane, out_axes=Solution(1, 0, 0, 0, end_time=0))(jnp.ones(2))
+    assert_array_equal(solution.ys[0], [1, 1])
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(solution)]
+    assert paths == [".ys", ".status", ".num_steps", ".num_evals", ".end_time"]
+    assert_array_equal(dataclasses.replace(solution, ys=None).end_time, [1, 1])
     assert_array_equal(pickle.loads(pickle.dumps(solution)).end_time, [1, 1])

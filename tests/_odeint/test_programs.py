@@ -1,5 +1,7 @@
 """Whole programs of the kind that leak tracers, or go silently wrong, with the stock solver."""
 
+import dataclasses
+
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -221,7 +223,7 @@ def test_states_may_be_pytree_classes_with_derived_fields(solver):
             return Point(-y.double * arg.double / 4)
 
         solution = hk_ode.solve(func, Point(y0), [0, 1], Point(a), solver=solver)
-        return solution.ys.position[1], solution._replace(ys=solution.ys.double)
+        return solution.ys.position[1], dataclasses.replace(solution, ys=solution.ys.double)
 
     y0, a = np.array([1.0, 2.0]), np.array([0.5, 1.0])
     grads, solution = jax.jit(jax.vmap(jax.grad(end, (0, 1), has_aux=True)))(y0, a)

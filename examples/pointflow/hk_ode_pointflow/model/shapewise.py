@@ -1,5 +1,6 @@
 """A CNF in which each shape of a batch is a solve of its own."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import haiku as hk
@@ -34,7 +35,7 @@ class ShapewiseCNF(hk_ode.CNF):
 
         result = hk.vmap(one_shape, split_rng=False)(x, logpx, *context)
         ys = jax.tree.map(lambda y: y.swapaxes(0, 1), result.solution.ys)
-        return result._replace(solution=result.solution._replace(ys=ys))
+        return result._replace(solution=dataclasses.replace(result.solution, ys=ys))
 
     def matching_loss(
         self,
