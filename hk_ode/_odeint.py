@@ -25,7 +25,7 @@ from ._loop.problem import Arguments
 from ._solution import Result, Solution, Status
 from ._solvers import Dopri5
 from ._tracing import haiku_frame
-from ._tracing.cache import compile_once
+from ._tracing.cache import call_cached
 from ._tracing.functions import Arrays, Functions
 from ._tracing.haiku_frame import StateUpdates
 from ._tracing.inspection import mantissa_bits
@@ -159,7 +159,8 @@ def solve(
     options = options._replace(resets=resets)
     mistakes.warn_of_coarse_time(functions, t, times.offsets.dtype)
     y, times = vary((user.y0, times), axes)
-    run = partial(compile_once(_run, functions, solver, options, packing), y, consts)
+    static, differentiates = (solver, options, packing), solver._differentiates_field
+    run = partial(call_cached, _run, functions, static, y, consts, differentiates=differentiates)
     return _solution(solver._locate_failure(run(times), run, times), state, events)
 
 

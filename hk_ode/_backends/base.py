@@ -24,6 +24,11 @@ class Solver(abc.ABC):
 
     _does_resets = False  # Whether it obeys `Options.resets`.
 
+    @property
+    def _differentiates_field(self) -> bool:
+        """Whether even a plain solve runs the field's derivative rules, as for a Jacobian."""
+        return False
+
     @abc.abstractmethod
     def _integrate(
         self, functions: Functions, options: Options, args: Arguments, times: Times

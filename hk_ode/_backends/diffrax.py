@@ -82,6 +82,10 @@ class Diffrax(Solver):
     def __hash__(self) -> int:
         return hash(self._settings)
 
+    @property
+    def _differentiates_field(self) -> bool:
+        return isinstance(self._settings[0], _diffrax().AbstractImplicitSolver)
+
     def _without_steps(self, ys: Any, end: jax.Array) -> Result:
         return super()._without_steps(ys, end)._replace(num_evals=None)
 

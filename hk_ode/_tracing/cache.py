@@ -1,14 +1,14 @@
-"""Compiles a solve that is called outside `jit` once, and knows it again by what it computes.
+"""Compiles a solve that is called outside `jit` once, and recognises it by what it computes.
 
-A cached program is traced again from the first call's graphs whenever JAX transforms it in a new
-way. So those graphs must hold nothing that can change: they get copies of all NumPy arrays, and a
-graph with a user's derivative rule, which is Python code, is not shared under a transformation.
+JAX traces a cached program again from the first call's graphs for each new transformation. So the
+graphs get copies of all NumPy arrays. A user's derivative rule is Python code, which can be neither
+copied nor compared, so a call that may run one is not cached.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
@@ -27,39 +27,30 @@ _CUSTOM_RULES = (core.primitives.custom_jvp_call_p, core.primitives.custom_vjp_c
 _JAX_RULES = ("relu", "relu6", "logaddexp", "logaddexp2", "_softmax", "log1mexp", "logit", "xlogy")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Entry:
-    key: Hashable
-    fn: Callable[..., Any] = dataclasses.field(compare=False)
-
-
-@functools.lru_cache(maxsize=32)
-def _jitted(entry: _Entry) -> Callable[..., Any]:
-    return jax.jit(entry.fn)
-
-
 def _inside_jit() -> bool:
     return is_traced(jnp.zeros(()))
 
 
-def compile_once(run: Callable[..., Any], functions: Functions, *static: Any) -> Callable[..., Any]:
-    """`run` with its first arguments given, sharing compiled code with earlier equal calls."""
+@functools.lru_cache(maxsize=32)
+def _slot(key: Hashable) -> dict[str, Any]:
+    """Where the program for `key` is kept, until it is the least recently used."""
+    return {}
+
+
+def call_cached(
+    run: Callable[..., Any], functions: Functions, static: tuple, *args: Any, differentiates: bool
+) -> Any:
+    """`run(functions, *static, *args)`, which `differentiates` the functions itself or does not."""
     fn = functools.partial(run, functions, *static)
     if _inside_jit():  # That will do the compiling.
-        return fn
-
-    def call(*args: Any) -> Any:
-        transformed = is_traced(args)
-        graphs = {name: function.graph for name, function in functions.items()}
-        if transformed and any(map(_has_users_rule, graphs.values())):
-            return jax.jit(fn)(*args)
-        try:
-            jitted = _jitted(_Entry((static, transformed, _describe(graphs)), fn))
-        except (TypeError, ValueError):  # It cannot be compared with others.
-            jitted = jax.jit(fn)
-        return jitted(*args)
-
-    return call
+        return fn(*args)
+    program, graphs = jax.jit(fn), {name: f.graph for name, f in functions.items()}
+    may_run_rules = differentiates or is_traced(args)
+    if not (may_run_rules and any(map(_has_users_rule, graphs.values()))):
+        with contextlib.suppress(TypeError, ValueError):  # Some keys cannot be compared.
+            key = static, may_run_rules, _describe(graphs)
+            program = _slot(key).setdefault("program", program)
+    return program(*args)
 
 
 def make_shareable(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
@@ -84,27 +75,24 @@ def make_shareable(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]
     return graph, [*floats.values(), *captured]
 
 
-def _copy(value: Any) -> Any:
+def _copy(tree: Any) -> Any:
     """Equations, or any part of them, with copies in place of NumPy arrays."""
-    if isinstance(value, core.JaxprEqn):
-        params = {name: _copy(param) for name, param in value.params.items()}
-        return value.replace(invars=_copy(value.invars), params=params)
-    if isinstance(value, core.ClosedJaxpr):
-        return core.ClosedJaxpr(_copy_body(value.jaxpr), _copy(value.consts))
-    if isinstance(value, core.Jaxpr):
-        return _copy_body(value)
-    if isinstance(value, core.Literal):
-        return core.Literal(_copy(value.val), value.aval)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*map(_copy, value))
-    if type(value) in (tuple, list):
-        return type(value)(map(_copy, value))
-    return copy.deepcopy(value) if isinstance(value, np.ndarray) else value
 
+    def body(jaxpr: core.Jaxpr) -> core.Jaxpr:  # In newer JAX, a closed jaxpr is its own `.jaxpr`.
+        return jaxpr.replace(eqns=_copy(jaxpr.eqns), outvars=_copy(jaxpr.outvars))
 
-def _copy_body(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    """Apart from `_copy`, since in newer JAX a closed jaxpr is its own `.jaxpr`."""
-    return jaxpr.replace(eqns=_copy(jaxpr.eqns), outvars=_copy(jaxpr.outvars))
+    def leaf(x: Any) -> Any:
+        if isinstance(x, core.JaxprEqn):
+            return x.replace(invars=_copy(x.invars), params=_copy(x.params))
+        if isinstance(x, core.ClosedJaxpr):
+            return core.ClosedJaxpr(body(x.jaxpr), _copy(x.consts))
+        if isinstance(x, core.Jaxpr):
+            return body(x)
+        if isinstance(x, core.Literal):
+            return core.Literal(_copy(x.val), x.aval)
+        return copy.deepcopy(x) if isinstance(x, np.ndarray) else x
+
+    return jax.tree.map(leaf, tree)
 
 
 def _has_users_rule(graph: Graph) -> bool:
@@ -124,12 +112,29 @@ def _has_users_rule(graph: Graph) -> bool:
     return False
 
 
+def _describe(tree: Any) -> Hashable:
+    """A key that is equal only for graphs, or parameters of equations, that compute the same."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, core.ClosedJaxpr):
+            return _describe_graph(Graph.of(x.jaxpr)), _describe(x.consts)
+        if isinstance(x, Graph | core.Jaxpr):
+            return _describe_graph(x if isinstance(x, Graph) else Graph.of(x))
+        if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            x = jax.random.key_data(x)
+        if isinstance(x, jax.Array | np.ndarray | np.generic | float | complex):
+            return (array := np.asarray(x)).dtype, array.shape, array.tobytes()
+        return type(x), x
+
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *map(leaf, leaves)
+
+
 def _describe_graph(graph: Graph) -> Hashable:
-    """A key that is equal only for graphs that compute the same."""
     numbers: dict[Var, Hashable] = {var: i for i, var in enumerate(graph.inputs)}
 
     def name(atom: Any) -> Hashable:
-        return numbers[atom] if isinstance(atom, Var) else (atom.aval, _digest(atom.val))
+        return numbers[atom] if isinstance(atom, Var) else (atom.aval, _describe(atom.val))
 
     lines: list[Hashable] = [tuple(types(graph.inputs))]
     for eqn in graph.eqns:
@@ -138,27 +143,4 @@ def _describe_graph(graph: Graph) -> Hashable:
             params = params["call_jaxpr"].jaxpr.debug_info.func_name, params["call_jaxpr"]
         lines.append((eqn.primitive, eqn.ctx, _describe(params), *map(name, eqn.invars)))
         numbers.update({var: (len(lines), i) for i, var in enumerate(eqn.outvars)})
-    return (*lines, *map(name, graph.outputs))
-
-
-def _describe(value: Any) -> Any:
-    if isinstance(value, Graph):
-        return _describe_graph(value)
-    if isinstance(value, core.ClosedJaxpr):
-        return _describe_graph(Graph.of(value.jaxpr)), tuple(map(_digest, value.consts))
-    if isinstance(value, core.Jaxpr):
-        return _describe_graph(Graph.of(value))
-    if isinstance(value, dict):
-        return _describe(sorted(value.items()))
-    if isinstance(value, tuple | list):
-        return tuple(map(_describe, value))
-    if isinstance(value, jax.Array | np.ndarray | float | complex):
-        return _digest(value)
-    return type(value), value
-
-
-def _digest(value: Any) -> Hashable:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    array = np.asarray(value)
-    return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+    return *lines, *map(name, graph.outputs)

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import diffrax
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from hk_ode import Dopri5, Euler, JaxDopri5, odeint
+from hk_ode import CNF, Diffrax, Dopri5, Euler, JaxDopri5, ODEfunc, ODEnet, odeint, solve
 from hk_ode._tracing import cache
 
 
@@ -51,6 +52,20 @@ def test_repeated_applies_compile_once(solver, transform, compiles):
         assert_allclose(result, np.exp(gain * end), rtol=1e-4)
         assert bool(compiles) == (i == 0)
         compiles.clear()
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.grad], ids=["plain", "grad"])
+def test_a_flow_with_changing_parameters_compiles_once(transform, compiles):
+    model = hk.transform(lambda x: CNF(ODEfunc(ODEnet([4])), solver=Euler(1)).log_prob(x))
+    x, seen = jnp.ones(2), set()
+    shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+    for i in range(3):
+        params = jax.tree.map(lambda p, i=i: np.full(p.shape, 0.1 * (i + 1), p.dtype), shapes)
+        seen.add(str(transform(model.apply)(params, jax.random.key(i), x)))
+        assert bool(compiles) == (i == 0)
+        compiles.clear()
+    assert len(seen) == 3
 
 
 def step(func, y0=1.0, **options):
@@ -113,6 +128,27 @@ def test_fields_that_differ_only_in_a_derivative_rule(rule):
         assert jax.grad(lambda y0, fn=fn: step(lambda y, t: fn(y), y0))(1.0) == slope
 
 
+@pytest.mark.unoptimized
+def test_an_implicit_solver_gets_the_rule_of_its_own_call(standard_promotion):
+    def ok(slope):
+        fn, solver = with_jvp(slope), Diffrax(diffrax.Kvaerno3())
+        options = {"solver": solver, "rtol": 1e-3, "atol": 1e-3, "mxstep": 200}
+        return solve(lambda y, t: -1000 * (fn(y) - jnp.cos(t)), 1.0, [0, 1], **options).ok
+
+    assert not ok(0.0) and ok(1.0)
+
+
+def test_a_callback_reads_what_it_closes_over_at_each_call():
+    def scaled(y):
+        return np.float32(rate * y)
+
+    def func(y, t):
+        return jax.pure_callback(scaled, jax.typeof(y), y, vmap_method="sequential")
+
+    for rate in 2.0, 3.0:
+        assert step(func) == rate
+
+
 def test_the_cache_keeps_no_parameters_alive():
     w = jnp.full(3, 2.0)
     assert step(lambda y, t, w=w: y * jnp.prod(w)) == 8
@@ -125,7 +161,7 @@ def test_the_cache_keeps_no_parameters_alive():
 def test_the_cache_is_bounded():
     for c in range(40):
         assert odeint(lambda y, t, c=c: y**c, 1.0, [0]) == 1
-    assert cache._jitted.cache_info().currsize < 40
+    assert cache._slot.cache_info().currsize < 40
 
 
 @pytest.mark.parametrize("number", [float, np.float32, np.float64, np.array])
