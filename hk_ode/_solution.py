@@ -83,9 +83,8 @@ class Solution:
     status: jax.Array
     num_steps: jax.Array | None
     num_evals: jax.Array | None
-    _: dataclasses.KW_ONLY
-    end_time: Any = None
-    event_counts: Any = None
+    end_time: Any = dataclasses.field(default=None, kw_only=True)
+    event_counts: Any = dataclasses.field(default=None, kw_only=True)
 
     @property
     def ok(self) -> jax.Array:

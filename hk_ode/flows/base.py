@@ -21,11 +21,6 @@ from .checks import (
 from .noise import Noise, is_distribution
 
 
-def given(**options: Any) -> dict[str, Any]:
-    """The options that are not `None`. A flow of the user's need not take the others."""
-    return {name: value for name, value in options.items() if value is not None}
-
-
 class Flow(hk.Module):
     """An invertible map from data to noise, and so a distribution. A subclass writes `transform`.
 
@@ -48,10 +43,11 @@ class Flow(hk.Module):
 
     def __init__(self, event_ndims: int | None = 1, *, base: Any = None, name: str | None = None):
         super().__init__(name=name)
-        if type(self).transform is Flow.transform and type(self).__call__ is Flow.__call__:
+        if type(self).transform is Flow.transform or type(self).__call__ is not Flow.__call__:
             raise TypeError(
                 f"{type(self).__name__} must define transform(x, *, context, reverse, "
-                "is_training), which returns the mapped x and the log-determinant."
+                "is_training), which returns the mapped x and the log-determinant, and must not "
+                "define __call__. To add a step to another flow, chain the two in a SequentialFlow."
             )
         if isinstance(base, type) or not (base is None or is_distribution(base) or callable(base)):
             raise TypeError(
@@ -72,10 +68,7 @@ class Flow(hk.Module):
 
         That has an entry for each row, or for each entry of `x`, or is one number for every row.
         """
-        x, _, rows = read_rows(x, None, self._ndims)
-        options: Any = {"context": context, "reverse": reverse, "is_training": is_training}
-        z, change = self(x, jnp.zeros(rows, wide_dtype(x)), **options)
-        return z, -change
+        raise NotImplementedError
 
     def __call__(
         self,
@@ -90,7 +83,7 @@ class Flow(hk.Module):
         rtol: Any = None,
         atol: Any = None,
     ) -> Any:
-        """Returns `z`, or `(z, logpz)` if `logpx` is given.
+        """Returns `z`, or `(z, logpz)` if `logpx` is given. Only then is a divergence computed.
 
         Args:
             x: `(*rows, *event)`.
@@ -103,7 +96,20 @@ class Flow(hk.Module):
             solver: in place of each `CNF`'s own.
             rtol: likewise.
             atol: likewise.
+
+        Raises:
+            SolveError: if the solve of a `CNF` failed, as `odeint` does.
         """
+        options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
+        z, logpz = self._map_with_density(
+            x, logpx, context=context, reverse=reverse, is_training=is_training, **options
+        )
+        return z if logpx is None else (z, logpz)
+
+    def _map_with_density(
+        self, x: Any, logpx: Any, *, context: Any, reverse: bool, is_training: bool, **options: Any
+    ) -> tuple[jax.Array, Any]:
+        """Returns `z` and `logpz`, which is `None` if `logpx` is. `options` are for solves."""
         ndims = self._ndims_of(x, logpx)
         x, logpx, rows = read_rows(x, logpx, ndims)
         self._init_base(x, context)
@@ -117,7 +123,7 @@ class Flow(hk.Module):
             )
         z, log_det = result
         if logpx is None:
-            return z
+            return z, None
         with promoting():
             return z, logpx - (row_sum(log_det, ndims) if np.shape(log_det) == x.shape else log_det)
 
@@ -134,7 +140,7 @@ class Flow(hk.Module):
     ) -> jax.Array:
         """The log-density of each row of `x`: an estimate, unless the divergence is exact."""
         x, _, rows = read_rows(x, None, self._ndims)
-        options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
+        options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
         zeros = jnp.zeros(rows, wide_dtype(x))
         z, change = self(x, zeros, context=context, is_training=is_training, **options)
         # A lost row has no noise, and must not spoil a gradient. A failed solve, all NaN, must.
@@ -155,9 +161,8 @@ class Flow(hk.Module):
         atol: Any = None,
     ) -> jax.Array:
         """Draws an array of `shape`, event axes included."""
-        options = given(solver=solver, rtol=rtol, atol=atol)
         noise = self._base_at(context).sample(shape, dtype)
-        return self(noise, context=context, reverse=True, **options)
+        return self(noise, context=context, reverse=True, solver=solver, rtol=rtol, atol=atol)
 
     def sample_and_log_prob(
         self,
@@ -171,7 +176,7 @@ class Flow(hk.Module):
         atol: Any = None,
     ) -> tuple[jax.Array, jax.Array]:
         """Samples, as `sample` draws them, and their log-densities, from one pass."""
-        options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
+        options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
         base = self._base_at(context)
         noise = base.sample(shape, dtype)
         return self(noise, base.log_prob(noise), context=context, reverse=True, **options)
@@ -191,3 +196,26 @@ class Flow(hk.Module):
         """One method calls a `base` function, so its modules have the same names for every use."""
         is_fixed = self._base is None or is_distribution(self._base)
         return Noise(self._base if is_fixed else self._base(context), self._ndims)
+
+
+class SolvingFlow(Flow):
+    """A flow that may solve an ODE, and so defines `_map_with_density` in place of `transform`.
+
+    It needs a call's options for the solve, and skips the divergence if no density is asked for.
+    """
+
+    def __init__(self, event_ndims: int | None, *, base: Any, name: str | None):
+        super().__init__(event_ndims, base=base, name=name)
+        if type(self).transform is not SolvingFlow.transform:
+            raise TypeError(
+                f"{type(self).__name__} defines transform, which a CNF or a chain would not use. "
+                "Subclass hk_ode.Flow for that step, and make it a part of a SequentialFlow."
+            )
+
+    def transform(
+        self, x: jax.Array, *, context: Any = None, reverse: bool = False, is_training: bool = False
+    ) -> tuple[jax.Array, jax.Array]:
+        x, _, rows = read_rows(x, None, self._ndims)
+        zeros = jnp.zeros(rows, wide_dtype(x))
+        z, change = self(x, zeros, context=context, reverse=reverse, is_training=is_training)
+        return z, -change

@@ -1,7 +1,6 @@
 """Flows one after another."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,14 +12,14 @@ import jax.numpy as jnp
 from .._backends.base import Solver
 from .._solution import Solution
 from . import matching
-from .base import Flow, given
+from .base import Flow, SolvingFlow
 from .checks import align_left, read_rows, row_sum, wide_dtype, with_stand_ins
 from .cnf import CNF, FlowSolution
 from .norm import MovingBatchNorm
 from .penalties import Penalty
 
 
-class SequentialFlow(Flow):
+class SequentialFlow(SolvingFlow):
     """Flows applied one after another, and in the opposite order in reverse.
 
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
@@ -33,54 +32,37 @@ class SequentialFlow(Flow):
     ['mean', 'var']
 
     Args:
-        flows: from the data's side to the noise's.
+        flows: instances of `Flow`, from the data's side to the noise's.
         name: the module's name.
         base: as for `Flow`. Unless given, it is that of the last flow.
     """
 
-    def __init__(self, flows: Sequence[Any], name: str | None = None, *, base: Any = None):
+    def __init__(self, flows: Sequence[Flow], name: str | None = None, *, base: Any = None):
         flows = tuple(flows)
         for flow in flows:
-            if isinstance(flow, type) or not _takes(flow, "reverse"):
+            if not isinstance(flow, Flow):
                 raise TypeError(
                     f"{flow!r} is no flow. Pass an instance of a subclass of hk_ode.Flow, which "
                     "needs only the method transform."
                 )
-        ndims = {getattr(flow, "event_ndims", None) for flow in flows} - {None}
+        ndims = {flow.event_ndims for flow in flows if flow.event_ndims is not None}
         if len(ndims) > 1:
-            raise ValueError(f"All flows need the same event_ndims, but they have {sorted(ndims)}.")  # type: ignore[type-var]
-        bases = [isinstance(flow, Flow) and flow._base is not None for flow in flows]
+            raise ValueError(f"All flows need the same event_ndims, but they have {sorted(ndims)}.")
+        bases = [flow._base is not None for flow in flows]
         if any(bases if base is not None else bases[:-1]):
             raise ValueError(
                 "A chain has one base. Give it to SequentialFlow, and not to its parts."
             )
-        is_elementwise = flows and all(getattr(flow, "event_ndims", 1) is None for flow in flows)
-        super().__init__(
-            ndims.pop() if ndims else None if is_elementwise else 1, base=base, name=name
-        )
+        super().__init__(next(iter(ndims), None) if flows else 1, base=base, name=name)
         self._base_owner = flows[-1] if any(bases) else None
         self._base = flows[-1]._base if any(bases) else base
-        self._flows: list[Any] = [part for flow in flows for part in _parts_of(flow)]
+        self._flows: list[Flow] = []
+        for flow in flows:
+            self._flows += flow._flows if isinstance(flow, SequentialFlow) else [flow]
 
-    def __call__(
-        self,
-        x: Any,
-        logpx: Any = None,
-        *,
-        context: Any = None,
-        reverse: bool = False,
-        is_training: bool = False,
-        divergence: str | None = None,
-        solver: Solver | None = None,
-        rtol: Any = None,
-        atol: Any = None,
-    ) -> Any:
-        """As `Flow.__call__`."""
-        options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
-        options |= {"context": context, "reverse": reverse, "is_training": is_training}
-        parts = self._flows[::-1] if reverse else self._flows
-        x, logp, _ = self._through(parts, x, logpx, context, partial(_call, options=options))
-        return x if logpx is None else (x, logp)
+    def _map_with_density(self, x: Any, logpx: Any, **options: Any) -> tuple[jax.Array, Any]:
+        parts = self._flows[::-1] if options["reverse"] else self._flows
+        return self._through(parts, x, logpx, options["context"], partial(_call, **options))[:2]
 
     @hk.name_like("__call__")
     def solve(
@@ -104,23 +86,23 @@ class SequentialFlow(Flow):
         Their paths are joined, each mapped by the later parts that are no `CNF`. So a path from
         the noise is in the data's units, and ends at `x`.
         """
-        options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
+        options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
         options |= {"context": context, "reverse": reverse}
         results: list[FlowSolution] = []
         paths: list[jax.Array] = []
 
-        def step(part: Any, x: jax.Array, logp: Any) -> tuple[jax.Array, Any]:
+        def step(part: Flow, x: jax.Array, logp: Any) -> tuple[jax.Array, Any]:
             if isinstance(part, CNF):
                 results.append(part.solve(x, logp, penalties=penalties, times=times, **options))
                 paths.append(results[-1].solution.ys[0])
                 return results[-1].x, results[-1].logp
             if isinstance(part, MovingBatchNorm) and is_training and not reverse:
                 part._start(x)  # The path must be mapped with the statistics that `x` is.
-            frame = partial(_call, part, logp=None, options=options | {"is_training": False})
+            frame = partial(_call, part, logp=None, is_training=False, **options)
             paths[:] = [hk.vmap(frame, split_rng=False)(path)[0] for path in paths]
-            return _call(part, x, logp, options | {"is_training": is_training})
+            return _call(part, x, logp, is_training=is_training, **options)
 
-        parts = self._all_parts()[:: -1 if reverse else 1]
+        parts = self._flows[::-1] if reverse else self._flows
         x, logp, lost = self._through(parts, x, logpx, context, step)
         if not results:
             raise ValueError("This chain has no CNF to solve. Call it instead.")
@@ -152,29 +134,28 @@ class SequentialFlow(Flow):
         `x` goes forward through the parts before it, and `noise` backward through those after it.
         With a gradient, those could lower the loss by shrinking both, and spoil the density.
         """
-        parts = self._all_parts()
-        places = [i for i, part in enumerate(parts) if isinstance(part, CNF)]
-        if len(places) != 1:
+        parts = self._flows
+        cnfs = [(i, part) for i, part in enumerate(parts) if isinstance(part, CNF)]
+        if len(cnfs) != 1:
             raise ValueError(
-                f"Flow matching needs a chain with one CNF, but this has {len(places)}. Make one "
+                f"Flow matching needs a chain with one CNF, but this has {len(cnfs)}. Make one "
                 "field larger, or train by log_prob."
             )
-        (place,), (x, _, rows) = places, read_rows(x, None, self._ndims)
+        [(place, cnf)] = cnfs
+        x, _, rows = read_rows(x, None, self._ndims)
         shares = matching.read_times(times, rows if per_row else (), wide_dtype(x))
         if noise is None:
             noise = self._base_at(context).draws(len(shares), x.shape, x.dtype)
 
-        def mapped(parts: Sequence[Any], reverse: bool, x: jax.Array) -> Any:
+        def mapped(parts: Sequence[Flow], reverse: bool, x: jax.Array) -> Any:
             options = {"context": context, "reverse": reverse, "is_training": is_training}
-            return self._through(parts, x, None, context, partial(_call, options=options))
+            return self._through(parts, x, None, context, partial(_call, **options))
 
         z, _, lost = mapped(parts[:place], False, x)
         backward = hk.vmap(partial(mapped, parts[:place:-1], True), split_rng=False)
         noise, _, _ = backward(matching.read_noise(noise, len(shares), x))
         z, noise = jax.lax.stop_gradient((with_stand_ins(z, lost), noise))
-        losses = parts[place].matching_loss(
-            z, context=context, noise=noise, times=shares, per_row=per_row
-        )
+        losses = cnf.matching_loss(z, context=context, noise=noise, times=shares, per_row=per_row)
         return jnp.where(lost, jnp.nan, losses)
 
     def _base_at(self, context: Any) -> Any:
@@ -182,19 +163,9 @@ class SequentialFlow(Flow):
             return super()._base_at(context)
         return self._base_owner._base_at(context)
 
-    def _all_parts(self) -> list[Any]:
-        """The parts, for a use that must reach every `CNF` among them."""
-        if not _is_plain_chain(self) or any(isinstance(p, SequentialFlow) for p in self._flows):
-            raise TypeError(
-                "solve and matching_loss use a chain's parts one by one. So no chain may have a "
-                "__call__ of its own, and an inner one may hold only modules. Make such a step a "
-                "part: a subclass of hk_ode.Flow."
-            )
-        return self._flows
-
     @hk.transparent
     def _through(
-        self, parts: Sequence[Any], x: Any, logp: Any, context: Any, step: Callable[..., Any]
+        self, parts: Sequence[Flow], x: Any, logp: Any, context: Any, step: Callable[..., Any]
     ) -> tuple[jax.Array, Any, jax.Array]:
         """Applies `step(part, x, logp)` for each part, and also returns which rows were lost.
 
@@ -210,46 +181,26 @@ class SequentialFlow(Flow):
                 x = with_stand_ins(x, lost)
             z, stepped = step(part, x, logp)
             if may_have_lost and logp is not None:  # What a stand-in adds is not the row's.
-                stepped = jnp.where(align_left(lost, stepped), logp, stepped)
+                stepped = jnp.where(lost, logp, stepped)
             logp = stepped
-            if isinstance(part, Flow) and not isinstance(part, _NEVER_LOSE_ROWS):
+            if not isinstance(part, CNF | MovingBatchNorm):  # Their NaN is a failure, and spreads.
                 lost |= (row_sum(~jnp.isfinite(z), ndims) > 0) & (row_sum(jnp.isnan(x), ndims) == 0)
                 may_have_lost = True
             x = jnp.where(align_left(lost, z), jnp.nan, z) if may_have_lost else z
         if may_have_lost and logp is not None:
-            logp = jnp.where(align_left(lost, logp) & (logp != jnp.inf), jnp.nan, logp)
+            logp = jnp.where(lost & (logp != jnp.inf), jnp.nan, logp)
         return x, logp, lost
 
 
-_NEVER_LOSE_ROWS = CNF, MovingBatchNorm, SequentialFlow  # Their NaN is a failure, and must spread.
-
-
-def _is_plain_chain(flow: Any) -> bool:
-    return type(flow).__call__ is SequentialFlow.__call__
-
-
-def _parts_of(flow: Any) -> list[Any]:
-    """An inner chain gives up its parts, unless a function among them builds modules in it."""
-    is_open = _is_plain_chain(flow) and all(isinstance(part, hk.Module) for part in flow._flows)
-    return flow._flows if is_open else [flow]
-
-
-def _call(part: Any, x: jax.Array, logp: Any, options: dict[str, Any]) -> tuple[jax.Array, Any]:
-    """A part that has its own `__call__` and solves nothing need not take a solve's options."""
-    unused = {name for name in ("solver", "rtol", "atol") if not _takes(part, name)}
-    options = {name: value for name, value in options.items() if name not in unused}
-    return (part(x, **options), None) if logp is None else part(x, logp, **options)
-
-
-def _takes(part: Any, name: str) -> bool:
-    parameters = inspect.signature(part).parameters.values() if callable(part) else ()
-    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters)
+def _call(part: Flow, x: jax.Array, logp: Any, **options: Any) -> tuple[jax.Array, Any]:
+    result = part(x, logp, **options)
+    return (result, None) if logp is None else result
 
 
 def _joined(solutions: Sequence[Solution]) -> Solution:
     joined = solutions[-1]
     for earlier in solutions[-2::-1]:
-        counts = {
+        counts: Any = {
             name: None if a is None or b is None else a + b
             for name in ("num_steps", "num_evals")
             for a, b in [(getattr(earlier, name), getattr(joined, name))]

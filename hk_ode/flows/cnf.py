@@ -15,20 +15,14 @@ from .._solution import Solution
 from .._solvers import Dopri5
 from .._tracing.lifting import StateUpdates
 from . import matching
-from .base import Flow, given
+from .base import SolvingFlow
 from .checks import check_choice, check_count, promoting, read_rows, read_shares, wide_dtype
 from .odefunc import DIVERGENCES, ODEfunc
 from .penalties import Penalty
 
 
-class _AtLeast(float):
-    """A tolerance that gives way to `odeint`'s default, where a coarse field makes that looser."""
-
-    def __call__(self, default: float) -> float:
-        return max(float(self), default)
-
-
-_DEFAULT_TOLERANCE = _AtLeast(1e-5)
+def _default_tolerance(of_odeint: float) -> float:
+    return max(1e-5, of_odeint)
 
 
 class FlowSolution(NamedTuple):
@@ -47,7 +41,7 @@ class FlowSolution(NamedTuple):
     solution: Solution
 
 
-class CNF(Flow):
+class CNF(SolvingFlow):
     """Carries data at time 0 to noise at time `T` (Chen et al. 2018; Grathwohl et al. 2019).
 
     `log p(x) = log base(z) + integral of div f dt`. One call is one solve over all rows of `x`;
@@ -79,8 +73,8 @@ class CNF(Flow):
         T: float = 1.0,
         train_T: bool = False,
         solver: Solver | None = None,
-        rtol: Any = _DEFAULT_TOLERANCE,
-        atol: Any = _DEFAULT_TOLERANCE,
+        rtol: Any = _default_tolerance,
+        atol: Any = _default_tolerance,
         *,
         mxstep: float = 4096,
         hmax: float = math.inf,
@@ -113,28 +107,12 @@ class CNF(Flow):
             solve_at_init=solve_at_init,
         )
 
-    def __call__(
-        self,
-        x: Any,
-        logpx: Any = None,
-        *,
-        context: Any = None,
-        reverse: bool = False,
-        is_training: bool = False,
-        divergence: str | None = None,
-        solver: Solver | None = None,
-        rtol: Any = None,
-        atol: Any = None,
-    ) -> Any:
-        """As `Flow.__call__`. A divergence is computed only if `logpx` is given.
-
-        Raises:
-            SolveError: as `odeint` does.
-        """
-        options = given(divergence=divergence, solver=solver, rtol=rtol, atol=atol)
-        result = self.solve(x, logpx, context=context, reverse=reverse, **options)
+    def _map_with_density(
+        self, x: Any, logpx: Any, *, is_training: bool, **options: Any
+    ) -> tuple[jax.Array, Any]:
+        result = self.solve(x, logpx, **options)
         result.solution.check()
-        return result.x if logpx is None else (result.x, result.logp)
+        return result.x, result.logp
 
     def solve(
         self,
@@ -169,7 +147,8 @@ class CNF(Flow):
         t = self._end_time(dtype) * (1 - shares if reverse else shares)
         # The integrals start at 0, so that their tolerance does not depend on logpx.
         zeros = jnp.zeros(rows, dtype) if logpx is not None or penalties else None
-        accuracy = self._accuracy | given(solver=solver, rtol=rtol, atol=atol)
+        given = {"solver": solver, "rtol": rtol, "atol": atol}
+        accuracy = self._accuracy | {name: x for name, x in given.items() if x is not None}
         integrals, atol = [zeros] * (1 + len(penalties)), accuracy.pop("atol")
         if isinstance(atol, tuple) and len(atol) == 2:
             atol = (atol[0], *[None if zeros is None else atol[1]] * len(integrals))

@@ -101,3 +101,15 @@ def test_a_given_tolerance_stays_and_rounded_constants_loosen_nothing():
         solve(rounding_field(7), Y0, [0, 1], rtol=x, atol=x, solver=Dopri5()) for x in (None, 1e-5)
     )
     assert tight.num_evals > 2 * loose.num_evals
+
+
+@pytest.mark.parametrize(
+    ("bits", "given", "used"), [(23, {}, 1e-5), (7, {}, 1e-3), (7, {"rtol": 1e-5}, 1e-5)]
+)
+def test_only_the_default_tolerance_of_a_flow_follows_its_field(bits, given, used):
+    @hk.transform
+    def end(**options):
+        return hk_ode.CNF(hk_ode.ODEfunc(rounding_field(bits)), **options)(Y0)
+
+    expected = end.apply({}, None, rtol=used, atol=1e-5 if bits == 23 else 1e-3)
+    assert_allclose(end.apply({}, None, **given), expected, rtol=0)

@@ -139,16 +139,6 @@ def test_a_gradient_through_samples_warns_of_a_mixtures_weights():
         jax.eval_shape(jax.grad(mean.apply, 2), *arguments)
 
 
-@pytest.mark.unoptimized
-def test_a_part_that_is_no_module_may_reshape_and_have_any_attribute():
-    def flatten(x, logp, **_):
-        return x.ravel(), logp.sum()
-
-    flatten._base = 10
-    z, logp = run(lambda: SequentialFlow([flatten, flatten])(np.ones((3, 2)), np.ones(3)))
-    assert z.shape == (6,) and logp == 3
-
-
 def test_a_base_follows_its_context_from_the_left():
     """Three clouds of three points each, so that axes which were mixed up would still fit."""
     context, x = 10 * normal(3, 2), normal(3, 3, 2)
@@ -330,6 +320,19 @@ def test_a_flow_of_the_users_own_works_in_a_chain_of_images():
     assert_allclose(back, x, rtol=1e-5)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_cnf_and_a_chain_have_a_transform(sign):
+    def model(x):
+        cnf = linear(0.5, solver=RK4(8))
+        flows = cnf, SequentialFlow([Standardize(0, 2), cnf])
+        return [flow.transform(x, reverse=sign < 0) for flow in flows]
+
+    x = normal(3, 2)
+    for (z, log_det), scale in zip(run(model, x), np.exp(0.5) / np.array([1, 2]), strict=True):
+        assert_allclose(z, x * scale**sign, rtol=1e-5)
+        assert_allclose(log_det, [2 * sign * np.log(scale)] * 3, rtol=1e-4)
+
+
 def test_distrax_takes_a_flow_as_a_bijector():
     def model(x):
         cnf = CNF(ODEfunc(lambda y, t, c: c * y[..., ::-1] + y), solver=RK4(16))
@@ -365,6 +368,16 @@ class Doubled(SequentialFlow):
         return super().__call__(2 * x, **options)
 
 
+class OnlyCalled(Flow):
+    def __call__(self, x, logpx=None, **options):
+        return x, logpx
+
+
+class Shifted(CNF):
+    def transform(self, x, **options):
+        return super().transform(x + 1, **options)
+
+
 class WrongLogDet(Flow):
     def transform(self, x, **_):
         return x, jnp.zeros(2)
@@ -388,7 +401,10 @@ SINGLE = distrax.Normal(np.zeros(2), np.ones(2))
         (lambda: SequentialFlow([linear(1, base=SINGLE), Logit(0, 1)]), "one base"),
         (lambda: SequentialFlow([linear(1), linear(1)]).matching_loss(X), "this has 2"),
         (lambda: SequentialFlow([Logit(0, 2)]).solve(X), "no CNF"),
-        (lambda: Doubled([linear(1)]).solve(X), "__call__ of its own"),
+        (lambda: Doubled([linear(1)]).solve(X), "not define __call__"),
+        (lambda: OnlyCalled().log_prob(X), "must define transform"),
+        (lambda: Shifted(ODEfunc(jnp.add)).log_prob(X), "would not use"),
+        (lambda: SequentialFlow([lambda x, logp, **_: (x, logp)]), "is no flow"),
         (lambda: ResidualField()(X, X[:, 0]), r"t\[..., None\]"),
         (lambda: as_distrax(linear(1, event_ndims=2), X).forward(X[None, None]), "hk.vmap"),
         (lambda: linear(1, base=distrax.Normal), "must have log_prob"),
