@@ -1,21 +1,18 @@
-"""The tuned solvers. Each puts together a method, a controller, stop conditions and an adjoint."""
+"""The native solvers. Each puts a method and a step-size controller on the one loop."""
 
 import abc
 import numbers
-from dataclasses import dataclass, field, replace
-from functools import cache, partial, wraps
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, ClassVar, get_args
 
-from ._adjoints.checkpointed import Checkpointed
 from ._backends.base import Solver
 from ._controllers.adaptive import Adaptive
 from ._controllers.fixed import FixedSteps
-from ._controllers.multistep import AdaptiveMultistep
-from ._controllers.sensitivity import Sensitivity
+from ._controllers.gradient_control import GradientControl
 from ._inputs.options import Norm, Options
 from ._inputs.times import Times
 from ._loop.problem import Arguments, Problem
-from ._loop.stops import StepLimit
 from ._methods import tableaux
 from ._methods.adams import PredictorCorrector
 from ._methods.base import Method
@@ -37,7 +34,7 @@ def _check_count(name: str, value: Any) -> None:
 
 
 @dataclass(frozen=True)
-class _Tuned(Solver):
+class _Native(Solver):
     _tableau: ClassVar[tableaux.Tableau]
     _does_resets = True
     checkpoints: int = field(default=32, kw_only=True)
@@ -46,7 +43,7 @@ class _Tuned(Solver):
         _check_count("checkpoints", self.checkpoints)
 
     @abc.abstractmethod
-    def _problem(self, functions: Functions, options: Options) -> Problem:
+    def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
         """The parts that the loop runs."""
 
     def _method(self, functions: Functions, options: Options) -> Method:
@@ -54,19 +51,19 @@ class _Tuned(Solver):
         # light field has resets.
         operations = sum(1 for _ in equations(functions["field"].in_loop))
         is_light = functions.largest_array <= _LIGHT_ENTRIES and operations <= _LIGHT_OPERATIONS
-        return ExplicitRungeKutta(self._tableau, unroll=is_light and options.resets is not None)
+        if options.resets is None:
+            return ExplicitRungeKutta(self._tableau)
+        return ExplicitRungeKutta(self._tableau, options.resets.restarts, unroll=is_light)
 
     def _integrate(
         self, functions: Functions, options: Options, args: Arguments, times: Times
     ) -> Result:
-        problem = self._problem(functions, options)
-        problem = replace(problem, resets=options.resets, max_events=options.mxstep)
-        return rules.solve(problem, Checkpointed(self.checkpoints), Operands(args))
+        problem = self._problem(self._method(functions, options), functions, options)
+        return rules.solve(problem, Operands(args))
 
 
 @dataclass(frozen=True, kw_only=True)
-class _AdaptiveStep(_Tuned):
-    _controller: ClassVar[type[Adaptive]] = Adaptive
+class _AdaptiveStep(_Native):
     norm: Norm = "max"
     control_gradient: bool = True
 
@@ -77,19 +74,24 @@ class _AdaptiveStep(_Tuned):
         if not isinstance(self.control_gradient, bool):
             raise TypeError(f"control_gradient must be a bool, not {self.control_gradient!r}.")
 
-    def _problem(self, functions: Functions, options: Options) -> Problem:
-        method = self._method(functions, options)
-        # It traces the field, which the forward and the backward pass need not both do.
-        sensitivity = cache(partial(Sensitivity, functions, options, method.error_weight))
+    def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
+        @cache  # Gradient control traces the field, which the passes need not each do again.
+        def method_for(perturbed: Arguments | None) -> Method:
+            if perturbed is None or not self.control_gradient:
+                return method
+            return GradientControl(
+                method, functions, options, self.norm, perturbed.y0, perturbed.consts
+            )
+
         controller = partial(
-            self._controller,
+            Adaptive,
             options=options,
-            order=method.order,
+            method=method.traits,
             norm=self.norm,
             reads_time=functions.reads_time("field"),
-            sensitivity=sensitivity if self.control_gradient else None,
+            gradient_controlled=self.control_gradient,
         )
-        return Problem(functions, method, controller, stops=(StepLimit(options.mxstep),))
+        return Problem(functions, method_for, controller, options, self.checkpoints, options.mxstep)
 
 
 class Dopri5(_AdaptiveStep):
@@ -127,43 +129,29 @@ class Adams(_AdaptiveStep):
     gradient are as for `Dopri5`, but it cannot do events or jumps.
     """
 
-    _controller = AdaptiveMultistep
     _does_resets = False
 
     def _method(self, functions: Functions, options: Options) -> Method:
         return PredictorCorrector()
 
 
-def _asking_for_steps(cls: Any) -> Any:
-    """Gives a call without `steps` a message that says what they are."""
-    plain = cls.__init__
+@dataclass(frozen=True)
+class _FixedStep(_Native):
+    steps: int = None  # type: ignore[assignment]  # So that leaving it out gets the message below.
 
-    @wraps(plain)
-    def checked(self: Any, *args: Any, **options: Any) -> None:
-        if not args and "steps" not in options:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps is None:
             name = type(self).__name__
             raise TypeError(
                 f"{name} needs the number of steps between output times, as in {name}(steps=20). "
                 "For steps that follow a tolerance, take hk_ode.Dopri5()."
             )
-        plain(self, *args, **options)
-
-    cls.__init__ = checked
-    return cls
-
-
-@_asking_for_steps
-@dataclass(frozen=True)
-class _FixedStep(_Tuned):
-    steps: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
         _check_count("steps", self.steps)
 
-    def _problem(self, functions: Functions, options: Options) -> Problem:
-        controller = partial(FixedSteps, steps=self.steps)
-        return Problem(functions, self._method(functions, options), controller)
+    def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
+        controller = partial(FixedSteps, steps=self.steps, hybrid=options.resets is not None)
+        return Problem(functions, lambda _: method, controller, options, self.checkpoints)
 
 
 class RK4(_FixedStep):

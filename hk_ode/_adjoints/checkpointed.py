@@ -6,7 +6,7 @@ fits on the tape.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,18 +19,14 @@ from .._jax.arrays import before, buffer_of, nan_where, read, select, write, zer
 from .._jax.manual_axes import require_varying, when, while_loop
 from .._jax.stacked import Stacked
 from .._jax.trees import only
-from .._loop.choice import loop_of, make_loop
 from .._loop.loop import Loop
 from .._loop.problem import Arguments, Problem
 from .._loop.state import State, Step, Tape
-from .._methods.adams import PredictorCorrector
 from .._solution import Result
 from .._tracing.functions import DifferentiatedInvariants
-from .base import Adjoint, Outputs
+from .cotangents import Cotangents, Outputs
 from .failure import read_cotangent
-from .reverse_adams import ReverseAdams
-from .reverse_resets import ReverseResets
-from .reverse_steps import Cotangents, ReverseSteps
+from .reverse_steps import ReverseSteps
 
 _MAX_DEPTH = 12  # Of the bisection. Beyond 2^11 tapes of steps, the result is right but slower.
 
@@ -43,79 +39,78 @@ class _Record(NamedTuple):
     passed: Any  # How many of those the steps passed. The rest hold the last state.
 
 
-@dataclass(frozen=True)
-class Checkpointed(Adjoint):
-    checkpoints: int  # The most that the tape holds.
+def forward(problem: Problem, args: Arguments) -> tuple[Result, _Record]:
+    """The solution, and a record for `backward` whose arrays all have a leading axis of lanes."""
+    loop = Loop.of(problem, args)
+    start = loop.init(args.y0)
+    run = loop.run(start, _empty_tape(loop, start))
+    assert run.tape is not None
+    written = jnp.full(len(args.y0), run.tape.written)
+    passed = run.end.position.outputs
+    return run.result, _Record(Stacked.of(start), run.tape.slots, written, run.reached, passed)
 
-    def forward(self, problem: Problem, args: Arguments) -> tuple[Result, _Record]:
-        loop = loop_of(problem, args)
-        start = loop.init(args.y0)
-        run = loop.run(start, self._empty_tape(loop, start))
-        assert run.tape is not None
-        written = jnp.full(len(args.y0), run.tape.written)
-        passed = run.end.position.outputs
-        return run.result, _Record(Stacked.of(start), run.tape.slots, written, run.reached, passed)
 
-    def blank_record(self, problem: Problem) -> Any:
-        def blank() -> _Record:
-            loop = make_loop(problem, (), jnp.zeros((1, 2)))
-            start = loop.blank_state(jnp.zeros((1, 2)))
-            return _Record(Stacked.of(start), self._empty_tape(loop, start).slots, 0, 0, 0)
+def blank_record(problem: Problem) -> Any:
+    """A pytree like the record, found without tracing the loop, which is slow."""
 
-        return jax.eval_shape(blank)
+    def blank() -> _Record:
+        loop = Loop(problem, (), jnp.zeros((1, 2), problem.options.dtype))
+        start = loop.blank_state(jnp.zeros((1, problem.options.size), problem.options.dtype))
+        return _Record(Stacked.of(start), _empty_tape(loop, start).slots, 0, 0, 0)
 
-    def _empty_tape(self, loop: Loop, start: State) -> Tape:
-        capacity = self.checkpoints
-        if (
-            loop.num_steps
-        ):  # These are taken a whole tape at a time, so the tapes share them evenly.
-            capacity = math.ceil(loop.num_steps / math.ceil(loop.num_steps / capacity))
-        return Tape.empty(loop.blank_step(start), capacity)
+    return jax.eval_shape(blank)
 
-    def backward(
-        self, problem: Problem, args: Arguments, record: _Record, outputs_bar: Outputs
-    ) -> Arguments:
-        assert problem.perturbed is not None
-        lanes, perturbed = problem.lanes, problem.perturbed.consts
-        require_varying(only(perturbed, args.consts), args.y0)
-        outputs = read_cotangent(outputs_bar.ys, record.reached)
-        given = record.start.unstack().position.outputs  # 1, unless a jump moves the first output.
-        # A lane that needs no step may have failed because its arguments are NaN. It computes with
-        # the others, and 0 * NaN would reach shared parameters, so it gets another's arguments.
-        needed = (outputs.last >= given) & (record.reached > given)
-        y0, times = lanes.fill_in(needed, args.y0), lanes.fill_in(needed, args.times)
-        consts = tuple(lanes.fill_in_const(needed, i, x) for i, x in enumerate(args.consts))
 
-        precompute = partial(lanes.precompute, problem.functions)
-        invariants = DifferentiatedInvariants(problem.functions, precompute, consts, perturbed)
-        stops = tuple(filter(None, (stop.when_recomputing() for stop in problem.stops)))
-        loop = make_loop(replace(problem, stops=stops), invariants.values, times)
-        plain = ReverseAdams if isinstance(problem.method, PredictorCorrector) else ReverseSteps
-        reverse = (ReverseResets if problem.resets else plain)(loop, invariants, y0, outputs)
+def _empty_tape(loop: Loop, start: State) -> Tape:
+    capacity = loop.problem.checkpoints
+    if loop.num_steps:  # These are taken a whole tape at a time, so the tapes share them evenly.
+        capacity = math.ceil(loop.num_steps / math.ceil(loop.num_steps / capacity))
+    return Tape.empty(loop.blank_step(start), capacity)
 
-        y_bar = outputs.ys[:, -1]
-        if problem.may_succeed_early:
-            held = ~before(record.passed, loop.num_outputs - 1)
-            y_bar += zero_unless(held, outputs.ys[:, :-1]).sum(1)
-        bars = reverse.zero_cotangents(y_bar, outputs_bar.end)
-        tape = Tape(record.slots, jnp.where(needed.any(), record.written[0], 0))
-        undefined = outputs.undefined
-        if loop.num_steps == tape.capacity:  # No step can have been overwritten.
-            bars, _ = reverse.over_tape(bars, tape)
-        else:
-            bars, diverged = _reverse_with_recomputation(reverse, bars, tape, record.start, needed)
-            undefined |= diverged
 
-        def finish(const: int, bar: jax.Array) -> jax.Array:
-            bar = zero_unless(lanes.any_using(const, needed), bar)
-            return nan_where(lanes.any_using(const, undefined), bar)
+def backward(problem: Problem, args: Arguments, record: _Record, outputs_bar: Outputs) -> Arguments:
+    """The cotangents of the arguments, with `None` for constants that are not perturbed."""
+    assert problem.perturbed is not None
+    lanes, perturbed = problem.lanes, problem.perturbed.consts
+    require_varying(only(perturbed, args.consts), args.y0)
+    outputs = read_cotangent(outputs_bar.ys, record.reached)
+    given = record.start.unstack().position.outputs  # 1, unless a jump moves the first output.
+    # A lane that needs no step may have failed because its arguments are NaN. It computes with
+    # the others, and 0 * NaN would reach shared parameters, so it gets another's arguments.
+    needed = (outputs.last >= given) & (record.reached > given)
+    y0, times = lanes.fill_in(needed, args.y0), lanes.fill_in(needed, args.times)
+    consts = tuple(lanes.fill_in_const(needed, i, x) for i, x in enumerate(args.consts))
 
-        consts_bar = invariants.pull_back(bars.invariants)
-        return Arguments(
-            y0=nan_where(undefined, bars.y + zero_unless(given > 0, outputs.ys[:, 0])),
-            times=nan_where(undefined, zero_unless(needed, bars.times)),
-            consts=tuple(None if x is None else finish(i, x) for i, x in enumerate(consts_bar)),
-        )
+    precompute = partial(lanes.precompute, problem.functions)
+    invariants = DifferentiatedInvariants(problem.functions, precompute, consts, perturbed)
+    # Rounding can differ the second time, and cost a solve that just met the limit more steps.
+    again = replace(problem, max_attempts=problem.max_attempts and 2 * problem.max_attempts)
+    loop = Loop(again, invariants.values, times)
+    reverse = ReverseSteps(loop, invariants, y0, outputs)
+
+    y_bar = outputs.ys[:, -1]
+    if problem.has_terminal_event:
+        held = ~before(record.passed, loop.num_outputs - 1)
+        y_bar += zero_unless(held, outputs.ys[:, :-1]).sum(1)
+    bars = reverse.last_cotangents(y_bar, outputs_bar.end)
+    tape = Tape(record.slots, jnp.where(needed.any(), record.written[0], 0))
+    undefined = outputs.undefined
+    if loop.num_steps == tape.capacity:  # No step can have been overwritten.
+        bars, _ = reverse.over_tape(bars, tape)
+    else:
+        bars, diverged = _reverse_with_recomputation(reverse, bars, tape, record.start, needed)
+        undefined |= diverged
+
+    def finish(const: int, bar: jax.Array) -> jax.Array:
+        bar = zero_unless(lanes.any_using(const, needed), bar)
+        return nan_where(lanes.any_using(const, undefined), bar)
+
+    consts_bar = invariants.pull_back(bars.invariants)
+    return Arguments(
+        y0=nan_where(undefined, bars.y + zero_unless(given > 0, outputs.ys[:, 0])),
+        times=nan_where(undefined, zero_unless(needed, bars.times)),
+        consts=tuple(None if x is None else finish(i, x) for i, x in enumerate(consts_bar)),
+    )
 
 
 class _Bisection(NamedTuple):
@@ -153,9 +148,7 @@ def _reverse_with_recomputation(
     def recompute(old: _Bisection) -> _Bisection:
         """Steps from the top checkpoint to the goal, or half way there to push a new one."""
         top, gap = old.top, old.gap
-        half = (
-            lax.div(gap + capacity, jnp.int32(2 * capacity)) * capacity
-        )  # Rounded to whole tapes.
+        half = lax.div(gap + capacity, jnp.int32(2 * capacity)) * capacity  # In whole tapes.
         limit = jnp.where((gap > capacity) & (top < _MAX_DEPTH - 1), half, jnp.iinfo(jnp.int32).max)
         state = read(old.checkpoints, top).unstack()
         state, _, tape = loop.advance(state, old.goal, tape=old.tape, limit=limit)

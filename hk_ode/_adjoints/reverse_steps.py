@@ -1,41 +1,40 @@
 """Carries cotangents backwards over recorded steps: the exact derivative of what was computed."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .._jax import cpu
 from .._jax.arrays import select, zero_unless
 from .._jax.manual_axes import repeat, while_loop
-from .._jax.trees import merge
 from .._loop.dense_output import Window, has_outputs
 from .._loop.loop import Loop
+from .._loop.resets import NO_RESET, ResetFunctions
 from .._loop.state import Step, Tape
-from .._methods.base import Interpolant, Segment
-from .._tracing.functions import Arrays, DifferentiatedInvariants
+from .._methods.base import Field, Interpolant, Segment, StepCotangent
+from .._tracing.functions import DifferentiatedInvariants
+from .cotangents import Cotangents, Differentiable
 from .failure import OutputCotangent
-
-Path = TypeVar("Path", Segment, Interpolant)
-
-
-class Cotangents(NamedTuple):
-    """What the backward pass has gathered so far."""
-
-    y: jax.Array  # Of the state at the position that it has come back to.
-    times: jax.Array
-    invariants: Arrays
-    t: Any = None  # Of the time at that position, in a hybrid solve.
-    past: Any = None  # Of what a multistep method took over from the steps before that position.
+from .reverse_resets import over_event, over_updates
 
 
 class _Carry(NamedTuple):
-    done: jax.Array  # How many steps the pass has gone back.
+    done: jax.Array  # How many steps each lane has gone back, or all lanes have.
+    at_start: Any  # Whether a lane goes over the method's start next; `None` if none ever does.
     bars: Cotangents
 
 
 class ReverseSteps:
+    """Goes back over a step's reset, its outputs, the step itself, and last its length.
+
+    Where the method started or restarted, its memory came from the state. The pass differentiates
+    that as a step of length 0, in a round of its own, and so compiles the field's derivative once.
+    """
+
     def __init__(
         self,
         loop: Loop,
@@ -43,136 +42,146 @@ class ReverseSteps:
         y0: jax.Array,
         outputs: OutputCotangent,
     ):
-        self.loop, self.invariants, self.y0, self.outputs = loop, invariants, y0, outputs
+        self.loop, self.y0, self.outputs, problem = loop, y0, outputs, loop.problem
+        self.functions = Differentiable(problem, invariants)
+        self.blank_saved = loop.method.blank_saved(y0, jnp.zeros_like(loop.times[:, 0]))
+        assert problem.perturbed is not None
+        self.through_time = problem.perturbed.times or problem.num_events > 0
+        if problem.has_jumps:
+            jump_times = problem.functions.own_invariants("jump_time", invariants.perturbed)
+            self.through_time |= any(x is not None for x in jump_times)
 
-    @property
-    def through_time(self) -> bool:
-        """Whether the times of steps have a derivative."""
-        assert self.loop.problem.perturbed is not None
-        return self.loop.problem.perturbed.times
-
-    def zero_cotangents(self, y_bar: jax.Array, end_bar: jax.Array | None) -> Cotangents:
+    def last_cotangents(self, y_bar: jax.Array, t_bar: jax.Array | None) -> Cotangents:
         """Those at the end of the solve, from the cotangents of its last state and time."""
-        return Cotangents(y_bar, jnp.zeros_like(self.loop.times), self.invariants.zero_cotangents())
+        times, memory = jnp.zeros_like(self.loop.times), None
+        if self.loop.method.differentiates_memory:
+            memory = jax.tree.map(jnp.zeros_like, self.blank_saved)
+        if self.through_time and t_bar is None:
+            t_bar = times[:, 0]
+        return Cotangents(y_bar, memory, t_bar, times, self.functions.invariants.zero_cotangents())
 
     def over_tape(self, bars: Cotangents, tape: Tape) -> tuple[Cotangents, Tape]:
         """Goes back over all steps that are still on the tape, and returns it empty."""
-        count, step = tape.own_steps(in_step=self.loop.num_steps is not None)
+        starts = self.loop.method.differentiates_memory
+        in_step = self.loop.num_steps is not None and not starts
+        count, step_before = tape.own_steps(in_step)
 
         def body(carry: _Carry) -> _Carry:
-            return _Carry(carry.done + 1, self._over_step(carry.bars, step(carry.done)))
+            step = step_before(carry.done)
+            if not starts:
+                return _Carry(carry.done + 1, None, self._over_step(carry.bars, step))
+            bars = self._over_step(carry.bars, select(carry.at_start, self._emptied(step), step))
+            memory = jax.tree.map(partial(zero_unless, ~carry.at_start), bars.memory)
+            first = (step.start.steps == 0) | (step.reset.follows_reset if step.reset else False)
+            at_start = step.accepted & first & ~carry.at_start
+            done = jnp.where(at_start, carry.done, carry.done + 1)
+            return _Carry(done, at_start, bars._replace(memory=memory))
 
-        start = _Carry(jnp.zeros_like(count), bars)
-        if self.loop.num_steps is None:
-            end = while_loop(lambda c: self._goes_on(c.bars, c.done < count), body, start)
-        else:
+        zero = jnp.zeros_like(count, shape=len(self.y0) if starts else 1)
+        start = _Carry(zero, zero > 0 if starts else None, bars)
+        if in_step:
             count = jnp.int32(tape.capacity)
             end = repeat(tape.capacity, lambda _, carry: body(carry), start)
-        # This 0 depends on the loop, so XLA knows that later writes follow it, and copies no tape.
-        return end.bars, tape._replace(written=jnp.minimum(end.done - count, 0))
-
-    def _goes_on(self, bars: Cotangents, steps_left: jax.Array) -> jax.Array:
-        return steps_left
-
-    def _over_step(self, bars: Cotangents, step: Step) -> Cotangents:
-        loop, needed = self.loop, self._needs(step)
-        interval, interval_vjp = jax.vjp(
-            lambda times: loop.controller.interval(times, step.start, step.end), loop.times
-        )
-        segment = self._segment_if(needed, Segment(*interval, step.y, step.k, step.nodes))
-        bar, times_bar = jax.tree.map(jnp.zeros_like, segment), bars.times
-        if loop.num_outputs > 2:
-            bar, times_bar = self._over_outputs(
-                step._replace(accepted=needed), segment, bar, times_bar
-            )
         else:
-            bar = bar._replace(k=None)
-        bar, bars = self._over_method(step, segment, bars, bar)
+            end = while_loop(lambda carry: carry.done.min() < count, body, start)
+        # This 0 depends on the loop, so XLA knows that later writes follow it, and copies no tape.
+        return end.bars, tape._replace(written=jnp.minimum(end.done[0] - count, 0))
+
+    def _emptied(self, step: Step) -> Step:
+        """A step of length 0 from a blank memory, at the start of `step`."""
+        zero, reset = jnp.zeros_like(step.h), step.reset
+        reset = reset and reset._replace(cause=jnp.full_like(reset.cause, NO_RESET))
+        return step._replace(
+            end=step.start, h=zero, fraction=zero, saved=self.blank_saved, reset=reset
+        )
+
+    def _over_step(self, old: Cotangents, step: Step) -> Cotangents:
+        loop, method = self.loop, self.loop.method
+        needed = step.accepted & (step.start.outputs <= self.outputs.last)
+        step = step._replace(accepted=needed)
+        only_needed = partial(jax.tree.map, partial(zero_unless, needed))
+        # The other lanes compute too, with a cotangent of 0. Their step may hold NaN, and 0 * NaN
+        # would reach shared parameters. So they get an empty step at y0, where the field is finite.
+        start, h = only_needed((step.start, step.h))
+        y, saved = select(needed, (step.y, step.saved), (self.y0, self.blank_saved))
+        field_vjp = partial(self._field_vjp, needed, start.jumps)
+        dense, pull_back = method.linearize(field_vjp, Segment(start.t, h, y, saved))
+
+        bars = old._replace(
+            y=only_needed(old.y), memory=only_needed(old.memory), t=only_needed(old.t)
+        )
+        bars, bar, interpolated = self._over_uses(step, Segment(start.t, h, y, dense), bars)
+        # The step ends at `t + h`.
+        t_bar, h_bar = (bar.t + bars.t, bar.h + bars.t) if self.through_time else (None, None)
+        given = StepCotangent(bars.y, bars.memory, bar._replace(t=t_bar, h=h_bar), interpolated)
+        (t_bar, h_bar, y_bar, memory_bar), total = pull_back(given, bars.invariants)
+        bars = bars._replace(invariants=total)
+
         if self.through_time:
-            (share,) = interval_vjp((zero_unless(needed, bar.t), zero_unless(needed, bar.h)))
-            times_bar += share
-        return bars._replace(times=times_bar)
+            horizon_bar = zero_unless(needed, step.fraction * h_bar)
+            horizon = partial(loop.horizon, position=start)
+            times_bar, bars = self.functions.pull_back(horizon, loop.times, horizon_bar, bars)
+            t_bar, bars = t_bar - horizon_bar, bars._replace(times=bars.times + times_bar)
+        y_bar, memory_bar, t_bar = select(needed, (y_bar, memory_bar, t_bar), old[:3])
+        return bars._replace(y=y_bar, memory=memory_bar, t=t_bar)
 
-    def _over_method(
-        self, step: Step, segment: Segment, bars: Cotangents, bar: Segment
-    ) -> tuple[Segment, Cotangents]:
-        """From the cotangent that outputs give `segment`: its whole one, and `bars` before it."""
-        needed, interpolated = self._needs(step), has_outputs(step, self.loop.num_outputs)
-        bar, invariants_bar = self._over_stages(
-            needed, segment, bars, bar, interpolated, lambda _, t: t
-        )
-        return bar, bars._replace(y=select(needed, bar.y, bars.y), invariants=invariants_bar)
+    def _over_uses(
+        self, step: Step, segment: Segment, bars: Cotangents
+    ) -> tuple[Cotangents, Segment, Any]:
+        """Goes back over a step's reset and outputs.
 
-    def _needs(self, step: Step) -> jax.Array:
-        return step.accepted & (step.start.outputs <= self.outputs.last)
-
-    def _segment_if(self, needed: jax.Array, segment: Segment) -> Segment:
-        """The other lanes compute too, with a cotangent of 0. Their step may hold NaN, and 0 * NaN
-        would reach shared parameters. So they get an empty step at y0, where the field is finite.
+        Returns the cotangents at the step's own end, that of `segment`, and whether any lane read
+        the interpolant.
         """
-        empty = jax.tree.map(jnp.zeros_like, segment)._replace(y=self.y0)
-        return select(needed, segment, empty)
+        loop, num_events = self.loop, self.loop.problem.num_events
+        if step.reset:
+            used = step.accepted & (step.end.outputs <= self.outputs.last)
+            cause = jnp.where(used, step.reset.cause, NO_RESET)
+            bars = over_updates(self.functions, step, cause, bars)
+        if not (loop.num_interpolated or num_events):
+            return bars, jax.tree.map(jnp.zeros_like, segment._replace(data=None)), False
 
-    def _over_stages(
-        self,
-        needed: jax.Array,
-        segment: Segment,
-        bars: Cotangents,
-        bar: Segment,
-        interpolated: Any,
-        clock: Callable[[Arrays, jax.Array], jax.Array],
-    ) -> tuple[Segment, Arrays]:
-        """The whole cotangent of `segment`, and those of the invariants with its share added.
-
-        `clock` gives the field's time, from the perturbed invariants and the solver's time.
-        """
-        problem = self.loop.problem
-
-        def field_vjp(y: jax.Array, t: jax.Array, slope_bar: jax.Array) -> Any:
-            def field(perturbed: Arrays, y: jax.Array, time: jax.Array) -> jax.Array:
-                invariants = merge(perturbed, self.invariants.values)
-                # Closing over `t` spares its derivative where nobody asked for it.
-                time = clock(perturbed, time if self.through_time else t)
-                return problem.lanes.call(problem.functions, "field", invariants, y, time)
-
-            invariants_bar, y_bar, t_bar = self._vjp(field, slope_bar, y, t)
-            return invariants_bar, zero_unless(needed, y_bar), t_bar
-
-        if not self.through_time:
-            bar = bar._replace(t=None, h=None)
-        end_bar = zero_unless(needed, bars.y)
-        # A stage costs an accelerator less than it does to ask the host how many are needed.
-        interpolated = interpolated if problem.on_cpu else True
-        return problem.method.pull_back(
-            field_vjp, segment, end_bar, bar, bars.invariants, interpolated
-        )
+        path, path_vjp = jax.vjp(loop.method.interpolant, segment)
+        bar, interpolated = jax.tree.map(jnp.zeros_like, path), has_outputs(step, loop.num_outputs)
+        if num_events:
+            is_event = (cause != NO_RESET) & (cause < num_events)
+            bars, bar = over_event(self.functions, step, path, is_event, bars)
+            interpolated |= is_event.any()
+        if loop.num_interpolated:
+            bar, times_bar = self._over_outputs(step, path, bar, bars.times)
+            bars = bars._replace(times=times_bar)
+        (segment_bar,) = path_vjp(bar)
+        # A stage costs an accelerator less than the host synchronisation that would skip it.
+        return bars, segment_bar, interpolated if cpu.is_target() else True
 
     def _over_outputs(
-        self, step: Step, path: Path, bar: Path, times_bar: jax.Array
-    ) -> tuple[Path, jax.Array]:
+        self, step: Step, path: Interpolant, bar: Interpolant, times_bar: jax.Array
+    ) -> tuple[Interpolant, jax.Array]:
         """Adds what the outputs within a step give to the cotangents of it and of their times."""
 
-        def states(path: Path, times: jax.Array) -> jax.Array:
-            return (path if isinstance(path, Interpolant) else self.loop.method.interpolant(path))(
-                times
-            )
-
-        def visit(so_far: tuple[Path, jax.Array], window: Window) -> tuple[Path, jax.Array]:
+        def visit(so_far: tuple[Any, jax.Array], window: Window) -> tuple[Any, jax.Array]:
             bar, times_bar = so_far
             times = jnp.where(window.in_step, window.read(self.loop.times), path.t[:, None])
-            _, vjp = jax.vjp(states, path, times)
-            share, window_bar = vjp(zero_unless(window.in_step, window.read(self.outputs.ys)))
+            _, vjp = jax.vjp(Interpolant.__call__, path, times)
+            own, window_bar = vjp(zero_unless(window.in_step, window.read(self.outputs.ys)))
             if self.through_time:
                 times_bar = window.write(times_bar, window.read(times_bar) + window_bar)
-            return jax.tree.map(jnp.add, bar, share), times_bar
+            return jax.tree.map(jnp.add, bar, own), times_bar
 
         return self.loop.fold_outputs(step, visit, (bar, times_bar))
 
-    def _vjp(self, fn: Callable[..., Any], result_bar: Any, *args: Any) -> Any:
-        """The cotangents of the arguments of `fn(perturbed invariants, *args)`."""
+    def _field_vjp(
+        self, needed: jax.Array, jumps: Any, fn: Callable[[Field, Any], Any], x: Any
+    ) -> Any:
+        """A `FieldVjp` for the `needed` lanes, which have passed so many `jumps`."""
 
-        def pull_back() -> Any:
-            _, vjp = jax.vjp(fn, self.invariants.perturbed, *args)
-            return vjp(result_bar)
+        def with_field(functions: ResetFunctions, x: Any) -> Any:
+            clocked = functions.clocked(partial(functions.call, "field"), jumps)
 
-        return cpu.with_plain_matmuls(pull_back) if self.loop.problem.on_cpu else pull_back()
+            def field(y: jax.Array, t: jax.Array) -> jax.Array:
+                y = select(needed, y, lax.stop_gradient(y))
+                return clocked(y, t if self.through_time else lax.stop_gradient(t))
+
+            return fn(field, x)
+
+        return self.functions.vjp(with_field, x)

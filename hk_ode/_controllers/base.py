@@ -1,38 +1,46 @@
 """What the loop asks of a step-size controller. Every array has a leading axis of lanes."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from .._jax.trees import Mask
-from .._methods.base import Field, StepResult
-from .sensitivity import Sensitivity
+from .._methods.base import Start, StepResult
 
 RUNNING = -1  # The status of a lane that has not stopped. One that has stopped has a `Status`.
 
 
 class Position(NamedTuple):
-    """How far a lane has come, in its controller's terms. `Controller.interval` gives times."""
+    """How far a lane has come."""
 
-    t: jax.Array  # It stays 0 under a controller that goes by the count of steps.
+    t: jax.Array
     outputs: jax.Array  # How many output times lie behind, the first one included.
     steps: jax.Array  # Accepted ones.
     resets: Any = None  # In a hybrid solve, how many events and jumps lie behind.
     jumps: Any = None  # The jumps alone, if the solve has any.
 
 
-class Start(NamedTuple):
-    state: Any  # The controller's own.
-    slope: jax.Array | None = None  # The field at the start, if the controller evaluated it.
-    evals: int = 0  # How often it evaluated the field.
+class Proposal(NamedTuple):
+    """The step that a lane is about to try."""
+
+    end: jax.Array  # Its last time.
+    h: jax.Array
+    fraction: jax.Array  # Of the way to the horizon.
+    lands: jax.Array  # On the horizon.
+
+    @classmethod
+    def between(cls, t: jax.Array, end: jax.Array, horizon: jax.Array) -> "Proposal":
+        lands = end == horizon
+        return cls(end, end - t, jnp.where(lands, 1, (end - t) / (horizon - t)), lands)
 
 
 class Attempt(NamedTuple):
     """A step that has been computed, and is yet to be accepted or rejected."""
 
     start: Position
-    end: Position
+    proposal: Proposal
     y: jax.Array  # At the start.
     result: StepResult
 
@@ -44,69 +52,56 @@ class Decision(NamedTuple):
 
 
 class Controller(abc.ABC):
-    """Chooses the steps of one solve.
+    """Chooses the steps of one solve, on the way to the *horizon*: the next time to land on.
 
-    The gradient of a solve treats the choice of steps as fixed, so only `interval` needs to be
-    differentiable. To compute the gradient, the loop is run again from a stored state up to a
-    `goal` in the middle of the solve, and should then take the same steps.
+    The gradient takes each step as a fixed fraction of that way, so only `horizon` has to be
+    differentiable. The gradient also runs the loop again from stored states, and a controller
+    should then choose the same steps.
 
     Args:
         times: the output times, `(lanes, outputs)`, from 0 and never decreasing.
-        perturbed: if the steps must also suit a derivative, the constants that it is taken by.
+        differentiated: whether the solve is.
     """
 
-    num_steps: int | None = None  # Of the whole solve, if that is known beforehand.
-    sensitivity: Sensitivity | None = None  # If set, every state that it is shown is `[y, v]`.
+    # The steps of the whole solve, if they are known beforehand. Then the loop passes one output
+    # at each horizon.
+    num_steps: int | None = None
 
-    def __init__(self, times: jax.Array, perturbed: Mask | None):
-        self.times, self.differentiated = jax.lax.stop_gradient(times), perturbed is not None
+    def __init__(self, times: jax.Array, differentiated: bool):
+        self.times, self.differentiated = jax.lax.stop_gradient(times), differentiated
 
+    @abc.abstractmethod
     def blank_state(self) -> Any:
-        """A pytree like what the controller carries between steps. Each leaf has a lane axis."""
-        return ()
-
-    def init(self, field: Field, y0: jax.Array) -> Start:
-        """Prepares the first step."""
-        return Start(self.blank_state())
+        """A pytree like what the controller carries between steps."""
 
     @abc.abstractmethod
-    def final_position(self) -> Position:
-        """The goal of a whole solve."""
+    def propose(
+        self, state: Any, start: Position, horizon: jax.Array, limit: jax.Array
+    ) -> Proposal:
+        """The next attempt. It must not pass `limit`, where a recomputation ends."""
 
     @abc.abstractmethod
-    def is_before(self, position: Position, goal: Position) -> jax.Array:
-        """Whether it takes another step to reach `goal`."""
-
-    @abc.abstractmethod
-    def propose(self, state: Any, start: Position, goal: Position) -> Position:
-        """Where the next attempt ends, at `goal` at the latest."""
-
-    @abc.abstractmethod
-    def interval(
-        self, times: jax.Array, start: Position, end: Position
-    ) -> tuple[jax.Array, jax.Array]:
-        """A step's first time and its length, as a differentiable function of the output times."""
-
-    @abc.abstractmethod
-    def adapt_step_size(self, state: Any, attempt: Attempt) -> Decision:
+    def decide(self, state: Any, attempt: Attempt) -> Decision:
         """Accepts or rejects an attempt, and prepares the next."""
 
-    # A hybrid solve keeps its own positions, and calls the following in place of `propose`.
+    def init(
+        self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
+    ) -> tuple[Any, Start, int]:
+        """The first state, the method's `start(y0, 0)`, and how often the field was evaluated.
 
-    def horizon(self, times: jax.Array, t: jax.Array) -> jax.Array:
-        """The next of `times` that a step must land on, as a differentiable function of them."""
+        `blank` is a pytree like the method's memory.
+        """
+        first = start(y0, jnp.zeros_like(self.times[:, 0]))
+        return self.blank_state(), first, int(first.slope is not None)
+
+    def horizon(self, times: jax.Array, position: Position) -> jax.Array:
+        """The next of `times` to land on. A jump before it becomes the horizon in its place."""
         return times[:, -1]
 
-    def end_of_step(
-        self, state: Any, t: jax.Array, horizon: jax.Array, taken: jax.Array
-    ) -> jax.Array:
-        """Where the attempt from `t` ends, after `taken` steps on the way to `horizon`."""
-        raise NotImplementedError(f"{type(self).__name__} does not support events and jumps.")
-
     def resume(self, before: Any, after: Any, length: jax.Array, flight: jax.Array) -> Any:
-        """The state after a step of `length` that reached the horizon, or that an event cut short.
+        """The state after a step of a hybrid solve reached the horizon, or an event cut it short.
 
-        `before` and `after` are the states around `adapt_step_size`. `flight` is the time from the
-        last horizon or event to that event, or 0 if there is none.
+        `before` and `after` are the states around `decide`, and `length` is the step's. `flight` is
+        the time from the last horizon or event to that event, or 0 if there is none.
         """
         return after

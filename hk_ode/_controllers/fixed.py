@@ -1,62 +1,57 @@
 """Equal steps between output times, with no error control."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
-from .._jax.arrays import count_up_to
-from .._jax.trees import Mask
+from .._jax.arrays import count_up_to, zero_unless
 from .._solution import Status
-from .base import RUNNING, Attempt, Controller, Decision, Position
+from .base import RUNNING, Attempt, Controller, Decision, Position, Proposal
 
 
 class FixedSteps(Controller):
-    """Takes `steps` steps from each output time to the next.
+    """Takes `steps` steps to each horizon. Its state is how many of those it has taken.
 
-    It goes by the count of steps and leaves `Position.t` at 0, since a sum of step sizes would
-    miss the output times by rounding. In a hybrid solve, jumps and events part the way as output
-    times do.
+    In a `hybrid` solve, jumps and events divide the way as output times do, so the number of steps
+    is not known beforehand.
     """
 
-    def __init__(self, times: jax.Array, perturbed: Mask | None, *, steps: int):
-        super().__init__(times, perturbed)
-        self.steps, self.num_steps = steps, steps * (times.shape[1] - 1)
+    def __init__(self, times: jax.Array, differentiated: bool, *, steps: int, hybrid: bool):
+        super().__init__(times, differentiated)
+        self.steps, self.num_steps = steps, None if hybrid else steps * (times.shape[1] - 1)
 
-    def final_position(self) -> Position:
-        lanes, count = self.times.shape
-        outputs = jnp.full(lanes, count, jnp.int32)
-        return Position(jnp.zeros(lanes, self.times.dtype), outputs, (outputs - 1) * self.steps)
+    def blank_state(self) -> jax.Array:
+        return jnp.zeros_like(self.times[:, 0], jnp.int32)
 
-    def is_before(self, position: Position, goal: Position) -> jax.Array:
-        return position.steps < goal.steps
+    def horizon(self, times: jax.Array, position: Position) -> jax.Array:
+        if self.num_steps:
+            return _entry(times, position.outputs)
+        following = _entry(times, count_up_to(self.times, jax.lax.stop_gradient(position.t)))
+        return jnp.where(following < times[:, -1], following, times[:, -1])
 
-    def propose(self, state: Any, start: Position, goal: Position) -> Position:
-        steps = start.steps + 1
-        return Position(start.t, 1 + steps // self.steps, steps)
+    def propose(
+        self, state: jax.Array, start: Position, horizon: jax.Array, limit: jax.Array
+    ) -> Proposal:
+        left = (self.steps - state).astype(horizon.dtype)
+        if not self.num_steps:
+            end = jnp.where(left > 1, start.t + (horizon - start.t) / left, horizon)
+            return Proposal.between(start.t, jnp.minimum(end, limit), horizon)
+        # These steps stay equal even where the time is too coarse to tell their ends apart.
+        previous = _entry(self.times, start.outputs - 1)
+        h = (horizon - previous) / self.steps
+        end = jnp.where(left > 1, previous + (state + 1).astype(h.dtype) * h, horizon)
+        return Proposal(end, h, 1 / left, left == 1)
 
-    def interval(
-        self, times: jax.Array, start: Position, end: Position
-    ) -> tuple[jax.Array, jax.Array]:
-        around = jnp.minimum(start.outputs, times.shape[1] - 1)[:, None] + jnp.array(
-            [[-1, 0]], jnp.int32
-        )
-        previous, following = jnp.take_along_axis(times, around, 1).T
-        h = (following - previous) / self.steps
-        return previous + (start.steps % self.steps).astype(h.dtype) * h, h
-
-    def horizon(self, times: jax.Array, t: jax.Array) -> jax.Array:
-        last = times.shape[1] - 1
-        index = jnp.minimum(count_up_to(self.times, jax.lax.stop_gradient(t)), last)
-        following = jnp.take_along_axis(times, index[:, None], 1)[:, 0]
-        return jnp.where(following < times[:, last], following, times[:, last])
-
-    def end_of_step(
-        self, state: Any, t: jax.Array, horizon: jax.Array, taken: jax.Array
-    ) -> jax.Array:
-        left = (self.steps - taken).astype(t.dtype)
-        return jnp.where(left > 1, t + (horizon - t) / left, horizon)
-
-    def adapt_step_size(self, state: Any, attempt: Attempt) -> Decision:
+    def decide(self, state: jax.Array, attempt: Attempt) -> Decision:
         finite = jnp.isfinite(attempt.result.y).all(1)
-        return Decision(finite, state, jnp.where(finite, RUNNING, Status.NON_FINITE))
+        taken = zero_unless(~attempt.proposal.lands, state + 1)
+        return Decision(finite, taken, jnp.where(finite, RUNNING, Status.NON_FINITE))
+
+    def resume(
+        self, before: jax.Array, after: jax.Array, length: jax.Array, flight: jax.Array
+    ) -> jax.Array:
+        return jnp.zeros_like(after)
+
+
+def _entry(times: jax.Array, index: jax.Array) -> jax.Array:
+    """Each lane's time at `index`, or its last."""
+    return jnp.take_along_axis(times, index[:, None], 1, mode="clip")[:, 0]

@@ -95,6 +95,11 @@ class Resets(NamedTuple):
     terminal: tuple[bool, ...]  # Likewise.
     jumps: bool
 
+    @property
+    def restarts(self) -> bool:
+        """Whether the solve can go on after a reset."""
+        return self.jumps or not all(self.terminal)
+
     @classmethod
     def of(cls, events: tuple[Event, ...], jumps: Jumps | None) -> "Resets | None":
         if not events and jumps is None:

@@ -1,6 +1,8 @@
 """Choices that make a program faster on a CPU and would not on an accelerator."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -16,30 +18,34 @@ LARGE_LANE = 2**14
 
 _SMALL_BYTES = 512  # XLA runs a loop three times as fast if none of its arrays is larger.
 
+_platform_is_cpu: ContextVar[bool] = ContextVar("platform_is_cpu")
+
+
+def is_target() -> bool:
+    """Whether the program being traced is for a CPU. Until lowering, the default back end says."""
+    return _platform_is_cpu.get(jax.default_backend() == "cpu")
+
+
+@contextlib.contextmanager
+def target(is_cpu: bool) -> Iterator[None]:
+    """Sets what `is_target` returns."""
+    token = _platform_is_cpu.set(is_cpu)
+    try:
+        yield
+    finally:
+        _platform_is_cpu.reset(token)
+
 
 def computed_once(x: jax.Array) -> jax.Array:
-    """`x`, in an array of its own. Integers must be small enough for float32.
+    """Flags or small integers `x`, in an array of their own.
 
     XLA repeats cheap operations in each kernel that needs their result, however long their chain.
-    It never repeats a division, so this divides by a 1 that it cannot see; and so the cotangent.
+    It never repeats a division, so this divides by a 1 that it cannot see.
     """
-    if jax.default_backend() != "cpu" or jnp.iscomplexobj(x):
+    if not is_target():
         return x
-    real = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+    real = x.astype(jnp.float32)
     return (real / lax.optimization_barrier(jnp.ones_like(real))).astype(x.dtype)
-
-
-def any_entry(flags: jax.Array) -> jax.Array:
-    """`flags.any(-1)`, as one slow kernel and not four fast ones: for use outside loops.
-
-    XLA turns a long reduction into a chain of kernels, unless it has several results in use.
-    """
-    if jax.default_backend() != "cpu":
-        return flags.any(-1)
-    some, none = lax.reduce(
-        (flags, ~flags), (False, True), lambda a, b: (a[0] | b[0], a[1] & b[1]), [flags.ndim - 1]
-    )
-    return some & ~none
 
 
 def with_plain_matmuls(fn: Callable[[], Any]) -> Any:
@@ -47,6 +53,8 @@ def with_plain_matmuls(fn: Callable[[], Any]) -> Any:
 
     That is the form of a weight's gradient. Left alone, XLA turns it into a slower one.
     """
+    if not is_target():
+        return fn()
     graph, consts, structure = Graph.trace_tree(fn)
     return structure.unflatten(graph.call_inlined(*consts, rewrite=_plain_matmul))
 
@@ -72,6 +80,6 @@ def room_in_small_loop(graph: Graph, y: jax.Array) -> int:
     That loop calls `graph`, and holds 7 stages like `y` in one array. It is 0 if any is too large.
     """
     arrays = types(var for eqn in graph.eqns for var in (*eqn.invars, *eqn.outvars))
-    if jax.default_backend() != "cpu" or any(a.size * y.itemsize > _SMALL_BYTES for a in arrays):
+    if not is_target() or any(a.size * y.itemsize > _SMALL_BYTES for a in arrays):
         return 0
     return max(_SMALL_BYTES // (7 * y.itemsize) - len(y), 0)

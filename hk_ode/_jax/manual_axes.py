@@ -49,12 +49,8 @@ def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
 def repeat(rounds: int, body: Callable[[Any, T], T], carry: T) -> T:
     """`rounds` of `body(i, carry)`. A GPU need not ask the host after each whether to go on."""
     axes = varying_axes(carry)
-
-    def round_(indexed: tuple[Any, T]) -> tuple[Any, T]:
-        i, carry = indexed
-        return i + 1, vary(body(i, carry), axes)
-
-    return lax.while_loop(lambda now: now[0] < rounds, round_, (np.int32(0), vary(carry, axes)))[1]
+    first, last = np.int32(0), np.int32(rounds)
+    return lax.fori_loop(first, last, lambda i, now: vary(body(i, now), axes), vary(carry, axes))
 
 
 def when(flag: jax.Array, fn: Callable[[T], T], value: T) -> T:

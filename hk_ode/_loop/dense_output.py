@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._jax import cpu
 from .._jax.arrays import select
 from .._jax.manual_axes import while_loop
 from .state import Step
@@ -56,7 +57,7 @@ def has_outputs(step: Step, num_outputs: int) -> jax.Array:
 
 
 def fold_outputs(
-    step: Step, num_outputs: int, most: int, on_cpu: bool, visit: Callable[[T, Window], T], value: T
+    step: Step, num_outputs: int, most: int, visit: Callable[[T, Window], T], value: T
 ) -> T:
     """Applies `value = visit(value, window)` until all outputs that `step` passed were seen.
 
@@ -65,7 +66,7 @@ def fold_outputs(
     holds them all needs no loop.
     """
     likely = 2 ** (most.bit_length() // 2)  # Near the geometric mean of one output and all.
-    entries, widest = (2048, min(max(likely, 8), 32)) if on_cpu else (2**18, 256)
+    entries, widest = (2048, min(max(likely, 8), 32)) if cpu.is_target() else (2**18, 256)
     width = int(np.clip(entries // step.y.size, 1, min(most, widest)))
     end = _end_of_outputs(step, num_outputs)
 

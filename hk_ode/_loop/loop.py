@@ -1,4 +1,8 @@
-"""The loop itself: propose a step, compute it, accept or reject it, and see whether to stop."""
+"""The loop itself: propose a step, compute it, accept or reject it, and see whether to stop.
+
+A lane's time has a derivative: each step is a fixed fraction of the way from that time to the
+horizon, and both can move with the output times, the jump times and earlier events.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,16 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._controllers.base import RUNNING, Attempt, Position
-from .._jax.arrays import before, buffer_of, nan_where, select
-from .._jax.cpu import any_entry, computed_once
-from .._jax.manual_axes import repeat, while_loop
+from .._controllers.base import RUNNING, Attempt, Position, Proposal
+from .._jax.arrays import before, count_up_to, nan_where, select, zero_unless
+from .._jax.manual_axes import repeat, vary, varying_axes, while_loop
 from .._jax.stacked import Stacked
-from .._methods.base import Field, Segment, StepStart
+from .._methods.base import Field, Segment
 from .._solution import Result, Status
 from .._tracing.functions import Arrays
 from .dense_output import T, Window, fold_outputs
-from .problem import Problem
+from .hybrid import UNLIMITED, Hybrid
+from .problem import Arguments, Problem
+from .resets import Reset, ResetFunctions
 from .state import State, Step, Tape
 
 
@@ -42,122 +47,146 @@ class Run(NamedTuple):
     tape: Tape | None
 
 
+@jax.custom_jvp
+def _moving_as(value: jax.Array, x: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `x`. Only a derivative computes `x`."""
+    return value
+
+
+_moving_as.defjvp(lambda primals, tangents: (_moving_as(*primals), tangents[1]))
+
+
 class Loop:
     """A problem together with the values of its invariants and its output times."""
 
     def __init__(self, problem: Problem, invariants: Arrays, times: jax.Array):
         self.problem, self.invariants, self.times = problem, invariants, times
-        self.method, self.num_outputs = problem.method, times.shape[1]
-        self.controller = problem.controller(times, problem.perturbed and problem.perturbed.consts)
-        self.fsal, self.num_steps = self.method.fsal, self.controller.num_steps
+        self.method = problem.method(problem.perturbed)
+        self.controller = problem.controller(times, problem.perturbed is not None)
+        self.num_outputs, self.num_steps = times.shape[1], self.controller.num_steps
+        # A step ends at the last output, and only a jump at the start can move the first.
+        self.num_interpolated = self.num_outputs - 2 + problem.has_jumps
+        self.functions = ResetFunctions(problem, invariants)
+        self.hybrid = problem.resets and Hybrid(self.functions, self.method, self.controller)
 
-    def call(self, name: str, *args: jax.Array) -> jax.Array:
-        """Evaluates one of the solve's functions in every lane."""
-        return self.problem.lanes.call(self.problem.functions, name, self.invariants, *args)
+    @classmethod
+    def of(cls, problem: Problem, args: Arguments) -> "Loop":
+        return cls(problem, problem.lanes.precompute(problem.functions, args.consts), args.times)
 
     def field(self) -> Field:
-        """The field of `State.y`. Call this outside loops, since it does any work before them."""
-        sensitivity = self.controller.sensitivity
-        if sensitivity is None:
-            return partial(self.call, "field")
-        functions, captured = sensitivity.functions, sensitivity.captured
-        lanes = self.problem.lanes.over_invariants(self.problem.functions, len(captured))
-        invariants = lanes.precompute(functions, (*captured, *self.invariants))
-        return partial(lanes.call, functions, "field", invariants)
-
-    def solution_part(self, x: jax.Array) -> jax.Array:
-        """States or stages, without the controller's directional derivative."""
-        return x[..., : x.shape[-1] // 2] if self.controller.sensitivity else x
+        """The method's field. Call this outside loops, since it does any work before them."""
+        return self.method.field(self.problem.functions, self.problem.lanes, self.invariants)
 
     def blank_state(self, y0: jax.Array) -> State:
         """The state at the start, apart from what takes evaluations of the field."""
         t = jnp.zeros_like(self.times[:, 0])
         zero = t.astype(jnp.int32)
-        return State(
+        state = State(
             position=Position(t, outputs=zero + 1, steps=zero),
             y=y0,
-            residue=jnp.zeros_like(y0),
-            slope=jnp.zeros_like(y0) if self.fsal else None,
+            memory=self.method.blank_memory(y0, t),
             controller=self.controller.blank_state(),
             attempts=zero,
             evals=zero,
             status=zero + RUNNING,
-            past=self.method.blank_past(y0, t),
         )
+        return self.hybrid.extend(state) if self.hybrid else state
 
     def blank_step(self, state: State) -> Step:
         """A step with the shapes of those that the tape holds."""
-        position, y = state.position, self.solution_part(state.y)
-        accepted = jnp.zeros_like(position.steps, bool)
-        k, nodes = buffer_of(y, self.method.stages), state.past and state.past.ages
-        return Step(position, position, y, k, accepted, nodes=nodes)
+        position, y = state.position, state.y
+        t, no = position.t, jnp.zeros_like(position.steps, bool)
+        reset = Reset(state.status, no, y, no) if self.hybrid else None
+        return Step(position, position, t, t, y, self.method.blank_saved(y, t), no, reset)
 
-    def init(self, y0: jax.Array, field: Field | None = None) -> State:
-        if self.controller.sensitivity and self.problem.perturbed:
-            y0 = self.controller.sensitivity.extend(y0, self.problem.perturbed.y0)
-        field = field or self.field()
-        state, start = self.blank_state(y0), self.controller.init(field, y0)
-        state = state._replace(controller=start.state, evals=state.evals + start.evals)
-        if not self.fsal:
-            return state
-        slope = field(y0, state.position.t) if start.slope is None else start.slope
-        finite = ~any_entry(~jnp.isfinite(lax.stop_gradient(y0 + 0 * slope)))
+    def init(self, y0: jax.Array) -> State:
+        state = vary(self.blank_state(y0), varying_axes(y0))
+        position, status = state.position, state.status
+        start = partial(self.method.start, self.functions.clocked(self.field(), position.jumps))
+        controller, (memory, slope), evals = self.controller.init(start, y0, state.memory)
+        if slope is not None:
+            status = jnp.where(jnp.isfinite(y0 + 0 * slope).all(1), status, Status.NON_FINITE)
+        if self.problem.has_jumps:
+            passed = self.functions.call("jump_time", position.jumps) > 0
+            position = position._replace(outputs=passed.astype(jnp.int32))
         return state._replace(
-            slope=slope,
-            evals=state.evals + int(start.slope is None),
-            status=jnp.where(finite, state.status, Status.NON_FINITE),
+            position=position,
+            memory=memory,
+            controller=controller,
+            evals=state.evals + evals,
+            status=status,
         )
 
+    def final_position(self) -> Position:
+        """The goal of a whole solve."""
+        counts = self.num_outputs, self.num_steps or 0, UNLIMITED
+        return Position(self.times[:, -1], *(jnp.full(len(self.times), n, "int32") for n in counts))
+
     def is_before(self, position: Position, goal: Position) -> jax.Array:
-        return self.controller.is_before(position, goal)
+        """Whether it takes another step to reach `goal`."""
+        if self.num_steps:
+            return position.steps < goal.steps
+        # Where all times are equal, it takes one step of length 0 to pass the outputs.
+        behind = (position.t < goal.t) | (position.outputs < goal.outputs)
+        return behind | (position.resets < goal.resets) if self.hybrid else behind
 
     def is_active(self, state: State, goal: Position) -> jax.Array:
         return self.is_before(state.position, goal) & (state.status == RUNNING)
 
-    def segment(self, step: Step) -> Segment:
-        t, h = self.controller.interval(self.times, step.start, step.end)
-        return Segment(t, h, step.y, step.k, step.nodes)
+    def horizon(self, functions: ResetFunctions, times: jax.Array, position: Position) -> jax.Array:
+        """The next time that a step has to land on."""
+        return functions.horizon(self.controller.horizon(times, position), position.jumps)
 
-    def attempt(self, field: Field, old: State, goal: Position) -> tuple[State, Step]:
+    def attempt(self, field: Field, old: State, goal: Position) -> tuple[State, Step, Segment]:
         """Tries one step in all lanes. Those that are not active compute it too, and ignore it."""
-        start = old.position
-        end = self.controller.propose(old.controller, start, goal)
-        t, h = self.controller.interval(self.times, start, end)
-        result = self.method.step(field, StepStart(old.y, old.residue, old.slope, old.past), t, h)
-        decision = self.controller.adapt_step_size(
-            *lax.stop_gradient((old.controller, Attempt(start, end, old.y, result)))
-        )
-        active = self.is_active(old, goal)
-        accepted = computed_once(decision.accepted & active)
-        y0, k = self.solution_part(old.y), self.solution_part(result.k)
-        step = Step(start, end, y0, k, accepted, nodes=result.nodes)
-        sensitivity = self.controller.sensitivity
-        y = sensitivity.disturb(result.y) if sensitivity else result.y
-        new = State(
-            position=select(accepted, end, start),
-            y=select(accepted, y, old.y),
-            residue=select(accepted, result.residue, old.residue),
-            slope=select(accepted, result.slope, old.slope),
-            controller=decision.state,
-            attempts=jnp.where(accepted & (end.outputs > start.outputs), 0, old.attempts + 1),
-            evals=old.evals + self.method.evals,
-            status=decision.status,
-            past=select(accepted, result.past, old.past),
-        )
-        new = self.apply_stops(new, jnp.where(accepted, t + h, t), accepted)
-        kept = {
-            name: select(active, getattr(new, name), getattr(old, name))
-            for name in ("controller", "attempts", "evals", "status")
-        }
-        return new._replace(**kept), step
+        start, active = old.position, self.is_active(old, goal)
+        proposal, h = self._propose(old, goal)
+        clocked = self.functions.clocked(field, start.jumps)
+        result = self.method.step(clocked, old.y, old.memory, start.t, h)
+        attempt = Attempt(start, proposal, old.y, result)
+        decision = self.controller.decide(*lax.stop_gradient((old.controller, attempt)))
+        accepted = decision.accepted & active
 
-    def apply_stops(self, state: State, t: jax.Array, accepted: jax.Array) -> State:
-        """The state after an attempt, with the status of the first stop condition that holds."""
-        for stop in self.problem.stops:
-            asked = (state.status == RUNNING) & (accepted | (stop.status != Status.OK))
-            holds = stop.holds(state._replace(y=self.solution_part(state.y)), t, self.call)
-            state = state._replace(status=jnp.where(asked & holds, stop.status, state.status))
-        return state
+        if self.num_steps:
+            outputs = start.outputs + proposal.lands.astype(jnp.int32)
+        else:
+            outputs = count_up_to(self.controller.times, proposal.end)
+        t = _moving_as(proposal.end, start.t + h)
+        new = old._replace(
+            position=start._replace(t=t, outputs=outputs, steps=start.steps + 1),
+            y=result.y,
+            memory=result.memory,
+            controller=decision.state,
+            attempts=zero_unless(~accepted | (outputs == start.outputs), old.attempts + 1),
+            evals=old.evals + self.method.traits.evals,
+            status=decision.status,
+        )
+        segment, reset = Segment(start.t, h, old.y, result.dense), None
+        if self.hybrid:
+            new, reset = self.hybrid.amend(field, old, new, proposal, segment, accepted, goal)
+        if self.problem.max_attempts:
+            stuck = (new.status == RUNNING) & (new.attempts >= self.problem.max_attempts)
+            new = new._replace(status=jnp.where(stuck, Status.STEP_LIMIT, new.status))
+
+        saved = self.method.save(old.memory, result.dense)
+        step = Step(start, new.position, h, proposal.fraction, old.y, saved, accepted, reset)
+        # A rejected attempt still counts, and informs the controller.
+        counted = "controller", "attempts", "evals", "status"
+        parts = zip(State._fields, new, old, strict=True)
+        kept: list[Any] = [select(active if n in counted else accepted, a, b) for n, a, b in parts]
+        return State(*kept), step, segment
+
+    def _propose(self, state: State, goal: Position) -> tuple[Proposal, jax.Array]:
+        """The controller's proposal, and its length with a derivative."""
+        start, limit = state.position, goal.t
+        if self.hybrid:
+            # Steps that are recomputed must meet the same resets, even if rounding moves one a
+            # little. So the goal's time binds only after the last of them.
+            limit = jnp.where(start.resets >= goal.resets, limit, jnp.inf)
+        horizon = self.horizon(self.functions, self.times, start)
+        given = lax.stop_gradient((state.controller, start, horizon, limit))
+        proposal = self.controller.propose(*given)
+        return proposal, _moving_as(proposal.h, proposal.fraction * (horizon - start.t))
 
     def advance(
         self, state: State, goal: Position, ys: Any = None, tape: Any = None, limit: Any = None
@@ -178,10 +207,10 @@ class Loop:
             )
 
         def iterate(carry: _Carry) -> _Carry:
-            state, step = self.attempt(field, carry.state.unstack(), goal)
+            state, step, segment = self.attempt(field, carry.state.unstack(), goal)
             return _Carry(
                 Stacked.of(state),
-                None if carry.ys is None else self._write_outputs(carry.ys, step),
+                None if carry.ys is None else self._write_outputs(carry.ys, step, segment),
                 None if carry.tape is None else carry.tape.append(step),
             )
 
@@ -197,37 +226,38 @@ class Loop:
 
     def run(self, start: State, tape: Tape | None = None) -> Run:
         """Solves from the first output time to the last."""
-        count, y0 = self.num_outputs, self.solution_part(start.y)
-        ys = buffer_of(y0, count) if count > 2 else None
-        end, ys, tape = self.advance(start, self.controller.final_position(), ys, tape)
-        run = self.finish([y0[:, None], *([] if ys is None else [ys[:, 1:-1]])], end, tape)
-        t, _ = self.controller.interval(self.times, end.position, end.position)
-        t = lax.stop_gradient(jnp.where(end.status == RUNNING, self.times[:, -1], t))
-        return run._replace(result=run.result._replace(end=t))
-
-    def finish(self, outputs: list[jax.Array], end: State, tape: Tape | None) -> Run:
-        """The run that came to `end`, from all outputs but the last, in pieces."""
-        count, last = self.num_outputs, self.solution_part(end.y)[:, None]
-        ys = jnp.concatenate([*outputs, last], 1)
+        count, first, ys = self.num_outputs, start.y[:, None], None
+        if self.num_interpolated:
+            ys = jnp.pad(first, [(0, 0), (0, count - 1), (0, 0)])
+        end, ys, tape = self.advance(start, self.final_position(), ys, tape)
+        last = end.y[:, None]
+        ys = jnp.concatenate([first if ys is None else ys[:, :-1], last], 1)
         status = jnp.where(end.status == RUNNING, Status.OK, end.status)
         reached = end.position.outputs
-        if self.problem.may_succeed_early:
+        if self.problem.has_terminal_event:
             ys = select(before(reached, count), ys, last)
             reached = jnp.where(status == Status.OK, count, reached)
         ys = nan_where(~before(reached, count), ys)
         result = Result(ys, status, end.position.steps, end.evals, end.position.t)
-        return Run(result, reached, end, tape)
+        if self.problem.num_events:
+            return Run(result._replace(event_counts=end.hybrid.events.counts), reached, end, tape)
+        return Run(result._replace(end=lax.stop_gradient(result.end)), reached, end, tape)
 
     def fold_outputs(self, step: Step, visit: Callable[[T, Window], T], value: T) -> T:
         """Applies `value = visit(value, window)` to the outputs that `step` passed."""
-        # A hybrid solve also interpolates its first output, and no solve its last.
-        most = 1 if self.num_steps else self.num_outputs - (1 if self.problem.resets else 2)
-        return fold_outputs(step, self.num_outputs, most, self.problem.on_cpu, visit, value)
+        most = 1 if self.num_steps else self.num_interpolated
+        return fold_outputs(step, self.num_outputs, most, visit, value)
 
-    def _write_outputs(self, ys: jax.Array, step: Step) -> jax.Array:
-        interpolant = self.method.interpolant(self.segment(step))
+    def _write_outputs(self, ys: jax.Array, step: Step, segment: Segment) -> jax.Array:
+        interpolant = self.method.interpolant(segment)
 
         def visit(ys: jax.Array, window: Window) -> jax.Array:
             return window.write(ys, interpolant(window.read(self.times)))
 
         return self.fold_outputs(step, visit, ys)
+
+
+def integrate(problem: Problem, args: Arguments) -> Result:
+    """Solves, and keeps nothing for a gradient."""
+    loop = Loop.of(problem, args)
+    return loop.run(loop.init(args.y0)).result

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
+
 from .._controllers.base import Controller
 from .._inputs.events import Resets
+from .._inputs.options import Options
 from .._methods.base import Method
-from .._solution import Status
 from .._tracing.functions import Functions
-from .lanes import Lanes
-from .stops import StopCondition
+from .._tracing.lanes import Lanes
 
 
 class Arguments(NamedTuple):
@@ -24,25 +25,35 @@ class Arguments(NamedTuple):
 @dataclass(frozen=True, eq=False, repr=False)
 class Problem:
     functions: Functions
-    method: Method
-    controller: Callable[..., Controller]  # Takes the arguments of `Controller.__init__`.
-    stops: tuple[StopCondition, ...] = ()
-    resets: Resets | None = None  # With these, the solve is hybrid.
-    max_events: int = 0  # From one output time to the next.
+    method: Callable[[Arguments | None], Method]  # Takes `perturbed`.
+    controller: Callable[[jax.Array, bool], Controller]  # Takes the arguments of `Controller`.
+    options: Options
+    checkpoints: int  # The most steps that the gradient stores.
+    max_attempts: int | None = None  # At steps, from one output time or reset to the next.
 
     # JAX's transformations fill in the rest.
     lanes: Lanes = field(default_factory=Lanes)
     perturbed: Arguments | None = None  # In a differentiated solve, the arguments with a tangent.
-    on_cpu: bool = False
 
     @property
-    def may_succeed_early(self) -> bool:
-        return self.has_terminal_event or any(stop.status == Status.OK for stop in self.stops)
+    def resets(self) -> Resets | None:
+        """With these, the solve is hybrid."""
+        return self.options.resets
 
     @property
     def has_terminal_event(self) -> bool:
         return self.resets is not None and any(self.resets.terminal)
 
     @property
+    def has_jumps(self) -> bool:
+        return self.resets is not None and self.resets.jumps
+
+    @property
     def num_events(self) -> int:
         return len(self.resets.directions) if self.resets else 0
+
+    @property
+    def updates(self) -> dict[int, str]:
+        """The name of the update for each cause of a reset that has one."""
+        names = [*(f"update_{j}" for j in range(self.num_events)), "jump"]
+        return {cause: name for cause, name in enumerate(names) if name in self.functions}

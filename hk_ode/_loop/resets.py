@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._jax.arrays import select
-from .._methods.base import Interpolant
+from .._methods.base import Field, Interpolant
 from .._tracing.functions import Arrays
 from .problem import Problem
 
@@ -23,22 +23,15 @@ NO_RESET = -1  # Any other cause is the number of an event, or their count for a
 class Reset(NamedTuple):
     """How a step of a hybrid solve ended. The tape holds one with each step."""
 
-    h: jax.Array  # The step's whole length, of which an event leaves a part unused.
-    share: jax.Array  # That length over the distance to the horizon.
     cause: jax.Array
     at_root: jax.Array  # False for an event that was due, but whose condition is no longer 0.
     y: jax.Array  # The state before the update.
+    follows_reset: jax.Array  # Whether the step before ended with one.
 
 
 class ResetFunctions(NamedTuple):
     problem: Problem
     invariants: Arrays
-
-    @property
-    def updates(self) -> dict[int, str]:
-        """The name of the update for each cause that has one."""
-        names = [*(f"update_{j}" for j in range(self.problem.num_events)), "jump"]
-        return {cause: name for cause, name in enumerate(names) if name in self.problem.functions}
 
     def one_hot(self, cause: jax.Array) -> jax.Array:
         """For each lane and event, whether that is the cause."""
@@ -47,16 +40,16 @@ class ResetFunctions(NamedTuple):
     def call(self, name: str, *args: jax.Array) -> jax.Array:
         return self.problem.lanes.call(self.problem.functions, name, self.invariants, *args)
 
-    def clock(self, t: jax.Array, jumps: jax.Array | None) -> jax.Array:
-        """The time that the field takes, after so many jumps."""
-        return t if jumps is None else self.call("clock", t, jumps)
+    def clocked(self, field: Field, jumps: jax.Array | None) -> Field:
+        """`field` as a function of the solver's time, after so many jumps."""
+        return field if jumps is None else lambda y, t: field(y, self.call("clock", t, jumps))
 
-    def horizon(self, stop: jax.Array, jumps: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        """The earlier of `stop` and the next jump, and whether that is the jump."""
+    def horizon(self, stop: jax.Array, jumps: jax.Array | None) -> jax.Array:
+        """The earlier of `stop` and the next jump."""
         if jumps is None:
-            return stop, jnp.zeros_like(stop, bool)
+            return stop
         jump = self.call("jump_time", jumps)
-        return jnp.where(jump <= stop, jump, stop), jump <= stop
+        return jnp.where(jump <= stop, jump, stop)
 
     def conditions(self, y: jax.Array, t: jax.Array) -> jax.Array:
         events = range(self.problem.num_events)

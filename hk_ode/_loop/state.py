@@ -18,37 +18,26 @@ class State(NamedTuple):
     """Every lane between two attempts at a step."""
 
     position: Position
-    y: jax.Array  # Followed by the controller's directional derivative, if it has one.
-    residue: jax.Array  # What rounding has left out of `y`.
-    slope: jax.Array | None  # The field at `y`, if the method takes it over from the last step.
+    y: jax.Array
+    memory: Any  # The method's own.
     controller: Any  # The step-size controller's own state.
-    attempts: jax.Array  # Since the last output time.
+    attempts: jax.Array  # Since the last output time or reset.
     evals: jax.Array  # Of the field.
     status: jax.Array  # `RUNNING`, or the `Status` with which the lane stopped.
     hybrid: Any = None  # What a solve with events or jumps keeps besides.
-    past: Any = None  # What a multistep method keeps of earlier steps.
 
 
 class Step(NamedTuple):
-    """What dense output and the gradient need of an attempt. An inactive lane accepts none."""
+    """What the gradient needs of an attempt. An inactive lane accepts none."""
 
     start: Position
     end: Position
+    h: jax.Array  # The whole length, of which an event leaves a part unused.
+    fraction: jax.Array  # That length over the distance to the horizon.
     y: jax.Array  # At the start.
-    k: jax.Array  # The stages: (lanes, stages, state).
+    saved: Any  # The method's own.
     accepted: jax.Array
     reset: Any = None  # In a hybrid solve, how the step ended.
-    nodes: Any = None  # As in `Segment`.
-
-
-def _packed(step: Step) -> Stacked[Step]:
-    """With `y` in front of the stages, since each array of a tape costs several kernels."""
-    return Stacked.of(step._replace(y=None, k=jnp.concatenate([step.y[:, None], step.k], 1)))  # type: ignore[arg-type]
-
-
-def _unpacked(slot: Stacked[Step]) -> Step:
-    step = slot.unstack()
-    return step._replace(y=step.k[:, 0], k=step.k[:, 1:])
 
 
 class Tape(NamedTuple):
@@ -63,7 +52,7 @@ class Tape(NamedTuple):
 
     @classmethod
     def empty(cls, like: Step, capacity: int) -> "Tape":
-        return cls(buffer_of(_packed(like), capacity + 1), jnp.int32(0))
+        return cls(buffer_of(Stacked.of(like), capacity + 1), jnp.int32(0))
 
     @property
     def capacity(self) -> int:
@@ -78,22 +67,23 @@ class Tape(NamedTuple):
         return lax.rem(jnp.maximum(number, 0), jnp.int32(self.capacity + 1))
 
     def append(self, step: Step) -> "Tape":
-        slots = write(self.slots, self._slot(self.written), _packed(step))
+        slots = write(self.slots, self._slot(self.written), Stacked.of(step))
         return Tape(slots, self.written + step.accepted.any().astype(jnp.int32))
 
     def step(self, number: jax.Array) -> Step:
-        return _unpacked(read(self.slots, self._slot(number)))
+        return read(self.slots, self._slot(number)).unstack()
 
     def own_steps(self, in_step: bool) -> tuple[jax.Array, Callable[[jax.Array], Step]]:
         """The most steps that a lane has here, and a map from `i` to each lane's `i`-th last.
 
         Lanes reject at different times unless they go `in_step`, so that can be fewer than the tape
-        holds. For a lane that has no such step, the result is marked as not accepted.
+        holds. `i` has one entry for each lane, or one for all. For a lane that has no such step,
+        the result is marked as not accepted.
         """
         held, size = self.written - self.overwritten, self.capacity + 1
 
         def shared(i: jax.Array) -> Step:
-            step = self.step(self.written - 1 - i)
+            step = self.step(self.written - 1 - i[0])
             return step._replace(accepted=step.accepted & (i < held))
 
         if in_step or len(self.slots.reals) == 1:
@@ -107,11 +97,11 @@ class Tape(NamedTuple):
         newest = (self.written - 1) % size
 
         def own(i: jax.Array) -> Step:
-            slot = newest - (counts <= i).sum(1, dtype=jnp.int32)
+            slot = newest - (counts <= i[:, None]).sum(1, dtype=jnp.int32)
             slot = jnp.where(slot < 0, slot + size, slot)
             step = jax.vmap(
                 lambda slots, j: jax.tree.map(lambda x: x.at[j].get(**_IN_BOUNDS), slots)
             )(self.slots, slot)
-            return _unpacked(step)._replace(accepted=i < counts[:, -1])
+            return step.unstack()._replace(accepted=i < counts[:, -1])
 
         return counts[:, -1].max(), own

@@ -52,7 +52,7 @@ class StepEnd(NamedTuple):
             return select(fired.any(1), StepEnd(t, y, event, at_root, end.status, watch), end)
 
         search = Search(conditions, problem.resets.directions, plain_path.t, last.t, span)
-        max_rounds = min(256 + 8 * problem.max_events, 2**30)
+        max_rounds = min(256 + 8 * problem.options.mxstep, 2**30)
         crossing = search.first_crossing(self.watch, wanted, max_rounds)
         failure = self._replace(t=crossing.t, status=crossing.status)
         end = select(crossing.status != RUNNING, failure, self)._replace(watch=crossing.watch)
@@ -61,7 +61,7 @@ class StepEnd(NamedTuple):
     def updated(self, functions: ResetFunctions, jumps: Any) -> jax.Array:
         """The state after the reset, in a lane that has passed so many `jumps`."""
         y = self.y
-        for cause, name in functions.updates.items():
+        for cause, name in functions.problem.updates.items():
             wanted, at = self.cause == cause, jumps if name == "jump" else self.t
             y = when(wanted.any(), partial(functions.update, name, wanted, when=at), y)
         return y

@@ -1,133 +1,102 @@
-"""The Adams method with variable steps, which evaluates the field once a step.
+"""The Adams method with variable steps, which evaluates the field once per step.
 
 A polynomial through the last three slopes predicts the end of a step (Adams-Bashforth). The field
 is evaluated there, and the polynomial through all four slopes corrects the prediction
 (Adams-Moulton). That is the PEC mode; see Hairer, Norsett and Wanner, Solving ODEs I, III.1 and
-III.5. The first two steps have fewer slopes behind them, and so lower orders.
+III.5. The first two steps after a start have fewer slopes behind them, and so lower orders.
 
-Steps hand on the polynomial and not the slopes, as in Nordsieck's form. Its cotangent keeps its
-meaning if the earlier steps come out differently when the gradient recomputes them.
+Steps hand on the polynomial and not the slopes, as in Nordsieck's form, and in a unit of time that
+does not depend on their lengths. So its cotangent keeps its meaning if earlier steps come out
+differently when the gradient recomputes them.
 
-A polynomial is a list of coefficients, lowest first, in the share of the step that has passed. A
-segment's `k` holds the three of the predictor, and then the new slope.
+A polynomial is a list of coefficients, lowest first. Within a step, its variable is the fraction
+of the step that has passed.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from .._jax.arrays import column
-from .._jax.cpu import computed_once
-from .base import Field, FieldVjp, Interpolant, Method, Segment, StepResult, StepStart
+from .base import (
+    Estimate,
+    Field,
+    Interpolant,
+    Method,
+    Segment,
+    Start,
+    StepResult,
+    Traits,
+    compensated_sum,
+)
 
 Polynomial = list[jax.Array]
 
 
-class Past(NamedTuple):
-    """What a step leaves to the next, beside its slope."""
-
-    terms: Polynomial  # The polynomial's higher coefficients, in shares of the last step.
+class _Memory(NamedTuple):
+    residue: jax.Array  # Of the compensated sum.
+    slopes: jax.Array  # The polynomial through the newest three, in the time from now over `unit`.
+    unit: jax.Array  # The time since the solve began.
     ages: list[jax.Array]  # Of the two older slopes. Infinite until there are any.
 
 
+class _Dense(NamedTuple):
+    predictor: Polynomial
+    slope: jax.Array  # At the step's end.
+    nodes: list[jax.Array]  # For each older slope, the step's length over its age at the end.
+
+
 class PredictorCorrector(Method):
-    order, stages, fsal, evals = 4, 4, True, 1
-    error_weight = 9 / 8
+    traits = Traits(order=4, evals=1, restart_evals=1, error_weight=9 / 8, multistep=True)
 
-    def blank_past(self, y: jax.Array, t: jax.Array) -> Past:
-        return Past([jnp.zeros_like(y)] * 2, [jnp.full_like(t, jnp.inf)] * 2)
+    def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
+        slope, zero, never = field(y, t), jnp.zeros_like(y), jnp.full_like(t, jnp.inf)
+        return Start(_Memory(zero, jnp.stack([slope, zero, zero], 1), never, [never] * 2), slope)
 
-    def step(self, field: Field, start: StepStart, t: jax.Array, h: jax.Array) -> StepResult:
-        y, residue, slope, past = start
-        assert slope is not None
-        # All steps stretch alike when the last time moves, so their ratios have no derivative.
-        length = lax.stop_gradient(h)
-        ages = [age + length for age in past.ages]
-        growth, *nodes = jnp.unstack(_ratio(length[None], jnp.stack([past.ages[0], *ages])))
-        predictor = _rescaled([slope, *past.terms], growth)
+    def step(
+        self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array, h: jax.Array
+    ) -> StepResult:
+        # All steps since a start stretch alike when times move, so their ratios have no derivative.
+        length, unit, old_unit, old_ages = lax.stop_gradient((h, t + h, memory.unit, memory.ages))
+        ages = [age + length for age in old_ages]
+        growth, to_unit, *nodes = _ratios([length, unit, length, length], [old_unit, length, *ages])
+        predictor = _rescaled(list(jnp.unstack(memory.slopes, axis=1)), growth)
         predicted = column(h, y) * _mean(predictor)
-        new_slope = field(computed_once(y + predicted), computed_once(t + h))
-        segment = Segment(t, h, y, jnp.stack([*predictor, new_slope], 1), nodes)
-        correction = column(h, y) * _mean(_correction(segment, older=2))
-        # Kahan's compensated sum, so that increments below the rounding of y still add up.
-        increment = predicted + correction + residue
-        end = y + increment
-        return StepResult(
-            y=end,
-            residue=increment - (end - y),
-            error=correction,
-            slope=new_slope,
-            k=segment.k,
-            past=Past(_handed_on(segment)[1:], [length, ages[0]]),
-            nodes=nodes,
-        )
+        slope = field(y + predicted, t + h)
+        dense = _Dense(predictor, slope, nodes)
+        correction = column(h, y) * _mean(_correction(dense, older=2))
+        end, residue = compensated_sum(y, predicted + correction + memory.residue)
+
+        _, *higher = _rescaled(_about_the_end(_corrected(dense, older=1)), to_unit)
+        order = 2 + sum(jnp.isfinite(age).astype(h.dtype) for age in ages)
+        estimate = Estimate(correction, order, (predictor[0], slope))
+        # A step of length 0 keeps only its own slope, as a start does.
+        ages = [jnp.where(length == 0, jnp.inf, age) for age in (length, ages[0])]
+        memory = _Memory(residue, jnp.stack([slope, *higher], 1), unit, ages)
+        return StepResult(end, memory, dense, estimate)
 
     def interpolant(self, segment: Segment) -> Interpolant:
-        mean = [c / (i + 1) for i, c in enumerate(_corrected(segment, older=2))]
+        mean = [c / (i + 1) for i, c in enumerate(_corrected(segment.data, older=2))]
         terms = [(-1) ** i * c for i, c in enumerate(_about_the_end(mean))]
         return Interpolant(segment.t, segment.h, segment.y, terms[::-1])
 
-    def pull_back(
-        self,
-        field_vjp: FieldVjp,
-        segment: Segment,
-        end_bar: jax.Array,
-        bar: Segment,
-        total: Any,
-        interpolated: Any,
-    ) -> tuple[Segment, Any]:
-        def end(s: Segment) -> jax.Array:
-            return s.y + column(s.h, s.y) * _mean(_corrected(s, older=2))
 
-        def prediction(s: Segment) -> tuple[jax.Array, jax.Array]:
-            return s.y + column(s.h, s.y) * _mean(_predictor(s)), s.t + s.h
-
-        (through_end,) = jax.vjp(end, segment)[1](end_bar)
-        slope_bar = (through_end.k + bar.k)[:, -1]
-        point, prediction_vjp = jax.vjp(prediction, segment)
-        share, y_bar, t_bar = field_vjp(*map(computed_once, (*point, slope_bar)))
-        (through_field,) = prediction_vjp((y_bar, t_bar))
-        parts = zip(bar[:4], through_end, through_field, strict=False)
-        whole = Segment(*(None if a is None else a + b + c for a, b, c in parts))
-        return whole, jax.tree.map(lambda sum_, x: sum_ + x.astype(sum_.dtype), total, share)
-
-
-def pull_back_past(segment: Segment, predictor_bar: jax.Array, h: jax.Array) -> jax.Array:
-    """The cotangent of `segment.k` from that of the predictor of the next step, of length `h`."""
-
-    def predictor_of_next(k: jax.Array) -> jax.Array:
-        growth = lax.stop_gradient(_ratio(h, segment.h))
-        return jnp.stack(_rescaled(_handed_on(segment._replace(k=k)), growth), 1)
-
-    return jax.vjp(predictor_of_next, segment.k)[1](predictor_bar)[0]
-
-
-def _predictor(segment: Segment) -> Polynomial:
-    return list(jnp.unstack(segment.k, axis=1)[:-1])
-
-
-def _correction(segment: Segment, older: int) -> Polynomial:
+def _correction(dense: _Dense, older: int) -> Polynomial:
     """Bends the predictor to the new slope. It is 0 at the start, and at so many `older` slopes."""
-    *predictor, slope = jnp.unstack(segment.k, axis=1)
-    zero = jnp.zeros_like(slope)
-    terms = [zero, slope - sum(predictor)]
-    for node in segment.nodes[:older]:
-        r = column(node, slope)  # Each factor is 1 - r + r s, which is 1 at the step's end.
+    zero = jnp.zeros_like(dense.slope)
+    terms = [zero, dense.slope - sum(dense.predictor)]
+    for node in dense.nodes[:older]:
+        r = column(node, zero)  # Each factor is 1 - r + r s, which is 1 at the step's end.
         terms = [(1 - r) * a + r * b for a, b in zip([*terms, zero], [zero, *terms], strict=True)]
     return terms
 
 
-def _corrected(segment: Segment, older: int) -> Polynomial:
-    predictor, correction = _predictor(segment), _correction(segment, older)
-    return [p + c for p, c in zip(predictor, correction, strict=False)] + correction[3:]
-
-
-def _handed_on(segment: Segment) -> Polynomial:
-    """Through the newest three slopes, from the step's end on."""
-    return _about_the_end(_corrected(segment, older=1))
+def _corrected(dense: _Dense, older: int) -> Polynomial:
+    correction = _correction(dense, older)
+    return [p + c for p, c in zip(dense.predictor, correction, strict=False)] + correction[3:]
 
 
 def _about_the_end(terms: Polynomial) -> Polynomial:
@@ -145,6 +114,7 @@ def _mean(terms: Polynomial) -> jax.Array:
     return sum((c / (i + 1) for i, c in enumerate(terms) if i), terms[0])
 
 
-def _ratio(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Of two lengths of time. A solve whose times are all equal takes a step of length 0."""
-    return a / jnp.where(b == 0, 1, b)
+def _ratios(a: list[jax.Array], b: list[jax.Array]) -> tuple[jax.Array, ...]:
+    """The ratios of lengths of time, or 0 where a step of length 0 leaves one undefined."""
+    divisors = jnp.stack(b)
+    return jnp.unstack(jnp.stack(a) / jnp.where(divisors == 0, jnp.inf, divisors))

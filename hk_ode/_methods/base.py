@@ -1,4 +1,10 @@
-"""What the loop and its adjoint ask of a method. Every array has a leading axis of lanes."""
+"""What the loop and its adjoint ask of a method.
+
+A method has a *memory*, which it hands from one step to the next, and *dense data*, from which it
+interpolates within a step. Both are pytrees that only the method reads. Every array has a leading
+axis of lanes. It holds either one real number per lane, or vectors like the state along its last
+axis, which is how gradient control finds its own part.
+"""
 
 import abc
 import functools
@@ -9,38 +15,46 @@ import jax
 import jax.numpy as jnp
 
 from .._jax.arrays import column
+from .._tracing.functions import Arrays, Functions
+from .._tracing.lanes import Lanes
 
 # (y, t) -> dy/dt
 Field = Callable[[jax.Array, jax.Array], jax.Array]
-# (y, t, the cotangent of dy/dt) -> the cotangents of the field's parameters, of y and of t
-FieldVjp = Callable[[jax.Array, jax.Array, jax.Array], tuple[Any, jax.Array, jax.Array]]
+
+# `jax.vjp` for a function `fn(field, x)`. It takes `fn` and `x`, and returns the value and a
+# function `(value_bar, total) -> (x_bar, total)`, which adds the cotangent of the field's
+# parameters to `total`.
+FieldVjp = Callable[[Callable[[Field, Any], Any], Any], tuple[Any, Callable[[Any, Any], Any]]]
 
 
-class StepStart(NamedTuple):
-    y: jax.Array
-    residue: jax.Array  # What rounding has left out of `y` so far.
-    slope: jax.Array | None  # The field at `y`, if the method is `fsal`.
-    past: Any = None  # What a multistep method keeps of earlier steps.
+class Start(NamedTuple):
+    memory: Any
+    slope: jax.Array | None  # The field at the start, if it was evaluated. Error control needs it.
+
+
+class Estimate(NamedTuple):
+    """What error control needs of a step. A step that failed reports an `error` of NaN."""
+
+    error: jax.Array  # The local error of each entry.
+    order: Any  # The power of the step size in `error`.
+    slopes: tuple[jax.Array, jax.Array]  # The field at the step's start and at its end.
+    memory_error: jax.Array | None = None  # In tolerances, if the memory has errors of its own.
 
 
 class StepResult(NamedTuple):
     y: jax.Array  # At the step's end.
-    residue: jax.Array  # What rounding left out of `y`.
-    error: jax.Array | None  # The estimated local error, if the method has one.
-    slope: jax.Array | None  # The field at the step's end, if the method is `fsal`.
-    k: jax.Array  # The stages: (lanes, stages, state).
-    past: Any = None  # For the next step.
-    nodes: Any = None  # As in `Segment`.
+    memory: Any
+    dense: Any
+    estimate: Estimate | None  # A method for fixed steps needs none.
 
 
 class Segment(NamedTuple):
-    """The solution over one step, from `y` at time `t` to time `t + h`; or its cotangent."""
+    """A step from the state `y` at time `t` to time `t + h`; or the cotangent of one."""
 
     t: Any
     h: Any
     y: Any
-    k: Any
-    nodes: Any = None  # For each older slope of a multistep method, `h` over its age at `t + h`.
+    data: Any  # Its dense data, or what `Method.save` kept of it.
 
 
 class Interpolant(NamedTuple):
@@ -49,7 +63,7 @@ class Interpolant(NamedTuple):
     t: jax.Array
     h: jax.Array
     y: jax.Array
-    terms: list[jax.Array]  # Highest first, in the share of the step that remains.
+    terms: list[jax.Array]  # Highest first, in the fraction of the step that remains.
 
     def __call__(self, times: jax.Array) -> jax.Array:
         """The states at `times`, of shape `(lanes, n)`."""
@@ -60,53 +74,105 @@ class Interpolant(NamedTuple):
         return self.y[:, None] + column(elapsed, self.y) * mean
 
     def at(self, t: jax.Array) -> jax.Array:
-        """The state at one time a lane."""
+        """The state at one time per lane."""
         return self(t[:, None])[:, 0]
 
 
-class Method(abc.ABC):
-    """A method for `dy/dt = field(y, t)`."""
+class StepCotangent(NamedTuple):
+    """The cotangents of all that a step gives to the rest of a solve."""
+
+    y: jax.Array  # At its end.
+    memory: Any  # Likewise.
+    # From uses other than these. Its `data` is `None` if the solve interpolates nothing, and its
+    # `t` and `h` are `None` if their cotangents are not wanted.
+    segment: Segment
+    interpolated: Any  # If this is false, the cotangent of the dense data is 0 in every lane.
+
+
+# Takes those, and the cotangent of the field's parameters so far. Returns the cotangents of the
+# step's `t`, `h` and `y`, with that of its first memory as `data`; and the parameters' new total.
+PullBack = Callable[[StepCotangent, Any], tuple[Segment, Any]]
+
+
+class Traits(NamedTuple):
+    """What the loop and the step-size controller need to know of a method."""
 
     order: int
-    stages: int
-    fsal: bool  # First same as last: a step's last stage serves as the next step's first.
     evals: int  # Of the field, in a step.
-    error_weight: float  # The largest that a slope has in the error estimate.
+    restart_evals: int  # Likewise in `Method.restart`.
+    error_weight: float = 1.0  # The largest coefficient of a slope in the error estimate.
+    multistep: bool = False  # Its steps are short, build on earlier ones, and start at order 2.
 
-    def blank_past(self, y: jax.Array, t: jax.Array) -> Any:
-        """`StepStart.past` for the first step."""
-        return None
+
+class Method(abc.ABC):
+    """A method for `dy/dt = field(y, t)`. It needs `traits`, `start`, `step` and `interpolant`."""
+
+    traits: Traits
 
     @abc.abstractmethod
-    def step(self, field: Field, start: StepStart, t: jax.Array, h: jax.Array) -> StepResult:
-        """Steps from `t` to `t + h`."""
+    def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
+        """Prepares the first step."""
+
+    @abc.abstractmethod
+    def step(
+        self, field: Field, y: jax.Array, memory: Any, t: jax.Array, h: jax.Array
+    ) -> StepResult:
+        """Steps from `t` to `t + h`.
+
+        A step of length 0 must be finite. From `blank_memory`, it must leave a memory that serves
+        as that of `start` does, since the gradient differentiates it in the place of `start`.
+        """
 
     @abc.abstractmethod
     def interpolant(self, segment: Segment) -> Interpolant:
-        """The solution within a step."""
+        """The solution within a step, from its dense data."""
 
-    @abc.abstractmethod
-    def pull_back(
-        self,
-        field_vjp: FieldVjp,
-        segment: Segment,
-        end_bar: jax.Array,
-        bar: Segment,
-        total: Any,
-        interpolated: Any,
-    ) -> tuple[Segment, Any]:
-        """The transposed derivative of a step.
+    def restart(self, field: Field, y: jax.Array, memory: Any, t: jax.Array) -> Any:
+        """The memory with which to go on after an event or a jump has reset the state to `y`."""
+        return self.start(field, y, t).memory
 
-        Args:
-            field_vjp: the transposed derivative of the field.
-            segment: the step.
-            end_bar: the cotangent of the state at its end.
-            bar: the cotangent of `segment` from dense output. Its `k` is `None` if there was no
-                such output, and its `t` and `h` are if their cotangents are not wanted.
-            total: the cotangent of the field's parameters so far.
-            interpolated: whether any lane read this step's interpolant, if `bar.k` is given.
+    def blank_memory(self, y: jax.Array, t: jax.Array) -> Any:
+        """A memory that takes no evaluation of the field."""
+        return self.start(lambda y, t: jnp.zeros_like(y), y, t).memory
 
-        Returns:
-            The whole cotangents of `t`, `h` and `y`, and of `k` in a multistep method; and `total`
-            with this step's share added.
-        """
+    def field(self, functions: Functions, lanes: Lanes, invariants: Arrays) -> Field:
+        """The field that the loop passes to this method. It calls this before it starts."""
+        return functools.partial(lanes.call, functions, "field", invariants)
+
+    # The gradient. A method with a faster way than `jax.vjp` overrides the following together.
+
+    differentiates_memory = True
+
+    def save(self, memory: Any, dense: Any) -> Any:
+        """What the gradient stores of a step, from its first memory and its dense data."""
+        return memory
+
+    def blank_saved(self, y: jax.Array, t: jax.Array) -> Any:
+        """What `save` gives for a step of length 0 from `blank_memory`."""
+        return self.blank_memory(y, t)
+
+    def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[Any, PullBack]:
+        """The dense data of a saved step, and the transpose of its derivative."""
+
+        def step(field: Field, at: Segment) -> tuple[jax.Array, Any, Any]:
+            return self.step(field, at.y, at.data, at.t, at.h)[:3]
+
+        (_, _, dense), vjp = field_vjp(step, saved)
+
+        def pull_back(bar: StepCotangent, total: Any) -> tuple[Segment, Any]:
+            t, h, y, dense_bar = bar.segment
+            dense_bar = jax.tree.map(jnp.zeros_like, dense) if dense_bar is None else dense_bar
+            own, total = vjp((bar.y, bar.memory, dense_bar), total)
+            t, h = (None, None) if t is None else (t + own.t, h + own.h)
+            return Segment(t, h, y + own.y, own.data), total
+
+        return dense, pull_back
+
+
+def compensated_sum(y: jax.Array, increment: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Their sum, and the residue that rounding left out of it (Kahan, 1965).
+
+    Added to the next increment, the residue lets increments below the rounding of `y` add up.
+    """
+    total = y + increment
+    return total, increment - (total - y)

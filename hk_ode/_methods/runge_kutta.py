@@ -1,17 +1,33 @@
-"""Explicit Runge-Kutta methods, for any Butcher tableau."""
+"""Explicit Runge-Kutta methods, for any Butcher tableau. Their dense data are their stages."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from .._jax.arrays import column
-from .._jax.cpu import computed_once
-from .base import Field, FieldVjp, Interpolant, Method, Segment, StepResult, StepStart
-from .stages import Looped, Stages, Unrolled
+from .._jax.arrays import buffer_of, column
+from .._jax.stages import Stages, stages_of
+from .base import (
+    Estimate,
+    Field,
+    FieldVjp,
+    Interpolant,
+    Method,
+    PullBack,
+    Segment,
+    Start,
+    StepCotangent,
+    StepResult,
+    Traits,
+    compensated_sum,
+)
 from .tableaux import Tableau
 
-_MANY_LANES = 32
+
+class _Memory(NamedTuple):
+    residue: jax.Array  # Of the compensated sum.
+    slope: jax.Array | None  # The last stage, if the next step takes it as its first.
 
 
 class _Backward(NamedTuple):
@@ -22,42 +38,53 @@ class _Backward(NamedTuple):
 
 
 class ExplicitRungeKutta(Method):
-    """Stages run in a loop, so that the field is compiled once and not once each.
+    """Stages run in a loop, so that the field is compiled once and not once for each.
 
-    With `unroll`, many lanes do without that loop, which can cost more than a light field does.
+    Args:
+        restarts: whether the solve may go on after a reset. Some lane may then need a new first
+            stage after any step, so every step evaluates its own.
+        unroll: whether many lanes do without the loop, which can cost more than a light field does.
     """
 
-    def __init__(self, tableau: Tableau, unroll: bool = False):
-        self.tableau, self.unroll = tableau, unroll
-        self.order, self.stages, self.fsal = tableau.order, len(tableau.b), tableau.fsal
-        self.evals = self.stages - self.fsal
-        self.error_weight = float(abs(tableau.error).max(initial=0))
+    def __init__(self, tableau: Tableau, restarts: bool = False, unroll: bool = False):
+        self.tableau, self._stages = tableau, partial(stages_of, unroll=unroll)
+        self._count, self._reuses_slope = len(tableau.b), tableau.fsal and not restarts
+        self.traits = Traits(
+            order=tableau.order,
+            evals=self._count - self._reuses_slope,
+            restart_evals=int(self._reuses_slope),
+            error_weight=float(abs(tableau.error).max(initial=0)),
+        )
 
-    def step(self, field: Field, start: StepStart, t: jax.Array, h: jax.Array) -> StepResult:
-        y, residue, slope, _ = start
+    def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
+        slope = field(y, t) if self.tableau.fsal else None
+        return Start(_Memory(jnp.zeros_like(y), slope if self._reuses_slope else None), slope)
 
+    def restart(self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array) -> _Memory:
+        return _Memory(jnp.zeros_like(y), field(y, t) if self._reuses_slope else None)
+
+    def step(
+        self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array, h: jax.Array
+    ) -> StepResult:
         def evaluate(i: Any, k: Stages) -> Stages:
             return k.set(i, field(*self._stage_input(i, Segment(t, h, y, k))))
 
-        first = jnp.zeros_like(y) if slope is None else slope
-        k = self._stages(jnp.pad(first[:, None], [(0, 0), (0, self.stages - 1), (0, 0)]))
-        k = k.loop(range(0 if slope is None else 1, self.stages), evaluate, k)
-        weights, error_weights = self.tableau.b, self.tableau.error
-        # Kahan's compensated sum, so that increments below the rounding of y still add up.
-        increment = k.kept(column(h, y) * k.combine(weights) + residue)
-        end = y + increment
-        return StepResult(
-            y=end,
-            residue=increment - (end - y),
-            error=k.kept(column(h, y) * k.combine(error_weights)) if error_weights.size else None,
-            slope=k.get(self.stages - 1) if self.fsal else None,
-            k=k.stacked(),
-        )
+        first = jnp.zeros_like(y) if memory.slope is None else memory.slope
+        k = self._stages(jnp.pad(first[:, None], [(0, 0), (0, self._count - 1), (0, 0)]))
+        k = k.loop(range(self._reuses_slope, self._count), evaluate, k)
+        increment = column(h, y) * k.combine(self.tableau.b) + memory.residue
+        end, residue = compensated_sum(y, increment)
+        last, estimate = k.get(self._count - 1), None
+        if self.tableau.error.size:
+            error = column(h, y) * k.combine(self.tableau.error)
+            estimate = Estimate(error, self.tableau.order, (k.get(0), last))
+        memory = _Memory(residue, last if self._reuses_slope else None)
+        return StepResult(end, memory, k.stacked(), estimate)
 
     def interpolant(self, segment: Segment) -> Interpolant:
         # The weights sum to 1 but are large and of both signs. Applied to differences from the
         # first stage, they lose fewer digits to cancellation.
-        first, *others = jnp.unstack(segment.k, axis=1)
+        first, *others = jnp.unstack(segment.data, axis=1)
         differences = [stage - first for stage in others]
         constant, *terms = (
             sum((float(w) * x for w, x in zip(row[1:], differences, strict=True) if w), 0 * first)
@@ -65,49 +92,56 @@ class ExplicitRungeKutta(Method):
         )
         return Interpolant(segment.t, segment.h, segment.y, [*terms[::-1], first + constant])
 
-    def pull_back(
-        self,
-        field_vjp: FieldVjp,
-        segment: Segment,
-        end_bar: jax.Array,
-        bar: Segment,
-        total: Any,
-        interpolated: Any,
+    # The gradient stores the stages, and so evaluates the field half as often as `jax.vjp` would.
+    # Each step differentiates its own first stage, even if it took that from the step before.
+
+    differentiates_memory = False
+
+    def save(self, memory: _Memory, dense: jax.Array) -> jax.Array:
+        return dense
+
+    def blank_saved(self, y: jax.Array, t: jax.Array) -> jax.Array:
+        return buffer_of(y, self._count)
+
+    def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[jax.Array, PullBack]:
+        return saved.data, partial(self._pull_back, field_vjp, saved)
+
+    def _pull_back(
+        self, field_vjp: FieldVjp, segment: Segment, bar: StepCotangent, total: Any
     ) -> tuple[Segment, Any]:
-        segment = segment._replace(k=self._stages(segment.k))
-        tableau, (t, h, y, k, _) = self.tableau, segment
-        dense_bar = None if bar.k is None else self._stages(bar.k)
+        segment = segment._replace(data=self._stages(segment.data))
+        tableau, (t, h, y, k) = self.tableau, segment
+        dense_bar = None if bar.segment.data is None else self._stages(bar.segment.data)
 
         def reverse(i: Any, carry: _Backward) -> _Backward:
             inputs_bar, t_bar, h_bar, total = carry
             # Stage i enters the step's end and later stages' inputs as h * k[i].
-            increment_bar = k.row(tableau.b, i, y.dtype) * end_bar
+            increment_bar = k.row(tableau.b, i, y.dtype) * bar.y
             increment_bar += inputs_bar.combine(k.row(tableau.a.T, i, y.dtype))
             k_bar = column(h, y) * increment_bar + (0 if dense_bar is None else dense_bar.get(i))
-            point, time = self._stage_input(i, segment)
-            share, input_bar, time_bar = field_vjp(computed_once(point), time, computed_once(k_bar))
+            _, vjp = field_vjp(lambda field, at: field(*at), self._stage_input(i, segment))
+            (input_bar, time_bar), total = vjp(k_bar, total)
             if t_bar is not None:
                 through_increment = (increment_bar * k.get(i)).real.sum(1).astype(t.dtype)
                 t_bar += time_bar
                 h_bar += k.row(tableau.c, i, t.dtype) * time_bar + through_increment
-            total = jax.tree.map(lambda sum_, x: sum_ + x.astype(sum_.dtype), total, share)
             return _Backward(inputs_bar.set(i, input_bar), t_bar, h_bar, total)
 
-        # An FSAL stage has no weight in the step's end, and the next step differentiates it as its
-        # own first stage. So only dense output gives it a cotangent here.
-        last = self.stages - (2 if self.fsal and bar.k is None else 1)
-        idle = jnp.where(interpolated, 0, 1) if self.fsal and bar.k is not None else 0
-        start = _Backward(jax.tree.map(jnp.zeros_like, k), bar.t, bar.h, total)
+        # An FSAL stage has no weight in the step's end, so only dense output gives it a cotangent.
+        unweighted = int(tableau.fsal)
+        last = self._count - 1
+        idle: Any = 0
+        if dense_bar is None:
+            last -= unweighted
+        elif unweighted and bar.interpolated is not True:
+            idle = jnp.where(bar.interpolated, 0, unweighted)
+        start = _Backward(jax.tree.map(jnp.zeros_like, k), bar.segment.t, bar.segment.h, total)
         done = k.loop(range(last, -1, -1), reverse, start, idle)
-        y_bar = end_bar + bar.y + done.inputs_bar.total()
+        y_bar = bar.y + bar.segment.y + done.inputs_bar.total()
         return Segment(done.t_bar, done.h_bar, y_bar, None), done.total
-
-    def _stages(self, k: jax.Array) -> Stages:
-        unrolled = self.unroll and len(k) >= _MANY_LANES
-        return Unrolled(list(jnp.unstack(k, axis=1))) if unrolled else Looped(k)
 
     def _stage_input(self, i: Any, segment: Segment) -> tuple[jax.Array, jax.Array]:
         """The state and time at which stage `i` evaluates the field."""
-        t, h, y, k, _ = segment
+        t, h, y, k = segment
         y = y + column(h, y) * k.combine(k.row(self.tableau.a, i, y.dtype))
-        return y, computed_once(t + k.row(self.tableau.c, i, t.dtype) * h)
+        return y, t + k.row(self.tableau.c, i, t.dtype) * h

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._jax.cpu import LARGE_LANE
+from .._jax import cpu
 from .._jax.explicit_axes import on_mesh_of
 from .._jax.trees import merge, only
 from .._loop.problem import Problem
@@ -30,7 +30,7 @@ def over_lanes(
     lanes = problem.lanes
     per_lane, consts = jax.tree.map(jnp.asarray, (per_lane, consts))  # Some are NumPy literals.
     lane_size = problem.functions.largest_array * math.prod(lanes.shape[1:])
-    in_turn = problem.on_cpu and lanes.shape and lane_size >= LARGE_LANE
+    in_turn = cpu.is_target() and lanes.shape and lane_size >= cpu.LARGE_LANE
     # The loop needs at least one lane. For none, the scan below gives results of the right shapes.
     if not in_turn and 0 not in lanes.shape:
         with on_mesh_of((per_lane, consts)):

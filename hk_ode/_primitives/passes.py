@@ -16,10 +16,11 @@ from typing import Any
 
 import jax
 
-from .._adjoints.base import Adjoint, Outputs
+from .._adjoints import checkpointed
+from .._adjoints.cotangents import Outputs
 from .._jax.manual_axes import vary, varying_axes
 from .._jax.trees import merge, only, present
-from .._loop.choice import integrate
+from .._loop.loop import integrate
 from .._loop.problem import Arguments, Problem
 from .._solution import Result
 from .._tracing.functions import Arrays
@@ -38,15 +39,15 @@ def _forward_pass(
     return results
 
 
-def _solve(problem: Problem, adjoint: Adjoint, operands: Operands) -> Result:
+def _solve(problem: Problem, operands: Operands) -> Result:
     return _forward_pass(integrate, problem, operands.args)
 
 
-def _forward(problem: Problem, adjoint: Adjoint, operands: Operands) -> tuple[Result, Any]:
-    return _forward_pass(adjoint.forward, problem, operands.args)
+def _forward(problem: Problem, operands: Operands) -> tuple[Result, Any]:
+    return _forward_pass(checkpointed.forward, problem, operands.args)
 
 
-def _tangent(problem: Problem, adjoint: Adjoint, operands: Operands) -> Outputs:
+def _tangent(problem: Problem, operands: Operands) -> Outputs:
     """Forward mode solves again. The record is an operand only so that the transpose has it."""
 
     def outputs(args: Arguments) -> Outputs:
@@ -55,10 +56,10 @@ def _tangent(problem: Problem, adjoint: Adjoint, operands: Operands) -> Outputs:
     return _derivative(outputs, operands.args, operands.tangents)
 
 
-def _backward(problem: Problem, adjoint: Adjoint, operands: Operands) -> Arguments:
+def _backward(problem: Problem, operands: Operands) -> Arguments:
     def run(problem: Problem, operands: Operands, consts: Arrays) -> tuple[Arguments, Arrays]:
         args = operands.args._replace(consts=consts)
-        bars = adjoint.backward(problem, args, operands.record, operands.outputs_bar)
+        bars = checkpointed.backward(problem, args, operands.record, operands.outputs_bar)
         return bars._replace(consts=()), bars.consts
 
     per_lane = operands._replace(args=operands.args._replace(consts=()))
@@ -66,14 +67,14 @@ def _backward(problem: Problem, adjoint: Adjoint, operands: Operands) -> Argumen
     return only(problem.perturbed, bars._replace(consts=consts_bar))
 
 
-def _tangent_jvp(problem: Problem, adjoint: Adjoint, operands: Operands) -> Outputs:
+def _tangent_jvp(problem: Problem, operands: Operands) -> Outputs:
     def tangents(args: Arguments) -> Outputs:
-        return _tangent(problem, adjoint, operands._replace(args=args))
+        return _tangent(problem, operands._replace(args=args))
 
     return _derivative(tangents, operands.args, operands.direction.args)
 
 
-def _backward_jvp(problem: Problem, adjoint: Adjoint, operands: Operands) -> Direction:
+def _backward_jvp(problem: Problem, operands: Operands) -> Direction:
     """The Hessian of `outputs_bar . outputs(args)` by both, times the direction.
 
     A Hessian is symmetric, so this is its own transpose, and reverse mode over reverse mode needs
@@ -81,8 +82,8 @@ def _backward_jvp(problem: Problem, adjoint: Adjoint, operands: Operands) -> Dir
     """
 
     def gradient(at: Direction) -> Direction:
-        result, record = _forward(problem, adjoint, Operands(at.args))
-        bars = _backward(problem, adjoint, Operands(at.args, record, outputs_bar=at.outputs))
+        result, record = _forward(problem, Operands(at.args))
+        bars = _backward(problem, Operands(at.args, record, outputs_bar=at.outputs))
         return Direction(bars, Outputs.of(problem, result))
 
     return _derivative(gradient, Direction(operands.args, operands.outputs_bar), operands.direction)
@@ -101,19 +102,19 @@ def _result(problem: Problem) -> Result:
     return Result._make(Result._fields)._replace(event_counts=problem.num_events or None)  # type: ignore[arg-type]
 
 
-def _outputs(problem: Problem, adjoint: Adjoint) -> Outputs:
+def _outputs(problem: Problem) -> Outputs:
     return Outputs.of(problem, _result(problem))
 
 
-def _cotangents(problem: Problem, adjoint: Adjoint) -> Arguments | None:
+def _cotangents(problem: Problem) -> Arguments | None:
     return only(problem.perturbed, problem.perturbed)
 
 
-solve = Primitive("hk_ode_solve", _solve, lambda problem, _: _result(problem))
+solve = Primitive("hk_ode_solve", _solve, _result)
 forward = Primitive(
     "hk_ode_forward",
     _forward,
-    lambda problem, adjoint: (_result(problem), adjoint.blank_record(problem)),
+    lambda problem: (_result(problem), checkpointed.blank_record(problem)),
 )
 tangent = Primitive("hk_ode_tangent", _tangent, _outputs)
 backward = Primitive("hk_ode_backward", _backward, _cotangents)
@@ -121,5 +122,5 @@ tangent_jvp = Primitive("hk_ode_tangent_jvp", _tangent_jvp, _outputs)
 backward_jvp = Primitive(
     "hk_ode_backward_jvp",
     _backward_jvp,
-    lambda *both: Direction(_cotangents(*both), _outputs(*both)),
+    lambda problem: Direction(_cotangents(problem), _outputs(problem)),
 )

@@ -1,7 +1,7 @@
 """A JAX primitive with named operands, whose body is traced only once its lanes are all known."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
-from .._adjoints.base import Adjoint
+from .._jax import cpu
 from .._jax.hooks import Hooks, raising
 from .._jax.precision import full_precision
 from .._jax.trees import merge, only
@@ -44,7 +44,6 @@ class Params:
     """The static part of one call. JAX hands it to every rule, beside a flat list of operands."""
 
     problem: Problem
-    adjoint: Adjoint
     structure: Any  # Turns that list back into `Operands`.
     in_axes: tuple[tuple[int | None, ...], ...] = ()  # Of `vmap`s around the body, outermost first.
     traces: dict[Any, core.ClosedJaxpr] = field(default_factory=dict, init=False)
@@ -55,15 +54,15 @@ class Primitive:
 
     Args:
         name: as it shows in a jaxpr.
-        body: computes the results from the problem, the adjoint and the operands.
-        results: gives a pytree like them from the problem and the adjoint.
+        body: computes the results from the problem and the operands.
+        results: gives a pytree like them from the problem.
     """
 
     def __init__(
         self,
         name: str,
-        body: Callable[[Problem, Adjoint, Operands], Any],
-        results: Callable[[Problem, Adjoint], Any],
+        body: Callable[[Problem, Operands], Any],
+        results: Callable[[Problem], Any],
     ):
         self._body, self._results = body, results
         self.flat = core.Primitive(name)
@@ -74,22 +73,21 @@ class Primitive:
         mlir.register_lowering(self.flat, partial(self._lower, on_cpu=True), platform="cpu")
         ad.primitive_jvps[self.flat] = self._jvp
 
-    def __call__(self, problem: Problem, adjoint: Adjoint, operands: Operands) -> Any:
+    def __call__(self, problem: Problem, operands: Operands) -> Any:
         leaves, structure = jax.tree.flatten(operands)
-        results = self.flat.bind(*leaves, params=Params(problem, adjoint, structure))
-        return self.structure(problem, adjoint).unflatten(results)
+        results = self.flat.bind(*leaves, params=Params(problem, structure))
+        return self.structure(problem).unflatten(results)
 
-    def structure(self, problem: Problem, adjoint: Adjoint) -> Any:
+    def structure(self, problem: Problem) -> Any:
         """That of the results."""
-        return jax.tree.structure(self._results(problem, adjoint))
+        return jax.tree.structure(self._results(problem))
 
-    def inline(self, *leaves: Any, params: Params, on_cpu: bool | None = None) -> list[Any]:
-        """Runs the body in place of the primitive, for the default back end unless told which."""
-        problem = replace(params.problem, on_cpu=_default_is_cpu() if on_cpu is None else on_cpu)
+    def inline(self, *leaves: Any, params: Params) -> list[Any]:
+        """Runs the body in place of the primitive."""
 
         def body(*leaves: Any) -> list[Any]:
             operands = params.structure.unflatten(leaves)
-            return jax.tree.leaves(self._body(problem, params.adjoint, operands))
+            return jax.tree.leaves(self._body(params.problem, operands))
 
         with full_precision():  # For custom derivative rules, which are traced only now.
             return reduce(jax.vmap, params.in_axes[::-1], body)(*leaves)
@@ -98,12 +96,12 @@ class Primitive:
         """Tracing is slow, and both the results' types and the lowering need it, so it is kept."""
         key = tuple(avals), on_cpu
         if key not in params.traces:
-            body = partial(self.inline, params=params, on_cpu=on_cpu)
-            params.traces[key] = jax.make_jaxpr(body)(*avals)
+            with cpu.target(on_cpu):
+                params.traces[key] = jax.make_jaxpr(partial(self.inline, params=params))(*avals)
         return params.traces[key]
 
     def _abstract_eval(self, *avals: Any, params: Params) -> tuple[Any, Any]:
-        closed = self._trace(avals, params, _default_is_cpu())
+        closed = self._trace(avals, params, cpu.is_target())
         return closed.out_avals, closed.effects
 
     def _lower(self, ctx: Any, *leaves: Any, params: Params, on_cpu: bool) -> Any:
@@ -127,7 +125,3 @@ class Primitive:
 
 def zero_tangent(x: Any) -> ad.Zero:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
-
-
-def _default_is_cpu() -> bool:
-    return jax.default_backend() == "cpu"

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from .._adjoints.base import Outputs
+from .._adjoints.cotangents import Outputs
 from .._jax.explicit_axes import vmap_gathered
 from .._jax.trees import merge, only, present
 from .._loop.problem import Arguments
@@ -49,8 +49,8 @@ def _with_tangents(result: Result, dots: Outputs) -> Result:
 def _linearize(params: Params, args: Arguments, dots: Arguments) -> tuple[Result, Any, Outputs]:
     """A solve whose steps suit the derivative along `dots`, its record, and that derivative."""
     problem = replace(params.problem, perturbed=present(dots, args))
-    result, record = forward(problem, params.adjoint, Operands(args))
-    return result, record, tangent(problem, params.adjoint, Operands(args, record, dots))
+    result, record = forward(problem, Operands(args))
+    return result, record, tangent(problem, Operands(args, record, dots))
 
 
 def _solve_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any]:
@@ -63,20 +63,20 @@ def _forward_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, A
     operands, dots = _named(params, primals, tangents)
     result, record, outputs_dot = _linearize(params, operands.args, dots.args)
     if present(dots.args, operands.args) != params.problem.perturbed:
-        result, record = forward(params.problem, params.adjoint, operands)
+        result, record = forward(params.problem, operands)
     return _flat((result, record), (_with_tangents(result, outputs_dot), _zero_tangents(record)))
 
 
 def _tangent_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any]:
-    problem, adjoint = params.problem, params.adjoint
+    problem = params.problem
     operands, dots = _named(params, primals, tangents)
-    outputs, terms = tangent(problem, adjoint, operands), []
+    outputs, terms = tangent(problem, operands), []
     if jax.tree.leaves(dots.tangents):
         filled = _or_zeros(dots.tangents, operands.tangents)
-        terms.append(tangent(problem, adjoint, operands._replace(tangents=filled)))
+        terms.append(tangent(problem, operands._replace(tangents=filled)))
     if jax.tree.leaves(dots.args):
         moved = operands._replace(record=None, direction=Direction(dots.args, None))
-        terms.append(tangent_jvp(problem, adjoint, moved))
+        terms.append(tangent_jvp(problem, moved))
     return _flat(outputs, jax.tree.map(lambda first, *more: sum(more, first), *terms))
 
 
@@ -91,11 +91,11 @@ def _backward_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, 
 
         nonzero = [None if isinstance(x, ad.Zero) else x for x in tangents]
         return jax.vmap(one, (list(dims), list(dims)))(list(primals), nonzero)
-    problem, adjoint = params.problem, params.adjoint
+    problem = params.problem
     operands, dots = _named(params, primals, tangents)
     direction = Direction(dots.args, _or_zeros(dots.outputs_bar, operands.outputs_bar))
     moved = operands._replace(record=None, direction=direction)
-    return _flat(backward(problem, adjoint, operands), backward_jvp(problem, adjoint, moved).args)
+    return _flat(backward(problem, operands), backward_jvp(problem, moved).args)
 
 
 def _or_zeros(chosen: Any, like: Any) -> Any:
@@ -104,12 +104,12 @@ def _or_zeros(chosen: Any, like: Any) -> Any:
 
 def _transpose(primitive: Primitive, cotangents: Any, *leaves: Any, params: Params) -> list[Any]:
     """Of the three primitives that are linear in their `tangents` or their `direction`."""
-    problem, adjoint, named = params.problem, params.adjoint, params.structure.unflatten
+    problem, named = params.problem, params.structure.unflatten
     operands, nothing = named(leaves), named([None] * len(leaves))
     wanted = named([ad.is_undefined_primal(x) for x in leaves])
-    bar = primitive.structure(problem, adjoint).unflatten(map(ad.instantiate_zeros, cotangents))
+    bar = primitive.structure(problem).unflatten(map(ad.instantiate_zeros, cotangents))
     if primitive is tangent:
-        bars = backward(problem, adjoint, operands._replace(tangents=None, outputs_bar=bar))
+        bars = backward(problem, operands._replace(tangents=None, outputs_bar=bar))
         return params.structure.flatten_up_to(
             nothing._replace(tangents=only(wanted.tangents, bars))
         )
@@ -120,7 +120,7 @@ def _transpose(primitive: Primitive, cotangents: Any, *leaves: Any, params: Para
     else:
         transposed = operands._replace(direction=bar)
     problem = replace(problem, perturbed=present(wanted.direction.args, operands.args))
-    bars = backward_jvp(problem, adjoint, transposed)
+    bars = backward_jvp(problem, transposed)
     bars = bars._replace(outputs=None) if primitive is tangent_jvp else bars
     return params.structure.flatten_up_to(nothing._replace(direction=only(wanted.direction, bars)))
 

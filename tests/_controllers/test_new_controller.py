@@ -8,7 +8,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from hk_ode import Bosh3, solve
-from hk_ode._controllers.base import RUNNING, Controller, Decision, Position
+from hk_ode._controllers.base import RUNNING, Controller, Decision, Proposal
 
 
 class Growing(Controller):
@@ -17,29 +17,18 @@ class Growing(Controller):
     def blank_state(self):
         return {"number": jnp.ones(len(self.times), jnp.int32)}
 
-    def final_position(self):
-        return self._position(self.times[:, -1], jnp.zeros(len(self.times), jnp.int32))
+    def propose(self, state, start, horizon, limit):
+        end = jnp.minimum(start.t + state["number"] / 64, jnp.minimum(horizon, limit))
+        return Proposal.between(start.t, end, horizon)
 
-    def is_before(self, position, goal):
-        return position.t < goal.t
-
-    def propose(self, state, start, goal):
-        return self._position(jnp.minimum(start.t + state["number"] / 64, goal.t), start.steps + 1)
-
-    def interval(self, times, start, end):
-        return start.t, end.t - start.t
-
-    def adapt_step_size(self, state, attempt):
+    def decide(self, state, attempt):
         status = jnp.full_like(state["number"], RUNNING)
         return Decision(status == RUNNING, {"number": state["number"] + 1}, status)
 
-    def _position(self, t, steps):
-        return Position(t, (self.times <= t[:, None]).sum(1, dtype=jnp.int32), steps)
-
 
 class GrowingBosh3(Bosh3):
-    def _problem(self, functions, options):
-        return replace(super()._problem(functions, options), controller=Growing)
+    def _problem(self, *parts):
+        return replace(super()._problem(*parts), controller=Growing)
 
 
 def test_a_new_controller_is_followed_and_differentiated_past_the_checkpoint_budget():

@@ -189,6 +189,38 @@ def test_gradients_reach_the_parameters_of_field_condition_and_update_backwards_
     jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4, 1e-4), got, expected)
 
 
+@pytest.mark.parametrize("solver", [Dopri5(checkpoints=3), RK4(8, checkpoints=3)], ids=repr)
+def test_lanes_that_end_at_different_times_hold_their_states_and_gradients(solver):
+    """They decay to a sinking floor: in the first step, in the middle, and never."""
+    times, weights, scales = np.arange(5.0), np.arange(1.0, 6.0), np.array([1.9, 1.0, 0.01])
+
+    def parameter(name, value):
+        return hk.get_parameter(name, (), init=hk.initializers.Constant(value))
+
+    @hk.transform
+    def model(y0, scale):
+        floor = Event(lambda y, t: y - scale * parameter("floor", 0.5) * jnp.exp(-0.1 * t))
+        options = {"events": floor, "hmax": 1 / 8, "solver": solver}
+        return solve(lambda y, t: -parameter("rate", 0.7) * y, y0, times, **options).ys
+
+    def exact(params, _, y0, scale):
+        p = params["~"]
+        crossing = jnp.log(y0 / (scale * p["floor"])) / (p["rate"] - 0.1)
+        return y0 * jnp.exp(-p["rate"] * jnp.minimum(times, crossing))
+
+    def results(lane):
+        def loss(params, y0):
+            ys = jax.vmap(lane, (None, None, 0, 0))(params, None, y0, scales)
+            return (ys @ weights).sum(), ys
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, np.array([1.0, 2.0, 3.0]))
+
+    with jax.checking_leaks():
+        params = model.init(jax.random.key(0), 1.0, 1.0)
+        got = results(model.apply)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4, 1e-5), got, results(exact))
+
+
 def test_an_event_keeps_the_order_of_a_fixed_step_solver(x64):
     def error(steps):
         floor = Event(lambda y, t: y - 0.3)

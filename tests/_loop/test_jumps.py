@@ -32,6 +32,15 @@ def test_no_stage_sees_the_field_from_the_wrong_side():
     assert solution.num_evals < 120
 
 
+@pytest.mark.parametrize("solver", [Dopri5()], ids=repr)
+def test_every_evaluation_is_counted(solver):
+    calls, dose = [], Jumps([1.0], lambda y, t, i: y + 1)
+    field = lambda y, t: jax.debug.callback(calls.append, t) or -y  # noqa: E731
+    solution = solve(field, 1.0, [0, 3], jumps=dose, solver=solver)
+    jax.effects_barrier()
+    assert len(calls) == solution.num_evals
+
+
 def test_a_path_of_straight_pieces_is_cheap_and_keeps_the_order(x64):
     slopes = np.random.default_rng(0).normal(0, 7, 50)
 

@@ -8,7 +8,7 @@ spoils one of them shows in the error of `v`. It serves only to choose steps.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,19 @@ from jax.extend import core
 from .._inputs.options import Norm, Options
 from .._jax.graph import Graph, types
 from .._jax.trees import Mask, merge, only
+from .._methods.base import (
+    Field,
+    FieldVjp,
+    Interpolant,
+    Method,
+    PullBack,
+    Segment,
+    Start,
+    StepResult,
+)
 from .._tracing.functions import Arrays, Function, Functions
 from .._tracing.inspection import differentiates_a_kink, equations
+from .._tracing.lanes import Lanes
 from .sketch import SketchedProducts, random_entries
 
 # The solution itself shows most of what a parameter governs, unless that is near 0. So such
@@ -47,75 +58,125 @@ _DISTURBANCE = 0.3  # Of `v` in each step, in tolerances.
 Pushforward = Callable[[Callable[..., jax.Array], tuple, tuple], tuple[jax.Array, jax.Array]]
 
 
-class Sensitivity:
-    """The field of `[y, v]`, and the tolerance of `v`.
+class _Memory(NamedTuple):
+    v: jax.Array
+    inner: Any  # The wrapped method's, for the state `[y, v]`.
+    steps: jax.Array  # How many were accepted.
 
-    `error_weight` is the largest that a slope has in the method's error estimate.
 
-    Attributes:
-        functions: holds that field. Its constants are `captured`, then the solve's invariants.
+class GradientControl(Method):
+    """Runs `method` on `[y, v]`, and shows the loop only `y` and the error of `v`.
+
+    Args:
+        perturbed_y0: whether the solve is differentiated with respect to its first state.
+        perturbed: the same for each constant.
     """
 
     def __init__(
-        self, functions: Functions, options: Options, error_weight: float, perturbed: Mask
+        self,
+        method: Method,
+        functions: Functions,
+        options: Options,
+        norm: Norm,
+        perturbed_y0: bool,
+        perturbed: Mask,
     ):
-        self._gain = max(1.0, _LEAST_ERROR_WEIGHT / error_weight)
+        self._method, self._norm, self._perturbed_y0 = method, norm, perturbed_y0
+        self.traits, self.differentiates_memory = method.traits, method.differentiates_memory
+        self._gain = max(1.0, _LEAST_ERROR_WEIGHT / method.traits.error_weight)
         self._original, self._options = functions, options
         self._perturbed = functions.perturbed_by(perturbed)
         self._least_rtol = 8 * float(jnp.finfo(options.dtype).eps)
         self._rtol = max(options.rtol, self._least_rtol)
 
-        graph, self.captured = self._trace(jax.jvp)
+        graph, self._captured = self._trace(jax.jvp)
         self._has_kinks = differentiates_a_kink(graph, graph.inputs[-2])
-        self._noise = 0.0  # In `v`, as a share of `y`.
+        self._noise = 0.0  # In `v`, as a fraction of `y`.
         # JAX stands `custom_lin` in for the forward derivative that a `custom_vjp` lacks.
         if any(eqn.primitive is core.primitives.custom_lin_p for eqn in equations(graph)):
-            graph, self.captured = self._trace(self._differences)
+            graph, self._captured = self._trace(self._differences)
             self._noise = options.field_eps
-        self.functions = Functions({"field": Function(graph, *graph.split(graph.inputs[-2:]))})
+        self._extended = Functions({"field": Function(graph, *graph.split(graph.inputs[-2:]))})
 
-    def extend(self, y0: jax.Array, perturbed: bool) -> jax.Array:
-        """`[y0, v(0)]` for each lane. All lanes get the same `v(0)`, so none depends on another.
+    def field(self, functions: Functions, lanes: Lanes, invariants: Arrays) -> Field:
+        """The field of `[y, v]`, whose constants include the invariants of the original."""
+        lanes = lanes.over_invariants(functions, len(self._captured))
+        invariants = lanes.precompute(self._extended, (*self._captured, *invariants))
+        return self._method.field(self._extended, lanes, invariants)
 
-        It is not 0 even if `y0` is not `perturbed`, since it shows which steps are unstable.
+    def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
+        v = self._first_v(y, self._perturbed_y0)
+        inner, slope = self._method.start(field, jnp.concatenate([y, v], 1), t)
+        return Start(_Memory(v, inner, jnp.zeros_like(t, jnp.int32)), _solution_part(slope))
+
+    def restart(self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array) -> _Memory:
+        """An update can depend on parameters of its own, so `v` starts afresh."""
+        v = self._first_v(y, perturbed=True)
+        inner = self._method.restart(field, jnp.concatenate([y, v], 1), memory.inner, t)
+        return _Memory(v, inner, memory.steps)
+
+    def step(
+        self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array, h: jax.Array
+    ) -> StepResult:
+        start = jnp.concatenate([y, memory.v], 1)
+        end, inner, dense, estimate = self._method.step(field, start, memory.inner, t, h)
+        assert estimate is not None
+        size = jnp.maximum(jnp.abs(start), jnp.abs(end))
+        error = jnp.where(jnp.isfinite(end), jnp.abs(estimate.error), jnp.nan)
+        ratio = self._error_ratio(*lax.stop_gradient((memory, size, error))).astype(h.dtype)
+        estimate = _solution_part(estimate)._replace(memory_error=ratio)
+        y, v = jnp.split(end, 2, 1)
+        memory = _Memory(self._disturbed(v), inner, memory.steps + 1)
+        return StepResult(y, memory, _solution_part(dense), estimate)
+
+    def interpolant(self, segment: Segment) -> Interpolant:
+        return self._method.interpolant(segment)
+
+    def save(self, memory: _Memory, dense: Any) -> Any:
+        return self._method.save(_solution_part(memory.inner), dense)
+
+    def blank_saved(self, y: jax.Array, t: jax.Array) -> Any:
+        return self._method.blank_saved(y, t)
+
+    def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[Any, PullBack]:
+        return self._method.linearize(field_vjp, saved)
+
+    def _first_v(self, y: jax.Array, perturbed: bool) -> jax.Array:
+        """All lanes get the same `v`, so that none depends on another.
+
+        It is not 0 even if `y` is not `perturbed`, since it shows which steps are unstable.
         """
-        entries = (1 if perturbed else _weight(y0[0])) * random_entries(y0.shape[1:], 0)
-        v0 = self._unit() * entries.astype(self._options.dtype)
-        return jnp.concatenate([y0, jnp.broadcast_to(v0.astype(y0.dtype), y0.shape)], 1)
+        entries = (1 if perturbed else _weight(y[0])) * random_entries(y.shape[1:], 0)
+        v = self._unit() * entries.astype(self._options.dtype)
+        return jnp.broadcast_to(v.astype(y.dtype), y.shape)
 
-    def error_ratio(
-        self, start: jax.Array, size: jax.Array, error: jax.Array, steps: jax.Array, norm: Norm
-    ) -> jax.Array:
-        """The error of `v` in tolerances, from `[y, v]` at a step's start, its size and its error.
-
-        `steps` is how many came before.
-        """
+    def _error_ratio(self, start: _Memory, size: jax.Array, error: jax.Array) -> jax.Array:
+        """The error of `v` in tolerances, from the size and the error of `[y, v]` in a step."""
         options, count = self._options, self._options.size
         y, v = size[:, :count], size[:, count:]
         atol = options.atols(v.shape)
         floor = atol + self._noise * y
         # Once `v` has overflowed, so will the gradient, and shorter steps cannot help.
-        error = jnp.where(jnp.isfinite(start[:, count:]), error[:, count:], 0)
+        error = jnp.where(jnp.isfinite(start.v), error[:, count:], 0)
         v = jnp.where(jnp.isfinite(v), v, 0)
         mean = options.norm(error / (floor + self._rtol * v), "rms")
         # A large `y` makes `v` large, which would hide a small term's share. So it gets less slack.
         slack = jnp.clip((_LARGE_STATE * atol / (self._rtol * y)) ** 2, *_RELATIVE_SLACK)
         rtol = jnp.maximum(slack * self._rtol, self._least_rtol)
-        worst = options.norm(error / (_ABSOLUTE_SLACK * floor + rtol * v), norm)
+        worst = options.norm(error / (_ABSOLUTE_SLACK * floor + rtol * v), self._norm)
         if self._has_kinks:
             return jnp.maximum(mean, worst) / _SLACK_AT_KINKS
-        return jnp.maximum(mean, worst) * tightening(steps.astype(mean.dtype)) * self._gain
+        return jnp.maximum(mean, worst) * tightening(start.steps.astype(mean.dtype)) * self._gain
 
-    def disturb(self, state: jax.Array) -> jax.Array:
-        """`[y, v]` after a step, with `v` moved by a part of its tolerance.
+    def _disturbed(self, v: jax.Array) -> jax.Array:
+        """`v` after a step, moved by a part of its tolerance.
 
-        Otherwise both can settle on an equilibrium to the last bit. They would then show no error
-        in a step that is unstable, and that multiplies the gradient's rounding errors.
+        Otherwise `y` and `v` can settle on an equilibrium to the last bit. They would then show no
+        error in a step that is unstable, and that multiplies the gradient's rounding errors.
         """
-        y, v = jnp.split(state, 2, 1)
         tolerance = self._options.atols(v.shape) + self._rtol * jnp.abs(v)
-        shares = _DISTURBANCE * random_entries((1, v.shape[1]), 0).astype(tolerance.dtype)
-        return jnp.concatenate([y, v + (shares * tolerance).astype(v.dtype)], 1)
+        moves = _DISTURBANCE * random_entries((1, v.shape[1]), 0).astype(tolerance.dtype)
+        return v + (moves * tolerance).astype(v.dtype)
 
     def _unit(self) -> jax.Array:
         """1, or for each entry of the state the size below which `atol` governs, if larger."""
@@ -156,6 +217,11 @@ class Sensitivity:
         size = jnp.abs(y) + self._options.atols(y.shape) / self._rtol
         length = jnp.maximum((jnp.abs(v) / size).max() / step, self._rtol).astype(y.dtype)
         return slope, by_parameters + (field(parameters, y + v / length) - slope) * length
+
+
+def _solution_part(tree: Any) -> Any:
+    """What the wrapped method gives for `[y, v]`, as it would for `y` alone."""
+    return jax.tree.map(lambda x: x[..., : x.shape[-1] // 2] if jnp.ndim(x) > 1 else x, tree)
 
 
 def tightening(steps: jax.Array) -> jax.Array:

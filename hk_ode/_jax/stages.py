@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.arrays import read, write
-from .._jax.cpu import computed_once
-from .._jax.manual_axes import while_loop
+from .arrays import read, write
+from .manual_axes import repeat, while_loop
 
 T = TypeVar("T")
+
+_MANY_LANES = 32
 
 
 class Looped(NamedTuple):
@@ -21,6 +22,9 @@ class Looped(NamedTuple):
 
     def loop(self, indices: range, body: Callable[[Any, T], T], carry: T, idle: Any = 0) -> T:
         """The first `idle` rounds would change nothing. That count may be traced."""
+        if isinstance(idle, int):
+            first, step = indices[idle], indices.step
+            return repeat(len(indices) - idle, lambda n, now: body(first + n * step, now), carry)
 
         def round_(indexed: tuple[Any, T]) -> tuple[Any, T]:
             i, carry = indexed
@@ -49,10 +53,6 @@ class Looped(NamedTuple):
 
     def stacked(self) -> jax.Array:
         return self.k
-
-    def kept(self, x: jax.Array) -> jax.Array:
-        """`x`, which is made from the stages and has several uses."""
-        return x
 
 
 class Unrolled(NamedTuple):
@@ -84,11 +84,13 @@ class Unrolled(NamedTuple):
     def stacked(self) -> jax.Array:
         return jnp.stack(self.k, 1)
 
-    def kept(self, x: jax.Array) -> jax.Array:
-        return computed_once(x)
-
 
 Stages = Looped | Unrolled
+
+
+def stages_of(k: jax.Array, unroll: bool) -> Stages:
+    """The stages in `k`, of shape `(lanes, stages, state)`. Only many lanes gain by unrolling."""
+    return Unrolled(list(jnp.unstack(k, axis=1))) if unroll and len(k) >= _MANY_LANES else Looped(k)
 
 
 def _sum(terms: Sequence[jax.Array]) -> jax.Array:

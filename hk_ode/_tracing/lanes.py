@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .._jax.arrays import select
 from .._jax.trees import Mask
-from .._tracing.functions import Arrays, Functions
+from .functions import Arrays, Functions
 
 
 class Lanes(NamedTuple):

@@ -1,0 +1,67 @@
+"""What the backward pass gathers, and how it differentiates the functions of a solve."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from .._jax.cpu import with_plain_matmuls
+from .._jax.trees import merge
+from .._loop.problem import Problem
+from .._loop.resets import ResetFunctions
+from .._solution import Result
+from .._tracing.functions import Arrays, DifferentiatedInvariants
+
+
+class Outputs(NamedTuple):
+    """The parts of a result that have derivatives; or their tangents, or their cotangents."""
+
+    ys: Any
+    end: Any  # `None` unless an event can end the solve.
+
+    @classmethod
+    def of(cls, problem: Problem, result: Result) -> "Outputs":
+        return cls(result.ys, result.end if problem.has_terminal_event else None)
+
+
+class Cotangents(NamedTuple):
+    """The first three are those at the position that the backward pass has come back to."""
+
+    y: jax.Array
+    memory: Any  # `None` unless the method differentiates it.
+    t: Any  # `None` unless the times of steps have a derivative.
+    times: jax.Array
+    invariants: Arrays
+
+
+class Differentiable(NamedTuple):
+    """The functions of a solve, as they depend on its perturbed invariants."""
+
+    problem: Problem
+    invariants: DifferentiatedInvariants
+
+    def vjp(
+        self, fn: Callable[[ResetFunctions, Any], Any], x: Any
+    ) -> tuple[Any, Callable[[Any, Arrays], tuple[Any, Arrays]]]:
+        """`fn(functions, x)`, and a function `(value_bar, total) -> (x_bar, total)`.
+
+        That adds the cotangent of the invariants to `total`.
+        """
+
+        def call(perturbed: Arrays, x: Any) -> Any:
+            return fn(ResetFunctions(self.problem, merge(perturbed, self.invariants.values)), x)
+
+        value, vjp = jax.vjp(call, self.invariants.perturbed, x)
+
+        def pull_back(value_bar: Any, total: Arrays) -> tuple[Any, Arrays]:
+            own, x_bar = with_plain_matmuls(lambda: vjp(value_bar))
+            return x_bar, jax.tree.map(lambda sum_, x: sum_ + x.astype(sum_.dtype), total, own)
+
+        return value, pull_back
+
+    def pull_back(
+        self, fn: Callable[[ResetFunctions, Any], Any], x: Any, value_bar: Any, bars: Cotangents
+    ) -> tuple[Any, Cotangents]:
+        """The cotangent of `x` in `fn(functions, x)`, and `bars` with the invariants' added."""
+        x_bar, total = self.vjp(fn, x)[1](value_bar, bars.invariants)
+        return x_bar, bars._replace(invariants=total)
