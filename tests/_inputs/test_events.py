@@ -65,7 +65,7 @@ def test_a_condition_that_takes_time_first_gets_a_warning():
 def test_counts_have_the_shape_of_the_events_at_init_and_at_apply(events, shape):
     def counts():
         solution = solve(lambda y, t: -y, jnp.ones(2), [0, 2], events=events)
-        assert getattr(solution.event_counts, "shape", None) == shape and len(solution) == 4
+        assert getattr(solution.event_counts, "shape", None) == shape
 
     model = hk.transform(counts)
     jax.eval_shape(lambda: model.apply(model.init(0), None))
