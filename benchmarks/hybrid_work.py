@@ -8,7 +8,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
-from contestants import RUNGE_KUTTA, installed
+from contestants import RUNGE_KUTTA, SOLVERS, installed
 from measure import Family, compiled
 
 import hk_ode
@@ -150,7 +150,7 @@ def _build(work: Work, solve: Any, solver: Any, tol: float) -> Any:
 
 
 def ours(work: Work) -> Iterator[Family]:
-    for name in RUNGE_KUTTA:  # Adams cannot do events or jumps.
+    for name in SOLVERS:
         build = functools.partial(_build, work, work.ours, getattr(hk_ode, name)())
         yield Family("hk_ode", name, build, 1e-2)
 

@@ -123,13 +123,11 @@ class Bosh3(_AdaptiveStep):
 
 
 class Adams(_AdaptiveStep):
-    """An adaptive Adams-Bashforth-Moulton method of order 4, with one evaluation a step.
+    """An adaptive Adams-Bashforth-Moulton method of order 4, with one evaluation per step.
 
     It suits a smooth field that is costly to evaluate, such as a flow's. Its arguments and its
-    gradient are as for `Dopri5`, but it cannot do events or jumps.
+    gradient are as for `Dopri5`. After an event or a jump it starts again, with short steps.
     """
-
-    _does_resets = False
 
     def _method(self, functions: Functions, options: Options) -> Method:
         return PredictorCorrector()

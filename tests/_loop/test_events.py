@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from hk_ode import (
     RK4,
+    Adams,
     Bosh3,
     Dopri5,
     Euler,
@@ -70,6 +71,7 @@ def test_an_event_ends_the_solve_and_later_outputs_hold_its_state():
     [
         (Dopri5(checkpoints=2), jax.jacrev),
         (Tsit5(), jax.jacfwd),
+        (Adams(checkpoints=8), jax.jacrev),
         (Midpoint(3, checkpoints=2), jax.jacrev),
     ],
 )

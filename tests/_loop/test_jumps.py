@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hk_ode import RK4, Dopri5, Euler, Event, Jumps, Status, odeint, solve
+from hk_ode import RK4, Adams, Dopri5, Euler, Event, Jumps, Status, odeint, solve
 
 INF = np.inf
 
@@ -32,7 +32,7 @@ def test_no_stage_sees_the_field_from_the_wrong_side():
     assert solution.num_evals < 120
 
 
-@pytest.mark.parametrize("solver", [Dopri5()], ids=repr)
+@pytest.mark.parametrize("solver", [Dopri5(), Adams()], ids=repr)
 def test_every_evaluation_is_counted(solver):
     calls, dose = [], Jumps([1.0], lambda y, t, i: y + 1)
     field = lambda y, t: jax.debug.callback(calls.append, t) or -y  # noqa: E731

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
-from hk_ode import Adams, Event, odeint, solve
+from hk_ode import Adams, Event, Jumps, Tsit5, odeint, solve
 
 W = np.array([[-0.3, 2.0], [-1.5, 0.1]])
 TIMES = np.array([0.2, 0.9, 1.0, 3.0])
@@ -70,6 +70,42 @@ def test_a_state_at_rest_has_the_right_gradient_without_error_control_of_it():
     assert_allclose(jax.jacfwd(end)(0.0), np.exp([0, -3, -60]), atol=2e-3)
 
 
-def test_events_are_refused():
-    with pytest.raises(ValueError, match=r"Adams cannot do events.*Dopri5"):
-        solve(lambda y, t: -y, 1.0, [0, 1], solver=Adams(), events=Event(lambda y, t: y - 0.5))
+def with_resets(solver, tol, w, y0, t):
+    """Each lane has events, a jump at its start, two at an output time, and one just after."""
+
+    def lane(y0, t):
+        event = Event(lambda y, t: y[1] + 0.2 * w[0, 1], -1, lambda y, t: y + 0.1 * w[0])
+        times = jnp.stack([t[0], t[1], t[1], t[1] + 1e-7 * (t[2] - t[1])])
+        jumps = Jumps(times, lambda y, t, i: y * (0.8 + w[1, 1]) + 0.1 * jnp.cos(t))
+
+        def func(y, t):
+            return jnp.tanh(w @ y) + 0.7 * jnp.sin(2 * t)
+
+        return solve(func, y0, t, rtol=tol, atol=tol, events=event, jumps=jumps, solver=solver)
+
+    solution = jax.vmap(lane)(y0, t)
+    return (solution.ys * np.cos(np.arange(8.0)).reshape(1, 4, 2)).sum(), solution
+
+
+def derivative_with_resets(mode, solver, tol):
+    args = W, np.tile([1.0, -0.5], (4, 1)), np.outer([1, 3, -2, 0], TIMES)
+    by_all = mode(lambda *args: with_resets(solver, tol, *args), range(3), has_aux=True)
+    grads, solution = jax.jit(by_all)(*args)
+    assert solution.ok.all() and solution.event_counts.sum() >= 3
+    return ravel_pytree(grads)[0], solution
+
+
+def test_the_gradient_through_restarts_is_exact_for_coarse_steps(x64):
+    (reverse, _), (forward, _) = (
+        derivative_with_resets(mode, Adams(checkpoints=200), 0.01)
+        for mode in (jax.grad, jax.jacfwd)
+    )
+    assert_allclose(reverse, forward, atol=1e-9)
+
+
+def test_events_and_jumps_agree_with_runge_kutta_when_steps_are_recomputed(x64):
+    gradient, solution = derivative_with_resets(jax.grad, Adams(checkpoints=7), 1e-8)
+    expected_gradient, expected = derivative_with_resets(jax.grad, Tsit5(), 1e-11)
+    assert_array_equal(solution.event_counts, expected.event_counts)
+    assert_allclose(solution.ys, expected.ys, atol=2e-6)
+    assert_allclose(gradient, expected_gradient, 1e-5, 1e-5)
