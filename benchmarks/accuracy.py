@@ -28,6 +28,7 @@ SOLVERS = {
     "Dopri5": hk_ode.Dopri5(),
     "Tsit5": hk_ode.Tsit5(),
     "Bosh3": hk_ode.Bosh3(),
+    "Dopri8": hk_ode.Dopri8(),
     "Adams": hk_ode.Adams(),
     "Dopri5, rms, gradient not controlled": hk_ode.Dopri5(norm="rms", control_gradient=False),
     "JaxDopri5": hk_ode.JaxDopri5(),

@@ -16,6 +16,7 @@ from ._loop.problem import Arguments, Problem
 from ._methods import tableaux
 from ._methods.adams import PredictorCorrector
 from ._methods.base import Method
+from ._methods.dop853 import Dop853
 from ._methods.runge_kutta import ExplicitRungeKutta
 from ._primitives import rules
 from ._primitives.primitive import Operands
@@ -120,6 +121,16 @@ class Bosh3(_AdaptiveStep):
     """The adaptive Bogacki-Shampine method of order 3. It works as `Dopri5` does."""
 
     _tableau = tableaux.BOSH3
+
+
+class Dopri8(_AdaptiveStep):
+    """The adaptive Dormand-Prince method of order 8 (DOP853). It works as `Dopri5` does.
+
+    It suits smooth fields at tight tolerances. A step evaluates the field 15 times.
+    """
+
+    def _method(self, functions: Functions, options: Options) -> Method:
+        return Dop853(restarts=options.resets is not None and options.resets.restarts)
 
 
 class Adams(_AdaptiveStep):

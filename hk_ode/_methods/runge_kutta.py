@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._jax.arrays import buffer_of, column
 from .._jax.stages import Stages, stages_of
@@ -27,7 +28,7 @@ from .tableaux import Tableau
 
 class _Memory(NamedTuple):
     residue: jax.Array  # Of the compensated sum.
-    slope: jax.Array | None  # The last stage, if the next step takes it as its first.
+    slope: jax.Array | None  # The field at the last step's end, if that serves as a first stage.
 
 
 class _Backward(NamedTuple):
@@ -48,7 +49,8 @@ class ExplicitRungeKutta(Method):
 
     def __init__(self, tableau: Tableau, restarts: bool = False, unroll: bool = False):
         self.tableau, self._stages = tableau, partial(stages_of, unroll=unroll)
-        self._count, self._reuses_slope = len(tableau.b), tableau.fsal and not restarts
+        self._count, self._end_stage = len(tableau.b), tableau.end_stage
+        self._reuses_slope = self._end_stage is not None and not restarts
         self.traits = Traits(
             order=tableau.order,
             evals=self._count - self._reuses_slope,
@@ -57,7 +59,7 @@ class ExplicitRungeKutta(Method):
         )
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
-        slope = field(y, t) if self.tableau.fsal else None
+        slope = None if self._end_stage is None else field(y, t)
         return Start(_Memory(jnp.zeros_like(y), slope if self._reuses_slope else None), slope)
 
     def restart(self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array) -> _Memory:
@@ -74,22 +76,33 @@ class ExplicitRungeKutta(Method):
         k = k.loop(range(self._reuses_slope, self._count), evaluate, k)
         increment = column(h, y) * k.combine(self.tableau.b) + memory.residue
         end, residue = compensated_sum(y, increment)
-        last, estimate = k.get(self._count - 1), None
-        if self.tableau.error.size:
-            error = column(h, y) * k.combine(self.tableau.error)
-            estimate = Estimate(error, self.tableau.order, (k.get(0), last))
-        memory = _Memory(residue, last if self._reuses_slope else None)
+        if self._end_stage is None:
+            return StepResult(end, _Memory(residue, None), k.stacked(), None)
+        slope = k.get(self._end_stage)
+        estimate = Estimate(
+            column(h, y) * self.error_rate(k), self.tableau.order, (k.get(0), slope)
+        )
+        memory = _Memory(residue, slope if self._reuses_slope else None)
         return StepResult(end, memory, k.stacked(), estimate)
+
+    def error_rate(self, k: Stages) -> jax.Array:
+        """The error estimate over the step size."""
+        return k.combine(self.tableau.error)
 
     def interpolant(self, segment: Segment) -> Interpolant:
         # The weights sum to 1 but are large and of both signs. Applied to differences from the
         # first stage, they lose fewer digits to cancellation.
         first, *others = jnp.unstack(segment.data, axis=1)
         differences = [stage - first for stage in others]
-        constant, *terms = (
-            sum((float(w) * x for w, x in zip(row[1:], differences, strict=True) if w), 0 * first)
-            for row in self.tableau.dense
-        )
+
+        def product(matrix: np.ndarray, vectors: list[jax.Array]) -> list[jax.Array]:
+            return [
+                sum((w * x for w, x in zip(row, vectors, strict=True) if w), 0 * first)
+                for row in matrix.tolist()
+            ]
+
+        rows = product(self.tableau.dense[:, 1:], differences)
+        constant, *terms = rows if self.tableau.basis is None else product(self.tableau.basis, rows)
         return Interpolant(segment.t, segment.h, segment.y, [*terms[::-1], first + constant])
 
     # The gradient stores the stages, and so evaluates the field half as often as `jax.vjp` would.
@@ -127,8 +140,8 @@ class ExplicitRungeKutta(Method):
                 h_bar += k.row(tableau.c, i, t.dtype) * time_bar + through_increment
             return _Backward(inputs_bar.set(i, input_bar), t_bar, h_bar, total)
 
-        # An FSAL stage has no weight in the step's end, so only dense output gives it a cotangent.
-        unweighted = int(tableau.fsal)
+        # Stages from the step's end on have no weight, so only dense output gives them cotangents.
+        unweighted = 0 if self._end_stage is None else self._count - self._end_stage
         last = self._count - 1
         idle: Any = 0
         if dense_bar is None:

@@ -13,9 +13,11 @@ Row = Sequence[float]
 class Tableau:
     """Stage `i` is `k[i] = f(y + h a[i] . k, t + h c[i])`, and a step ends at `y + h b . k`.
 
-    Its error estimate is `h error . k`; `error` is empty for a method without one. A share `x` of
-    the way through a step, the state is `y + x h w . k`, where `w` is the polynomial in `1 - x`
-    whose coefficients are the rows of `dense`.
+    Its error estimate is `h error . k`; `error` is empty for a method without one.
+
+    A fraction `x` of the way through a step, the state is `y + x h w . k`, where `w` is the
+    polynomial in `1 - x` whose coefficients are the rows of `dense`, or of `basis @ dense`. That
+    product has large entries, so its factors are applied in turn, which loses fewer digits.
     """
 
     order: int
@@ -24,11 +26,17 @@ class Tableau:
     c: np.ndarray
     error: np.ndarray
     dense: np.ndarray
+    basis: np.ndarray | None = None
 
     @property
-    def fsal(self) -> bool:
-        """First same as last: whether the last stage is the field at the step's end."""
-        return np.array_equal(self.a[-1], self.b)
+    def end_stage(self) -> int | None:
+        """The stage that is the field at the step's end, if any. Later ones serve dense output."""
+        return next((i for i, row in enumerate(self.a) if np.array_equal(row, self.b)), None)
+
+
+def lower_triangle(rows: Sequence[Row]) -> np.ndarray:
+    """The square matrix with these rows below its diagonal."""
+    return np.array([[*row, *[0] * (len(rows) + 1 - len(row))] for row in [(), *rows]], float)
 
 
 def _tableau(
@@ -41,13 +49,13 @@ def _tableau(
     """
     if error:
         a, b = [*a, b], [*b, 0]
-    matrix = np.array([[*row, *[0] * (len(b) - len(row))] for row in [(), *a]], float)
+    matrix = lower_triangle(a)
     shifted = [Polynomial(row)(Polynomial([1, -1])).coef for row in dense]
     weights = np.zeros((max(map(len, shifted), default=1), len(b)))
     for stage, column in enumerate(shifted):
         weights[: len(column), stage] = column
     weights[0] = b
-    return Tableau(order, matrix, np.array(b, float), matrix.sum(1), np.array(error), weights)
+    return Tableau(order, matrix, weights[0], matrix.sum(1), np.array(error), weights)
 
 
 EULER = _tableau(1, [], [1])

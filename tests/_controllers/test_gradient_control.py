@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import expm
 
-from hk_ode import Adams, Bosh3, Dopri5, JaxDopri5, Status, Tsit5, solve
+from hk_ode import Adams, Bosh3, Dopri5, Dopri8, JaxDopri5, Status, Tsit5, solve
 
 TOL = dict(rtol=1e-5, atol=1e-5)
 
@@ -39,7 +39,7 @@ def on_all_cases(derivative):
 
 @pytest.mark.parametrize(
     "solver",
-    [Dopri5(), Tsit5(checkpoints=4), Bosh3(), Adams(), Dopri5(norm="rms"), JaxDopri5()],
+    [Dopri5(), Tsit5(checkpoints=4), Bosh3(), Dopri8(), Adams(), Dopri5(norm="rms"), JaxDopri5()],
     ids=repr,
 )
 def test_a_term_that_starts_at_zero_has_the_right_gradient(solver):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 
-from hk_ode import Adams, Bosh3, Dopri5, JaxDopri5, Tsit5, solve
+from hk_ode import Adams, Bosh3, Dopri5, Dopri8, JaxDopri5, Tsit5, solve
 
 
 def chain(diagonal, below, above=0):
@@ -89,7 +89,9 @@ def ours(solver, number, y0, unit):
 
 
 @pytest.mark.parametrize("tolerance", [1e-4, 1e-6, 1e-8])
-@pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5(), Tsit5(), Bosh3(), Adams()], ids=repr)
+@pytest.mark.parametrize(
+    "solver", [JaxDopri5(), Dopri5(), Tsit5(), Bosh3(), Dopri8(), Adams()], ids=repr
+)
 def test_the_error_is_of_the_size_of_scipys(solver, tolerance, x64):
     """Orbits amplify errors ten-thousandfold, so SciPy's RK45 shows what a tolerance can buy."""
     for number, (name, (start, _)) in enumerate(PROBLEMS.items()):

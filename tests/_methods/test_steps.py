@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 from hk_ode._methods import tableaux
 from hk_ode._methods.adams import PredictorCorrector
 from hk_ode._methods.base import Method, Segment, StepCotangent
+from hk_ode._methods.dop853 import Dop853
 from hk_ode._methods.runge_kutta import ExplicitRungeKutta
 
 # Each with the order of its dense output.
@@ -24,6 +25,7 @@ METHODS = {
     "Dopri5": (ExplicitRungeKutta(tableaux.DOPRI5), 4),
     "Tsit5": (ExplicitRungeKutta(tableaux.TSIT5), 4),
     "Tsit5, unrolled": (ExplicitRungeKutta(tableaux.TSIT5, restarts=True, unroll=True), 4),
+    "Dopri8": (Dop853(), 7),
     "Adams": (PredictorCorrector(), 3),
 }
 every_method = pytest.mark.parametrize("name", METHODS)
@@ -66,7 +68,8 @@ def test_a_step_its_dense_output_and_its_error_estimate_have_their_orders(name):
     assert dense > dense_order + 0.7
     if estimate is not None:
         assert_allclose(claimed, method.traits.order)
-        assert estimate == pytest.approx(method.traits.order, abs=0.3)
+        # Dopri8 also estimates the error of its dense output, by one of an order less.
+        assert estimate == pytest.approx(method.traits.order - (name == "Dopri8"), abs=0.3)
 
 
 @every_method

@@ -7,6 +7,7 @@ import pytest
 
 from hk_ode import RK4, Bosh3, Dopri5, Euler, Midpoint, Tsit5, odeint
 from hk_ode._methods import tableaux
+from hk_ode._methods.dop853 import DOP853
 
 
 def trees(order):
@@ -31,7 +32,7 @@ def condition(a, tree):
 
 
 def order_of(a, b, share=1.0):
-    for order in range(1, 8):
+    for order in range(1, 10):
         for weights, _, density in (condition(a, tree) for tree in trees(order)):
             if abs(b @ weights - share**order / density) > 1e-12:
                 return order - 1
@@ -56,6 +57,14 @@ def test_order_conditions(name, order, dense_order):
         for share in 0.2, 0.5, 0.9:
             weights = share * np.polynomial.polynomial.polyval(1 - share, tableau.dense)
             assert order_of(tableau.a, weights, share) >= dense_order
+
+
+def test_order_conditions_of_dopri8():
+    assert order_of(DOP853.a, DOP853.b) == DOP853.order == 8
+    assert order_of(DOP853.a, DOP853.b - DOP853.error) == 5
+    for share in 0.2, 0.5, 0.9:
+        factors = np.polynomial.polynomial.polyval(1 - share, DOP853.basis)
+        assert order_of(DOP853.a, share * factors @ DOP853.dense, share) == 7
 
 
 def errors(solver, t, **options):

@@ -1,0 +1,49 @@
+"""What sets Dopri8 apart: few evaluations at tight tolerances, and outputs that keep to them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.testing import assert_allclose
+
+from hk_ode import Dopri5, Dopri8, Event, solve
+
+TIMES = np.linspace(0, 10, 201)
+
+
+def test_it_is_cheaper_and_more_accurate_than_dopri5_at_a_tight_tolerance(x64):
+    def pull(y, t):
+        return jnp.concatenate([y[2:], -y[:2] / (y[:2] @ y[:2]) ** 1.5])
+
+    start = np.array([0.5, 0, 0, np.sqrt(3)])  # An orbit of period 2 pi.
+    eighth, fifth = (
+        solve(pull, start, [0, 2 * np.pi], rtol=1e-12, atol=1e-12, solver=solver)
+        for solver in (Dopri8(), Dopri5())
+    )
+    assert np.abs(eighth.ys[1] - start).max() < min(np.abs(fifth.ys[1] - start).max(), 1e-10)
+    assert eighth.num_evals < fifth.num_evals
+
+
+def test_outputs_are_right_where_stability_limits_the_steps_and_after_a_kink():
+    """In float32, where the interpolant's large coefficients could also cost digits."""
+
+    def lane(rate, corner):
+        def field(y, t):
+            return -rate * y[0], jnp.abs(t - corner)
+
+        return solve(field, (1.0, 0.0), TIMES, solver=Dopri8()).ys
+
+    rates, corners = np.geomspace(0.1, 500, 200), np.linspace(1, 9, 200)
+    decays, areas = jax.jit(jax.vmap(lane))(rates, corners)
+    since = TIMES - corners[:, None]
+    assert_allclose(decays, np.exp(-np.outer(rates, TIMES)), atol=5e-6)
+    assert_allclose(areas, (corners[:, None] ** 2 + since * np.abs(since)) / 2, 1e-4, 1e-4)
+
+
+def test_the_gradient_passes_through_outputs_and_an_event(x64):
+    def outputs(rate):
+        refill = Event(lambda y, t: y - 0.4, -1, lambda y, t: 2 * y)
+        options = {"rtol": 1e-11, "atol": 1e-11, "solver": Dopri8(checkpoints=3)}
+        return solve(lambda y, t: -rate * y, 1.0, [0, 0.5, 1.5], events=refill, **options).ys
+
+    exact = [0, -0.5 * np.exp(-0.5), -3 * np.exp(-1.5)]
+    assert_allclose(jax.jit(jax.jacrev(outputs))(1.0), exact, atol=1e-10)
