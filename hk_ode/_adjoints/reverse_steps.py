@@ -118,7 +118,8 @@ class ReverseSteps:
         bars = bars._replace(invariants=total)
 
         if self.through_time:
-            horizon_bar = zero_unless(needed, step.fraction * h_bar)
+            # The length of a start cannot move, and its cotangent may be infinite.
+            horizon_bar = zero_unless(needed & (step.fraction != 0), step.fraction * h_bar)
             horizon = partial(loop.horizon, position=start)
             times_bar, bars = self.functions.pull_back(horizon, loop.times, horizon_bar, bars)
             t_bar, bars = t_bar - horizon_bar, bars._replace(times=bars.times + times_bar)

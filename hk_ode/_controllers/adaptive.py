@@ -20,7 +20,7 @@ _SAFETY, _MIN_FACTOR = 0.9, 0.2
 
 # A state is at rest while it would move by fewer than this many tolerances over the whole span.
 _AT_REST = 100.0
-_LEAST_STEP = 50  # That the derivative's error can ask for, in roundings of the time.
+_LEAST_STEP = 50  # The shortest that the time resolves well, in roundings of the time.
 
 
 class _Limits(NamedTuple):
@@ -180,9 +180,15 @@ class Adaptive(Controller):
         unsteady = jnp.minimum(speed, bend * column(self.span / length, bend))
         needed = [speed, unsteady][: 2 if self.reads_time else self.bounds_rest]
         error_ratio, *rates = self._norms(error / scale, *needed)
+        precision = jnp.finfo(length.dtype)
+        resolvable = length > _LEAST_STEP * precision.eps * start.t
+        if self.method.multistep:
+            # After a late restart, an estimate of low order can ask for steps that the time cannot
+            # resolve. The step itself is of one order more, so its error is about this much less.
+            gain = max(self.options.rtol, float(precision.eps)) ** (1 / (order + 1))
+            error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
         if memory_error is not None:
             # A derivative that is singular at one time must not stop the solve there.
-            resolvable = length > _LEAST_STEP * jnp.finfo(length.dtype).eps * start.t
             error_ratio = jnp.maximum(error_ratio, jnp.where(resolvable, memory_error, 0))
 
         accepted = error_ratio <= 1
@@ -194,7 +200,6 @@ class Adaptive(Controller):
         h = jnp.minimum(length, state.h) * jnp.minimum(factor, self.limits.max_factor)
         h = self._bound_if_steady(h, rates[1]) if self.reads_time else h
 
-        precision = jnp.finfo(h.dtype)
         underflow = h < jnp.maximum(precision.eps * start.t, precision.tiny)
         underflow &= ~accepted | (length == 0) & ~proposal.lands
         cause = jnp.where(jnp.isfinite(error_ratio), Status.STEP_UNDERFLOW, Status.NON_FINITE)

@@ -109,3 +109,27 @@ def test_events_and_jumps_agree_with_runge_kutta_when_steps_are_recomputed(x64):
     assert_array_equal(solution.event_counts, expected.event_counts)
     assert_allclose(solution.ys, expected.ys, atol=2e-6)
     assert_allclose(gradient, expected_gradient, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("rate, interval", [(5.0, 24.0), (1.5, 72.0)])
+def test_it_restarts_late_in_a_long_solve_in_float32(rate, interval):
+    """Its first steps after a dose are then only a few roundings of the time long."""
+    times = interval * np.arange(30)
+    doses = Jumps(times, lambda y, t, i: (y[0] + 100, y[1]))
+    solution = solve(
+        lambda y, t: (-rate * y[0], rate * y[0] - 0.1 * y[1]),
+        (0.0, 0.0),
+        [0, times[-1] + 2],
+        jumps=doses,
+        solver=Adams(),
+    )
+    since = times + 2
+    exact = 100 * rate / (rate - 0.1) * (np.exp(-0.1 * since) - np.exp(-rate * since)).sum()
+    assert_allclose(solution.ys[1][-1], exact, rtol=1e-5)
+
+
+def test_the_end_time_has_a_gradient_where_the_field_starts_infinitely_steeply():
+    def end(last):
+        return odeint(lambda y, t: jnp.sqrt(t) * y, 1.0, jnp.stack([0, last]), solver=Adams())[1]
+
+    assert_allclose(jax.jit(jax.grad(end))(1.0), np.exp(2 / 3), rtol=1e-4)
