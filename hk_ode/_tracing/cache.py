@@ -9,6 +9,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
@@ -123,7 +124,8 @@ def _describe(tree: Any) -> Hashable:
         if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
             x = jax.random.key_data(x)
         if isinstance(x, jax.Array | np.ndarray | np.generic | float | complex):
-            return (array := np.asarray(x)).dtype, array.shape, array.tobytes()
+            array = np.asarray(x)
+            return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
         return type(x), x
 
     leaves, structure = jax.tree.flatten(tree)
