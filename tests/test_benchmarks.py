@@ -75,7 +75,7 @@ def test_every_entry_for_events_has_a_solver_that_does_them(run, monkeypatch):
 
     monkeypatch.setattr(hybrid, "_build", final_shape)
     families = [*hybrid.ours(work), *list(hybrid.peers(work))[:: len(work.first_steps)]]
-    assert [family.build(1e-2) for family in families] == [(1,)] * 6  # The last height.
+    assert [family.build(1e-2) for family in families] == [(1,)] * 7  # The last height.
 
 
 @pytest.mark.parametrize("at_once", [False, True])

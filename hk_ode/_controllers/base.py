@@ -27,8 +27,8 @@ class Proposal(NamedTuple):
 
     end: jax.Array  # Its last time.
     h: jax.Array
-    fraction: jax.Array  # Of the way to the horizon.
-    lands: jax.Array  # On the horizon.
+    fraction: jax.Array  # How much of the way to the horizon it covers.
+    lands: jax.Array  # Whether it ends on the horizon.
 
     @classmethod
     def between(cls, t: jax.Array, end: jax.Array, horizon: jax.Array) -> "Proposal":

@@ -1,10 +1,10 @@
 """One directional derivative of the solution, carried beside it so that its error is controlled.
 
 Steps that suit a solution need not suit its gradient: `y' = 1 + a cos 40t` at `a = 0` is solved
-exactly in one step, whose derivative by `a` is far off. So a differentiated solve also integrates
-the variational equation `v' = (df/dy) v + (df/dp) dp`, for a random direction `(v(0), dp)` in the
-first state and all that is differentiated. It mixes every entry of the gradient, so a step that
-spoils one of them shows in the error of `v`. It serves only to choose steps.
+exactly in one step, whose derivative with respect to `a` is far off. So a differentiated solve also
+integrates the variational equation `v' = (df/dy) v + (df/dp) dp`, for a random direction
+`(v(0), dp)` in the first state and all that is differentiated. It mixes every entry of the
+gradient, so a step that spoils one of them shows in the error of `v`. It only chooses steps.
 """
 
 from collections.abc import Callable

@@ -40,7 +40,8 @@ def computed_once(x: jax.Array) -> jax.Array:
     """Flags or small integers `x`, in an array of their own.
 
     XLA repeats cheap operations in each kernel that needs their result, however long their chain.
-    It never repeats a division, so this divides by a 1 that it cannot see.
+    It never repeats a division, so this divides by a 1 that it cannot see. That pays in
+    the search for events, as the benchmark `balls` shows.
     """
     if not is_target():
         return x

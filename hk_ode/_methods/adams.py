@@ -37,10 +37,10 @@ Polynomial = list[jax.Array]
 
 
 class _Memory(NamedTuple):
-    residue: jax.Array  # Of the compensated sum.
+    residue: jax.Array  # What rounding has left out of the state.
     slopes: jax.Array  # The polynomial through the newest three, in the time from now over `unit`.
     unit: jax.Array  # The time since the solve began.
-    ages: list[jax.Array]  # Of the two older slopes. Infinite until there are any.
+    ages: list[jax.Array]  # How old the two older slopes are; infinite until there are any.
 
 
 class _Dense(NamedTuple):

@@ -33,7 +33,10 @@ class Start(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """What error control needs of a step. A step that failed reports an `error` of NaN."""
+    """What error control needs of a step. A step that failed reports an `error` of NaN.
+
+    Fixed steps read no estimate. There a step has failed if its state is not finite.
+    """
 
     error: jax.Array  # The local error of each entry.
     order: Any  # The power of the step size in `error`.
@@ -81,10 +84,10 @@ class Interpolant(NamedTuple):
 class StepCotangent(NamedTuple):
     """The cotangents of all that a step gives to the rest of a solve."""
 
-    y: jax.Array  # At its end.
-    memory: Any  # Likewise.
-    # From uses other than these. Its `data` is `None` if the solve interpolates nothing, and its
-    # `t` and `h` are `None` if their cotangents are not wanted.
+    y: jax.Array  # The cotangents of the state and the memory at its end.
+    memory: Any
+    # The cotangent from all other uses. Its `data` is `None` if the solve interpolates nothing,
+    # and its `t` and `h` are `None` if their cotangents are not wanted.
     segment: Segment
     interpolated: Any  # If this is false, the cotangent of the dense data is 0 in every lane.
 
@@ -98,8 +101,8 @@ class Traits(NamedTuple):
     """What the loop and the step-size controller need to know of a method."""
 
     order: int
-    evals: int  # Of the field, in a step.
-    restart_evals: int  # Likewise in `Method.restart`.
+    evals: int  # How often a step evaluates the field.
+    restart_evals: int  # How often `Method.restart` does.
     error_weight: float = 1.0  # The largest coefficient of a slope in the error estimate.
     multistep: bool = False  # Its steps are short, build on earlier ones, and start at order 2.
 

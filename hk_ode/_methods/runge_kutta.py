@@ -27,7 +27,7 @@ from .tableaux import Tableau
 
 
 class _Memory(NamedTuple):
-    residue: jax.Array  # Of the compensated sum.
+    residue: jax.Array  # What rounding has left out of the state.
     slope: jax.Array | None  # The field at the last step's end, if that serves as a first stage.
 
 
