@@ -1,7 +1,7 @@
 """Sets up .venv beside this file, then runs a task in it. It needs only Python.
 
 python bootstrap.py demo [FLAGS]         train PointFlow for two minutes; FLAGS replace the demo's
-python bootstrap.py test [FLAGS]         run the tests; FLAGS go to pytest
+python bootstrap.py test [FLAGS]         run the core tests, or --all of them; FLAGS go to pytest
 python bootstrap.py docs [FLAGS]         build the manual into site/; FLAGS go to mkdocs build
 python bootstrap.py accelerator [FLAGS]  run tests, benchmark and the paper preset; write a report
 

@@ -44,7 +44,7 @@ def tests(platform: str, memory: int, smoke: bool) -> Check:
     """They spend their time compiling, so each core gets a worker if the accelerator allows it."""
     most = max(memory // _MEMORY_A_WORKER, 1) if platform == "gpu" else 4
     workers = "0" if platform == "tpu" else "logical"
-    flags = ["-n", workers, f"--maxprocesses={most}", "--dist=worksteal"]
+    flags = ["--all", "-n", workers, f"--maxprocesses={most}", "--dist=worksteal"]
     flags = ["tests/_jax/test_private.py"] if smoke else flags
     return Check("tests", ["-m", "pytest", "-q", "--tb=short", *flags], lambda x: last_lines(x, 1))
 

@@ -8,17 +8,28 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 
-# The tests spend their time compiling. XLA takes less than half as long with its older code
-# generator, without dividing a program among threads, and without unrolling loops. It aborts on a
-# flag that it does not know, so only versions known to have these get them.
-if jax.__version_info__ < (0, 11):
-    quicker = (
-        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
-        "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling=1"
-    )
-    os.environ.setdefault("XLA_FLAGS", quicker)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # Only profiles need these, and they cost.
 gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every test, not only the core tier")
+
+
+def pytest_configure(config):
+    """The core tier runs unless other tests are asked for, and compiles as users' programs do."""
+    named = config.args_source == pytest.Config.ArgsSource.ARGS or config.option.keyword
+    if not (config.getoption("all") or named or config.option.markexpr):
+        config.option.markexpr = "core"
+    # The tests spend their time compiling. XLA takes less than half as long with its older code
+    # generator, without dividing a program among threads, and without unrolling loops. It aborts on
+    # a flag that it does not know, so only versions known to have these get them.
+    if config.getoption("all") and jax.__version_info__ < (0, 11):
+        quicker = (
+            "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+            "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling=1"
+        )
+        os.environ.setdefault("XLA_FLAGS", quicker)
 
 
 def pytest_sessionstart(session):
@@ -43,8 +54,8 @@ def _compile_once(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _optimizations(request):
-    """Numbers are tested as users compute them. Tests marked `unoptimized` compile faster."""
-    marked = request.node.get_closest_marker("unoptimized") is not None
+    """Numbers are tested as users compute them. Under `--all`, marked tests compile faster."""
+    marked = request.config.getoption("all") and "unoptimized" in request.keywords
     jax.config.update("jax_disable_most_optimizations", marked)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

@@ -13,6 +13,8 @@ import hk_ode
 import hk_ode_pointflow as pointflow
 from hk_ode_pointflow import cli
 
+pytestmark = pytest.mark.core
+
 PINNED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
 

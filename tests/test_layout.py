@@ -4,7 +4,11 @@ import ast
 from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
 import hk_ode
+
+pytestmark = pytest.mark.core
 
 ROOT = Path(hk_ode.__file__).parent
 LOWEST_FIRST = [

@@ -27,7 +27,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: python bootstrap.py test -q
+      - run: python bootstrap.py test --all -q
 
   lowest-versions:
     runs-on: ubuntu-latest
@@ -50,4 +50,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: python bootstrap.py test -q --collect-only
+      - run: python bootstrap.py test --all -q --collect-only

@@ -76,6 +76,7 @@ def test_the_step_limit_raises_outside_jit():
         odeint(lambda y, t: -y, 1.0, [0, 3], mxstep=2, solver=Diffrax(diffrax.Tsit5()))
 
 
+@pytest.mark.core
 def test_options_reach_diffrax():
     options = dict(dt0=0.25, stepsize_controller=diffrax.ConstantStepSize())
     solver = Diffrax(diffrax.Euler(), adjoint=diffrax.ForwardMode(), **options)

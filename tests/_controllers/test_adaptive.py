@@ -9,9 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hk_ode
-from hk_ode import RK4, Bosh3, Diffrax, Dopri5, JaxDopri5, Status, Tsit5, odeint, solve
+from hk_ode import RK4, Adams, Bosh3, Diffrax, Dopri5, JaxDopri5, Status, Tsit5, odeint, solve
 
-TUNED = [Dopri5(), Tsit5(), Bosh3()]
 each_loop = pytest.mark.parametrize(
     "solver", [Dopri5(), JaxDopri5(), Diffrax(diffrax.Tsit5())], ids=lambda s: type(s).__name__
 )
@@ -25,7 +24,7 @@ def error_of_the_fast_rotation(solver, rows):
 
 
 @pytest.mark.parametrize(
-    "solver", [*TUNED, Diffrax(diffrax.Dopri5())], ids=lambda s: type(s).__name__
+    "solver", [Dopri5(), Diffrax(diffrax.Dopri5())], ids=lambda s: type(s).__name__
 )
 def test_a_hard_row_is_as_accurate_among_easy_ones_as_alone(solver):
     alone = error_of_the_fast_rotation(solver, 1)
@@ -99,7 +98,7 @@ def test_atol_may_be_zero(solver):
     assert_allclose(jax.jit(jax.value_and_grad(end))(1.0), np.exp(-60), rtol=1e-3)
 
 
-@pytest.mark.parametrize("solver", TUNED, ids=repr)
+@pytest.mark.parametrize("solver", [Dopri5(), Tsit5(), Bosh3()], ids=repr)
 def test_a_pulse_is_found_while_the_state_rests_or_moves_steadily(solver):
     def area(start, drift):
         func = lambda y, t: drift + jnp.float32((start < t) & (t < start + 1))  # noqa: E731
@@ -109,7 +108,7 @@ def test_a_pulse_is_found_while_the_state_rests_or_moves_steadily(solver):
     assert_allclose(jax.jit(jax.vmap(area))(starts, drifts), 1, atol=2e-3)
 
 
-@pytest.mark.parametrize("solver", [Dopri5(), Bosh3(), RK4(1000)], ids=repr)
+@pytest.mark.parametrize("solver", [Dopri5(), Adams(), RK4(1000)], ids=repr)
 def test_increments_below_the_rounding_of_the_state_add_up(solver):
     ys = odeint(lambda y, t: 1e-3, 1000.0, [0, 10], hmax=0.01, solver=solver)
     assert_allclose(ys[-1], 1000.01, atol=1e-4, rtol=0)

@@ -106,6 +106,7 @@ def test_bounces_that_pile_up_are_a_failure_and_never_a_fall_through_the_ground(
         solution.check()
 
 
+@pytest.mark.core
 def test_each_lane_has_its_own_events():
     """None; one in the first step; two in one step, listed late first; one at an output time."""
 
@@ -162,6 +163,7 @@ def test_events_at_one_time_keep_their_own_derivatives():
     assert_allclose(jax.jit(jax.jacrev(heights))(jnp.full(2, 10.0)), exact * np.eye(2), atol=1e-5)
 
 
+@pytest.mark.core
 def test_gradients_reach_the_parameters_of_field_condition_and_update_backwards_in_time():
     """y grows from 1 as time falls, and is reset at a ceiling. It fires twice."""
 

@@ -33,6 +33,7 @@ def test_no_stage_sees_the_field_from_the_wrong_side():
 
 
 @pytest.mark.parametrize("solver", [Dopri5(), Adams()], ids=repr)
+@pytest.mark.core
 def test_every_evaluation_is_counted(solver):
     calls, dose = [], Jumps([1.0], lambda y, t, i: y + 1)
     field = lambda y, t: jax.debug.callback(calls.append, t) or -y  # noqa: E731
@@ -57,6 +58,7 @@ def test_a_path_of_straight_pieces_is_cheap_and_keeps_the_order(x64):
 
 
 @pytest.mark.parametrize("solver", [Dopri5(checkpoints=3), RK4(8, checkpoints=3)], ids=repr)
+@pytest.mark.core
 def test_doses_differ_by_lane_and_have_every_gradient(solver):
     """Doses lie at both ends, at outputs, twice at one time and outside; time runs both ways."""
     t = jnp.array([[0, 1, 2, 2], [0, 1, 2, 3], [3, 2, 0.5, 0], [1, 1, 1, 1], [0, 1, 2, 3]])

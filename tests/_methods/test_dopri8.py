@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from hk_ode import Dopri5, Dopri8, Event, solve
@@ -10,6 +11,7 @@ from hk_ode import Dopri5, Dopri8, Event, solve
 TIMES = np.linspace(0, 10, 201)
 
 
+@pytest.mark.core
 def test_it_is_cheaper_and_more_accurate_than_dopri5_at_a_tight_tolerance(x64):
     def pull(y, t):
         return jnp.concatenate([y[2:], -y[:2] / (y[:2] @ y[:2]) ** 1.5])

@@ -29,7 +29,7 @@ METHODS = {
     "Adams": (PredictorCorrector(), 3),
 }
 every_method = pytest.mark.parametrize("name", METHODS)
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.core, pytest.mark.usefixtures("x64")]
 
 LANES = 32  # Enough to be unrolled.
 T = np.linspace(0.2, 2.2, LANES)
@@ -70,6 +70,23 @@ def test_a_step_its_dense_output_and_its_error_estimate_have_their_orders(name):
         assert_allclose(claimed, method.traits.order)
         # Dopri8 also estimates the error of its dense output, by one of an order less.
         assert estimate == pytest.approx(method.traits.order - (name == "Dopri8"), abs=0.3)
+
+
+@every_method
+def test_a_step_that_meets_nan_shows_it(name):
+    """It shows in the error estimate, or without one in the step's end."""
+    method, h = METHODS[name][0], np.full(LANES, 0.3)
+
+    @jax.jit
+    def noticed(edge):
+        def broken(y, t):
+            return jnp.where((t >= T + edge)[:, None], jnp.nan, field(y, t))
+
+        result = method.step(broken, exact(T), method.start(broken, exact(T), T).memory, T, h)
+        return jnp.isnan(result.y if result.estimate is None else result.estimate.error).all()
+
+    assert noticed(0.0) and not noticed(0.31)
+    assert noticed(0.1) or method.traits.order == 1
 
 
 @every_method

@@ -49,6 +49,7 @@ def order_of(a, b, share=1.0):
         ("TSIT5", 5, 4),
     ],
 )
+@pytest.mark.core
 def test_order_conditions(name, order, dense_order):
     tableau = getattr(tableaux, name)
     assert order_of(tableau.a, tableau.b) == tableau.order == order
@@ -59,6 +60,7 @@ def test_order_conditions(name, order, dense_order):
             assert order_of(tableau.a, weights, share) >= dense_order
 
 
+@pytest.mark.core
 def test_order_conditions_of_dopri8():
     assert order_of(DOP853.a, DOP853.b) == DOP853.order == 8
     assert order_of(DOP853.a, DOP853.b - DOP853.error) == 5
@@ -77,6 +79,7 @@ def errors(solver, t, **options):
 
 
 @pytest.mark.parametrize("method, order", [(Euler, 1), (Midpoint, 2), (RK4, 4)])
+@pytest.mark.core
 def test_fixed_steps_converge_at_their_order(method, order, x64):
     coarse, fine = (errors(method(steps), np.array([0, 1.0]))[1] for steps in (32, 64))
     assert np.log2(coarse / fine) == pytest.approx(order, abs=0.15)

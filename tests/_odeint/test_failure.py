@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from hk_ode import RK4, Dopri5, JaxDopri5, Solution, SolveError, Status, odeint, solve
 
+pytestmark = pytest.mark.core
+
 TOL = dict(rtol=1e-5, atol=1e-5)
 adaptive = pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5()], ids=repr)
 

@@ -10,14 +10,14 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hk_ode import RK4, Bosh3, Dopri5, Euler, JaxDopri5, Midpoint, Status, Tsit5, odeint, solve
+from hk_ode import RK4, Adams, Dopri5, JaxDopri5, Status, odeint, solve
 
 TOL = dict(rtol=1e-5, atol=1e-5)
-TUNED = [Dopri5(), Tsit5(), Bosh3()]
-ADAPTIVE = [JaxDopri5(), *TUNED]
-every_solver = pytest.mark.parametrize(
-    "solver", [*ADAPTIVE, RK4(200), Midpoint(2000), Euler(20_000)], ids=repr
-)
+# The loop treats all methods alike, and `tests/_methods` tests each. So one solver stands for each
+# way through the loop: a method's own gradient, JAX's gradient of its steps, and fixed steps.
+NATIVE = [Dopri5(), Adams()]
+ADAPTIVE = [JaxDopri5(), *NATIVE]
+every_solver = pytest.mark.parametrize("solver", [*ADAPTIVE, RK4(200)], ids=repr)
 adaptive = pytest.mark.parametrize("solver", ADAPTIVE, ids=repr)
 each_loop = pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5(), RK4(20)], ids=repr)
 
@@ -54,6 +54,7 @@ def decay(y, t):
 
 
 @every_solver
+@pytest.mark.core
 def test_time_runs_backwards(solver):
     solution, (y0_bar, t_bar, a_bar) = run(solver, "decay", 1, [1, 0])
     assert solution.ok
@@ -73,6 +74,7 @@ def test_repeated_times_repeat_the_output(solver):
 
 @every_solver
 @pytest.mark.parametrize("t", [[0.5, 1, 1.1, 3], [3, 1.1, 1, -0.5], [1, 1, 1, 1], [2, 2]], ids=str)
+@pytest.mark.core
 def test_gradients_for_state_argument_and_every_time(solver, t):
     t, weights = np.array(t), np.array([1, -2, 3, 1])[: len(t)]
     solution, (y0_bar, t_bar, a_bar) = run(solver, "forced", 2, t, 0.7, weights)
@@ -88,6 +90,7 @@ def test_gradients_for_state_argument_and_every_time(solver, t):
 @pytest.mark.parametrize(
     "t", [[0, 10, 1, 20], [0, 1, 2, 0], [0, np.inf], [-np.inf, 0], [0, np.nan, 1, 2]], ids=str
 )
+@pytest.mark.core
 def test_bad_traced_times_fail_with_their_own_status(solver, t):
     solution, (y0_bar, _, a_bar) = run(solver, "decay", 1, t)
     assert solution.status == Status.BAD_TIMES
@@ -95,6 +98,7 @@ def test_bad_traced_times_fail_with_their_own_status(solver, t):
 
 
 @every_solver
+@pytest.mark.core
 def test_outputs_before_a_blow_up_are_right_and_so_are_their_gradients(solver):
     t = [0, 0.25, 0.5, 2]
     solution, (y0_bar, t_bar, a_bar) = run(solver, "square", 1, t, weights=[0, 0, 1, 0])
@@ -174,6 +178,7 @@ def test_a_stiff_problem_fails_promptly(solver):
 
 @every_solver
 @pytest.mark.parametrize("y0, a", [(np.nan, 1), (np.inf, 1), (1, np.nan)])
+@pytest.mark.core
 def test_non_finite_input_is_reported(solver, y0, a):
     solution, _ = run(solver, "decay", y0, [0, 1], a)
     assert solution.status == Status.NON_FINITE
@@ -258,7 +263,7 @@ def test_the_gradient_of_a_contracting_flow_is_right(solver):
     assert_allclose(a_bar, 1 / 3, rtol=1e-2)
 
 
-@pytest.mark.parametrize("solver", TUNED, ids=repr)
+@pytest.mark.parametrize("solver", NATIVE, ids=repr)
 def test_a_large_leaf_does_not_loosen_a_small_one(solver):
     def func(y, t):
         return jnp.zeros_like(y[0]), 50 * jnp.cos(20 * t)
@@ -318,10 +323,8 @@ def test_a_long_grid_with_mxstep_counted_for_each_interval(solver):
 
 
 def test_steps_and_evaluations_are_counted():
-    for solver, stages in (RK4(200), 4), (Midpoint(2000), 2), (Euler(20_000), 1):
-        solution, _ = run(solver, "decay", 1, [0, 1, 2, 3])
-        assert solution.num_steps == 3 * solver.steps
-        assert solution.num_evals == stages * solution.num_steps
+    solution, _ = run(RK4(200), "decay", 1, [0, 1, 2, 3])
+    assert (solution.num_steps, solution.num_evals) == (3 * 200, 4 * 3 * 200)
     solution, _ = run(JaxDopri5(), "decay", 1, [0, 1])
     assert solution.num_steps is solution.num_evals is None
     calls = []

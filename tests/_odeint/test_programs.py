@@ -75,6 +75,7 @@ def test_a_users_own_flow_trains_under_plain_vmap(options):
     assert_slope(lambda params: step(params)[0][0], params, grads)
 
 
+@pytest.mark.core
 def test_our_flow_around_a_haiku_field_leaks_no_tracer():
     def forward(x):
         func = hk_ode.ODEfunc(lambda y, t: hk.Linear(3)(y))

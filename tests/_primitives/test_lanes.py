@@ -85,6 +85,7 @@ def test_jit_vmap_and_grad_compose_in_any_order(solver, program):
 
 
 @pytest.mark.parametrize("program", [gradient_between_maps, jacfwd, scanned_and_rematerialised])
+@pytest.mark.core
 def test_jit_vmap_and_grad_compose_with_fixed_steps(program):
     assert_same(program, ours(RK4(24)))
 
@@ -127,6 +128,7 @@ def test_a_failed_lane_of_nested_maps_adds_nothing():
     assert_allclose(np.hstack(grads), np.exp(-2) * np.array([-2, 0, -1, -2, 0]), rtol=1e-4)
 
 
+@pytest.mark.core
 def test_each_lane_takes_the_steps_that_it_takes_alone(x64):
     def lane(speed):
         return solve(lambda y, t: jnp.cos(speed * t) * y, 1.0, [0, 0.3, 1], solver=Dopri5())

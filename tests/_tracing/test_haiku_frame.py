@@ -52,6 +52,7 @@ def counting(y, t):
     return jnp.full_like(y, count)
 
 
+@pytest.mark.core
 def test_default_is_the_stock_solver_and_init_solves_nothing(monkeypatch):
     stock, calls = ode.odeint, []
     monkeypatch.setattr(ode, "odeint", lambda *a, **k: calls.append(1) or stock(*a, **k))
@@ -107,6 +108,7 @@ class Block(hk.Module):
 
 
 @pytest.mark.parametrize("solve_at_init", [False, True])
+@pytest.mark.core
 def test_names_and_keys_are_those_of_one_plain_call(solve_at_init):
     def integrate(func, y):
         return odeint(func, y, T, solver=ONE_STEP, solve_at_init=solve_at_init)[1]
@@ -126,6 +128,7 @@ def test_names_and_keys_are_those_of_one_plain_call(solve_at_init):
 
 
 @each_solver
+@pytest.mark.core
 def test_one_draw_serves_every_step_and_the_gradient(solver):
     def forward(x):
         def func(y, t):
@@ -155,6 +158,7 @@ def test_a_draw_without_a_key_is_haikus_own_error():
 
 
 @each_solver
+@pytest.mark.core
 def test_one_func_object_sees_new_parameters(solver):
     model = hk.transform(lambda: odeint(decay, 1.0, T, solver=solver)[1])
     for rate in 1.0, 2.0:
@@ -171,6 +175,7 @@ def test_a_write_is_refused_by_name_with_both_choices():
 
 @pytest.mark.parametrize("solve_at_init", [False, True])
 @pytest.mark.parametrize("updates", ["start", "discard"])
+@pytest.mark.core
 def test_state_is_constant_during_a_solve(updates, solve_at_init):
     options = dict(solver=Euler(4), state_updates=updates, solve_at_init=solve_at_init)
     model = hk.transform_with_state(lambda: odeint(counting, X, [3.0, 1.0], **options)[1])
@@ -198,6 +203,7 @@ def read():
     ],
     ids=["plain", "scan", "cond", "remat", "vmap", "fori_loop"],
 )
+@pytest.mark.core
 def test_reading_state_is_not_a_write(reader):
     def forward():
         hk.set_state("gain", read() + 1)
@@ -306,6 +312,7 @@ def test_a_solve_works_inside_other_constructs(solver, setting):
     assert_allclose(sum(np.abs(g).sum() for g in jax.tree.leaves(grads)), (up - down) / 0.006, 5e-3)
 
 
+@pytest.mark.core
 def test_init_gives_the_same_parameters_under_jit():
     model = hk.transform(lambda x: hk.Linear(1)(odeint(layer, x, T)))
     assert_trees_close(jax.jit(model.init)(KEY, X), model.init(KEY, X))

@@ -21,6 +21,7 @@ def layer(tree):
     return {"x": jnp.sin(hk.Linear(2)(tree["x"]) + noise), "count": tree["count"] + 1}
 
 
+@pytest.mark.core
 def test_a_lifted_function_has_the_parameters_keys_and_gradient_of_one_plain_call():
     def model(x, lifted):
         tree = {"x": x, "count": jnp.zeros((), int)}

@@ -25,6 +25,7 @@ def inline(y, t, context=0.0):
 
 
 @pytest.mark.parametrize("solver", [None, hk_ode.JaxDopri5(), hk_ode.RK4(200)], ids=repr)
+@pytest.mark.core
 def test_linear_field_gives_a_gaussian(x64, solver):
     def model(x):
         cnf = CNF(ODEfunc(linear), T=0.8, solver=solver, rtol=1e-10, atol=1e-10)
@@ -40,6 +41,7 @@ def test_samples_of_a_linear_field_have_its_covariance():
     assert_allclose(white.mean(0), 0, atol=4 * np.sqrt(1 / 40000))
 
 
+@pytest.mark.core
 def test_density_in_the_plane_integrates_to_one():
     def model(x):
         return CNF(ODEfunc(ODEnet([8]), "exact")).log_prob(x)
@@ -175,6 +177,7 @@ def test_each_lane_has_its_own_steps_and_status():
     assert np.isnan(result.x[2]).all()
 
 
+@pytest.mark.core
 def test_a_masked_failure_spares_the_shared_gradient():
     @hk.transform
     def loss(rates):
@@ -221,6 +224,7 @@ USES = {
     ],
     ids=["ODEnet", "inline"],
 )
+@pytest.mark.core
 def test_every_use_has_the_same_parameters_and_leaks_nothing(use, make_field, names):
     @hk.transform
     def model(x):

@@ -11,6 +11,8 @@ from hk_ode import CNF, ODEfunc
 
 from .tools import KEY, assert_gradient, normal, random_params, run, shapes_at_init
 
+pytestmark = pytest.mark.core
+
 
 @pytest.mark.parametrize("noise_shape", [(4, 5, 2), (3, 4, 5, 2)])
 @pytest.mark.parametrize("event_ndims", [1, 2])

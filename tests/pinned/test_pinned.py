@@ -6,7 +6,9 @@ from numpy.testing import assert_allclose
 from .cases import CASES, RESULTS, results_of
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.core) if n == "PointFlow" else n for n in CASES]
+)
 def test_results_are_as_pinned(name, standard_promotion):
     pinned, results = json.loads(RESULTS.read_text())[name], results_of(name)
     assert results.keys() == pinned.keys()

@@ -16,6 +16,7 @@ MODEL = {"encoder_widths": (16, 8), "head_widths": (8,)}
 RECIPES = [("paper", "likelihood"), ("small", "matching")]
 
 
+@pytest.mark.core
 def test_a_step_averages_weights_and_a_bad_one_changes_nothing():
     config = tiny.config("paper", "matching", {"latent_flow": False}, training={"average": 0.9})
     advance = jax.jit(step.make_step(config, devices.make_mesh(4, 1)))
