@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax.arrays import zero_unless
+from .._jax.cpu import any_entry
 
 
 class OutputCotangent(NamedTuple):
@@ -23,7 +24,7 @@ def read_cotangent(ys_bar: jax.Array, reached: jax.Array) -> OutputCotangent:
     """Sorts out the cotangent of a solve that got as far as `reached` outputs."""
     index = jnp.broadcast_to(jnp.arange(ys_bar.shape[-2], dtype=reached.dtype), ys_bar.shape[:-1])
     valid = index < reached[..., None]
-    used = (ys_bar != 0).any(-1)
+    used = any_entry(ys_bar != 0)
     # A cotangent that is 0 can still have a derivative, as in a Hessian. So unused outputs are
     # left out only of a solve that failed.
     last = jnp.where(valid[..., -1], index[..., -1], jnp.where(valid & used, index, 0).max(-1))

@@ -181,7 +181,8 @@ class ReverseSteps:
 
             def field(y: jax.Array, t: jax.Array) -> jax.Array:
                 y = select(needed, y, lax.stop_gradient(y))
-                return clocked(y, t if self.through_time else lax.stop_gradient(t))
+                t = cpu.computed_once(t if self.through_time else lax.stop_gradient(t))
+                return cpu.computed_once(clocked(y, t))
 
             return fn(field, x)
 

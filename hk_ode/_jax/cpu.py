@@ -37,16 +37,30 @@ def target(is_cpu: bool) -> Iterator[None]:
 
 
 def computed_once(x: jax.Array) -> jax.Array:
-    """Flags or small integers `x`, in an array of their own.
+    """`x`, in an array of its own. Integers must be small enough for float32.
 
     XLA repeats cheap operations in each kernel that needs their result, however long their chain.
-    It never repeats a division, so this divides by a 1 that it cannot see. That pays in
-    the search for events, as the benchmark `balls` shows.
+    It never repeats a division, so this divides by a 1 that it cannot see; and so the cotangent.
+    The benchmarks `balls` and `compile` gain by it.
+    """
+    if not is_target() or jnp.iscomplexobj(x):
+        return x
+    real = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+    return (real / lax.optimization_barrier(jnp.ones_like(real))).astype(x.dtype)
+
+
+def any_entry(flags: jax.Array) -> jax.Array:
+    """`flags.any(-1)`, as one slow kernel and not four fast ones: for use outside loops.
+
+    XLA turns a long reduction into a chain of kernels, unless it has several results in use. One
+    kernel compiles sooner, as the benchmark `compile` shows.
     """
     if not is_target():
-        return x
-    real = x.astype(jnp.float32)
-    return (real / lax.optimization_barrier(jnp.ones_like(real))).astype(x.dtype)
+        return flags.any(-1)
+    some, none = lax.reduce(
+        (flags, ~flags), (False, True), lambda a, b: (a[0] | b[0], a[1] & b[1]), [flags.ndim - 1]
+    )
+    return some & ~none
 
 
 def with_plain_matmuls(fn: Callable[[], Any]) -> Any:

@@ -14,6 +14,7 @@ from jax import lax
 
 from .._controllers.base import RUNNING, Attempt, Position, Proposal
 from .._jax.arrays import before, count_up_to, nan_where, select, zero_unless
+from .._jax.cpu import any_entry, computed_once
 from .._jax.manual_axes import repeat, vary, varying_axes, while_loop
 from .._jax.stacked import Stacked
 from .._methods.base import Field, Segment
@@ -75,7 +76,8 @@ class Loop:
 
     def field(self) -> Field:
         """The method's field. Call this outside loops, since it does any work before them."""
-        return self.method.field(self.problem.functions, self.problem.lanes, self.invariants)
+        field = self.method.field(self.problem.functions, self.problem.lanes, self.invariants)
+        return lambda y, t: field(y, computed_once(t))
 
     def blank_state(self, y0: jax.Array) -> State:
         """The state at the start, apart from what takes evaluations of the field."""
@@ -105,7 +107,8 @@ class Loop:
         start = partial(self.method.start, self.functions.clocked(self.field(), position.jumps))
         controller, (memory, slope), evals = self.controller.init(start, y0, state.memory)
         if slope is not None:
-            status = jnp.where(jnp.isfinite(y0 + 0 * slope).all(1), status, Status.NON_FINITE)
+            broken = any_entry(~jnp.isfinite(lax.stop_gradient(y0 + 0 * slope)))
+            status = jnp.where(broken, Status.NON_FINITE, status)
         if self.problem.has_jumps:
             passed = self.functions.call("jump_time", position.jumps) > 0
             position = position._replace(outputs=passed.astype(jnp.int32))
@@ -145,7 +148,7 @@ class Loop:
         result = self.method.step(clocked, old.y, old.memory, start.t, h)
         attempt = Attempt(start, proposal, old.y, result)
         decision = self.controller.decide(*lax.stop_gradient((old.controller, attempt)))
-        accepted = decision.accepted & active
+        accepted = computed_once(decision.accepted & active)
 
         if self.num_steps:
             outputs = start.outputs + proposal.lands.astype(jnp.int32)
