@@ -52,7 +52,7 @@ class Tape(NamedTuple):
 
     @classmethod
     def empty(cls, like: Step, capacity: int) -> "Tape":
-        return cls(buffer_of(Stacked.of(like), capacity + 1), jnp.int32(0))
+        return cls(buffer_of(Stacked.of(like, vectors=True), capacity + 1), jnp.int32(0))
 
     @property
     def capacity(self) -> int:
@@ -67,7 +67,7 @@ class Tape(NamedTuple):
         return lax.rem(jnp.maximum(number, 0), jnp.int32(self.capacity + 1))
 
     def append(self, step: Step) -> "Tape":
-        slots = write(self.slots, self._slot(self.written), Stacked.of(step))
+        slots = write(self.slots, self._slot(self.written), Stacked.of(step, vectors=True))
         return Tape(slots, self.written + step.accepted.any().astype(jnp.int32))
 
     def step(self, number: jax.Array) -> Step:
