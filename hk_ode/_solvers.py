@@ -48,12 +48,12 @@ class _Native(Solver):
         """The parts that the loop runs."""
 
     def _method(self, functions: Functions, options: Options) -> Method:
+        if options.resets is None:
+            return ExplicitRungeKutta(self._tableau)
         # Unrolling can double the time to compile. It was seen to pay for a gradient only where a
         # light field has resets.
         operations = sum(1 for _ in equations(functions["field"].in_loop))
         is_light = functions.largest_array <= _LIGHT_ENTRIES and operations <= _LIGHT_OPERATIONS
-        if options.resets is None:
-            return ExplicitRungeKutta(self._tableau)
         return ExplicitRungeKutta(self._tableau, options.resets.restarts, unroll=is_light)
 
     def _integrate(

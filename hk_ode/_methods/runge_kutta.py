@@ -105,7 +105,7 @@ class ExplicitRungeKutta(Method):
         constant, *terms = rows if self.tableau.basis is None else product(self.tableau.basis, rows)
         return Interpolant(segment.t, segment.h, segment.y, [*terms[::-1], first + constant])
 
-    # The gradient stores the stages, and so evaluates the field half as often as `jax.vjp` would.
+    # The gradient stores the stages, so it holds the field's activations for one stage at a time.
     # Each step differentiates its own first stage, even if it took that from the step before.
 
     differentiates_memory = False
