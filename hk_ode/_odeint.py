@@ -41,7 +41,7 @@ def odeint(
     *args: Any,
     rtol: Tolerance = None,
     atol: Any = None,
-    mxstep: float = 4096,
+    mxstep: float = 16384,
     hmax: float = math.inf,
     solver: Solver | None = None,
     events: Event | Sequence[Event] | None = None,
@@ -109,7 +109,7 @@ def solve(
     *args: Any,
     rtol: Tolerance = None,
     atol: Any = None,
-    mxstep: float = 4096,
+    mxstep: float = 16384,
     hmax: float = math.inf,
     solver: Solver | None = None,
     events: Event | Sequence[Event] | None = None,
@@ -219,7 +219,7 @@ def _run(
     if options.resets and any(options.resets.terminal):
         end_time = jnp.where(status == Status.OK, with_value(end_time, end), end_time)
     return result._replace(
-        ys=packing.unpack(mistakes.warn_of_kinks_in_gradient(functions, result.ys)),
+        ys=packing.unpack(result.ys),
         status=jnp.where(times.valid, status, Status.BAD_TIMES).astype(jnp.int32),
         end=end_time,
     )

@@ -6,13 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import haiku as hk
-import jax
 import numpy as np
 
-from .._jax.hooks import Hooks
 from .._jax.trees import is_traced
 from .._tracing.functions import Functions
-from .._tracing.inspection import differentiates_a_kink
 
 _TIME_NAMES = ("t", "time", "_t")
 
@@ -83,19 +80,6 @@ def _too_coarse(t: Any, dtype: np.dtype) -> str | None:
     return (
         f"near t = {start:g} a {dtype} moves in steps of {spacing:g}, and the span is only {span:g}"
     )
-
-
-def warn_of_kinks_in_gradient(functions: Functions, ys: jax.Array) -> jax.Array:
-    """`ys`, with a warning for whoever differentiates it, if the field jumps at a kink."""
-    field = functions["field"]
-    if not differentiates_a_kink(field.graph, field.args[0]):
-        return ys
-    message = (
-        "func holds a derivative, such as a flow's divergence, of a function with kinks, such as "
-        "ReLU. Where that derivative jumps, the gradient of the solve lacks the term "
-        "for how the jumps move, so it is biased. Take a smooth activation, such as tanh or silu."
-    )
-    return Hooks(on_derivative=lambda: _warn(message)).attach(ys)
 
 
 def _warn(message: str) -> None:

@@ -31,6 +31,8 @@ class Options(NamedTuple):
     dtype: np.dtype  # The real one of the vector.
     field_eps: float  # The relative rounding error of the field.
     resets: Resets | None = None
+    rtol_is_default: bool = False
+    atol_is_default: bool = False  # Then it is a fraction of each entry's size.
 
     @property
     def size(self) -> int:
@@ -74,6 +76,7 @@ def read_options(
             return default
         return tolerance(default) if callable(tolerance) else tolerance
 
+    rtol_is_default, atol_is_default = rtol is None, atol is None
     rtol, atols = _number("rtol", given(rtol)), _leaf_atols(state, atol, given)
     for entry in (entry for atol in atols for entry in np.unique(atol)):
         if not (min(rtol, entry) >= 0 and 0 < rtol + entry < math.inf):
@@ -96,6 +99,8 @@ def read_options(
         leaf_sizes=packing.sizes,
         dtype=precision.dtype,
         field_eps=2.0**-bits,
+        rtol_is_default=rtol_is_default,
+        atol_is_default=atol_is_default,
     )
 
 
