@@ -24,12 +24,15 @@ from ._jax.packing import Packing
 from ._loop.problem import Arguments
 from ._solution import Result, Solution, Status
 from ._solvers import Dopri5
+from ._switches.calls import SwitchedFunctions, with_first_levels
+from ._switches.detection import find_switches
+from ._switches.policy import SwitchPolicy, check_switch_policy, refusal, split_field
 from ._tracing import haiku_frame
 from ._tracing.cache import call_cached
 from ._tracing.functions import Arrays, Functions
 from ._tracing.haiku_frame import StateUpdates
 from ._tracing.inspection import mantissa_bits
-from ._tracing.lifting import lift_for_solve
+from ._tracing.lifting import pure_functions, trace_calls
 
 Tolerance = float | Callable[[float], float] | None
 
@@ -46,6 +49,7 @@ def odeint(
     solver: Solver | None = None,
     events: Event | Sequence[Event] | None = None,
     jumps: Jumps | None = None,
+    switches: SwitchPolicy = "locate",
     state_updates: StateUpdates = "error",
     solve_at_init: bool = False,
 ) -> Any:
@@ -70,9 +74,12 @@ def odeint(
         atol: absolute error allowed in a step, likewise; or a pytree of those, like the state.
         mxstep: most attempted steps, and most events, from one output time to the next.
         hmax: longest step.
-        solver: unless given, `JaxDopri5()`; or `Dopri5()` if there are events or jumps.
+        solver: unless given, `JaxDopri5()`; or `Dopri5()` with events, jumps or switches.
         events: an `Event`, or a list of them. Of several at one time, the first fires first.
         jumps: `Jumps`, at which the solver lands and starts afresh.
+        switches: the places where `func` jumps, as `where(y < 1, 2, 0)` and `sign(y)` do. With
+            `"locate"` the solver finds them and stops at each crossing; where it cannot, it refuses
+            a derivative. `"ignore"` treats `func` as smooth, so a derivative misses the jumps.
         state_updates: what becomes of Haiku state that `func` writes. `"start"` keeps the writes
             of one call at `(y0, t[0])`, `"discard"` drops them, and `"error"` refuses them.
         solve_at_init: solve at init too. Otherwise init returns `y0` at every time.
@@ -83,11 +90,12 @@ def odeint(
     Raises:
         SolveError: if the solve failed, and that is known at once: not under `jit` or `vmap`.
     """
-    solution = solve(
+    solution = _solve(
         func,
         y0,
         t,
-        *args,
+        args,
+        if_smooth=JaxDopri5(),
         rtol=rtol,
         atol=atol,
         mxstep=mxstep,
@@ -95,6 +103,7 @@ def odeint(
         solver=solver,
         events=events,
         jumps=jumps,
+        switches=switches,
         state_updates=state_updates,
         solve_at_init=solve_at_init,
     )
@@ -114,19 +123,61 @@ def solve(
     solver: Solver | None = None,
     events: Event | Sequence[Event] | None = None,
     jumps: Jumps | None = None,
+    switches: SwitchPolicy = "locate",
     state_updates: StateUpdates = "error",
     solve_at_init: bool = False,
 ) -> Solution:
     """Like `odeint`, but returns a `Solution` with status and counts, and a failure does not raise.
 
+    Its default solver is always `Dopri5()`, which counts steps and has every derivative.
+
     >>> import hk_ode
-    >>> solution = hk_ode.solve(lambda y, t: y**2, 1.0, [0.0, 0.5, 2.0], solver=hk_ode.Dopri5())
+    >>> solution = hk_ode.solve(lambda y, t: y**2, 1.0, [0.0, 0.5, 2.0])
     >>> print(solution.ok, solution.ys.round(3))
     False [ 1.  2. nan]
     """
+    return _solve(
+        func,
+        y0,
+        t,
+        args,
+        if_smooth=Dopri5(),
+        rtol=rtol,
+        atol=atol,
+        mxstep=mxstep,
+        hmax=hmax,
+        solver=solver,
+        events=events,
+        jumps=jumps,
+        switches=switches,
+        state_updates=state_updates,
+        solve_at_init=solve_at_init,
+    )
+
+
+def _solve(
+    func: Callable[..., Any],
+    y0: Any,
+    t: Any,
+    args: tuple,
+    *,
+    if_smooth: Solver,
+    rtol: Tolerance,
+    atol: Any,
+    mxstep: float,
+    hmax: float,
+    solver: Solver | None,
+    events: Event | Sequence[Event] | None,
+    jumps: Jumps | None,
+    switches: SwitchPolicy,
+    state_updates: StateUpdates,
+    solve_at_init: bool,
+) -> Solution:
+    """`if_smooth` is the default solver where nothing interrupts the solve."""
     listed = read_events(events)
     resets = Resets.of(listed, jumps)
-    solver = _read_solver(solver, resets)
+    is_default, solver = solver is None, _read_solver(solver, resets, if_smooth)
+    check_switch_policy(switches)
     haiku_frame.check_state_updates(state_updates)
     state = StateTree(y0)
     packing = Packing.of(state.leaves)
@@ -151,22 +202,37 @@ def solve(
             result = solver._without_steps(ys, times.end)._replace(event_counts=counts)
             return _solution(result, state, events)
 
-    functions, consts, axes = lift_for_solve(
-        calls, state_updates=None if at_init else state_updates, axes=varying_axes((user.y0, times))
+    traced, axes = trace_calls(
+        calls, None if at_init else state_updates, varying_axes((user.y0, times))
     )
-    field = functions["field"]
-    options = read_options(state, rtol, atol, mxstep, hmax, mantissa_bits(field.graph, field.args))
-    options = options._replace(resets=resets)
+    traced["field"], in_users_time = split_field(traced["field"])
+    graph = traced["field"].graph
+    options = read_options(state, rtol, atol, mxstep, hmax, mantissa_bits(graph, graph.inputs[-2:]))
+    looks = switches == "locate" and solver._controls_error and user.y0.size > 0
+    findings = find_switches(*in_users_time) if looks else None
+    if findings and is_default:
+        solver = Dopri5()
+    if findings and findings.switches and solver._does_resets:
+        switched = SwitchedFunctions(findings, user.y0, times, clocked=jumps is not None)
+        plain = {name: traced[name].as_call(call.args) for name, call in calls.items()}
+        traced, _ = trace_calls(switched.calls(plain), None, axes)
+        resets = Resets.of(listed, jumps, switched.switches)
+    functions, consts = pure_functions(traced, axes)
     mistakes.warn_of_coarse_time(functions, t, times.offsets.dtype)
+
     y, times = vary((user.y0, times), axes)
-    static, differentiates = (solver, options, packing), solver._differentiates_field
+    static = solver, options.with_resets(resets), packing
+    differentiates = solver._differentiates_field or "margins" in functions
     run = partial(call_cached, _run, functions, static, y, consts, differentiates=differentiates)
-    return _solution(solver._locate_failure(run(times), run, times), state, events)
+    result = solver._locate_failure(run(times), run, times)
+    if hooks := findings and refusal(findings, solver._does_resets, type(solver).__name__):
+        result = result._replace(ys=hooks.attach(result.ys), end=hooks.attach(result.end))
+    return _solution(result, state, events)
 
 
-def _read_solver(solver: Any, resets: Resets | None) -> Solver:
+def _read_solver(solver: Any, resets: Resets | None, if_smooth: Solver) -> Solver:
     if solver is None:
-        return Dopri5() if resets else JaxDopri5()
+        return Dopri5() if resets else if_smooth
     if type(solver).__module__.startswith("diffrax."):
         name = type(solver).__name__
         raise TypeError(f"Wrap a solver of diffrax: solver=hk_ode.Diffrax(diffrax.{name}()).")
@@ -201,6 +267,8 @@ def _run(
     # Bad times take the way of any other failure: a solver that is handed NaN stops at once.
     y0 = y0 + jnp.where(times.valid, 0, jnp.nan).astype(y0.dtype)
     offsets, span = times.offsets, times.offsets[-1]
+    if options.resets and options.resets.switches:
+        y0 = with_first_levels(functions, consts, y0, options.resets.switches, offsets[0])
     if options.resets and y0.size == 0:
         raise ValueError("Events and jumps need a state with at least one entry, but y0 is empty.")
     if options.resets and len(offsets) == 1:  # A jump may lie at that one time.

@@ -17,13 +17,15 @@ class Status(enum.IntEnum):
     NON_FINITE = 3
     BAD_TIMES = 4
     ENDLESS_EVENTS = 5
+    SLIDING = 6
 
 
 _EXPLANATIONS = {
     Status.STEP_LIMIT: (
         "it hit the step limit before an output time. Raise mxstep or loosen rtol and atol. If the "
         "problem is stiff, take an implicit solver through hk_ode.Diffrax; if the solution blows "
-        "up, end earlier. If only a differentiated solve fails, its gradient needs the steps."
+        "up, end earlier. If only a differentiated solve fails, its gradient needs the steps. "
+        'Each crossing of a switch in func takes a step too, unless you pass switches="ignore".'
     ),
     Status.STEP_UNDERFLOW: (
         "the step size underflowed. The solution may blow up there; otherwise loosen rtol and "
@@ -42,6 +44,12 @@ _EXPLANATIONS = {
         "events fired without end, as the bounces of a ball do before it comes to rest: sooner "
         "than the time can resolve, or more than mxstep times before an output time. Add an event "
         "that ends the solve or lets the state rest, or raise mxstep if they are meant."
+    ),
+    Status.SLIDING: (
+        "the state is sliding along a switch of func, pushed onto it from both sides, and that "
+        "motion is NaN or cannot be followed: on more than 16 switches at once, on several whose "
+        "jumps do not add up, or in a func with no forward-mode derivative. Smooth the switch, as "
+        "tanh(v / width) does for sign(v)."
     ),
 }
 

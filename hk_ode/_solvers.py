@@ -25,13 +25,17 @@ from ._tracing.functions import Functions
 from ._tracing.inspection import equations
 
 _LIGHT_ENTRIES, _LIGHT_OPERATIONS = 8, 48  # The most that a light field has.
+_MOST_STEPS = 2**31 - 1  # Of a whole solve, which counts them in int32.
+_MOST_CHECKPOINTS = 2**20
 
 
-def _check_count(name: str, value: Any) -> None:
+def _check_count(name: str, value: Any, most: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a Python integer, not {value!r}.")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, not {value}.")
+    if value > most:
+        raise ValueError(f"{name} must be at most {most:,}, not {value:,}.")
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class _Native(Solver):
     checkpoints: int = field(default=32, kw_only=True)
 
     def __post_init__(self) -> None:
-        _check_count("checkpoints", self.checkpoints)
+        _check_count("checkpoints", self.checkpoints, _MOST_CHECKPOINTS)
 
     @abc.abstractmethod
     def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
@@ -156,7 +160,20 @@ class _FixedStep(_Native):
                 f"{name} needs the number of steps between output times, as in {name}(steps=20). "
                 "For steps that follow a tolerance, take hk_ode.Dopri5()."
             )
-        _check_count("steps", self.steps)
+        _check_count("steps", self.steps, _MOST_STEPS)
+
+    @property
+    def _controls_error(self) -> bool:
+        return False
+
+    def _integrate(
+        self, functions: Functions, options: Options, args: Arguments, times: Times
+    ) -> Result:
+        intervals = len(args.times) - 1
+        _check_count(
+            f"For {intervals + 1:,} output times, steps", self.steps, _MOST_STEPS // intervals
+        )
+        return super()._integrate(functions, options, args, times)
 
     def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
         controller = partial(FixedSteps, steps=self.steps, hybrid=options.resets is not None)

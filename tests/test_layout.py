@@ -15,6 +15,7 @@ LOWEST_FIRST = [
     "_jax",
     "_tracing",
     "_inputs",
+    "_switches",
     "_solution",
     "_methods",
     "_controllers",

@@ -44,22 +44,22 @@ def over_event(
     fixed = ResetFunctions(functions.problem, functions.invariants.values)
 
     def condition(j: int, lanes: jax.Array, functions: ResetFunctions, at: Any) -> jax.Array:
-        return functions.condition(j, lanes, *at)
+        return functions.condition(j, step.reset.cause, lanes, *at)
 
     def transposed(given: tuple[Cotangents, Interpolant]) -> tuple[Cotangents, Interpolant]:
         bars, t = given[0], zero_unless(wanted, step.end.t)
-        y, slope = jax.jvp(path.at, [t], [jnp.ones_like(t)])
+        y, slope = jax.jvp(partial(path.at, lag=step.end.lag), [t], [jnp.ones_like(t)])
         y_bar = zero_unless(wanted, bars.y)
         t_bar = zero_unless(wanted, bars.t) + (y_bar * slope).real.sum(1).astype(t.dtype)
-        for j in range(functions.problem.num_events):
-            at_root = wanted & step.reset.at_root & (step.reset.cause == j)
+        for j, lanes in fixed.roots(step.reset.cause):
+            at_root = wanted & step.reset.at_root & lanes
             own = partial(condition, j, at_root)
             _, rate = jax.jvp(partial(own, fixed), [(y, t)], [(slope, jnp.ones_like(t))])
             condition_bar = zero_unless(at_root, -t_bar / jnp.where(at_root, rate, 1))
             (through_condition, _), bars = functions.pull_back(own, (y, t), condition_bar, bars)
             y_bar += through_condition
 
-        (bar,) = jax.vjp(lambda path: path.at(t), path)[1](y_bar)
+        (bar,) = jax.vjp(lambda path: path.at(t, step.end.lag), path)[1](y_bar)
         return bars, bar._replace(t=bar.t + zero_unless(~step.reset.at_root, t_bar))
 
     bars, bar = when(wanted.any(), transposed, (bars, jax.tree.map(jnp.zeros_like, path)))

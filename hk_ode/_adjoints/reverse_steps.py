@@ -13,7 +13,7 @@ from .._jax.arrays import select, zero_unless
 from .._jax.manual_axes import repeat, while_loop
 from .._loop.dense_output import Window, has_outputs
 from .._loop.loop import Loop
-from .._loop.resets import NO_RESET, ResetFunctions
+from .._loop.resets import NO_RESET, SEARCHED_SWITCH, ResetFunctions
 from .._loop.state import Step, Tape
 from .._methods.base import Field, Interpolant, Segment, StepCotangent
 from .._tracing.functions import DifferentiatedInvariants
@@ -46,10 +46,10 @@ class ReverseSteps:
         self.functions = Differentiable(problem, invariants)
         self.blank_saved = loop.method.blank_saved(y0, jnp.zeros_like(loop.times[:, 0]))
         assert problem.perturbed is not None
-        self.through_time = problem.perturbed.times or problem.num_events > 0
-        if problem.has_jumps:
-            jump_times = problem.functions.own_invariants("jump_time", invariants.perturbed)
-            self.through_time |= any(x is not None for x in jump_times)
+        self.through_time = problem.perturbed.times or problem.has_roots
+        for name in problem.functions.keys() & {"jump_time", "switch_time"}:
+            own = problem.functions.own_invariants(name, invariants.perturbed)
+            self.through_time |= any(x is not None for x in own)
 
     def last_cotangents(self, y_bar: jax.Array, t_bar: jax.Array | None) -> Cotangents:
         """Those at the end of the solve, from the cotangents of its last state and time."""
@@ -120,7 +120,7 @@ class ReverseSteps:
         if self.through_time:
             # The length of a start cannot move, and its cotangent may be infinite.
             horizon_bar = zero_unless(needed & (step.fraction != 0), step.fraction * h_bar)
-            horizon = partial(loop.horizon, position=start)
+            horizon = partial(loop.horizon, position=start, y=y)
             times_bar, bars = self.functions.pull_back(horizon, loop.times, horizon_bar, bars)
             t_bar, bars = t_bar - horizon_bar, bars._replace(times=bars.times + times_bar)
         y_bar, memory_bar, t_bar = select(needed, (y_bar, memory_bar, t_bar), old[:3])
@@ -134,18 +134,22 @@ class ReverseSteps:
         Returns the cotangents at the step's own end, that of `segment`, and whether any lane read
         the interpolant.
         """
-        loop, num_events = self.loop, self.loop.problem.num_events
+        loop, has_roots = self.loop, self.loop.problem.has_roots
         if step.reset:
             used = step.accepted & (step.end.outputs <= self.outputs.last)
             cause = jnp.where(used, step.reset.cause, NO_RESET)
             bars = over_updates(self.functions, step, cause, bars)
-        if not (loop.num_interpolated or num_events):
+        if not (loop.num_interpolated or has_roots):
             return bars, jax.tree.map(jnp.zeros_like, segment._replace(data=None)), False
 
-        path, path_vjp = jax.vjp(loop.method.interpolant, segment)
+        def interpolant(segment: Segment) -> Interpolant:
+            return loop.method.interpolant(segment)._replace(lag=step.start.lag)
+
+        path, path_vjp = jax.vjp(interpolant, segment)
         bar, interpolated = jax.tree.map(jnp.zeros_like, path), has_outputs(step, loop.num_outputs)
-        if num_events:
-            is_event = (cause != NO_RESET) & (cause < num_events)
+        if has_roots:
+            count = loop.problem.num_events
+            is_event = (cause != NO_RESET) & (cause < count) | (cause >= count + SEARCHED_SWITCH)
             bars, bar = over_event(self.functions, step, path, is_event, bars)
             interpolated |= is_event.any()
         if loop.num_interpolated:

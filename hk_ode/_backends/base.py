@@ -25,6 +25,11 @@ class Solver(abc.ABC):
     _does_resets = False  # Whether it obeys `Options.resets`.
 
     @property
+    def _controls_error(self) -> bool:
+        """If not, it takes the steps that it was told to, whatever switches the field has."""
+        return True
+
+    @property
     def _differentiates_field(self) -> bool:
         """Whether even a plain solve runs the field's derivative rules, as for a Jacobian."""
         return False

@@ -20,6 +20,8 @@ class Position(NamedTuple):
     steps: jax.Array  # Accepted ones.
     resets: Any = None  # In a hybrid solve, how many events and jumps lie behind.
     jumps: Any = None  # The jumps alone, if the solve has any.
+    # How much earlier than `t` the state's own time is, where a root lay between two floats.
+    lag: Any = None
 
 
 class Proposal(NamedTuple):

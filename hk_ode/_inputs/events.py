@@ -1,6 +1,7 @@
 """`Event` and `Jumps`, the two ways in which a solve can be interrupted."""
 
 import dataclasses
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -79,6 +80,33 @@ def _check_update(update: Any, arguments: str) -> None:
         )
 
 
+class Switches(NamedTuple):
+    """The switches of the field, whose levels are the last entries of the state vector."""
+
+    size: int
+    is_linear: tuple[bool, ...]  # For each of the first ones, whose crossings are searched for.
+
+    @property
+    def searched(self) -> int:
+        return len(self.is_linear)
+
+    @property
+    def timed(self) -> int:
+        return self.size - self.searched
+
+
+class Change(enum.IntEnum):
+    """What happens to the levels at a reset.
+
+    Any other change is the number of a margin that was crossed, plus the count of margins if the
+    state starts to slide there.
+    """
+
+    NONE = -1
+    TIMED = -2  # The next timed switch crosses.
+    FIRST = -3  # The solve starts.
+
+
 class Resets(NamedTuple):
     """What can interrupt a solve, without its functions and arrays.
 
@@ -89,23 +117,31 @@ class Resets(NamedTuple):
         jump_time                   of (n,), its time; infinite once there are no more
         clock                       of (t, n), the user's time, held strictly before that jump and
                                     after the one before. With jumps, the field takes this time.
+        margins                     of (y, t), how far each searched switch is above the lower end
+                                    of its level, and then how far below the upper end
+        switch_time                 of (y,), the next crossing of a timed switch, or infinity
+        switch                      of (y before an update, y, t, change), y with its new levels
     """
 
     directions: tuple[int, ...]  # Of each event.
     terminal: tuple[bool, ...]  # Likewise.
     jumps: bool
+    switches: Switches | None = None
 
     @property
     def restarts(self) -> bool:
         """Whether the solve can go on after a reset."""
-        return self.jumps or not all(self.terminal)
+        return self.jumps or self.switches is not None or not all(self.terminal)
 
     @classmethod
-    def of(cls, events: tuple[Event, ...], jumps: Jumps | None) -> "Resets | None":
-        if not events and jumps is None:
+    def of(
+        cls, events: tuple[Event, ...], jumps: Jumps | None, switches: Switches | None = None
+    ) -> "Resets | None":
+        if not events and jumps is None and switches is None:
             return None
         directions = tuple(int(event.direction) for event in events)
-        return cls(directions, tuple(event.update is None for event in events), jumps is not None)
+        terminal = tuple(event.update is None for event in events)
+        return cls(directions, terminal, jumps is not None, switches)
 
 
 def read_events(events: Any) -> tuple[Event, ...]:

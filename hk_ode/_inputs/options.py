@@ -42,6 +42,15 @@ class Options(NamedTuple):
     def least_atol(self) -> float:
         return min(float(np.min(atol)) for atol in self.atol)
 
+    def with_resets(self, resets: Resets | None) -> "Options":
+        """The levels of any switches are one more leaf. They are constant, and so have no error."""
+        if resets is None or resets.switches is None:
+            return self._replace(resets=resets)
+        sizes = *self.leaf_sizes, resets.switches.size
+        return self._replace(
+            resets=resets, leaf_sizes=sizes, atol=(*self.atol, max(self.least_atol, self.rtol))
+        )
+
     def atols(self, shape: tuple[int, ...]) -> jax.Array:
         """Each entry's `atol`, for states of `shape`."""
         if len(set(self.atol)) == 1 and isinstance(self.atol[0], float):

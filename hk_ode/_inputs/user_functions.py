@@ -26,12 +26,16 @@ class UserFunctions:
         self.y0, self.zero = packing.pack(state.leaves), jnp.zeros((), times.offsets.dtype)
 
     def field(self, func: Callable[..., Any], clocked: bool) -> dict[str, Call]:
-        """A `clocked` field takes the user's time, and any other the offset from the first."""
+        """A `clocked` field takes the user's time, and any other the offset from the first.
+
+        It returns the user's time beside the slope, which shows where that is in its graph.
+        """
         call = explain_calls(func, lambda y, t: self.state.derivative(func(y, t, *self.args)))
 
-        def field(y: jax.Array, t: jax.Array) -> jax.Array:
-            dy = call(self._tree(y), t if clocked else self.times.at(t))
-            return self.packing.pack([x * self.times.direction.astype(x.dtype) for x in dy])
+        def field(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+            tree, time = self._tree(y), t if clocked else self.times.at(t)
+            dy = [x * self.times.direction.astype(x.dtype) for x in call(tree, time)]
+            return self.packing.pack(dy), time
 
         return {"field": Call(field, (self.y0, self.times.start if clocked else self.zero))}
 

@@ -4,13 +4,14 @@ The signs at a step's two ends are not enough: a thrown ball is a polynomial, so
 its whole flight. So the search walks along the interpolant with each condition's value and slope,
 in strides that it halves wherever those leave doubt about what lies between. A crossing is then
 narrowed down to two neighbouring floats, by the roots of parabolas within a bracket. The event's
-time is the later of the two, at which the condition has reached zero or passed it.
+time is the later of the two, at which the condition has reached zero or passed it. The *lag* says
+how much earlier the root is. Without it, the times of many events would drift later and later.
 
 Nothing here is differentiated. Arrays for the conditions have the shape `(lanes, events)`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from .._controllers.base import RUNNING
 from .._jax.arrays import select
 from .._jax.cpu import computed_once
 from .._jax.manual_axes import while_loop
+from .._methods.base import Interpolant
 from .._solution import Status
 
 # The longest stride, as a share of the step. It is irrational, to keep in phase with no period.
@@ -48,25 +50,40 @@ class Watch(NamedTuple):
         zero = jnp.zeros((len(span), events), span.dtype)
         return cls(zero, zero + _NO_BAND, zero, zero > 0, _BLIND_STRIDE * span, span == span)
 
+    @classmethod
+    def on_positive_side(cls, span: jax.Array, due: jax.Array, may_dip: jax.Array) -> "Watch":
+        zero, stride = jnp.zeros_like(due, span.dtype), jnp.where(may_dip, _BLIND_STRIDE, 1) * span
+        return cls(zero + 1, zero + _NO_BAND, zero, due, stride, span != span)
+
 
 class Crossing(NamedTuple):
     t: jax.Array  # Of the event or the failure, or else the step's end.
     fires: jax.Array  # The events that fire there.
     before: jax.Array  # The conditions one float earlier.
     after: jax.Array  # And there.
+    slope: jax.Array  # Theirs, near there.
+    width: jax.Array  # The time from that earlier float.
     watch: Watch
     status: jax.Array  # `RUNNING`, or a failure.
 
+    def lag(self, path: Interpolant, early: Any = 0) -> jax.Array:
+        """That of the last root among those that fire, less a fraction `early` of the bracket."""
+        drop = jnp.where(self.before == self.after, 1, self.after - self.before)
+        fraction = jnp.where(self.fires, self.after / drop, 1).min(1) - early
+        width = self.width + jnp.where(self.t - self.width == path.t, path.lag, 0)
+        lag = jnp.where(fraction > 0, jnp.minimum(fraction, 1) * width, 0)
+        return jnp.where(self.t == path.t, path.lag, lag)
 
-class _Sample(NamedTuple):
+
+class Sample(NamedTuple):
     t: jax.Array
     value: jax.Array
     slope: jax.Array
 
 
 class _Walk(NamedTuple):
-    left: _Sample  # No event fires up to here.
-    right: _Sample  # Yet to be judged, unless the walk is over.
+    left: Sample  # No event fires up to here.
+    right: Sample  # Yet to be judged, unless the walk is over.
     watch: Watch
     rounds: jax.Array
     outcome: jax.Array  # `_WALKING`, `_CLEAR`, `_BRACKETED` or a `Status`.
@@ -80,7 +97,7 @@ class _Point(NamedTuple):
 class _Bracket(NamedTuple):
     left: _Point
     right: _Point
-    trial: _Sample  # Yet to take the place of one of them.
+    trial: Sample  # Yet to take the place of one of them.
     nudge: jax.Array  # Doubles each round.
 
 
@@ -93,6 +110,7 @@ class Search:
         start: the step's first time.
         end: its last.
         span: of the whole solve.
+        may_dip: which conditions can be flat and then dip, so that long strides could miss it.
     """
 
     def __init__(
@@ -102,15 +120,22 @@ class Search:
         start: jax.Array,
         end: jax.Array,
         span: jax.Array,
+        may_dip: Any = True,
     ):
         self.conditions, self.start, self.end, self.span = conditions, start, end, span
         self.directions = np.array([directions], start.dtype)
+        self.may_dip = may_dip
 
-    def first_crossing(self, watch: Watch, wanted: jax.Array, max_rounds: int) -> Crossing:
-        first, due = self._sample(self.start), watch.due & wanted[:, None]
-        watch = select(wanted & watch.reset, _look_afresh(watch, first), watch)
+    def first_crossing(
+        self, watch: Watch, wanted: jax.Array, max_rounds: int, first: Sample | None = None
+    ) -> Crossing:
+        """`first` is the sample at the start, if the caller has it and knows each side there."""
+        due, second = watch.due & wanted[:, None], self._stride_from(self.start, watch.stride)
+        if first is None:
+            first = sample(self.conditions, self.start)
+            watch = select(wanted & watch.reset, _look_afresh(watch, first, second), watch)
         outcome = jnp.where(wanted & ~due.any(1), _WALKING, _CLEAR).astype(jnp.int32)
-        walk = _Walk(first, self._stride_from(first.t, watch.stride), watch, jnp.int32(0), outcome)
+        walk = _Walk(first, second, watch, jnp.int32(0), outcome)
         walk = while_loop(
             lambda walk: (walk.outcome == _WALKING).any() & (walk.rounds < max_rounds),
             self._walk_on,
@@ -118,7 +143,7 @@ class Search:
         )
         watch, bracketed = walk.watch, walk.outcome == _BRACKETED
         firing = bracketed[:, None] & self._fires(watch, walk.right.value) & (watch.band < 0)
-        left, right = self._narrow_down(walk.left, walk.right, firing, watch.side)
+        left, right, slope = self._narrow_down(walk.left, walk.right, firing, watch.side)
 
         status = jnp.where(walk.outcome == _WALKING, Status.STEP_LIMIT, walk.outcome)
         status = jnp.where(bracketed & jnp.isnan(right.value).any(1), Status.NON_FINITE, status)
@@ -129,6 +154,8 @@ class Search:
             fires=due | fired[:, None] & firing & (watch.side * right.value <= 0),
             before=left.value,
             after=select(fired, right.value, left.value),
+            slope=select(fired, slope, first.slope),
+            width=jnp.where(fired, right.t - left.t, 0),
             watch=watch,
             status=jnp.where(failed, status, RUNNING),
         )
@@ -172,7 +199,7 @@ class Search:
         # How far its slope and curvature could take a condition in the whole span.
         bend = jnp.abs(right.slope - left.slope) * (self.span / width)[:, None]
         rise = (jnp.abs(right.slope) + bend / 8) * self.span[:, None]
-        flat = passed & (4 * rise < jnp.abs(right.value)).any(1)
+        flat = passed & (self.may_dip & (4 * rise < jnp.abs(right.value))).any(1)
         stride = jnp.where(flat, jnp.minimum(stride, _BLIND_STRIDE * self.span), stride)
         watch = watch._replace(
             side=jnp.where(off_zero & (right.value != 0), jnp.sign(right.value), watch.side),
@@ -185,9 +212,9 @@ class Search:
         return _Walk(left, right, watch, old.rounds + 1, outcome)
 
     def _narrow_down(
-        self, start: _Sample, end: _Sample, firing: jax.Array, side: jax.Array
-    ) -> tuple[_Point, _Point]:
-        """The neighbouring floats between which the first of the `firing` conditions crosses."""
+        self, start: Sample, end: Sample, firing: jax.Array, side: jax.Array
+    ) -> tuple[_Point, _Point, jax.Array]:
+        """The floats between which the first of the `firing` conditions crosses, and the slopes."""
         bend = (end.slope - start.slope) / (end.t - start.t)[:, None]
 
         def is_open(left: _Point, right: _Point) -> jax.Array:
@@ -209,23 +236,22 @@ class Search:
             low, high = left.t + nudge, right.t - nudge
             usable = (root >= left.t - nudge) & (root <= right.t + nudge) & (low <= high)
             t = jnp.where(usable, jnp.clip(root, low, high), (left.t + right.t) / 2)
-            return _Bracket(left, right, self._sample(t), 2 * old.nudge)
+            t = jnp.where(is_open(left, right), t, trial.t)
+            return _Bracket(left, right, sample(self.conditions, t), 2 * old.nudge)
 
         nudge = jnp.asarray(2.0**-_PLAIN_ROUNDS, end.t.dtype)
         first = _Bracket(_Point(start.t, start.value), _Point(end.t, end.value), end, nudge)
-        return ends(while_loop(lambda bracket: is_open(*ends(bracket)).any(), round_, first))
+        last = while_loop(lambda bracket: is_open(*ends(bracket)).any(), round_, first)
+        return *ends(last), last.trial.slope
 
     def _fires(self, watch: Watch, values: jax.Array) -> jax.Array:
         crossed = (watch.side * values <= 0) & (jnp.abs(values) > watch.band)
         return crossed & (watch.side != 0) & (watch.side != self.directions)
 
-    def _sample(self, t: jax.Array) -> _Sample:
-        value, slope = jax.jvp(self.conditions, [t], [jnp.ones_like(t)])
-        return _Sample(t, value, jnp.where(jnp.isfinite(slope), slope, 0))
-
-    def _stride_from(self, t: jax.Array, stride: jax.Array) -> _Sample:
+    def _stride_from(self, t: jax.Array, stride: jax.Array) -> Sample:
         stride = jnp.minimum(stride, _LONGEST_STRIDE * (self.end - self.start))
-        return self._sample(jnp.minimum(t + jnp.maximum(stride, self._resolution(t)), self.end))
+        t = jnp.minimum(t + jnp.maximum(stride, self._resolution(t)), self.end)
+        return sample(self.conditions, t)
 
     def _is_narrow(self, left: jax.Array, right: jax.Array) -> jax.Array:
         return right <= left + self._resolution(left)
@@ -236,18 +262,27 @@ class Search:
         return jnp.maximum(precision.eps * jnp.maximum(t, precision.eps * self.end), precision.tiny)
 
 
-def _look_afresh(watch: Watch, first: _Sample) -> Watch:
+def sample(conditions: Callable[[jax.Array], jax.Array], t: jax.Array) -> Sample:
+    value, slope = jax.jvp(conditions, [t], [jnp.ones_like(t)])
+    return Sample(t, value, jnp.where(jnp.isfinite(slope), slope, 0))
+
+
+def _look_afresh(watch: Watch, first: Sample, second: Sample) -> Watch:
     band = jnp.maximum(watch.band, 0)
     at_zero = jnp.abs(first.value) <= band
+    # An update that stops a condition at zero leaves it on the side that it came from.
+    noise = jnp.finfo(band.dtype).eps ** 0.5 * jnp.abs(second.slope)
+    stopped = at_zero & (band > 0) & (jnp.abs(first.slope) <= noise)
+    side = jnp.sign(jnp.where(at_zero, first.slope, first.value))
     return watch._replace(
-        side=jnp.sign(jnp.where(at_zero, first.slope, first.value)),
+        side=jnp.where(stopped, watch.side, side),
         band=jnp.where(at_zero, band, _NO_BAND),
         largest=jnp.fmax(watch.largest, jnp.abs(first.value)),
         reset=jnp.zeros_like(watch.reset),
     )
 
 
-def _leaves_doubt(a: _Sample, b: _Sample, band: jax.Array) -> jax.Array:
+def _leaves_doubt(a: Sample, b: Sample, band: jax.Array) -> jax.Array:
     """Whether a condition could cross zero between two samples more often than their signs show."""
     width = (b.t - a.t)[:, None]
     rise_a, rise_b = width * a.slope, width * b.slope

@@ -1,8 +1,8 @@
-"""What events and jumps add to a step of the loop. A solve with either is *hybrid*.
+"""What events, jumps and switches add to a step of the loop. A solve with any is *hybrid*.
 
-A step ends at the next jump at the latest, and an event cuts it short. At most one reset follows
-it, so several at one time are separated by steps of length 0. Outputs at the time of a reset are
-left to the next step, and so show the state after it.
+A step ends at the next jump or timed switch at the latest, and an event or another switch cuts it
+short. At most one reset follows it, so several at one time are separated by steps of length 0.
+Outputs at the time of a reset are left to the next step, and so show the state after it.
 """
 
 from typing import Any, NamedTuple
@@ -19,9 +19,10 @@ from .._jax.manual_axes import when
 from .._methods.base import Field, Method, Segment
 from .._solution import Status
 from .crossings import Watch
-from .resets import NO_RESET, Reset, ResetFunctions
+from .resets import JUMP, NO_RESET, TIMED_SWITCH, Reset, ResetFunctions
 from .state import State
 from .step_end import StepEnd
+from .switches import NO_MARGIN
 
 UNLIMITED = -1  # In place of a goal's count of resets.
 
@@ -36,6 +37,7 @@ class HybridState(NamedTuple):
     since: jax.Array  # The time of the last horizon or event.
     was_reset: jax.Array  # At the end of the last step.
     events: Events | None
+    entered: Any  # As in `SwitchCrossing`, if switches are searched for.
 
 
 class Hybrid:
@@ -51,7 +53,11 @@ class Hybrid:
         if count:
             events = Events(Watch.at_start(self.span, count), buffer_of(zero, count), zero)
         position = state.position._replace(resets=zero, jumps=zero if self.resets.jumps else None)
-        return state._replace(position=position, hybrid=HybridState(position.t, zero > 0, events))
+        if self.problem.has_roots and self.resets.restarts:
+            position = position._replace(lag=position.t)
+        entered = zero + NO_MARGIN if self.problem.searches_switches else None
+        hybrid = HybridState(position.t, zero > 0, events, entered)
+        return state._replace(position=position, hybrid=hybrid)
 
     def amend(
         self,
@@ -66,7 +72,8 @@ class Hybrid:
         """The state `new` after a step from `old`, amended for any reset; and that reset."""
         start = old.position
         # Steps that are recomputed must meet the same resets as before, and no further one.
-        end = self._end_of_step(new, proposal, segment, accepted & (start.resets != goal.resets))
+        may_reset = accepted & (start.resets != goal.resets)
+        end = self._end_of_step(old, new, proposal, segment, may_reset)
         y, position = end.updated(self.functions, start.jumps), self._position(start, end, goal)
         # A reset that fails does not happen, but the outputs before it were reached.
         status = jnp.where(end.resets & ~jnp.isfinite(y).all(1), Status.NON_FINITE, end.status)
@@ -78,43 +85,70 @@ class Hybrid:
         t = lax.stop_gradient(end.t)
         flight = zero_unless(t < proposal.end, t - old.hybrid.since)
         resumed = self.controller.resume(old.controller, new.controller, proposal.h, flight)
+        since = jnp.where(broke, t, old.hybrid.since)
+        # Switches count against the step limit, which thereby ends any that never stop.
+        counts_anew = passed_output | end.resets & (end.cause <= self.problem.num_events + JUMP)
         new = State(
             position=position,
             y=select(end.resets, y, new.y),
             memory=new.memory,
             controller=select(broke, resumed, new.controller),
-            attempts=zero_unless(~(passed_output | end.resets), old.attempts + 1),
+            attempts=zero_unless(~counts_anew, old.attempts + 1),
             evals=new.evals,
-            status=jnp.where(accepted & (status == RUNNING), stop, status),
-            hybrid=HybridState(jnp.where(broke, t, old.hybrid.since), end.resets, events),
+            status=self._blaming_sliding(
+                jnp.where(accepted & (status == RUNNING), stop, status), old
+            ),
+            hybrid=HybridState(since, end.resets, events, end.entered),
         )
         reset = Reset(end.cause, end.at_root, end.y, old.hybrid.was_reset)
         return self._restarted(field, new, end.resets) if self.resets.restarts else new, reset
 
     def _end_of_step(
-        self, new: State, proposal: Proposal, segment: Segment, may_reset: jax.Array
+        self, old: State, new: State, proposal: Proposal, segment: Segment, may_reset: jax.Array
     ) -> StepEnd:
-        cause, events = jnp.full_like(new.evals, NO_RESET), new.hybrid.events
+        start, functions, events = old.position, self.functions, new.hybrid.events
+        cause, count = jnp.full_like(new.evals, NO_RESET), np.int32(self.problem.num_events)
+        if self.problem.has_timed_switches:
+            meets_switch = may_reset & (proposal.end == functions.switch_time(start, old.y))
+            cause = jnp.where(meets_switch, count + np.int32(TIMED_SWITCH), cause)
         if self.resets.jumps:
-            jump = self.functions.call("jump_time", new.position.jumps)
-            meets_jump = may_reset & (proposal.end == jump)
-            cause = jnp.where(meets_jump, np.int32(self.problem.num_events), cause)
-        at_root, status = jnp.zeros_like(may_reset), new.status.astype(jnp.int32)
-        end = StepEnd(new.position.t, new.y, cause, at_root, status, events and events.watch)
-        if not events:
+            meets_jump = may_reset & (proposal.end == functions.call("jump_time", start.jumps))
+            cause = jnp.where(meets_jump, count + np.int32(JUMP), cause)
+        end = StepEnd(
+            t=new.position.t,
+            lag=None if start.lag is None else jnp.zeros_like(start.lag),
+            y=new.y,
+            cause=cause,
+            at_root=jnp.zeros_like(may_reset),
+            status=new.status.astype(jnp.int32),
+            watch=events and events.watch,
+            entered=old.hybrid.entered,
+        )
+        if not self.problem.has_roots:
             return end
-        path = self.method.interpolant(segment)
-        return end.at_first_event(self.functions, path, self.span, may_reset)
+        path = self.method.interpolant(segment)._replace(lag=start.lag)
+        if self.problem.searches_switches:
+            end = end.at_first_switch(functions, path, self.span, may_reset)
+        return end.at_first_event(functions, path, self.span, may_reset) if events else end
+
+    def _blaming_sliding(self, status: jax.Array, old: State) -> jax.Array:
+        """The slope is NaN where sliding cannot be followed. This gives that failure its name."""
+        if self.resets.switches is None or not self.resets.switches.searched:
+            return status
+        levels = old.y[:, -self.resets.switches.size :].real
+        sliding = (levels != jnp.floor(levels)).any(1)
+        return jnp.where(sliding & (status == Status.NON_FINITE), Status.SLIDING, status)
 
     def _position(self, start: Position, end: StepEnd, goal: Position) -> Position:
         passed = count_up_to(self.controller.times, lax.stop_gradient(end.t), ~end.resets)
-        jumped = (end.cause == self.problem.num_events).astype(jnp.int32)
+        jumped = (end.cause == self.problem.num_events + JUMP).astype(jnp.int32)
         return Position(
             t=end.t,
             outputs=jnp.clip(passed, start.outputs, goal.outputs),
             steps=start.steps + 1,
             resets=start.resets + end.resets.astype(jnp.int32),
             jumps=None if start.jumps is None else start.jumps + jumped,
+            lag=end.lag,
         )
 
     def _count_events(

@@ -136,9 +136,11 @@ class Loop:
     def is_active(self, state: State, goal: Position) -> jax.Array:
         return self.is_before(state.position, goal) & (state.status == RUNNING)
 
-    def horizon(self, functions: ResetFunctions, times: jax.Array, position: Position) -> jax.Array:
+    def horizon(
+        self, functions: ResetFunctions, times: jax.Array, position: Position, y: jax.Array
+    ) -> jax.Array:
         """The next time that a step has to land on."""
-        return functions.horizon(self.controller.horizon(times, position), position.jumps)
+        return functions.horizon(self.controller.horizon(times, position), position, y)
 
     def attempt(self, field: Field, old: State, goal: Position) -> tuple[State, Step, Segment]:
         """Tries one step in all lanes. Those that are not active compute it too, and ignore it."""
@@ -186,10 +188,11 @@ class Loop:
             # Steps that are recomputed must meet the same resets, even if rounding moves one a
             # little. So the goal's time binds only after the last of them.
             limit = jnp.where(start.resets >= goal.resets, limit, jnp.inf)
-        horizon = self.horizon(self.functions, self.times, start)
+        horizon = self.horizon(self.functions, self.times, start, state.y)
         given = lax.stop_gradient((state.controller, start, horizon, limit))
         proposal = self.controller.propose(*given)
-        return proposal, _moving_as(proposal.h, proposal.fraction * (horizon - start.t))
+        h = proposal.h if start.lag is None else proposal.h + start.lag
+        return proposal, _moving_as(h, proposal.fraction * (horizon - start.t))
 
     def advance(
         self, state: State, goal: Position, ys: Any = None, tape: Any = None, limit: Any = None
@@ -252,7 +255,7 @@ class Loop:
         return fold_outputs(step, self.num_outputs, most, visit, value)
 
     def _write_outputs(self, ys: jax.Array, step: Step, segment: Segment) -> jax.Array:
-        interpolant = self.method.interpolant(segment)
+        interpolant = self.method.interpolant(segment)._replace(lag=step.start.lag)
 
         def visit(ys: jax.Array, window: Window) -> jax.Array:
             return window.write(ys, interpolant(window.read(self.times)))

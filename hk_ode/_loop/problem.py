@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .._controllers.base import Controller
-from .._inputs.events import Resets
+from .._inputs.events import Resets, Switches
 from .._inputs.options import Options
 from .._methods.base import Method
 from .._tracing.functions import Functions
@@ -51,6 +51,28 @@ class Problem:
     @property
     def num_events(self) -> int:
         return len(self.resets.directions) if self.resets else 0
+
+    @property
+    def switches(self) -> Switches | None:
+        return self.resets and self.resets.switches
+
+    @property
+    def searches_switches(self) -> bool:
+        return self.switches is not None and self.switches.searched > 0
+
+    @property
+    def has_timed_switches(self) -> bool:
+        return self.switches is not None and self.switches.timed > 0
+
+    @property
+    def has_roots(self) -> bool:
+        """Whether a step can end at a time that a search finds."""
+        return self.num_events > 0 or self.searches_switches
+
+    @property
+    def max_rounds(self) -> int:
+        """Of a search within one step."""
+        return min(256 + 8 * self.options.mxstep, 2**30)
 
     @property
     def updates(self) -> dict[int, str]:

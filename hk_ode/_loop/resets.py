@@ -4,27 +4,33 @@ The loop and its adjoint both call these, so forward and reverse mode agree.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._jax.arrays import select
+from .._controllers.base import Position
+from .._jax.arrays import select, with_value
 from .._methods.base import Field, Interpolant
 from .._tracing.functions import Arrays
 from .problem import Problem
 
 T = TypeVar("T")
 
-NO_RESET = -1  # Any other cause is the number of an event, or their count for a jump.
+# The causes of a reset. An event's is its number, and the others count on from the last event's.
+NO_RESET = -1
+JUMP, TIMED_SWITCH, SEARCHED_SWITCH = range(3)  # To the last, the `Change` of levels is added.
 
 
 class Reset(NamedTuple):
     """How a step of a hybrid solve ended. The tape holds one with each step."""
 
     cause: jax.Array
-    at_root: jax.Array  # False for an event that was due, but whose condition is no longer 0.
+    at_root: (
+        jax.Array
+    )  # False if its time is no root, as for an event that was due and is no longer 0.
     y: jax.Array  # The state before the update.
     follows_reset: jax.Array  # Whether the step before ended with one.
 
@@ -44,49 +50,66 @@ class ResetFunctions(NamedTuple):
         """`field` as a function of the solver's time, after so many jumps."""
         return field if jumps is None else lambda y, t: field(y, self.call("clock", t, jumps))
 
-    def horizon(self, stop: jax.Array, jumps: jax.Array | None) -> jax.Array:
-        """The earlier of `stop` and the next jump."""
-        if jumps is None:
+    def horizon(self, stop: jax.Array, position: Position, y: jax.Array) -> jax.Array:
+        """The earliest of `stop`, the next timed switch and the next jump. A jump wins a tie."""
+        if self.problem.has_timed_switches:
+            switch = self.switch_time(position, y)
+            stop = jnp.where(switch <= stop, switch, stop)
+        if position.jumps is None:
             return stop
-        jump = self.call("jump_time", jumps)
+        jump = self.call("jump_time", position.jumps)
         return jnp.where(jump <= stop, jump, stop)
+
+    def switch_time(self, position: Position, y: jax.Array) -> jax.Array:
+        """The next crossing of a timed switch. Rounding must not put it in the past."""
+        time = self.call("switch_time", lax.stop_gradient(y))
+        is_past = time < position.t
+        return jnp.where(is_past, with_value(position.t, jnp.where(is_past, time, 0)), time)
+
+    def roots(self, cause: jax.Array) -> list[tuple[int, jax.Array]]:
+        """The number of each condition that has roots, and the lanes in which it is the cause.
+
+        The margins of all switches count as one condition, after those of the events.
+        """
+        count = self.problem.num_events
+        roots = [(j, cause == j) for j in range(count)]
+        return roots + [(count, cause >= count + SEARCHED_SWITCH)] * self.problem.searches_switches
 
     def conditions(self, y: jax.Array, t: jax.Array) -> jax.Array:
         events = range(self.problem.num_events)
         return jnp.stack([self.call(f"condition_{j}", y, t) for j in events], 1)
 
-    def condition(self, event: int, wanted: jax.Array, y: jax.Array, t: jax.Array) -> jax.Array:
+    def condition(
+        self, number: int, cause: jax.Array, wanted: jax.Array, y: jax.Array, t: jax.Array
+    ) -> jax.Array:
         """One condition, to be differentiated in the `wanted` lanes."""
         functions, (y, t) = self._mimicking(wanted, (y, t))
+        if number == self.problem.num_events:
+            margins = functions.call("margins", y, t)
+            own = (cause - number - SEARCHED_SWITCH) % margins.shape[1]
+            is_own = own[:, None] == jnp.arange(margins.shape[1], dtype=jnp.int32)[None]
+            return jnp.where(is_own, margins, 0).sum(1)
         # The root of a step function gets the derivative 0 / 0 by this, and not 0.
-        return functions.call(f"condition_{event}", y, t) + 0 * y.real.sum(1).astype(t.dtype)
+        return functions.call(f"condition_{number}", y, t) + 0 * y.real.sum(1).astype(t.dtype)
 
     def event(
-        self, cause: jax.Array, at_root: jax.Array, path: Interpolant, t: jax.Array
+        self, cause: jax.Array, at_root: jax.Array, path: Interpolant, t: jax.Array, lag: Any
     ) -> tuple[jax.Array, jax.Array]:
-        """The time `t` of each lane's event and the state there, with the derivatives of its root.
+        """The time `t` of each lane's crossing and the state there, with its root's derivatives.
 
-        An event that is not `at_root` lies at the step's start.
+        A crossing that is not `at_root` moves with the step's start.
         """
-        time = path.t
-        for j in range(self.problem.num_events):
-            wanted = at_root & (cause == j)
-            time = jnp.where(wanted, self._root(j, wanted, path, t), time)
-        return time, path.at(time)
+        time = with_value(t, path.t)
+        for number, lanes in self.roots(cause):
+            wanted = at_root & lanes
+            condition = partial(self.condition, number, cause, wanted)
+            time = jnp.where(wanted, _root(condition, wanted, partial(path.at, lag=lag), t), time)
+        return time, path.at(time, lag)
 
     def update(self, name: str, wanted: jax.Array, y: jax.Array, when: jax.Array) -> jax.Array:
         """`y`, updated in the `wanted` lanes. `when` is an event's time or a jump's number."""
         functions, args = self._mimicking(wanted, (y, when))
         return select(wanted, functions.call(name, *args), y)
-
-    def _root(self, event: int, wanted: jax.Array, path: Interpolant, t: jax.Array) -> jax.Array:
-        def divide(linear: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-            return x / jnp.where(wanted, linear(jnp.ones_like(x)), 1)
-
-        def condition(t: jax.Array) -> jax.Array:
-            return self.condition(event, wanted, path.at(t), t)
-
-        return lax.custom_root(condition, lax.stop_gradient(t), lambda _, root: root, divide)
 
     def _mimicking(self, wanted: jax.Array, args: T) -> tuple["ResetFunctions", T]:
         """These functions and `args`, changed so that the other lanes repeat a `wanted` one.
@@ -105,3 +128,16 @@ class ResetFunctions(NamedTuple):
 
         invariants = tuple(invariant(i, x) for i, x in enumerate(self.invariants))
         return self._replace(invariants=invariants), jax.tree.map(argument, args)
+
+
+def _root(
+    condition: Callable[..., jax.Array], wanted: jax.Array, path: Callable[..., Any], t: jax.Array
+) -> jax.Array:
+    """`t`, with the derivative of a root of the `condition` along the `path`."""
+
+    def divide(linear: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        return x / jnp.where(wanted, linear(jnp.ones_like(x)), 1)
+
+    return lax.custom_root(
+        lambda t: condition(path(t), t), lax.stop_gradient(t), lambda _, root: root, divide
+    )

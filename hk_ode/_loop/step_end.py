@@ -5,58 +5,104 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._controllers.base import RUNNING
+from .._inputs.events import Change
 from .._jax.arrays import select, with_value
 from .._jax.manual_axes import when
 from .._methods.base import Interpolant
 from .crossings import Crossing, Search, Watch
-from .resets import NO_RESET, ResetFunctions
+from .resets import NO_RESET, SEARCHED_SWITCH, TIMED_SWITCH, ResetFunctions
+from .switches import NO_MARGIN, first_switch
+
+# An update may rely on its condition having crossed. So the state that it gets is past the root, by
+# the first of these fractions of a float's spacing that rounding does not undo.
+_PAST_THE_ROOT = (2**-12, 2**-6)
 
 
 class StepEnd(NamedTuple):
     t: jax.Array
+    lag: Any  # As in `Position`.
     y: jax.Array  # Before any update.
     cause: jax.Array  # Of the reset there.
     at_root: jax.Array  # As in `Reset`.
     status: jax.Array  # `RUNNING`, or a failure.
     watch: Watch | None
+    entered: Any  # As in `SwitchCrossing`, if switches are searched for.
 
     @property
     def resets(self) -> jax.Array:
         return self.cause != NO_RESET
 
+    def at_first_switch(
+        self, functions: ResetFunctions, path: Interpolant, span: jax.Array, wanted: jax.Array
+    ) -> "StepEnd":
+        """This end, moved back in the `wanted` lanes to a switch, or to where the search failed."""
+        invariants, plain_path, last = lax.stop_gradient((functions.invariants, path, self))
+        plain = functions._replace(invariants=invariants)
+        found = first_switch(plain, plain_path, last.t, span, self.entered, wanted)
+        crossing, cause = (
+            found.crossing,
+            functions.problem.num_events + SEARCHED_SWITCH + found.change,
+        )
+        fired = crossing.fires.any(1)
+
+        def stop(end: StepEnd) -> StepEnd:
+            lag, at_root = crossing.lag(plain_path), fired & found.at_root
+            t, y = functions.event(cause, at_root, path, crossing.t, lag)
+            new = StepEnd(t, lag, y, cause, at_root, end.status, end.watch, found.entered)
+            return select(fired, new, end)
+
+        end = self._replace(entered=jnp.full_like(self.entered, NO_MARGIN))._unless_failed(crossing)
+        return when(fired.any(), stop, end)
+
     def at_first_event(
         self, functions: ResetFunctions, path: Interpolant, span: jax.Array, wanted: jax.Array
     ) -> "StepEnd":
-        """This end, moved back in the `wanted` lanes to an event, or to where the search failed."""
+        """Likewise, to an event. It goes before any other reset at the same time."""
         problem = functions.problem
         assert problem.resets is not None and self.watch is not None
         invariants, plain_path, last = lax.stop_gradient((functions.invariants, path, self))
-        plain = functions._replace(invariants=invariants)
+        plain, terminal = functions._replace(invariants=invariants), problem.resets.terminal
 
         def conditions(t: jax.Array) -> jax.Array:
             # The interpolant ends a rounding error away from the state that the solve goes on with.
             y = plain_path.at(t)
             return plain.conditions(with_value(select(t == last.t, last.y, y), y), t)
 
+        def lag_of(crossing: Crossing) -> jax.Array:
+            lag = crossing.lag(plain_path, early=1)
+            goes_on = ~(crossing.fires & np.array([terminal])).any(1)
+            for early in _PAST_THE_ROOT[::-1]:
+                trial = crossing.lag(plain_path, early)
+                values = plain.conditions(plain_path.at(crossing.t, trial), crossing.t)
+                crossed = (~crossing.fires | (crossing.watch.side * values <= 0)).all(1)
+                lag = jnp.where(goes_on & crossed, trial, lag)
+            return lag
+
         def stop_at(crossing: Crossing, end: StepEnd) -> StepEnd:
             event, watch = jnp.argmax(crossing.fires, 1).astype(jnp.int32), crossing.watch
             fired = crossing.fires & functions.one_hot(event)
             at_root = (fired & (~watch.due | (watch.band >= 0))).any(1)
-            t, y = functions.event(event, at_root, path, crossing.t)
+            lag = None if self.lag is None else lag_of(crossing)
+            t, y = functions.event(event, at_root, path, crossing.t, lag)
             watch = search.after_event(
                 crossing, fired, plain.conditions(*lax.stop_gradient((y, t)))
             )
-            return select(fired.any(1), StepEnd(t, y, event, at_root, end.status, watch), end)
+            entered = None if end.entered is None else jnp.full_like(end.entered, NO_MARGIN)
+            new = StepEnd(t, lag, y, event, at_root, end.status, watch, entered)
+            return select(fired.any(1), new, end)
 
         search = Search(conditions, problem.resets.directions, plain_path.t, last.t, span)
-        max_rounds = min(256 + 8 * problem.options.mxstep, 2**30)
-        crossing = search.first_crossing(self.watch, wanted, max_rounds)
-        failure = self._replace(t=crossing.t, status=crossing.status)
-        end = select(crossing.status != RUNNING, failure, self)._replace(watch=crossing.watch)
+        crossing = search.first_crossing(self.watch, wanted, problem.max_rounds)
+        end = self._unless_failed(crossing)._replace(watch=crossing.watch)
         return when(crossing.fires.any(), partial(stop_at, crossing), end)
+
+    def _unless_failed(self, crossing: Crossing) -> "StepEnd":
+        failure = self._replace(t=crossing.t, status=crossing.status)
+        return select(crossing.status != RUNNING, failure, self)
 
     def updated(self, functions: ResetFunctions, jumps: Any) -> jax.Array:
         """The state after the reset, in a lane that has passed so many `jumps`."""
@@ -64,4 +110,16 @@ class StepEnd(NamedTuple):
         for cause, name in functions.problem.updates.items():
             wanted, at = self.cause == cause, jumps if name == "jump" else self.t
             y = when(wanted.any(), partial(functions.update, name, wanted, when=at), y)
-        return y
+        if functions.problem.switches is None:
+            return y
+        return when(self.resets.any(), partial(self._with_new_levels, functions), y)
+
+    def _with_new_levels(self, functions: ResetFunctions, y: jax.Array) -> jax.Array:
+        assert functions.problem.switches is not None
+        cause = self.cause - functions.problem.num_events
+        change = jnp.where(cause == TIMED_SWITCH, Change.TIMED.value, Change.NONE.value)
+        change = jnp.where(cause >= SEARCHED_SWITCH, cause - SEARCHED_SWITCH, change)
+        invariants, *args = lax.stop_gradient((functions.invariants, self.y, y, self.t))
+        new = functions._replace(invariants=invariants).call("switch", *args, change)
+        is_level = np.arange(y.shape[1]) >= y.shape[1] - functions.problem.switches.size
+        return jnp.where(self.resets[:, None] & is_level[None], new, y)

@@ -67,18 +67,23 @@ class Interpolant(NamedTuple):
     h: jax.Array
     y: jax.Array
     terms: list[jax.Array]  # Highest first, in the fraction of the step that remains.
+    lag: Any = None  # How long before `t` the step starts, as in `Position`.
 
-    def __call__(self, times: jax.Array) -> jax.Array:
-        """The states at `times`, of shape `(lanes, n)`."""
+    def __call__(self, times: jax.Array, lag: Any = None) -> jax.Array:
+        """The states at `times`, of shape `(lanes, n)`, or a `lag` before them."""
         elapsed = times - self.t[:, None]
+        if self.lag is not None and lag is None:
+            elapsed += jnp.where(elapsed > 0, self.lag[:, None], 0)
+        elif self.lag is not None:
+            elapsed += (self.lag - lag)[:, None]
         remaining = column(1 - elapsed / jnp.where(self.h == 0, 1, self.h)[:, None], self.y)
         terms = (term[:, None] for term in self.terms)
         mean = functools.reduce(lambda mean, term: mean * remaining + term, terms)
         return self.y[:, None] + column(elapsed, self.y) * mean
 
-    def at(self, t: jax.Array) -> jax.Array:
+    def at(self, t: jax.Array, lag: Any = None) -> jax.Array:
         """The state at one time per lane."""
-        return self(t[:, None])[:, 0]
+        return self(t[:, None], lag)[:, 0]
 
 
 class StepCotangent(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax import manual_axes
-from .._jax.graph import types
+from .._jax.graph import Graph, types
 from .._jax.manual_axes import Axes
 from .._jax.precision import full_precision
 from . import haiku_frame
@@ -86,14 +86,23 @@ def _like_examples(args: tuple, structure: Any, examples: list[Any]) -> list[Any
 class Call(NamedTuple):
     """A function from arrays to one array, and the arguments to trace it with."""
 
-    fn: Callable[..., jax.Array]
+    fn: Callable[..., Any]
     args: tuple[jax.Array, ...]
 
 
-def lift_for_solve(
+class Traced(NamedTuple):
+    graph: Graph  # (*captured, *args) -> results
+    captured: list[Any]
+
+    def as_call(self, args: tuple[jax.Array, ...]) -> Call:
+        """A call that needs neither the user's function nor Haiku's frame."""
+        return Call(lambda *args: self.graph(*self.captured, *args)[0], args)
+
+
+def trace_calls(
     calls: Mapping[str, Call], state_updates: StateUpdates | None, axes: Axes
-) -> tuple[Functions, Arrays, Axes]:
-    """The pure functions of a solve, their constants, and the mesh axes that it varies over.
+) -> tuple[dict[str, Traced], Axes]:
+    """The graphs of a solve's functions, and the mesh axes that it varies over.
 
     Inside `shard_map`, a loop's carry must vary over the same axes throughout. Those are `axes`,
     which its arguments vary over, and any more that the functions' captured values bring in.
@@ -111,8 +120,16 @@ def lift_for_solve(
             graph, captured, _ = haiku_frame.trace(
                 lambda *args, fn=fn: vary(fn(*args)), vary(args), state_updates, vary
             )
-        traced[name] = make_shareable(*manual_axes.hoist_casts(graph, captured, axes))
-    functions, consts = Functions.of(**traced)
+        traced[name] = Traced(graph, captured)
+    return traced, axes
+
+
+def pure_functions(traced: Mapping[str, Traced], axes: Axes) -> tuple[Functions, Arrays]:
+    """The functions of a solve, and their constants."""
+    shareable = {
+        name: make_shareable(*manual_axes.hoist_casts(graph, captured, axes))
+        for name, (graph, captured) in traced.items()
+    }
+    functions, consts = Functions.of(**shareable)
     # A tracer of vmap may wrap a NumPy array, which cannot take traced indices or enter a cond.
-    consts = tuple(jnp.copy(x) if isinstance(x, jax.core.Tracer) else x for x in consts)
-    return functions, consts, axes
+    return functions, tuple(jnp.copy(x) if isinstance(x, jax.core.Tracer) else x for x in consts)

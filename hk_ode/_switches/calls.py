@@ -1,0 +1,183 @@
+"""The functions of a solve whose state vector ends with the levels of its switches."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._inputs.events import Change, Switches
+from .._inputs.times import Times
+from .._jax.any_lane import if_any_lane
+from .._jax.arrays import nan_where
+from .._tracing.functions import Arrays, Functions
+from .._tracing.lifting import Call
+from .detection import Findings, Switch
+from .levels import HeldField
+from .sliding import Motion, is_sliding, lower_levels, slide
+
+
+def with_first_levels(
+    functions: Functions, consts: Arrays, y0: jax.Array, switches: Switches, zero: jax.Array
+) -> jax.Array:
+    """`y0`, followed by the levels at the start."""
+    consts, blank, zero = lax.stop_gradient((consts, jnp.pad(y0, (0, switches.size)), zero))
+    change = jnp.full_like(zero, Change.FIRST.value, jnp.int32)
+    state = functions.call("switch", functions.precompute(consts), blank, blank, zero, change)
+    return jnp.concatenate([y0, state[len(y0) :]])
+
+
+class SwitchedFunctions:
+    """Gives the calls that `Resets` lists, for a field with these `findings`.
+
+    Args:
+        y0: the first state, without levels.
+        clocked: whether the field takes the user's time, and not the offset from the first.
+    """
+
+    def __init__(self, findings: Findings, y0: jax.Array, times: Times, clocked: bool):
+        self.held = HeldField(findings, times.offsets.dtype)
+        self.times, self.clocked, self.count = times, clocked, len(y0)
+        self.y0, self.follows_sliding = jnp.pad(y0, (0, self.held.size)), findings.has_forward_mode
+
+    @property
+    def switches(self) -> Switches:
+        held = self.held
+        return Switches(held.size, tuple(held.is_linear[: held.searched].tolist()))
+
+    def calls(self, others: Mapping[str, Call]) -> dict[str, Call]:
+        """All calls, given those for the state without levels."""
+        held, y0, zero = self.held, self.y0, jnp.zeros((), self.held.dtype)
+        calls = {name: self._passing_levels(name, call) for name, call in others.items()}
+        calls["field"] = Call(self._field, (y0, others["field"].args[1]))
+        calls["switch"] = Call(self._switch, (y0, y0, zero, jnp.int32(0)))
+        if held.searched:
+            calls["margins"] = Call(self._margins, (y0, zero))
+        if held.size > held.searched:
+            calls["switch_time"] = Call(self._switch_time, (y0,))
+        return calls
+
+    def _passing_levels(self, name: str, call: Call) -> Call:
+        if name in ("jump_time", "clock"):
+            return call
+
+        def fn(state: jax.Array, when: jax.Array) -> jax.Array:
+            result = call.fn(state[: self.count], when)
+            return jnp.concatenate([result, state[self.count :]]) if result.ndim else result
+
+        return Call(fn, (self.y0, call.args[1]))
+
+    def _split(self, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # A probe of the field may displace the state, and the levels with it.
+        levels = lax.stop_gradient(state[self.count :]).real.astype(self.held.dtype)
+        return state[: self.count], jnp.round(2 * levels, 0) / 2
+
+    def _time(self, t: jax.Array, is_offset: bool = True) -> jax.Array:
+        """The user's time. Whether a function reads it must show in its graph."""
+        if not self.held.reads_time:
+            return lax.stop_gradient(self.times.start)
+        return self.times.at(t) if is_offset else t
+
+    def _motion(self, part: Callable[[Motion], Any], like: Any, *at: jax.Array) -> jax.Array:
+        """A part of the sliding motion at `(y, time, levels)`. Only sliding lanes pay for it."""
+
+        def compute(*at: jax.Array) -> jax.Array:
+            return part(slide(self.held, *at, self.times.direction))
+
+        return if_any_lane(is_sliding(at[2]).any(), jax.checkpoint(compute), like, *at)
+
+    def _field(self, state: jax.Array, t: jax.Array) -> jax.Array:
+        (y, levels), time = self._split(state), self._time(t, not self.clocked)
+        if not self.held.searched:
+            slope = self.held.slope(y, time, levels, effects=True)
+        else:
+            slope = self.held.slope(y, time, lower_levels(self.held, levels), effects=True)
+            if self.follows_sliding:
+                slope += self._motion(lambda motion: motion.correction, y, y, time, levels)
+            else:
+                slope = nan_where(is_sliding(levels).any(), slope)
+        return jnp.pad(slope, (0, self.held.size))
+
+    def _margins(self, state: jax.Array, t: jax.Array) -> jax.Array:
+        held, (y, levels), time = self.held, self._split(state), self._time(t)
+        low = lower_levels(held, levels)
+        margins = held.margins(held.arguments(y, time, low), low)[:, : held.searched]
+        if self.follows_sliding:
+            weights = self._motion(lambda motion: motion.weights, margins[0], y, time, levels)
+            # The state leaves a little late, so that it clearly moves away. The error is the
+            # square of this.
+            delay = float(jnp.finfo(state.dtype).eps) ** 0.5
+            exits = jnp.stack([weights, 1 - weights]) + delay
+            margins = jnp.where(is_sliding(levels)[None, : held.searched], exits, margins)
+        return margins.ravel()
+
+    def _crossings(self, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The offset at which each timed switch crosses next, and whether its argument rises."""
+        held, (y, levels), timed = self.held, self._split(state), slice(self.held.searched, None)
+        low = lower_levels(held, levels)
+        arguments = partial(held.arguments, lax.stop_gradient(y), levels=low)
+        first, rate = jax.jvp(
+            lambda t: arguments(t)[timed], [self.times.start], [self.times.direction]
+        )
+        lower, upper = held.bounds(low)
+        distance = jnp.where(rate > 0, upper[timed], lower[timed]) - first
+        crosses = jnp.isfinite(distance) & (rate != 0)
+        offsets = jnp.where(crosses, distance, 0) / jnp.where(crosses, rate, 1)
+        return jnp.where(crosses & (offsets < self.times.offsets[-1]), offsets, jnp.inf), rate > 0
+
+    def _switch_time(self, state: jax.Array) -> jax.Array:
+        offsets, _ = self._crossings(state)
+        return offsets[0] if len(offsets) == 1 else offsets[jnp.argmin(offsets)]
+
+    def _switch(
+        self, before: jax.Array, state: jax.Array, t: jax.Array, change: jax.Array
+    ) -> jax.Array:
+        """`state` with the levels that follow a `change`, or an update of the state `before`.
+
+        Of several switches that cross at one time, each gets a reset of its own, since each has its
+        own term in the derivative. So a level is read anew only if its argument has changed.
+        """
+        held, (y, levels) = self.held, self._split(state)
+        crossed, proposed = self._crossed(state, change)
+        # Just after `t`, a timed switch that crosses at `t` is already on its new side.
+        precision, time = jnp.finfo(held.dtype), self.times.at(t)
+        step = (
+            2 * precision.eps * jnp.maximum(jnp.abs(time), precision.eps * self.times.offsets[-1])
+        )
+        time += self.times.direction * step
+        old = held.arguments(before[: self.count], time, lower_levels(held, levels))
+        is_first, updated = change == Change.FIRST.value, (before != state).any()
+        stale = {}
+
+        def choice(switch: Switch, argument: jax.Array, level: jax.Array) -> jax.Array:
+            part = held.parts[switch]
+            moved = (updated | switch.is_nested) & (argument != old[part]) & ~crossed[part]
+            # An argument that itself jumps, as out of NaN, can pass several levels at once.
+            leapt = crossed[part] & (jnp.abs(level - levels[part]) > 1) & (switch.kind != "sign")
+            stale[switch] = is_first | moved | leapt
+            return jnp.where(stale[switch], level, lower_levels(held, proposed)[part])
+
+        _, chosen = held.choose(y, time, choice)
+        is_stale = jnp.concatenate([stale[switch] for switch in held.switches])
+        return jnp.concatenate([y, jnp.where(is_stale, chosen, proposed).astype(y.dtype)])
+
+    def _crossed(self, state: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Which switch the `change` is about, and the levels after it."""
+        held, (_, levels) = self.held, self._split(state)
+        count = np.int32(max(held.searched, 1))
+        entry, row = jnp.where(change >= 0, change % count, -1), change // count
+        rises, starts_sliding = row % 2 == 1, row >= 2
+        if held.size > held.searched:
+            offsets, rising = self._crossings(state)
+            first, is_timed = jnp.argmin(offsets).astype(jnp.int32), change == Change.TIMED.value
+            entry = jnp.where(is_timed, held.searched + first, entry)
+            rises = jnp.where(is_timed, rising[first], rises)
+        is_sign, (below, above) = held.kinds == "sign", held.neighbours(levels)
+        upwards = jnp.where(is_sign & (jnp.abs(levels) == 1), levels < 0, rises)
+        new = jnp.where(upwards, above, below)
+        new = jnp.where(starts_sliding, jnp.where(is_sign, 0.5, (levels + new) / 2), new)
+        crossed = np.arange(held.size, dtype=np.int32) == entry
+        return crossed, jnp.where(crossed, new, levels)

@@ -1,0 +1,219 @@
+"""Finds the switches of a traced field, and says why if one of them cannot be located."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend import source_info_util
+
+from .._jax.graph import Graph, Var, variables
+from .._tracing.inspection import equations
+from .continuity import is_kink, operand_axes
+from .inlining import COMPARISONS, ROUNDINGS, Eqn, FlatGraph, bodies, identity, is_inexact, is_real
+
+# Each crossing costs a step, and each level an entry of the state.
+MOST_SEARCHED, MOST_TIMED = 1024, 16384
+
+_BY_RANK = ("argmax", "argmin", "top_k", "approx_top_k", "sort")
+_POOLING_DERIVATIVES = ("select_and_gather_add", "select_and_scatter_add")
+_NO_FORWARD_MODE = ("custom_vjp_call", "pure_callback", "io_callback", "ffi_call")
+_LINEAR = {
+    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "real", "imag", "copy", "pvary"),
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "convert_element_type"),
+    *("slice", "dynamic_slice", "gather", "split", "unstack", "concatenate", "stack", "select_n"),
+}
+
+
+@dataclasses.dataclass(eq=False)
+class Switch:
+    """Equations that jump together, at the same values of one argument.
+
+    Attributes:
+        kind: "sign" for comparisons, whose argument is the difference of their operands; else
+            "floor", "ceil", "round" or "trunc".
+        members: the result of each equation, with -1 if it has its operands the other way round.
+        shape: of the levels. It is `()` if all entries of the argument are copies of one.
+        is_linear: whether the argument is, in the state and the time, while the levels are fixed.
+        is_timed: whether it is, and in the time alone. Its crossings are then known beforehand.
+        is_nested: whether it depends on the level of another switch.
+    """
+
+    kind: str
+    first: Eqn
+    members: dict[Var, int]
+    shape: tuple[int, ...] = ()
+    is_linear: bool = False
+    is_timed: bool = False
+    is_nested: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.first.outvars[0].aval.size if self.shape else 1
+
+
+class Findings(NamedTuple):
+    graph: Graph  # (*consts, y, time) -> dy, with all switches in view.
+    consts: list[Any]
+    switches: list[Switch]  # Those that can be located, in the order of the graph.
+    has_forward_mode: bool  # Whether the whole field has.
+    obstacle: str | None  # Where the field has a switch that cannot be located, and why not.
+
+
+def place_of(eqn: Eqn) -> str:
+    return source_info_util.summarize(eqn.source_info) or "a line that JAX did not record"
+
+
+def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
+    """What there is to know of the switches in `graph(*consts, y, time)`, if it has any."""
+    if not _may_jump(graph):
+        return None
+    y, time = graph.inputs[-2:]
+    flat = FlatGraph(graph, [y, time], _hides_switch)
+    switches, obstacles = _classify(flat)
+    if not switches and not obstacles:
+        return None
+    whole = Graph([*flat.consts, *graph.inputs], flat.outputs, flat.eqns, graph.debug_info)
+    whole = whole.cut(whole.inputs, whole.outputs, effects=True)
+    one_way = [eqn for eqn in whole.eqns if _lacks_forward_mode(flat, eqn)]
+    located = _locatable(whole, switches, one_way, obstacles)
+    obstacle = obstacles[0] if obstacles else None
+    return Findings(whole, [*flat.consts.values(), *consts], located, not one_way, obstacle)
+
+
+def _kind(eqn: Eqn) -> str | None:
+    """The kind of switch that `eqn` is, if its operands move and its jump matters."""
+    name = eqn.primitive.name
+    if not (eqn.invars and is_real(eqn.invars[0])):
+        return None
+    if name == "convert_element_type":
+        return "trunc" if jnp.issubdtype(eqn.params["new_dtype"], jnp.integer) else None
+    return "sign" if name in (*COMPARISONS, "sign") else name if name in ROUNDINGS else None
+
+
+def _may_jump(graph: Graph) -> bool:
+    """A quick look, which spares most fields the rest."""
+    names = ("eq", "rem", "bitcast_convert_type", *_BY_RANK, *_POOLING_DERIVATIVES)
+    return any(
+        _kind(eqn) or eqn.primitive.name in names or any(map(_may_jump, bodies(eqn)))
+        for eqn in graph.eqns
+    )
+
+
+def _hides_switch(body: Graph, sources: list[Var]) -> bool:
+    return _may_jump(body) and any(_classify(FlatGraph(body, sources, _hides_switch)))
+
+
+def _classify(flat: FlatGraph) -> tuple[list[Switch], list[str]]:
+    """The switches, and a sentence on each jump that is not one of the kinds that have levels."""
+    # What reaches the result only through `stop_gradient` has the derivative that the user chose.
+    used, eqns = set(variables(flat.outputs)), []
+    for eqn in reversed(flat.eqns):
+        if used.intersection(eqn.outvars) and eqn.primitive.name != "stop_gradient":
+            used.update(variables(eqn.invars))
+            eqns.append(eqn)
+    eqns.reverse()
+
+    groups: dict[Hashable, Switch] = {}
+    jumping, obstacles = set(), []
+    for i, eqn in enumerate(eqns):
+        if not any(map(flat.moves, eqn.invars)):
+            continue
+        if kind := _kind(eqn):
+            key, orientation = _operands(flat, eqn), 1
+            if kind != "sign":
+                key = eqn.primitive, *eqn.params.items(), key
+            elif key[::-1] in groups:
+                key, orientation = key[::-1], -1
+            switch = groups.setdefault(key, Switch(kind, eqn, {}))
+            switch.members[eqn.outvars[0]] = orientation
+            if kind != "sign" or switch in jumping or not is_kink(flat, eqn, eqns[i + 1 :]):
+                jumping.add(switch)
+        elif _picks_by_rank(flat, eqn, used):
+            obstacles.append(f"at {place_of(eqn)}, where it picks entries by their rank")
+        elif any(eqn is closed for closed in flat.closed):
+            obstacles.append(f"inside the {eqn.primitive.name} at {place_of(eqn)}")
+    return [switch for switch in groups.values() if switch in jumping], obstacles
+
+
+def _operands(flat: FlatGraph, eqn: Eqn) -> tuple[Hashable, ...]:
+    """What `eqn` compares or rounds. `sign(a - b)`, `a - b > 0` and `a > b` compare the same."""
+    a, *others = eqn.invars
+    if all(not isinstance(b, Var) and b.aval.size == 1 and b.val == 0 for b in others):
+        difference = flat.producer(a, "sub") if _kind(eqn) == "sign" else None
+        return tuple(map(identity, difference.invars)) if difference else (identity(a), 0)
+    return tuple(map(identity, eqn.invars))
+
+
+def _picks_by_rank(flat: FlatGraph, eqn: Eqn, used: set[Var]) -> bool:
+    name = eqn.primitive.name
+    if name in _BY_RANK:  # The sorted values themselves are continuous.
+        return any(var in used and (i or not is_inexact(var)) for i, var in enumerate(eqn.outvars))
+    if name == "eq" and all(map(flat.moves, eqn.invars)):  # As in the derivative of `x.max()`.
+        for atom in eqn.invars:
+            while spread := flat.producer(atom, "broadcast_in_dim", "reshape"):
+                atom = spread.invars[0]
+            if flat.producer(atom, "reduce_max", "reduce_min"):
+                return True
+    return name in _POOLING_DERIVATIVES
+
+
+def _lacks_forward_mode(flat: FlatGraph, eqn: Eqn) -> bool:
+    inner = equations(Graph([], [], [eqn], None))  # type: ignore[arg-type]
+    return any(map(flat.moves, eqn.invars)) and any(
+        e.primitive.name in _NO_FORWARD_MODE for e in inner
+    )
+
+
+def _locatable(
+    graph: Graph, switches: Iterable[Switch], one_way: list[Eqn], obstacles: list[str]
+) -> list[Switch]:
+    """The `switches` that can be located, with their attributes set. Others join `obstacles`."""
+    y, time = graph.inputs[-2:]
+    of_result = {var: switch for switch in switches for var in switch.members}
+    # With the levels fixed: each value's degree as a polynomial, or 2 if that is more, and what it
+    # depends on.
+    degrees: dict[Var, int] = {y: 1, time: 1}
+    of_state, of_levels, of_one_way, varied = {y}, set[Var](), set[Var](), set[Var]()
+    varied.update(var for var in graph.inputs if var.aval.size > 1)
+    located: list[Switch] = []
+    room = {False: MOST_SEARCHED, True: MOST_TIMED}
+    for eqn in graph.eqns:
+        operands = variables(eqn.invars)
+        own = [degrees.get(atom, 0) if isinstance(atom, Var) else 0 for atom in eqn.invars]
+        if not varied.isdisjoint(operands) or operand_axes(eqn) is None:
+            varied.update(var for var in eqn.outvars if var.aval.size > 1)
+        switch = of_result.get(eqn.outvars[0]) if eqn.outvars else None
+        if switch and eqn.outvars[0] is switch.first.outvars[0]:
+            switch.shape = eqn.outvars[0].aval.shape if eqn.outvars[0] in varied else ()
+            switch.is_linear, switch.is_nested = max(own) <= 1, not of_levels.isdisjoint(operands)
+            switch.is_timed = switch.is_linear and of_state.isdisjoint(operands)
+            if not of_one_way.isdisjoint(operands):
+                obstacles.append(f"at {place_of(eqn)}, on a value with no forward-mode derivative")
+            elif switch.size > room[switch.is_timed]:
+                most = MOST_TIMED if switch.is_timed else MOST_SEARCHED
+                obstacles.append(f"in more than {most} entries, some at {place_of(eqn)}")
+            elif switch.size:
+                room[switch.is_timed] -= switch.size
+                located.append(switch)
+        if switch in located:
+            of_levels.update(eqn.outvars)
+            continue
+        degrees.update(dict.fromkeys(eqn.outvars, _degree(eqn, own)))
+        for reached in of_state, of_levels, of_one_way:
+            if not reached.isdisjoint(operands):
+                reached.update(eqn.outvars)
+        if any(eqn.outvars == other.outvars for other in one_way):
+            of_one_way.update(eqn.outvars)
+    return located
+
+
+def _degree(eqn: Eqn, operands: list[int]) -> int:
+    name = eqn.primitive.name
+    if not any(operands):
+        return 0
+    if not all(map(is_inexact, eqn.outvars)):
+        return 2
+    if name in ("mul", "dot_general"):
+        return min(sum(operands), 2)
+    return max(operands) if name in _LINEAR or (name == "div" and not operands[1]) else 2

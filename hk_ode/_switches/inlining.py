@@ -1,0 +1,260 @@
+"""A field as one list of equations, in which each value is computed once.
+
+Calls are spliced in, and so are branches and short loops where they hide a switch. Equations that
+repeat an earlier one are dropped, so that the two `y[0]` in `where(y[0] > 0, y[0], 0)` are one.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from .._jax.graph import Graph, Var, types, variables
+
+Eqn = core.JaxprEqn
+
+COMPARISONS = ("lt", "le", "gt", "ge", "lt_to", "le_to")
+ROUNDINGS = ("floor", "ceil", "round")
+
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_linear_solve")
+_MOST_UNROLLED = 2048  # Equations that one loop may turn into.
+
+# JAX builds these from several operations that jump together. One rounding does as well.
+_PLAINER: dict[str, Callable[..., Any]] = {
+    "remainder": lambda x, p: x - p * jnp.floor(x / p),
+    "floor_divide": lambda x, p: jnp.floor(x / p),
+    "divmod": lambda x, p: (jnp.floor(x / p), x - p * jnp.floor(x / p)),
+    "signbit": lambda x: x < 0,
+}
+
+
+def is_real(atom: Any) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jnp.floating)
+
+
+def is_inexact(atom: Any) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+
+
+def identity(atom: Any) -> Hashable:
+    """Equal for atoms that surely have the same value."""
+    if isinstance(atom, Var):
+        return atom
+    return atom.aval.dtype, atom.aval.shape, np.asarray(atom.val).tobytes()
+
+
+def bodies(eqn: Eqn) -> list[Graph]:
+    """The graphs that `eqn` calls, unless it has a derivative rule, which answers for them."""
+    if eqn.primitive.name in _RULES or _is_continuous_in_jax(eqn):
+        return []
+    if eqn.primitive.name == "while":  # A test of convergence only decides how well it converges.
+        return [Graph.of(eqn.params["body_jaxpr"].jaxpr)]
+    return list(map(Graph.of, core.jaxprs_in_params(eqn.params)))
+
+
+def _file_in_jax(eqn: Eqn) -> Path | None:
+    """Where the function that `eqn` calls is defined, if it is one of JAX's."""
+    if eqn.primitive.name != "jit":
+        return None
+    file = Path(eqn.params["jaxpr"].jaxpr.debug_info.func_filename or "")
+    return file if file.is_relative_to(jax.__path__[0]) else None
+
+
+def _is_continuous_in_jax(eqn: Eqn) -> bool:
+    """JAX's linear algebra pivots and rescales, and `interp` searches, yet neither jumps."""
+    file = _file_in_jax(eqn)
+    if file is None:
+        return False
+    plain_interp = eqn.params["name"] == "_interp" and len(eqn.invars) + len(eqn.outvars) == 4
+    return plain_interp or file.name == "linalg.py"
+
+
+class FlatGraph:
+    """`graph` with its calls spliced in.
+
+    Args:
+        sources: the inputs that change during a solve.
+        hides_switch: says whether a body has a switch, given the inputs of it that change.
+
+    Attributes:
+        consts: values that the bodies had captured.
+        moving: the values that change continuously with `sources`.
+        definitions: for the result of a function with its own derivative rule, the same value as
+            its body computes it. Nothing else reads those equations.
+        closed: equations that hide a switch and could not be spliced in.
+    """
+
+    def __init__(
+        self, graph: Graph, sources: Iterable[Var], hides_switch: Callable[[Graph, list[Var]], bool]
+    ):
+        self.eqns: list[Eqn] = []
+        self.consts: dict[Var, Any] = {}
+        self.producers: dict[Var, Eqn] = {}
+        self.definitions: dict[Var, Any] = {}
+        self.closed: list[Eqn] = []
+        self.moving, self._hides_switch = set(sources), hides_switch
+        self._dependent = set(self.moving)  # Also those that change only in jumps.
+        self._computed: dict[Hashable, Sequence[Var]] = {}
+        self.outputs = self._splice(graph, [], graph.inputs, None)
+
+    def moves(self, atom: Any) -> bool:
+        return isinstance(atom, Var) and atom in self.moving
+
+    def producer(self, atom: Any, *names: str) -> Eqn | None:
+        """The equation that computes `atom`, if its primitive has one of these names."""
+        eqn = self.producers.get(atom) if isinstance(atom, Var) else None
+        return eqn if eqn and eqn.primitive.name in names else None
+
+    def _splice(self, graph: Graph, consts: Sequence[Any], args: Sequence[Any], place: Any) -> list:
+        """Adds the equations of `graph`, as if written at `place` if that is given."""
+        captured = [Var(var.aval) for var in graph.inputs[: len(consts)]]
+        self.consts.update(zip(captured, consts, strict=True))
+        atoms = dict(zip(graph.inputs, [*captured, *args], strict=True))
+
+        def read(operands: Iterable[Any]) -> list[Any]:
+            return [atoms[atom] if isinstance(atom, Var) else atom for atom in operands]
+
+        for eqn in graph.eqns:
+            results = self._add(
+                eqn.replace(invars=read(eqn.invars), source_info=place or eqn.source_info), place
+            )
+            atoms.update(zip(eqn.outvars, results, strict=True))
+        return read(graph.outputs)
+
+    def _add(self, eqn: Eqn, place: Any) -> Sequence[Any]:
+        name, operands = eqn.primitive.name, eqn.invars
+        if self._dependent.isdisjoint(variables(operands)):
+            return self._append(eqn)
+        if plainer := self._plainer(eqn):
+            fn, operands = plainer
+            return self._splice(*Graph.trace(fn, *types(operands)), operands, eqn.source_info)
+        if name in _CALLS and bodies(eqn):
+            body = eqn.params[_CALLS[name]]
+            # JAX reuses the traces of its own functions, which then show an earlier caller.
+            place = eqn.source_info if _file_in_jax(eqn) else place
+            return self._splice(bodies(eqn)[0], getattr(body, "consts", ()), operands, place)
+
+        hides = any(self._hides_switch(body, self._moving_in(eqn, body)) for body in bodies(eqn))
+        if opened := self._opened(eqn, hides):
+            return self._splice(*Graph.trace(opened, *types(operands)), operands, eqn.source_info)
+        results = self._append(eqn)
+        if hides:
+            self.closed.append(self.producers[results[0]] if results else eqn)
+        if name == "custom_jvp_call" and not eqn.effects:
+            body = eqn.params["call_jaxpr"]
+            values = self._splice(Graph.of(body.jaxpr), body.consts, operands, place)
+            self.definitions.update(zip(results, values, strict=True))
+        return results
+
+    def _append(self, eqn: Eqn) -> Sequence[Var]:
+        results: Sequence[Var] = [Var(var.aval) for var in eqn.outvars]
+        if not eqn.effects:
+            with contextlib.suppress(TypeError):  # Some parameters cannot be hashed.
+                key = eqn.primitive, *eqn.params.items(), *map(identity, eqn.invars)
+                if (known := self._computed.setdefault(key, results)) is not results:
+                    return known
+        eqn = eqn.replace(outvars=results)
+        self.eqns.append(eqn)
+        self.producers.update(dict.fromkeys(results, eqn))
+        if not self._dependent.isdisjoint(variables(eqn.invars)):
+            self._dependent.update(results)
+        name = eqn.primitive.name
+        stops = name in (*ROUNDINGS, "stop_gradient") or (name == "sign" and is_real(results[0]))
+        if any(map(self.moves, eqn.invars)) and not stops:
+            self.moving.update(filter(is_inexact, results))
+        return results
+
+    def _plainer(self, eqn: Eqn) -> tuple[Callable[..., Any], Sequence[Any]] | None:
+        """A function and its operands that compute the same as `eqn`, with a switch in view."""
+        name, operands = eqn.primitive.name, eqn.invars
+        if not any(self.moves(atom) and is_real(atom) for atom in operands):
+            return None
+        if name == "rem":
+            return lambda x, p: x - p * (x / p).astype(jnp.int32).astype(x.dtype), operands
+        if _file_in_jax(eqn) and (fn := _PLAINER.get(eqn.params["name"])):
+            # A derivative of the function has the same name, and further operands or results.
+            with jax.numpy_dtype_promotion("standard"), contextlib.suppress(TypeError):
+                if len(jax.tree.leaves(jax.eval_shape(fn, *types(operands)))) == len(eqn.outvars):
+                    return partial(_promoting, fn), operands
+        if name == "eq" and (extremum := self.producer(operands[1], "max", "min")):
+            # The derivative of a maximum asks whether an operand equals the result.
+            compare = lax.ge if extremum.primitive.name == "max" else lax.le
+            for a, b in extremum.invars, extremum.invars[::-1]:
+                if identity(a) == identity(operands[0]):
+                    return compare, [a, b]
+        if name in ("lt_to", "le_to"):
+            # A sorted search first gives all zeros one sign, and all NaNs one payload.
+            plain = [self._before_equality_tests(atom) for atom in operands]
+            if any(a is not b for a, b in zip(plain, operands, strict=True)):
+                return eqn.primitive.bind, plain
+        return None
+
+    def _before_equality_tests(self, atom: Any) -> Any:
+        while (eqn := self.producer(atom, "select_n")) and self.producer(eqn.invars[0], "eq", "ne"):
+            atom = eqn.invars[1]
+        return atom
+
+    def _moving_in(self, eqn: Eqn, body: Graph) -> list[Var]:
+        """The inputs of `body` that may move. A loop's carry can come to, from any operand."""
+        if not any(map(self.moves, eqn.invars)):
+            return []
+        count = eqn.params["num_consts"] if eqn.primitive.name == "scan" else 0
+        carry = eqn.params["num_carry"] if eqn.primitive.name == "scan" else len(body.inputs)
+        if eqn.primitive.name == "cond":
+            carry = 0
+        operands = eqn.invars[len(eqn.invars) - len(body.inputs) :]
+        return [
+            var
+            for i, var in enumerate(body.inputs)
+            if is_inexact(var) and (count <= i < count + carry or self.moves(operands[i]))
+        ]
+
+    def _opened(self, eqn: Eqn, hides: bool) -> Callable[..., Any] | None:
+        """A function without control flow that computes the same as `eqn`, if one is called for."""
+        name, params = eqn.primitive.name, eqn.params
+        if name == "cond" and not eqn.effects:
+            wanted = hides or not self._dependent.isdisjoint(variables(eqn.invars[:1]))
+            return partial(_all_branches, params["branches"]) if wanted else None
+        if name == "scan" and hides:
+            size = params["length"] * len(params["jaxpr"].eqns)
+            return partial(_unrolled, params) if 0 < size <= _MOST_UNROLLED else None
+        return None
+
+
+def _promoting(fn: Callable[..., Any], *args: Any) -> Any:
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return fn(*args)
+
+
+def _all_branches(branches: Sequence[core.ClosedJaxpr], index: jax.Array, *args: Any) -> list[Any]:
+    def branch(number: int) -> list[Any]:
+        # A branch that is not taken may be NaN, which must not reach the gradient.
+        own = [
+            jnp.where(index == number, x, lax.stop_gradient(x))
+            if jnp.issubdtype(x.dtype, jnp.inexact)
+            else x
+            for x in args
+        ]
+        return core.jaxpr_as_fun(branches[number])(*own)
+
+    results = zip(*map(branch, range(len(branches))), strict=True)
+    return [lax.select_n(index, *map(jnp.asarray, cases)) for cases in results]
+
+
+def _unrolled(params: dict[str, Any], *args: Any) -> list[Any]:
+    first, count = params["num_consts"], params["num_carry"]
+    consts, carry, xs = args[:first], args[first : first + count], args[first + count :]
+    order, rows = -1 if params["reverse"] else 1, []
+    for i in range(params["length"])[::order]:
+        results = core.jaxpr_as_fun(params["jaxpr"])(*consts, *carry, *(x[i] for x in xs))
+        carry = results[:count]
+        rows.append(results[count:])
+    return [*carry, *map(jnp.stack, zip(*rows[::order], strict=True))]

@@ -1,0 +1,65 @@
+"""The motion of a state that the fields on both sides of a switch push back onto it.
+
+It is the mixture of the two that runs along the switch (Filippov, Differential Equations with
+Discontinuous Righthand Sides, 1988). On several switches at once the mixture is unique if their
+jumps add up, as those of separate frictions do. Otherwise the slope is NaN, and the solve fails.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax.arrays import nan_where
+from .levels import HeldField
+
+MOST_SLIDING = 16  # Switches that one lane can slide along at once.
+
+
+class Motion(NamedTuple):
+    correction: jax.Array  # What the slope exceeds that at the lower levels by.
+    weights: jax.Array  # Of the upper level, for each searched switch. It slides within [0, 1].
+
+
+def is_sliding(levels: jax.Array) -> jax.Array:
+    return levels != jnp.floor(levels)
+
+
+def lower_levels(field: HeldField, levels: jax.Array) -> jax.Array:
+    return jnp.where(is_sliding(levels), field.neighbours(levels)[0], levels)
+
+
+def slide(
+    field: HeldField, y: jax.Array, time: jax.Array, levels: jax.Array, direction: jax.Array
+) -> Motion:
+    """The motion at `y`. `direction` is the derivative of `time` along the solve."""
+    count, sliding = min(field.searched, MOST_SLIDING), is_sliding(levels)
+    low, high = lower_levels(field, levels), field.neighbours(levels)[1]
+    # Row j marks the j-th switch that slides, if there is one.
+    ranks = jnp.cumsum(sliding, dtype=jnp.int32)[None]
+    marks = sliding[None] & (ranks == np.arange(1, count + 1, dtype=np.int32)[:, None])
+    raised = jnp.concatenate([jnp.zeros_like(marks[:1]), marks, sliding[None]][: 2 + (count > 1)])
+
+    def slope_and_rates(raised: jax.Array) -> tuple[jax.Array, jax.Array]:
+        slope = field.slope(y, time, jnp.where(raised, high, low), effects=False)
+        _, rates = jax.jvp(lambda *at: field.arguments(*at, low), (y, time), (slope, direction))
+        return slope, jnp.where(marks, rates[None], 0).sum(1)
+
+    slopes, rates = jax.vmap(slope_and_rates)(raised)
+    jumps, matrix = slopes[1 : count + 1] - slopes[:1], (rates[1 : count + 1] - rates[:1]).T
+    # The shift keeps the weights finite where a switch has lost its effect on its own argument.
+    precision = jnp.finfo(rates.dtype)
+    shift = precision.eps * jnp.abs(rates[0]) + precision.tiny**0.4
+    matrix -= jnp.diag(jnp.where(marks.any(1), jax.lax.stop_gradient(shift), 1))
+    weights = -rates[0] / matrix[0] if count == 1 else jnp.linalg.solve(matrix, -rates[0])
+
+    correction = (weights.astype(y.dtype)[:, None] * jumps).sum(0)
+    if count > 1:
+        size = jnp.abs(slopes).max(0)
+        interacts = (
+            jnp.abs(slopes[-1] - slopes[0] - jumps.sum(0))
+            > 8 * count * jnp.finfo(y.dtype).eps * size
+        )
+        correction = nan_where(interacts.any() | (sliding.sum() > count), correction)
+    return Motion(correction, jnp.where(marks, weights[:, None], 0).sum(0)[: field.searched])
