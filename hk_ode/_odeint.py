@@ -213,7 +213,7 @@ def _solve(
     if findings and is_default:
         solver = Dopri5()
     if findings and findings.switches and solver._does_resets:
-        switched = SwitchedFunctions(findings, user.y0, times, clocked=jumps is not None)
+        switched = SwitchedFunctions(findings, user.y0, vary(times, axes), jumps is not None)
         plain = {name: traced[name].as_call(call.args) for name, call in calls.items()}
         traced, _ = trace_calls(switched.calls(plain), None, axes)
         resets = Resets.of(listed, jumps, switched.switches)

@@ -50,7 +50,8 @@ class StepEnd(NamedTuple):
         fired = crossing.fires.any(1)
 
         def stop(end: StepEnd) -> StepEnd:
-            lag, at_root = crossing.lag(plain_path), fired & found.at_root
+            at_root = fired & found.at_root
+            lag = crossing.lag(plain_path, early=(~at_root).astype(crossing.t.dtype))
             t, y = functions.event(cause, at_root, path, crossing.t, lag)
             new = StepEnd(t, lag, y, cause, at_root, end.status, end.watch, found.entered)
             return select(fired, new, end)

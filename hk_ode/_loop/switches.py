@@ -75,7 +75,8 @@ def first_switch(
 
     # A state that starts on a switch, or rests on it, leaves at a time that no root defines.
     is_zero = first.value == 0
-    rested = of_fired(is_zero & (jnp.roll(is_zero, count, 1) | (path.t == 0)[:, None]))
+    has_no_width = jnp.roll(is_zero, count, 1) & jnp.tile(levels == 0, (1, 2))
+    rested = of_fired(is_zero & (has_no_width | (path.t == 0)[:, None]))
     falls, was_sliding, slides = of_fired(crossing.slope < 0), of_fired(sliding), returns.any(1)
     enters = (falls | rested) & ~was_sliding & ~slides
     return SwitchCrossing(

@@ -70,10 +70,10 @@ def is_kink(flat: FlatGraph, test: Eqn, later: Sequence[Eqn]) -> bool:
             return False
         (result,) = eqn.outvars
         if name in _CAN_CANCEL and is_real(result):
-            writer = _Writer(flat)
-            count = writer.write(outcome, labels) + 1
-            writer.write(result, tuple(-1 - i if x is None else x for i, x in enumerate(own)))
-            if _is_continuous(tuple(writer.lines), count, reach):
+            entry = result, tuple(-1 - i if x is None else x for i, x in enumerate(own))
+            # Mostly it does not matter where the compared values came from.
+            writers = _Writer(flat, set(variables(test.invars)) & flat.moving), _Writer(flat, set())
+            if any(_is_continuous(*w.formula((outcome, labels), entry), reach) for w in writers):
                 continue
         jumping[result] = own
     return jumping.keys().isdisjoint(variables(flat.outputs))
@@ -131,11 +131,17 @@ def _labels_of_result(eqn: Eqn, jumping: dict[Var, Labels]) -> Labels | None:
 
 
 class _Writer:
-    """Writes out the formula of one entry of an array."""
+    """Writes out the formula of one entry of an array. It does not look behind the `leaves`."""
 
-    def __init__(self, flat: FlatGraph):
-        self.flat, self.lines = flat, list[_Line]()
+    def __init__(self, flat: FlatGraph, leaves: set[Var]):
+        self.flat, self.leaves, self.lines = flat, leaves, list[_Line]()
         self._numbers: dict[tuple[Var, Labels], int] = {}
+
+    def formula(self, test: tuple[Var, Labels], entry: tuple[Var, Labels]) -> tuple[Formula, int]:
+        """That of `entry`, and how many of its first lines are that of `test`."""
+        count = self.write(*test) + 1
+        self.write(*entry)
+        return tuple(self.lines), count
 
     def write(self, atom: Any, labels: Labels, depth: int = 0) -> int:
         """The number of the line that gives the entry of `atom` at `labels`."""
@@ -148,10 +154,11 @@ class _Writer:
         return self._numbers[atom, labels]
 
     def _define(self, var: Var, labels: Labels, depth: int) -> int:
-        if var in self.flat.definitions:
+        is_leaf = var in self.leaves or depth > _DEEPEST
+        if var in self.flat.definitions and not is_leaf:
             return self.write(self.flat.definitions[var], labels, depth)
         eqn = self.flat.producers.get(var)
-        if eqn is None or depth > _DEEPEST or (axes := operand_axes(eqn)) is None:
+        if is_leaf or eqn is None or (axes := operand_axes(eqn)) is None:
             kind = "moving" if var in self.flat.moving else "fixed"
             return self._line(kind if is_real(var) else "flag")
         operands = [
@@ -232,10 +239,12 @@ def _is_continuous(formula: Formula, count: int, reach: float) -> bool:
     with np.errstate(all="ignore"):
         left, right = values[:, 0]
         change = np.fmax.reduce(np.abs(values - values[:, :1]), (0, 1))
-        meet = np.abs(left - right) <= 1e-2 * change + 1e-12 * np.abs(left)
+        meet = np.abs(left - right) <= 1e-2 * change + 1e-12 * np.abs(left) + 1e-300
+        # No solution crosses a pole, such as that in the slope of log |x|.
+        is_pole = (np.abs(values[:, 0]) > 1e-2 * reach * np.abs(values[:, -1])).any(0)
     undefined = ~np.isfinite(left) & ~np.isfinite(right)
 
     # Another condition may mask the jump in every sample, so the test must be seen to matter.
     away = roots._replace(x=roots.x + steps[:, 0] * np.maximum(np.abs(roots.x), 1) / 10)
     plain, inverted = _evaluate(formula, away), _evaluate(formula, away, count - 1)
-    return bool((meet | undefined).all() and (np.isfinite(plain) & (plain != inverted)).any())
+    return bool((meet | is_pole | undefined).all() and (np.isfinite(plain) & (plain != inverted)).any())

@@ -10,7 +10,7 @@ from jax.extend import source_info_util
 from .._jax.graph import Graph, Var, variables
 from .._tracing.inspection import equations
 from .continuity import is_kink, operand_axes
-from .inlining import COMPARISONS, ROUNDINGS, Eqn, FlatGraph, bodies, identity, is_inexact, is_real
+from .inlining import COMPARISONS, ROUNDINGS, Eqn, FlatGraph, bodies, identity, is_inexact, is_real, is_zero
 
 # Each crossing costs a step, and each level an entry of the state.
 MOST_SEARCHED, MOST_TIMED = 1024, 16384
@@ -139,7 +139,7 @@ def _classify(flat: FlatGraph) -> tuple[list[Switch], list[str]]:
 def _operands(flat: FlatGraph, eqn: Eqn) -> tuple[Hashable, ...]:
     """What `eqn` compares or rounds. `sign(a - b)`, `a - b > 0` and `a > b` compare the same."""
     a, *others = eqn.invars
-    if all(not isinstance(b, Var) and b.aval.size == 1 and b.val == 0 for b in others):
+    if all(map(is_zero, others)):
         difference = flat.producer(a, "sub") if _kind(eqn) == "sign" else None
         return tuple(map(identity, difference.invars)) if difference else (identity(a), 0)
     return tuple(map(identity, eqn.invars))

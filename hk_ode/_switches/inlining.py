@@ -44,6 +44,10 @@ def is_inexact(atom: Any) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
+def is_zero(atom: Any) -> bool:
+    return not isinstance(atom, Var) and not np.any(atom.val)
+
+
 def identity(atom: Any) -> Hashable:
     """Equal for atoms that surely have the same value."""
     if isinstance(atom, Var):
@@ -74,7 +78,7 @@ def _is_continuous_in_jax(eqn: Eqn) -> bool:
     if file is None:
         return False
     plain_interp = eqn.params["name"] == "_interp" and len(eqn.invars) + len(eqn.outvars) == 4
-    return plain_interp or file.name == "linalg.py"
+    return plain_interp or (file.name == "linalg.py" and "norm" not in eqn.params["name"])
 
 
 class FlatGraph:
