@@ -24,8 +24,9 @@ from ._jax.packing import Packing
 from ._loop.problem import Arguments
 from ._solution import Result, Solution, Status
 from ._solvers import Dopri5
-from ._switches.calls import SwitchedFunctions, with_first_levels
+from ._switches.calls import SwitchedFunctions
 from ._switches.detection import find_switches
+from ._switches.passes import solve_with_switches
 from ._switches.policy import SwitchPolicy, check_switch_policy, refusal, split_field
 from ._tracing import haiku_frame
 from ._tracing.cache import call_cached
@@ -221,7 +222,7 @@ def _solve(
     mistakes.warn_of_coarse_time(functions, t, times.offsets.dtype)
 
     y, times = vary((user.y0, times), axes)
-    static = solver, options.with_resets(resets), packing
+    static = solver, options._replace(resets=resets), packing
     differentiates = solver._differentiates_field or "margins" in functions
     run = partial(call_cached, _run, functions, static, y, consts, differentiates=differentiates)
     result = solver._locate_failure(run(times), run, times)
@@ -267,20 +268,18 @@ def _run(
     # Bad times take the way of any other failure: a solver that is handed NaN stops at once.
     y0 = y0 + jnp.where(times.valid, 0, jnp.nan).astype(y0.dtype)
     offsets, span = times.offsets, times.offsets[-1]
-    if options.resets and options.resets.switches:
-        y0 = with_first_levels(functions, consts, y0, options.resets.switches, offsets[0])
     if options.resets and y0.size == 0:
         raise ValueError("Events and jumps need a state with at least one entry, but y0 is empty.")
     if options.resets and len(offsets) == 1:  # A jump may lie at that one time.
-        result = solver._integrate(
-            functions, options, Arguments(y0, offsets.repeat(2), consts), times
+        result = _integrate(
+            functions, solver, options, Arguments(y0, offsets.repeat(2), consts), times
         )
         result, status = result._replace(ys=result.ys[1:]), result.status
     elif len(offsets) == 1 or y0.size == 0:
         result = solver._without_steps(jnp.broadcast_to(y0, offsets.shape + y0.shape), span)
         status = jnp.where(jnp.isfinite(y0).all(), result.status, Status.NON_FINITE)
     else:
-        result = solver._integrate(functions, options, Arguments(y0, offsets, consts), times)
+        result = _integrate(functions, solver, options, Arguments(y0, offsets, consts), times)
         status = result.status
     end = times.at(result.end)
     end_time = jnp.where(result.end < span, jax.lax.stop_gradient(end), times.end)
@@ -291,3 +290,17 @@ def _run(
         status=jnp.where(times.valid, status, Status.BAD_TIMES).astype(jnp.int32),
         end=end_time,
     )
+
+
+def _integrate(
+    functions: Functions, solver: Solver, options: Options, args: Arguments, times: Times
+) -> Result:
+    def run(functions: Functions, resets: Resets | None, y0: jax.Array, consts: Arrays) -> Result:
+        own = options.with_resets(resets)
+        return solver._integrate(functions, own, Arguments(y0, args.times, consts), times)
+
+    if options.resets and options.resets.switches:
+        return solve_with_switches(
+            run, functions, options.resets, args.y0, args.consts, args.times[0]
+        )
+    return run(functions, options.resets, args.y0, args.consts)

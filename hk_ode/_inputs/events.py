@@ -85,6 +85,8 @@ class Switches(NamedTuple):
 
     size: int
     is_linear: tuple[bool, ...]  # For each of the first ones, whose crossings are searched for.
+    may_slide: bool  # Whether a level can change the rate of a searched argument.
+    follows_sliding: bool = False  # If not, the solve stops where the state starts to slide.
 
     @property
     def searched(self) -> int:
@@ -121,6 +123,7 @@ class Resets(NamedTuple):
                                     of its level, and then how far below the upper end
         switch_time                 of (y,), the next crossing of a timed switch, or infinity
         switch                      of (y before an update, y, t, change), y with its new levels
+        sliding_field, sliding_margins   take the place of two of these to follow sliding
     """
 
     directions: tuple[int, ...]  # Of each event.

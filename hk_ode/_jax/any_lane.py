@@ -1,22 +1,19 @@
-"""A branch that `vmap` keeps, where `lax.cond` would become a `select` and compute both sides."""
+"""A condition on all lanes of a `vmap`, so that a branch on it stays a branch."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
 
-def if_any_lane(flag: jax.Array, fn: Callable[..., jax.Array], like: jax.Array, *args: Any) -> Any:
-    """`fn(*args)` in all lanes if any has its `flag` set, and otherwise zeros `like` that."""
-    return lax.cond(_any_lane.bind(flag), fn, lambda *_: jnp.zeros_like(like), *args)
+def in_any_lane(flag: jax.Array) -> jax.Array:
+    """Whether the scalar `flag` is set in any lane of any `vmap` around the call."""
+    return _any_lane.bind(flag)
 
 
 def _vmap(_: Any, flags: Any, dims: Any) -> tuple[Any, None]:
-    return _any_lane.bind(flags[0].any()), None
+    return in_any_lane(flags[0].any()), None
 
 
 _any_lane = core.Primitive("hk_ode_any_lane")

@@ -133,7 +133,7 @@ class Hybrid:
 
     def _blaming_sliding(self, status: jax.Array, old: State) -> jax.Array:
         """The slope is NaN where sliding cannot be followed. This gives that failure its name."""
-        if self.resets.switches is None or not self.resets.switches.searched:
+        if self.resets.switches is None or not self.resets.switches.follows_sliding:
             return status
         levels = old.y[:, -self.resets.switches.size :].real
         sliding = (levels != jnp.floor(levels)).any(1)

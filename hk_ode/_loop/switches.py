@@ -4,7 +4,7 @@ Each searched switch has two margins, its distances to the ends of that level. U
 condition, a margin is known to belong on the positive side, so the search needs no history.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import lax
 
 from .._jax.arrays import select
 from .._methods.base import Interpolant
+from .._solution import Status
 from .crossings import Crossing, Search, Watch, sample
 from .resets import ResetFunctions
 
@@ -43,14 +44,16 @@ def first_switch(
     assert switches is not None
     count, dtype = switches.searched, end.dtype
     levels = path.y[:, path.y.shape[1] - switches.size :][:, :count].real
-    sliding = jnp.tile(levels != jnp.floor(levels), (1, 2))
+    sliding: Any = np.zeros((1, 2 * count), bool)
+    if switches.follows_sliding:
+        sliding = jnp.tile(levels != jnp.floor(levels), (1, 2))
     numbers = np.arange(2 * count, dtype=np.int32)[None]
 
     def margins(t: jax.Array) -> jax.Array:
         return functions.call("margins", path.at(t), t)
 
     first = sample(margins, path.t)
-    returns = (numbers == entered[:, None]) & (first.slope < 0)
+    returns = (numbers == entered[:, None]) & (first.slope < 0) & switches.may_slide
     due = jnp.where(sliding, first.value < 0, (first.value <= 0) & (first.slope < 0))
     due = select(returns.any(1), returns, due)
     # Rounding can leave a margin just below 0 after a reset. A crossing takes it lower still.
@@ -79,6 +82,9 @@ def first_switch(
     rested = of_fired(is_zero & (has_no_width | (path.t == 0)[:, None]))
     falls, was_sliding, slides = of_fired(crossing.slope < 0), of_fired(sliding), returns.any(1)
     enters = (falls | rested) & ~was_sliding & ~slides
+    if not switches.follows_sliding:
+        status = jnp.where(wanted & slides, Status.SLIDING, crossing.status)
+        crossing = crossing._replace(fires=crossing.fires & ~slides[:, None], status=status)
     return SwitchCrossing(
         crossing=crossing,
         change=number + 2 * count * slides.astype(jnp.int32),

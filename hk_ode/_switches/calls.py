@@ -1,8 +1,7 @@
 """The functions of a solve whose state vector ends with the levels of its switches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +10,10 @@ from jax import lax
 
 from .._inputs.events import Change, Switches
 from .._inputs.times import Times
-from .._jax.any_lane import if_any_lane
-from .._jax.arrays import nan_where
-from .._tracing.functions import Arrays, Functions
 from .._tracing.lifting import Call
 from .detection import Findings, Switch
 from .levels import HeldField
-from .sliding import Motion, is_sliding, lower_levels, slide
-
-
-def with_first_levels(
-    functions: Functions, consts: Arrays, y0: jax.Array, switches: Switches, zero: jax.Array
-) -> jax.Array:
-    """`y0`, followed by the levels at the start."""
-    consts, blank, zero = lax.stop_gradient((consts, jnp.pad(y0, (0, switches.size)), zero))
-    change = jnp.full_like(zero, Change.FIRST.value, jnp.int32)
-    state = functions.call("switch", functions.precompute(consts), blank, blank, zero, change)
-    return jnp.concatenate([y0, state[len(y0) :]])
+from .sliding import is_sliding, lower_levels, slide
 
 
 class SwitchedFunctions:
@@ -41,12 +27,13 @@ class SwitchedFunctions:
     def __init__(self, findings: Findings, y0: jax.Array, times: Times, clocked: bool):
         self.held = HeldField(findings, times.offsets.dtype)
         self.times, self.clocked, self.count = times, clocked, len(y0)
-        self.y0, self.follows_sliding = jnp.pad(y0, (0, self.held.size)), findings.has_forward_mode
+        self.y0, self.findings = jnp.pad(y0, (0, self.held.size)), findings
 
     @property
     def switches(self) -> Switches:
         held = self.held
-        return Switches(held.size, tuple(held.is_linear[: held.searched].tolist()))
+        is_linear = tuple(held.is_linear[: held.searched].tolist())
+        return Switches(held.size, is_linear, self.findings.may_slide)
 
     def calls(self, others: Mapping[str, Call]) -> dict[str, Call]:
         """All calls, given those for the state without levels."""
@@ -56,6 +43,9 @@ class SwitchedFunctions:
         calls["switch"] = Call(self._switch, (y0, y0, zero, jnp.int32(0)))
         if held.searched:
             calls["margins"] = Call(self._margins, (y0, zero))
+        if self.findings.may_slide and self.findings.has_forward_mode:
+            calls["sliding_field"] = calls["field"]._replace(fn=self._sliding_field)
+            calls["sliding_margins"] = calls["margins"]._replace(fn=self._sliding_margins)
         if held.size > held.searched:
             calls["switch_time"] = Call(self._switch_time, (y0,))
         return calls
@@ -81,38 +71,30 @@ class SwitchedFunctions:
             return lax.stop_gradient(self.times.start)
         return self.times.at(t) if is_offset else t
 
-    def _motion(self, part: Callable[[Motion], Any], like: Any, *at: jax.Array) -> jax.Array:
-        """A part of the sliding motion at `(y, time, levels)`. Only sliding lanes pay for it."""
-
-        def compute(*at: jax.Array) -> jax.Array:
-            return part(slide(self.held, *at, self.times.direction))
-
-        return if_any_lane(is_sliding(at[2]).any(), jax.checkpoint(compute), like, *at)
-
     def _field(self, state: jax.Array, t: jax.Array) -> jax.Array:
         (y, levels), time = self._split(state), self._time(t, not self.clocked)
-        if not self.held.searched:
-            slope = self.held.slope(y, time, levels, effects=True)
-        else:
-            slope = self.held.slope(y, time, lower_levels(self.held, levels), effects=True)
-            if self.follows_sliding:
-                slope += self._motion(lambda motion: motion.correction, y, y, time, levels)
-            else:
-                slope = nan_where(is_sliding(levels).any(), slope)
-        return jnp.pad(slope, (0, self.held.size))
+        return jnp.pad(self.held.slope(y, time, levels, effects=True), (0, self.held.size))
 
     def _margins(self, state: jax.Array, t: jax.Array) -> jax.Array:
+        held, (y, levels) = self.held, self._split(state)
+        margins = held.margins(held.arguments(y, self._time(t), levels), levels)
+        return margins[:, : held.searched].ravel()
+
+    def _sliding_field(self, state: jax.Array, t: jax.Array) -> jax.Array:
+        (y, levels), time = self._split(state), self._time(t, not self.clocked)
+        motion = slide(self.held, y, time, levels, self.times.direction)
+        return jnp.pad(motion.slope, (0, self.held.size))
+
+    def _sliding_margins(self, state: jax.Array, t: jax.Array) -> jax.Array:
         held, (y, levels), time = self.held, self._split(state), self._time(t)
-        low = lower_levels(held, levels)
+        low, weights = (
+            lower_levels(held, levels),
+            slide(held, y, time, levels, self.times.direction).weights,
+        )
         margins = held.margins(held.arguments(y, time, low), low)[:, : held.searched]
-        if self.follows_sliding:
-            weights = self._motion(lambda motion: motion.weights, margins[0], y, time, levels)
-            # The state leaves a little late, so that it clearly moves away. The error is the
-            # square of this.
-            delay = float(jnp.finfo(state.dtype).eps) ** 0.5
-            exits = jnp.stack([weights, 1 - weights]) + delay
-            margins = jnp.where(is_sliding(levels)[None, : held.searched], exits, margins)
-        return margins.ravel()
+        # The state leaves a little late, so that it clearly moves away. The error is the square.
+        exits = jnp.stack([weights, 1 - weights]) + float(jnp.finfo(state.dtype).eps) ** 0.5
+        return jnp.where(is_sliding(levels)[None, : held.searched], exits, margins).ravel()
 
     def _crossings(self, state: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The offset at which each timed switch crosses next, and whether its argument rises."""

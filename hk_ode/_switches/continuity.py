@@ -247,4 +247,6 @@ def _is_continuous(formula: Formula, count: int, reach: float) -> bool:
     # Another condition may mask the jump in every sample, so the test must be seen to matter.
     away = roots._replace(x=roots.x + steps[:, 0] * np.maximum(np.abs(roots.x), 1) / 10)
     plain, inverted = _evaluate(formula, away), _evaluate(formula, away, count - 1)
-    return bool((meet | is_pole | undefined).all() and (np.isfinite(plain) & (plain != inverted)).any())
+    return bool(
+        (meet | is_pole | undefined).all() and (np.isfinite(plain) & (plain != inverted)).any()
+    )

@@ -10,7 +10,18 @@ from jax.extend import source_info_util
 from .._jax.graph import Graph, Var, variables
 from .._tracing.inspection import equations
 from .continuity import is_kink, operand_axes
-from .inlining import COMPARISONS, ROUNDINGS, Eqn, FlatGraph, bodies, identity, is_inexact, is_real, is_zero
+from .entries import reached, zeros
+from .inlining import (
+    COMPARISONS,
+    ROUNDINGS,
+    Eqn,
+    FlatGraph,
+    bodies,
+    identity,
+    is_inexact,
+    is_real,
+    is_zero,
+)
 
 # Each crossing costs a step, and each level an entry of the state.
 MOST_SEARCHED, MOST_TIMED = 1024, 16384
@@ -56,6 +67,7 @@ class Findings(NamedTuple):
     graph: Graph  # (*consts, y, time) -> dy, with all switches in view.
     consts: list[Any]
     switches: list[Switch]  # Those that can be located, in the order of the graph.
+    may_slide: bool  # Whether a level can change the rate of a searched argument.
     has_forward_mode: bool  # Whether the whole field has.
     obstacle: str | None  # Where the field has a switch that cannot be located, and why not.
 
@@ -75,10 +87,29 @@ def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
         return None
     whole = Graph([*flat.consts, *graph.inputs], flat.outputs, flat.eqns, graph.debug_info)
     whole = whole.cut(whole.inputs, whole.outputs, effects=True)
+    consts = [*flat.consts.values(), *consts]
+    if not all(isinstance(var.aval.size, int) for eqn in whole.eqns for var in eqn.outvars):
+        obstacles += [f"at {place_of(s.first)}, in a state of symbolic size" for s in switches]
+        return Findings(whole, consts, [], False, False, obstacles[0])
+    # A mode that is kept in the state has the slope 0, and changes only by updates.
+    moving = reached(whole, {y: ~zeros(whole), time: True})
+    switches = [s for s in switches if not moving.keys().isdisjoint(variables(s.first.invars))]
     one_way = [eqn for eqn in whole.eqns if _lacks_forward_mode(flat, eqn)]
     located = _locatable(whole, switches, one_way, obstacles)
+    if not located and not obstacles:
+        return None
     obstacle = obstacles[0] if obstacles else None
-    return Findings(whole, [*flat.consts.values(), *consts], located, not one_way, obstacle)
+    return Findings(whole, consts, located, _may_slide(whole, located), not one_way, obstacle)
+
+
+def _may_slide(graph: Graph, switches: list[Switch]) -> bool:
+    searched = [switch for switch in switches if not switch.is_timed]
+    switched = reached(graph, {var: True for switch in searched for var in switch.members})
+    (slope,) = graph.outputs
+    if not isinstance(slope, Var) or slope not in switched:
+        return False
+    driven = reached(graph, {graph.inputs[-2]: switched[slope]})
+    return any(var in driven for switch in searched for var in variables(switch.first.invars))
 
 
 def _kind(eqn: Eqn) -> str | None:
@@ -200,9 +231,9 @@ def _locatable(
             of_levels.update(eqn.outvars)
             continue
         degrees.update(dict.fromkeys(eqn.outvars, _degree(eqn, own)))
-        for reached in of_state, of_levels, of_one_way:
-            if not reached.isdisjoint(operands):
-                reached.update(eqn.outvars)
+        for found in of_state, of_levels, of_one_way:
+            if not found.isdisjoint(operands):
+                found.update(eqn.outvars)
         if any(eqn.outvars == other.outvars for other in one_way):
             of_one_way.update(eqn.outvars)
     return located

@@ -18,7 +18,7 @@ MOST_SLIDING = 16  # Switches that one lane can slide along at once.
 
 
 class Motion(NamedTuple):
-    correction: jax.Array  # What the slope exceeds that at the lower levels by.
+    slope: jax.Array
     weights: jax.Array  # Of the upper level, for each searched switch. It slides within [0, 1].
 
 
@@ -54,12 +54,9 @@ def slide(
     matrix -= jnp.diag(jnp.where(marks.any(1), jax.lax.stop_gradient(shift), 1))
     weights = -rates[0] / matrix[0] if count == 1 else jnp.linalg.solve(matrix, -rates[0])
 
-    correction = (weights.astype(y.dtype)[:, None] * jumps).sum(0)
+    slope = slopes[0] + (weights.astype(y.dtype)[:, None] * jumps).sum(0)
     if count > 1:
-        size = jnp.abs(slopes).max(0)
-        interacts = (
-            jnp.abs(slopes[-1] - slopes[0] - jumps.sum(0))
-            > 8 * count * jnp.finfo(y.dtype).eps * size
-        )
-        correction = nan_where(interacts.any() | (sliding.sum() > count), correction)
-    return Motion(correction, jnp.where(marks, weights[:, None], 0).sum(0)[: field.searched])
+        rounding = 8 * count * jnp.finfo(y.dtype).eps * jnp.abs(slopes).max(0)
+        interacts = (jnp.abs(slopes[-1] - slopes[0] - jumps.sum(0)) > rounding).any()
+        slope = nan_where(interacts | (sliding.sum() > count), slope)
+    return Motion(slope, jnp.where(marks, weights[:, None], 0).sum(0)[: field.searched])

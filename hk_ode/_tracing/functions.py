@@ -64,6 +64,12 @@ class Functions(Mapping[str, Function]):
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # JAX hashes static arguments.
 
+    def renamed(self, names: Mapping[str, str], consts: Arrays) -> tuple["Functions", Arrays]:
+        """The functions that are the values of `names`, under its keys; and their `consts`."""
+        own = dict(zip(self, (part for _, part in self._share_out(consts)), strict=True))
+        chosen = Functions({new: self[old] for new, old in names.items()})
+        return chosen, tuple(x for old in names.values() for x in own[old])
+
     def precompute(self, consts: Arrays) -> Arrays:
         """The invariants of all functions."""
         return tuple(x for graph, own in self._share_out(consts) for x in graph(*own))

@@ -129,7 +129,9 @@ def test_no_pulse_is_missed_and_each_end_has_its_own_derivative():
 
     def solved(windows):
         def field(y, t):
-            return -0.1 * y + jnp.where((windows[:, 0] <= t) & (t < windows[:, 1]), heights, 0).sum()
+            return (
+                -0.1 * y + jnp.where((windows[:, 0] <= t) & (t < windows[:, 1]), heights, 0).sum()
+            )
 
         return odeint(field, 0.0, [0, 110])[-1]
 

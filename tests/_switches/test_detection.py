@@ -24,7 +24,10 @@ softplus sparse_plus squareplus tanh""".split()  # noqa: SIM905
 
 
 def findings(field, size=4):
-    return find_switches(*Graph.trace(field, jnp.zeros(size), jnp.zeros(())))
+    def slope(y, t):
+        return y + jnp.sum(field(y, t))
+
+    return find_switches(*Graph.trace(slope, jnp.zeros(size), jnp.zeros(())))
 
 
 def counts(field, size=4):
@@ -174,7 +177,11 @@ SWITCHED = {
     "roundings": (lambda y, t: jnp.round(y[0]) + jnp.ceil(y[1]), 2, 0),
     "in a call": (lambda y, t: jax.checkpoint(jax.jit(jnp.sign))(y[0]), 1, 0),
     "in a branch": (lambda y, t: lax.cond(t > 1, jnp.sign, jnp.sin, y[0]), 1, 1),
-    "in a loop": (lambda y, t: lax.fori_loop(0, 3, lambda i, x: x + where(t > KNOTS[1] * i.astype(float)), t), 0, 3),
+    "in a loop": (
+        lambda y, t: lax.fori_loop(0, 3, lambda i, x: x + where(t > KNOTS[1] * i.astype(float)), t),
+        0,
+        3,
+    ),
 }
 
 
@@ -182,6 +189,20 @@ SWITCHED = {
 def test_switches_are_found_once_each(name):
     field, *expected = SWITCHED[name]
     assert counts(field) == tuple(expected)
+
+
+def found_in(field):
+    return find_switches(*Graph.trace(lambda y, t: jnp.stack(field(*y)), jnp.zeros(3), 0.0))
+
+
+def test_a_mode_in_the_state_is_no_switch():
+    assert found_in(lambda x, v, mode: [v, where(mode > 0), 0 * mode]) is None
+    assert found_in(lambda x, v, mode: [v, where(mode > 0), x]) is not None
+
+
+def test_only_a_switch_that_drives_its_own_argument_can_slide():
+    assert found_in(lambda x, v, z: [v, -jnp.sign(v), z]).may_slide
+    assert not found_in(lambda x, v, z: [v, -jnp.sign(x), z]).may_slide
 
 
 @jax.custom_vjp
