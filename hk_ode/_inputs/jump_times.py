@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from .._jax.arrays import with_value
+from .._jax.shapes import require_known_size
 from .._jax.trees import is_traced
 from .events import Jumps
-from .mistakes import warn_of_coarse_jumps
+from .numbers import as_array, distance, fits, is_float, is_integer, minus
+from .resolution import JUMP_TIME, ends_of, is_unresolved, why_unresolved
 from .times import Times
 
 # The field's time stays so many roundings away from a jump, so that a test such as
@@ -25,12 +28,16 @@ class JumpTimes(NamedTuple):
     time: jax.Array
     offsets: jax.Array  # Like those of the output times. The padding, one at least, is infinite.
     bounds: jax.Array  # The lowest and the highest time that the field may see before that jump.
-    valid: jax.Array  # False for traced times that are NaN or out of order.
+    valid: jax.Array  # False for traced times that are NaN, out of order or rounded too coarsely.
 
     def clock(self, times: Times, offset: jax.Array, n: jax.Array) -> jax.Array:
         """The user's time, on the near side of the jumps around it."""
         time = times.at(offset)
         return with_value(jnp.clip(time, *self.bounds[n]), time)
+
+    def for_update(self, n: jax.Array) -> jax.Array:
+        """The time of a jump, marked so that the graph of an update shows whether it is read."""
+        return checkpoint_name(self.time[n], JUMP_TIME)
 
 
 def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
@@ -42,7 +49,7 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
         )
     traced = is_traced((jumps.times, t))
     xp: Any = jnp if traced else np
-    origin, given, t = _comparable(jumps.times, t)
+    origin, given, t, resolved = _comparable(jumps.times, t)
     given, t = xp.asarray(given), xp.asarray(t)
     sign = xp.where(t[-1] >= t[0], 1, -1).astype(t.dtype)
     inside = (sign * given >= sign * t[0]) & (sign * given <= sign * t[-1])
@@ -62,7 +69,8 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
         )
 
     dtype = times.offsets.dtype
-    offsets = jnp.asarray((sign * (time - t[0])).astype(dtype))
+    offsets = sign * (time - t[0]) if is_float(t) else distance(time, t[0])
+    offsets = jnp.asarray(offsets.astype(dtype))
     search = {"method": "compare_all"} if traced and t.size * time.size <= 2**16 else {}
     following = xp.searchsorted(sign * t, sign * time, **search)
     offsets = _among_outputs(offsets, times.offsets, following, t[following] == time)
@@ -72,34 +80,54 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
         time=time,
         offsets=jnp.where(inside, offsets, jnp.inf),
         bounds=lax.stop_gradient(_bounds(time, inside, times)),
-        valid=jnp.asarray(valid),
+        valid=jnp.asarray(valid & resolved),
     )
 
 
-def _comparable(given: Any, t: Any) -> tuple[int, Any, Any]:
-    """An origin, and both from there in their coarser precision, where 0.7 is `float32(0.7)`."""
-    given, t = both = [jnp.asarray(x) if is_traced(x) else np.asarray(x) for x in (given, t)]
+def _comparable(given: Any, t: Any) -> tuple[int, Any, Any, Any]:
+    """An origin, and both from there in their coarser precision, where 0.7 is `float32(0.7)`.
+
+    Last comes whether that precision resolves the span. If not, concrete output times raise.
+    """
+    given, t = both = [as_array(x) for x in (given, t)]
     if given.ndim != 1:
         raise ValueError(
             f"The jump times must be a sequence, such as [1.5], not of shape {given.shape}. "
             "For times that differ between examples, vmap the call."
         )
-    if not (_is_float(given) or jnp.issubdtype(given.dtype, jnp.integer)):
+    require_known_size(given.size, "jump times", "inf")
+    if not (is_float(given) or is_integer(given)):
         raise TypeError(f"The jump times must be real numbers, not {given.dtype}.")
-    floats, origin = [x for x in both if _is_float(x)], 0
-    if len(floats) == 1 and is_traced(both) and not is_traced(floats):
-        # Traced integers, such as timestamps, are exact until they become floats.
-        origin = int(next((x for x in floats[0] if abs(x) < 2**31), 0))
-    widths = [max(x.itemsize, 4) for x in floats]
-    dtype = np.dtype(f"f{min(widths)}" if floats else int)
-    if not is_traced(t) and _is_float(given):
-        warn_of_coarse_jumps(t, dtype)
-    dtype = jax.dtypes.canonicalize_dtype(dtype) if is_traced(both) else dtype
-    return origin, (given - origin).astype(dtype), (t - origin).astype(dtype)
+    floats, traced = [x for x in both if is_float(x)], is_traced(both)
+    whole = jnp.result_type(int) if traced else np.dtype(int)
+    if not floats and all(fits(x, whole) for x in both):
+        return 0, given.astype(whole), t.astype(whole), True
+
+    dtype = np.dtype(f"f{min((max(x.itemsize, 4) for x in floats), default=8)}")
+    # Integers, such as timestamps, are exact until they become floats.
+    is_exact = len(floats) < 2 and dtype == np.float64 and not is_traced(floats)
+    origin = _near_start(given, t) if is_exact else 0
+    dtype = jax.dtypes.canonicalize_dtype(dtype) if traced else dtype
+    resolved = True
+    if given.size and any(x.dtype != dtype for x in both):
+        first, last, span = lax.stop_gradient(ends_of(t)) if is_traced(t) else ends_of(t)
+        ends = first - float(origin), last - float(origin), span
+        resolved = ~is_unresolved(ends, dtype)
+        if not is_traced(t) and not resolved:
+            raise ValueError(
+                f"The jump times and t are compared as {dtype}, but {why_unresolved(ends, dtype)}"
+                ". Measure all times from t[0], or give both as integers or as float64."
+            )
+    return origin, minus(given, origin, dtype), minus(t, origin, dtype), resolved
 
 
-def _is_float(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.floating)
+def _near_start(given: Any, t: Any) -> int:
+    """The first output time; or if that is a traced integer, a jump time that it could be near."""
+    if not is_traced(t):
+        return int(t[0])
+    limits = np.iinfo(t.dtype)
+    known = [] if is_traced(given) else given.tolist()
+    return int(next((time for time in known if limits.min <= time <= limits.max), 0))
 
 
 def _among_outputs(offsets: jax.Array, outputs: jax.Array, following: Any, same: Any) -> jax.Array:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from .._jax.trees import is_traced
+from .numbers import as_array, fits, is_integer
 
 
 class StateTree:
@@ -20,7 +21,14 @@ class StateTree:
             raise ValueError(f"y0 must hold at least one array, but it is {y0!r}.")
         self.paths = [keystr(path) for path, _ in entries]
         self.leaves = [_floating(leaf, f"y0{keystr(path)}") for path, leaf in entries]
+        for path, (_, given), leaf in zip(self.paths, entries, self.leaves, strict=True):
+            _check_range(given, leaf.dtype, f"y0{path}")
         self.tree = self.structure.unflatten(self.leaves)
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether `jax.export` leaves the size of the state open."""
+        return any(jax.export.is_symbolic_dim(leaf.size) for leaf in self.leaves)
 
     def arranged(self, tree: Any) -> Any:
         """`tree` in the state's containers, wherever the order of its entries leaves no doubt."""
@@ -84,16 +92,39 @@ def _join(parts: list | tuple, like: jax.Array) -> Any:
     """The rows of an array, or the pieces of a vector, as one array. Others stay as they are."""
     xp: Any = jnp if is_traced(parts) else np
     try:
-        return xp.hstack([xp.asarray(x) for x in parts]) if like.ndim < 2 else xp.asarray(parts)
+        floats = jax.tree.map(_without_wide_integers, parts)
+        return xp.hstack([xp.asarray(x) for x in floats]) if like.ndim < 2 else xp.asarray(floats)
     except (TypeError, ValueError):
         return parts
 
 
 def _floating(leaf: Any, name: str) -> jax.Array:
     try:
-        array = jnp.asarray(leaf)
+        with np.errstate(over="ignore"):
+            array = jnp.asarray(_without_wide_integers(leaf))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of numbers, not {leaf!r}.") from error
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         raise TypeError(f"{name} is a random key, which cannot be integrated. Pass it in *args.")
     return array.astype(array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float)
+
+
+def _without_wide_integers(leaf: Any) -> Any:
+    """`leaf`, as floats if it holds integers that JAX would wrap or refuse."""
+    if isinstance(leaf, int):
+        return leaf if abs(leaf) < 2**31 else float(leaf)
+    if isinstance(leaf, jax.Array) or not is_integer(array := as_array(leaf)):
+        return leaf
+    return leaf if fits(array, np.int32) else array.astype(float)
+
+
+def _check_range(given: Any, dtype: np.dtype, name: str) -> None:
+    """Refuses a leaf that a narrower `dtype` would make infinite, or 0 throughout."""
+    if isinstance(given, jax.Array) or (array := as_array(given)).itemsize <= dtype.itemsize:
+        return
+    peak, limits = float(np.abs(array).max(initial=0)), jnp.finfo(dtype)
+    if 0 < peak < float(limits.tiny) or float(limits.max) < peak < np.inf:
+        raise ValueError(
+            f"{name} reaches {peak:g}, which is out of the range of {dtype}. Give it in other "
+            "units, or turn on jax_enable_x64."
+        )

@@ -9,7 +9,9 @@ from jax import lax
 
 from .._jax.arrays import with_value
 from .._jax.precision import widest
+from .._jax.shapes import require_known_size
 from .._jax.trees import is_traced
+from .numbers import as_array, distance, is_float, is_integer
 
 
 class Times(NamedTuple):
@@ -20,7 +22,8 @@ class Times(NamedTuple):
     end: jax.Array
     bounds: tuple[jax.Array, jax.Array]  # The two again, the lower first, with no derivative.
     direction: jax.Array  # 1 or -1
-    valid: jax.Array  # False for traced times that are not finite and monotonic.
+    valid: jax.Array  # False for traced times that are not finite and monotonic, or too coarse.
+    coarseness: jax.Array | None = None  # The floats' spacing over the span, if that may matter.
 
     def at(self, offset: jax.Array) -> jax.Array:
         """The user's time. Its value is held inside the span; its derivative is left alone."""
@@ -34,20 +37,22 @@ def read_times(t: Any, dtype: np.dtype) -> Times:
     if jnp.issubdtype(getattr(t, "dtype", int), jnp.floating):
         dtype = widest(dtype, jax.dtypes.canonicalize_dtype(t.dtype))
     xp: Any = jnp if traced else np
-    t = xp.asarray(t)
+    t = as_array(t)
     if t.ndim != 1 or t.size == 0:
         raise ValueError(
             f"t must be a sequence of one or more times, such as [0, 1], not of shape {t.shape}. "
             "For times that differ between examples, vmap the call."
         )
-    if jnp.issubdtype(t.dtype, jnp.floating):
+    require_known_size(t.size, "output times", "their last time")
+    if is_float(t):
         t = t.astype(dtype if traced else np.float64)
-    elif not jnp.issubdtype(t.dtype, jnp.integer):
+    elif not is_integer(t):
         raise TypeError(f"t must hold real numbers, not {t.dtype}.")
 
     rising = t[-1] >= t[0]
     with np.errstate(invalid="ignore", over="ignore"):
-        offsets = xp.where(rising, t - t[0], t[0] - t).astype(dtype)
+        offsets = xp.where(rising, t - t[0], t[0] - t) if is_float(t) else distance(t, t[0])
+        offsets = offsets.astype(dtype)
     in_order = xp.where(rising, t[1:] >= t[:-1], t[1:] <= t[:-1])
     finite = xp.isfinite(offsets).all()
     if not traced and not finite:

@@ -22,6 +22,13 @@ def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def as_floats(x: Any) -> jax.Array:
+    """`x` as an array. Integers become floats directly, since JAX's own may be too narrow."""
+    kinds = ("integral", "bool")
+    is_whole = all(jnp.isdtype(jnp.result_type(leaf), kinds) for leaf in jax.tree.leaves(x))
+    return jnp.asarray(x, float if is_whole else None)
+
+
 def wide_dtype(x: jax.Array) -> np.dtype:
     """The dtype for sums over `x`: its own, or float32 if that is wider."""
     return x.dtype if x.dtype.itemsize >= 4 else np.dtype("float32")
@@ -75,16 +82,15 @@ def read_rows(x: Any, logpx: Any, event_ndims: int) -> tuple[jax.Array, Any, tup
             f"A flow takes one array, whose last axes are the event, not a {type(x).__name__}. "
             "Join its parts, as with jnp.concatenate(parts, axis=-1)."
         )
-    x = jnp.asarray(x)
+    x = as_floats(x)
     if jnp.iscomplexobj(x):
         raise TypeError("A flow needs real x. Stack the real and imaginary parts.")
-    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
     if x.ndim < event_ndims:
         raise ValueError(f"x has shape {x.shape}, too few axes for event_ndims={event_ndims}.")
     rows = x.shape[: x.ndim - event_ndims]
     if logpx is None:
         return x, None, rows
-    logpx = jnp.asarray(logpx)
+    logpx = as_floats(logpx)
     if logpx.shape not in (rows, (*rows, 1)):
         raise ValueError(
             f"logpx has shape {logpx.shape}, but x of shape {x.shape} with event_ndims="

@@ -32,7 +32,7 @@ class Logit(Flow):
         self, low: Any, high: Any, *, event_ndims: int | None = None, name: str | None = None
     ):
         super().__init__(event_ndims, name=name)
-        if _is_concrete(low, high) and not _is_positive(np.subtract(high, low)):
+        if _is_concrete(low, high) and not _is_positive(np.subtract(high, low, dtype=float)):
             raise ValueError(f"Logit needs finite bounds with low < high, not {low} and {high}.")
         self._bounds = low, high
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from .checks import check_choice, check_count, promoting
+from .checks import as_floats, check_choice, check_count, promoting
 
 # For each kind: how it gates, and whether it shifts.
 _KINDS: dict[str, tuple[Callable[[jax.Array], jax.Array] | None, bool]] = {
@@ -76,7 +76,8 @@ class ODELayer(hk.Module):
         if gate is None:
             return self._matmul(x, w) + b
         # Where many rows share a gate, it is cheaper to scale the weights than the rows.
-        if x.ndim > 1 and x.shape[-2] >= fan_in and gate.shape[-2:-1] in ((), (1,)):
+        many = x.ndim > 1 and (jax.export.is_symbolic_dim(x.shape[-2]) or x.shape[-2] >= fan_in)
+        if many and gate.shape[-2:-1] in ((), (1,)):
             gate = gate.reshape(-1) if gate.size == self._width else gate
             return self._matmul(x, w * gate) + b
         return self._matmul(x, w) * gate + b
@@ -174,7 +175,7 @@ class ODEnet(hk.Module):
 
     def __call__(self, y: jax.Array, t: Any, context: Any = None) -> jax.Array:
         """The leaves of `context` are `(..., C)`; their leading axes match `y` from the left."""
-        x = jnp.asarray(y)
+        x = as_floats(y)
         for i, width in enumerate([*self._hidden, x.shape[-1]]):
             layer = ODELayer(
                 width,

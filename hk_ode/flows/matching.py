@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._tracing.lifting import StateUpdates, lift
-from .checks import align_left, check_count, promoting, read_shares
+from .checks import align_left, as_floats, check_count, promoting, read_shares
 
 
 def read_times(times: Any, rows: tuple[int, ...], dtype: Any) -> jax.Array:
@@ -23,7 +23,7 @@ def read_times(times: Any, rows: tuple[int, ...], dtype: Any) -> jax.Array:
 
 def read_noise(noise: Any, count: int, x: jax.Array) -> jax.Array:
     """`noise`, with a leading axis for `count` times."""
-    noise, shape = jnp.asarray(noise), (count, *x.shape)
+    noise, shape = as_floats(noise), (count, *x.shape)
     if noise.shape not in (x.shape, shape):
         raise ValueError(f"noise must have shape {x.shape} or {shape}, not {noise.shape}.")
     return jnp.broadcast_to(noise, shape)

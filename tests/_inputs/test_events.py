@@ -84,9 +84,3 @@ def test_an_update_takes_its_names_even_if_there_is_no_jump():
 def test_an_update_that_indexes_a_numpy_array():
     with pytest.raises(TypeError, match=r"jnp.asarray\(values\)\[i\]"):
         solve(lambda y, t: -y, 1.0, [0, 2], jumps=Jumps([1], lambda y, t, i: y + np.ones(1)[i]))
-
-
-def test_jump_times_too_coarse_for_the_span_get_a_warning():
-    jumps, t = Jumps(np.float32([1e6 + 0.1])), 1e6 + np.array([0, 0.2])
-    with pytest.warns(UserWarning, match="jump times are rounded"):
-        jax.eval_shape(lambda: solve(lambda y, t: -y, 1.0, t, jumps=jumps))

@@ -1,5 +1,8 @@
 """Common mistakes get the remedy, and a number that cannot be right gets a warning."""
 
+import math
+import re
+
 import diffrax
 import haiku as hk
 import jax
@@ -7,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hk_ode import CNF, RK4, Diffrax, Dopri5, JaxDopri5, ODEfunc, ODEnet, odeint, solve
+from hk_ode import CNF, RK4, Diffrax, Dopri5, Event, JaxDopri5, ODEfunc, ODEnet, lift, odeint, solve
 
 pytestmark = pytest.mark.unoptimized
 KEY, X = jax.random.key(0), np.linspace(-1, 1, 8, dtype=np.float32).reshape(4, 2)
@@ -125,15 +128,40 @@ def test_a_field_that_couples_rows_warns_at_init(field, shape):
     init(lambda: CNF(ODEfunc(field), event_ndims=len(shape)).log_prob(jnp.ones(shape)))
 
 
-def test_a_time_too_coarse_for_the_span_warns_only_if_it_is_read():
-    def trace(func, t):
-        jax.eval_shape(lambda: odeint(func, np.float32(0), t, solver=RK4(1)))
+def branches_on_time(y, t):
+    if t > 1:
+        return y
+    return -y
 
-    timestamps = np.array([1.7e9, 1.7e9 + 60])
-    with pytest.warns(UserWarning, match=r"steps of 128.*from t\[0\]"):
-        trace(lambda y, t: jnp.cos(t - 1.7e9), timestamps)
-    trace(lambda y, t: -y, timestamps)
-    trace(lambda y, t: jnp.cos(t), [100, 160])
-    trace(lambda y, t: jnp.cos(t), [1, 1.001])
-    with jax.enable_x64():
-        trace(lambda y, t: jnp.cos(t - 1.7e9), timestamps)
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda func: odeint(func, X, [0, 1]),
+        lambda func: jax.jit(lambda: init(lambda: odeint(func, X, [0, 1])))(),
+        lambda func: hk.transform(lambda: CNF(ODEfunc(func)).log_prob(X)).apply({}, KEY),
+        lambda func: odeint(jnp.add, X, [0, 1], events=Event(func)),
+        lambda func: lift(func, X, 0.0),
+    ],
+    ids=["field", "init under jit", "flow", "condition", "lift"],
+)
+def test_a_python_branch_on_the_time_names_the_users_line(call):
+    line = branches_on_time.__code__.co_firstlineno + 1
+    with pytest.raises(jax.errors.TracerBoolConversionError) as caught:
+        call(branches_on_time)
+    assert re.search(rf"test_mistakes.py:{line} .*`if t > 1:`.*jnp.where", str(caught.value))
+    assert "hk_ode/" not in str(caught.value).replace(__file__, "")
+
+
+@pytest.mark.parametrize(
+    "func, remedy",
+    [
+        (lambda y, t: max(y, 0), "jnp.maximum"),
+        (lambda y, t: math.sin(t), "functions of math"),
+        (lambda y, t: np.sin(y), "NumPy's functions"),
+        (lambda y, t: [1.0, 2.0][t.astype(int)], "In place of a list"),
+    ],
+)
+def test_other_uses_of_a_traced_value_as_a_number(func, remedy):
+    with pytest.raises(TypeError, match=rf"test_mistakes.py:\d+ .*{remedy}"):
+        odeint(func, 1.0, [0, 1])

@@ -1,0 +1,55 @@
+"""Arithmetic on the user's numbers in which no integer wraps, as it would in JAX's 32 bits."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax.trees import is_traced
+
+
+def is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def is_integer(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.integer)
+
+
+def as_array(x: Any) -> Any:
+    """A NumPy array, or JAX's if `x` is traced. Integers too wide for it become floats."""
+    if not is_traced(x):
+        array = np.asarray(x)
+        is_wide = array.dtype == object and all(isinstance(n, int | float) for n in array.flat)
+        return array.astype(float) if is_wide else array
+    if isinstance(x, list | tuple):
+        parts = list(map(as_array, x))
+        if any(is_integer(part) and not fits(part, jnp.result_type(int)) for part in parts):
+            x = [part.astype(float) if is_integer(part) else part for part in parts]
+    return jnp.asarray(x)
+
+
+def fits(x: Any, dtype: Any) -> bool:
+    """Whether the integers `x` are sure to keep their values as a `dtype`."""
+    if is_traced(x):
+        return np.can_cast(x.dtype, dtype)
+    limits = np.iinfo(dtype)
+    return limits.min <= int(x.min(initial=0)) and int(x.max(initial=0)) <= limits.max
+
+
+def distance(a: Any, b: Any) -> Any:
+    """`|a - b|` for integers of one dtype. It is unsigned, since it may not fit that dtype."""
+    xp: Any = jnp if is_traced((a, b)) else np
+    unsigned = f"u{a.dtype.itemsize}"
+    return xp.subtract(xp.maximum(a, b).astype(unsigned), xp.minimum(a, b).astype(unsigned))
+
+
+def minus(x: Any, origin: int, dtype: Any) -> Any:
+    """`x - origin` as a float `dtype`. Integers are subtracted before they are rounded."""
+    if is_float(x):
+        return (x - float(origin) if origin else x).astype(dtype)
+    xp: Any = jnp if is_traced(x) else np
+    nearest = min(max(origin, np.iinfo(x.dtype).min), np.iinfo(x.dtype).max)
+    pivot = x.dtype.type(nearest)
+    size = distance(x, pivot).astype(dtype)
+    return xp.where(x < pivot, -size, size) + float(nearest - origin)
