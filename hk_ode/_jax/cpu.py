@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from .graph import Graph, types
+from .shapes import known_or_large
 
 # Lanes of a `vmap` whose arrays have this many elements run one after another: each then stays in
 # the cache, and takes only its own steps. Accelerators get all lanes at once.
@@ -86,7 +87,7 @@ def _plain_matmul(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         options = {name: params[name] for name in ("precision", "preferred_element_type")}
         return lax.optimization_barrier(lax.dot(lax.optimization_barrier(a.T), b, **options))
 
-    return [product(a, b) if a.size < b.size else product(b, a).T]
+    return [product(a, b) if known_or_large(a.size) < known_or_large(b.size) else product(b, a).T]
 
 
 def room_in_small_loop(graph: Graph, y: jax.Array) -> int:
@@ -95,6 +96,7 @@ def room_in_small_loop(graph: Graph, y: jax.Array) -> int:
     That loop calls `graph`, and holds 7 stages like `y` in one array. It is 0 if any is too large.
     """
     arrays = types(var for eqn in graph.eqns for var in (*eqn.invars, *eqn.outvars))
-    if not is_target() or any(a.size * y.itemsize > _SMALL_BYTES for a in arrays):
+    sizes = [known_or_large(x.size) for x in (y, *arrays)]
+    if not is_target() or any(size * y.itemsize > _SMALL_BYTES for size in sizes):
         return 0
     return max(_SMALL_BYTES // (7 * y.itemsize) - len(y), 0)

@@ -29,10 +29,7 @@ def over_lanes(
     """
     lanes = problem.lanes
     per_lane, consts = jax.tree.map(jnp.asarray, (per_lane, consts))  # Some are NumPy literals.
-    lane_size = problem.functions.largest_array * math.prod(lanes.shape[1:])
-    in_turn = cpu.is_target() and lanes.shape and lane_size >= cpu.LARGE_LANE
-    # The loop needs at least one lane. For none, the scan below gives results of the right shapes.
-    if not in_turn and 0 not in lanes.shape:
+    if not _in_turn(problem):
         with on_mesh_of((per_lane, consts)):
             results, consts_bar = run(problem, jax.tree.map(lanes.flatten, per_lane), consts)
         return jax.tree.map(lanes.unflatten, results), consts_bar
@@ -49,3 +46,13 @@ def over_lanes(
     zeros = jax.tree.map(jnp.zeros_like, only(shared, only(wanted, consts)))
     shared_bar, (results, own_bar) = lax.scan(one_lane, zeros, (per_lane, only(mapped, consts)))
     return results, merge(own_bar, shared_bar)
+
+
+def _in_turn(problem: Problem) -> bool:
+    shape = problem.lanes.shape
+    # The loop needs to know how many lanes it has, and at least one. A scan needs neither.
+    if 0 in shape or any(map(jax.export.is_symbolic_dim, shape)):
+        return True
+    if not shape or not cpu.is_target():
+        return False
+    return problem.functions.largest_array * math.prod(shape[1:]) >= cpu.LARGE_LANE

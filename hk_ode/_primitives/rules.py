@@ -19,6 +19,8 @@ from .._jax.explicit_axes import vmap_gathered
 from .._jax.trees import merge, only, present
 from .._loop.problem import Arguments
 from .._solution import Result
+from .._tracing.effects import effects_of
+from . import checks
 from .passes import backward, backward_jvp, forward, solve, tangent, tangent_jvp
 from .primitive import Direction, Operands, Params, Primitive, zero_tangent
 
@@ -136,7 +138,8 @@ def _linear_type(primitive: Primitive, *avals: Any, params: Params) -> tuple[Any
     end = unsplit(args.times, *args.times.shape[:-1])
     outputs = Outputs(ys, end if problem.has_terminal_event else None)
     bars = only(problem.perturbed, args) if primitive is backward_jvp else None
-    return [x.update(weak_type=False) for x in jax.tree.leaves((bars, outputs))], set()
+    types = [x.update(weak_type=False) for x in jax.tree.leaves((bars, outputs))]
+    return types, effects_of(problem.functions)
 
 
 def _vmap(primitive: Primitive, axis: Any, leaves: Any, dims: Any, *, params: Params) -> Any:
@@ -186,3 +189,4 @@ for _primitive in tangent, tangent_jvp, backward_jvp:
     ad.primitive_transposes[_primitive.flat] = partial(_transpose, _primitive)
 for _primitive in solve, forward, tangent, backward, tangent_jvp, backward_jvp:
     batching.fancy_primitive_batchers[_primitive.flat] = partial(_vmap, _primitive)
+checks.register()

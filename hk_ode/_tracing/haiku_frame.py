@@ -13,7 +13,9 @@ from typing import Any, Literal, get_args
 import haiku as hk
 import jax
 
-from .._jax.graph import Graph
+from .._jax.graph import Graph, types
+from . import flax_scope
+from .user_line import pointing_at_users_line
 
 try:
     from haiku._src.base import (
@@ -85,7 +87,7 @@ def trace(
     go as `state_updates` says. With `None` it stays as it is.
     """
     if not inside_transform():
-        return Graph.trace_tree(fn, *args)
+        return _trace(fn, *args)
 
     before = internal_state()
     before = before._replace(params=jax.tree.map(cast_param, before.params))
@@ -96,12 +98,35 @@ def trace(
             after = internal_state(params=False)
         return result, _changes(before, after, state_updates)
 
-    graph, consts, both = Graph.trace_tree(with_changes, *args)
+    graph, consts, both = _trace(with_changes, *args)
     structure, changes = both.children()
     results, changed = graph.outputs[: structure.num_leaves], graph.outputs[structure.num_leaves :]
     values = graph.cut(graph.inputs, changed)(*consts, *jax.tree.leaves(args))
     update_internal_state(changes.unflatten(values))
     return graph.cut(graph.inputs, results, effects=True), consts, structure
+
+
+def _trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, list[Any], Any]:
+    with pointing_at_users_line(), flax_scope.refusing_writes():
+        graph, consts, structure = Graph.trace_tree(fn, *args)
+    if jax.debug_key_reuse.value:
+        graph, consts = _with_keys_as_data(graph, consts)
+    return graph, consts, structure
+
+
+def _with_keys_as_data(graph: Graph, consts: list[Any]) -> tuple[Graph, list[Any]]:
+    """Every call of a graph repeats its one draw on purpose, which JAX would take for a reuse."""
+    is_key = [jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key) for x in consts]
+    data = [jax.random.key_data(x) if key else x for x, key in zip(consts, is_key, strict=True)]
+
+    def with_fresh_keys(*args: Any) -> list[Any]:
+        fresh = [
+            jax.random.wrap_key_data(raw, impl=jax.random.key_impl(x)) if key else x
+            for x, raw, key in zip(consts, data, is_key, strict=True)
+        ]
+        return graph.call_inlined(*fresh, *args)
+
+    return Graph.trace(with_fresh_keys, *types(graph.inputs[len(consts) :]))
 
 
 def _changes(before: Any, after: Any, state_updates: StateUpdates | None) -> Any:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from .._jax.arrays import select
+from .._jax.private import as_user_checks
 from .._jax.trees import Mask
 from .functions import Arrays, Functions
 
@@ -22,12 +23,13 @@ class Lanes(NamedTuple):
 
     shape: tuple[int, ...] = ()
     mapped: tuple[Mask, ...] = ()  # For each axis, the constants that have it.
+    checks: frozenset | None = None  # Under `checkify`, those to make in the functions.
 
     def with_outer(self, size: int, mapped: Mask) -> "Lanes":
-        return Lanes((size, *self.shape), (mapped, *self.mapped))
+        return self._replace(shape=(size, *self.shape), mapped=(mapped, *self.mapped))
 
     def without_outer(self) -> "Lanes":
-        return Lanes(self.shape[1:], self.mapped[1:])
+        return self._replace(shape=self.shape[1:], mapped=self.mapped[1:])
 
     def flatten(self, x: jax.Array) -> jax.Array:
         return x.reshape(math.prod(self.shape), *x.shape[len(self.shape) :])
@@ -37,7 +39,7 @@ class Lanes(NamedTuple):
 
     def precompute(self, functions: Functions, consts: Arrays) -> Arrays:
         """The functions' invariants, each with the axes of the constants that it depends on."""
-        fn: Callable[[Arrays], Arrays] = functions.precompute
+        fn = self._checked(functions.precompute)
         for size, mapped in zip(self.shape[::-1], self.mapped[::-1], strict=True):
             out_axes = _vmap_axes(functions.depending_on(mapped))
             fn = jax.vmap(fn, (_vmap_axes(mapped),), out_axes, axis_size=size)
@@ -47,18 +49,18 @@ class Lanes(NamedTuple):
         self, functions: Functions, name: str, invariants: Arrays, *args: jax.Array
     ) -> jax.Array:
         """A function in every lane. Its transpose sums over lanes within its own matmuls."""
-
-        def fn(invariants: Arrays, args: Arrays) -> jax.Array:
-            return functions.call(name, invariants, *args)
-
+        fn = self._checked(lambda invariants, args: functions.call(name, invariants, *args))
         for mapped in self.mapped[::-1]:
             fn = jax.vmap(fn, (_vmap_axes(functions.depending_on(mapped)), 0))
         return self.flatten(fn(invariants, tuple(map(self.unflatten, args))))
 
+    def _checked(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return fn if self.checks is None else as_user_checks(fn, self.checks)
+
     def over_invariants(self, functions: Functions, shared: int) -> "Lanes":
         """The same lanes, with `shared` arrays and the functions' invariants for constants."""
         mapped = ((False,) * shared + functions.depending_on(mask) for mask in self.mapped)
-        return Lanes(self.shape, tuple(mapped))
+        return self._replace(mapped=tuple(mapped))
 
     def any_using(self, const: int, flags: jax.Array) -> jax.Array:
         """For each copy of constant number `const`, whether any lane that uses it has its flag."""

@@ -1,6 +1,5 @@
 """A field together with the rate at which it changes a log-density."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +7,9 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from .._tracing.lifting import lift
 from . import divergence as divergences
-from .checks import check_choice, check_count, infer_event_ndims
+from .checks import as_floats, check_choice, check_count, infer_event_ndims
 from .penalties import Evaluation, Penalty
 
 DIVERGENCES = ("hutchinson", "exact")
@@ -74,7 +74,7 @@ class ODEfunc(hk.Module):
         """
         if not isinstance(state, tuple | list) or len(state) != 2 + len(penalties):
             raise TypeError("The state of an ODEfunc is a tuple: y, logp and one entry a penalty.")
-        y, logp = jnp.asarray(state[0]), state[1]
+        y, logp = as_floats(state[0]), state[1]
 
         def field(y: jax.Array) -> jax.Array:
             try:
@@ -96,8 +96,7 @@ class ODEfunc(hk.Module):
         divergence = divergence or self._divergence
         check_choice("divergence", divergence, DIVERGENCES)
         event_ndims = infer_event_ndims(y.shape, jnp.shape(logp))
-        with _writes_without_tangents():
-            dy, product = divergences.linearize(field, y)
+        dy, product = _linearize(field, y)
         if hk.running_init():
             divergences.warn_of_coupled_rows(product, dy, event_ndims)
         if divergence == "exact":
@@ -116,10 +115,14 @@ class ODEfunc(hk.Module):
         return dy, *(jnp.reshape(rate, jnp.shape(logp)) for rate in rates)
 
 
-def _writes_without_tangents() -> contextlib.AbstractContextManager:
-    """Keeps the tracers of the Jacobian product out of any state that the field writes."""
+def _linearize(field: divergences.Product, y: jax.Array) -> tuple[jax.Array, divergences.Product]:
+    """Calls `field` once, and keeps the tracers of its derivative out of Haiku's frame."""
+    if not hk.running_init():
+        return divergences.linearize(lift(field, y, state_updates="start"), y)
 
     def setter(store: Callable, value: Any, context: hk.SetterContext) -> Any:
         return store(jax.lax.stop_gradient(value))
 
-    return hk.custom_setter(setter)
+    # At init, lifting would take a second call. Haiku cannot know that this one leaks nothing.
+    with hk.custom_setter(setter), hk.config.context(check_jax_usage=False):
+        return divergences.linearize(field, y)

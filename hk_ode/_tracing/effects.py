@@ -1,0 +1,102 @@
+"""Side effects in the functions of a solve: mutable arrays, and collectives.
+
+A solver evaluates a function many times, and each lane or device at times of its own. So a value
+from outside has a meaning only if it is the same throughout, and then it can be taken beforehand.
+"""
+
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from .._jax.graph import Graph, types, variables
+from .._jax.manual_axes import Axes
+from .._jax.private import without_refs
+from .functions import Functions
+from .inspection import equations
+
+_WRITES = (
+    "The ODE function, a condition or an update writes to a jax.new_ref that it captured. A solver "
+    "evaluates it many times, also in steps that it rejects, so no write would mean anything. "
+    "Write after the solve; to add something up along the way, make it a part of the state."
+)
+_COLLECTIVE = (
+    "The ODE function, a condition or an update uses a collective, such as pmean or psum, over the "
+    "axis {axis!r}, on a value or in control flow that depends on y or t. But each {part} takes "
+    "its own steps, so they are not at the same time. Solve the batch as one state, outside "
+    "{map}, and reduce over its leading axis, as in y.mean(0)."
+)
+
+
+def hoist_effects(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
+    """A function of `(*captured, *args)` with no mutable array and no collective of a `vmap`."""
+    if any(_is_ref(atom) for eqn in equations(graph) for atom in eqn.invars):
+        graph, captured = _read_refs(graph, captured)
+    if any(map(_named_axes, graph.eqns)):
+        graph, captured = _hoist_collectives(graph, captured)
+    return graph, captured
+
+
+def refuse_collectives(functions: Functions, axes: Axes) -> None:
+    """For a solve whose steps differ along mesh `axes`, where devices would wait for ever."""
+    for eqn in (eqn for function in functions.values() for eqn in equations(function.graph)):
+        is_call = any(core.jaxprs_in_params(eqn.params))
+        if not is_call and eqn.primitive is not core.primitives.axis_index_p:
+            for axis in axes.intersection(_named_axes(eqn)):
+                raise ValueError(
+                    _COLLECTIVE.format(axis=axis, part="device", map="shard_map")
+                    + " Or take fixed steps, as hk_ode.RK4(steps) does, and no events."
+                )
+
+
+def effects_of(functions: Functions) -> set[core.Effect]:
+    """Those that remain in a solve, such as prints and checks."""
+    return {effect for function in functions.values() for effect in function.graph.jaxpr.effects}
+
+
+def _read_refs(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
+    """Reads captured mutable arrays now, and turns the function's own into plain values."""
+    # A trace has effects on the arrays that it captured, and none on those that it created.
+    args = types(graph.inputs[len(captured) :])
+    effects = jax.make_jaxpr(lambda *args: graph(*captured, *args))(*args).effects
+    if any(_kind(effect) in ("WriteEffect", "AccumEffect") for effect in effects):
+        raise ValueError(_WRITES)
+    refs = tuple(map(_is_ref, graph.inputs[: len(captured)]))
+    values = [x[...] if ref else x for x, ref in zip(captured, refs, strict=True)]
+
+    def with_copies(*args: Any) -> list[Any]:
+        copies = [jax.new_ref(x) if ref else x for x, ref in zip(values, refs, strict=True)]
+        return graph(*copies, *args)
+
+    return Graph.trace(without_refs(with_copies), *args)
+
+
+def _hoist_collectives(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
+    args = types(graph.inputs[len(captured) :])
+    graph, captured = Graph.trace(lambda *args: graph.call_inlined(*captured, *args), *args)
+    moving, mesh = graph.downstream(graph.inputs[len(captured) :]), jax.sharding.get_abstract_mesh()
+    taken, rest = [], []
+    for eqn in graph.eqns:
+        axes = _named_axes(eqn)
+        if axes and moving.isdisjoint(variables(eqn.invars)):
+            taken += eqn.outvars
+            continue
+        for axis in axes.difference(mesh.axis_names):
+            raise ValueError(_COLLECTIVE.format(axis=axis, part="lane", map="vmap"))
+        rest.append(eqn)
+    values = graph.cut(graph.inputs[: len(captured)], taken)(*captured)
+    return Graph([*taken, *graph.inputs], graph.outputs, rest, graph.debug_info), values + captured
+
+
+def _is_ref(atom: Any) -> bool:
+    return isinstance(atom.aval, jax.ref.AbstractRef)
+
+
+def _named_axes(eqn: core.JaxprEqn) -> set[Any]:
+    effects: Any = eqn.effects
+    return {effect.name for effect in effects if _kind(effect) == "NamedAxisEffect"}
+
+
+def _kind(effect: core.Effect) -> str:
+    """JAX has no public names for the classes of its effects."""
+    return type(effect).__name__
