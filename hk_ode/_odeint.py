@@ -6,31 +6,28 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from ._backends.base import Solver
 from ._backends.jax_ode import JaxDopri5
-from ._inputs import mistakes
 from ._inputs.events import Event, Jumps, Resets, read_events
 from ._inputs.jump_times import read_jump_times
-from ._inputs.options import Options, read_options
+from ._inputs.options import read_options
+from ._inputs.resolution import check_resolution
 from ._inputs.state import StateTree
-from ._inputs.times import Times, read_times
+from ._inputs.times import read_times
 from ._inputs.user_functions import UserFunctions
-from ._jax.arrays import with_value
 from ._jax.manual_axes import vary, varying_axes
 from ._jax.packing import Packing
-from ._loop.problem import Arguments
-from ._solution import Result, Solution, Status
+from ._run import run
+from ._solution import Result, Solution
 from ._solvers import Dopri5
 from ._switches.calls import SwitchedFunctions
 from ._switches.detection import find_switches
-from ._switches.passes import solve_with_switches
 from ._switches.policy import SwitchPolicy, check_switch_policy, refusal, split_field
 from ._tracing import haiku_frame
 from ._tracing.cache import call_cached
-from ._tracing.functions import Arrays, Functions
+from ._tracing.effects import refuse_collectives
 from ._tracing.haiku_frame import StateUpdates
 from ._tracing.inspection import mantissa_bits
 from ._tracing.lifting import pure_functions, trace_calls
@@ -177,10 +174,10 @@ def _solve(
     """`if_smooth` is the default solver where nothing interrupts the solve."""
     listed = read_events(events)
     resets = Resets.of(listed, jumps)
-    is_default, solver = solver is None, _read_solver(solver, resets, if_smooth)
     check_switch_policy(switches)
     haiku_frame.check_state_updates(state_updates)
     state = StateTree(y0)
+    is_default, solver = solver is None, _read_solver(solver, resets, state, if_smooth)
     packing = Packing.of(state.leaves)
     times = read_times(t, jnp.finfo(packing.dtype).dtype)
     user = UserFunctions(state, packing, times, args)
@@ -203,37 +200,37 @@ def _solve(
             result = solver._without_steps(ys, times.end)._replace(event_counts=counts)
             return _solution(result, state, events)
 
-    traced, axes = trace_calls(
-        calls, None if at_init else state_updates, varying_axes((user.y0, times))
-    )
+    own_axes = varying_axes((user.y0, times))
+    traced, axes = trace_calls(calls, None if at_init else state_updates, own_axes)
     traced["field"], in_users_time = split_field(traced["field"])
-    graph = traced["field"].graph
-    options = read_options(state, rtol, atol, mxstep, hmax, mantissa_bits(graph, graph.inputs[-2:]))
-    looks = switches == "locate" and solver._controls_error and user.y0.size > 0
-    findings = find_switches(*in_users_time) if looks else None
-    if findings and is_default:
-        solver = Dopri5()
-    if findings and findings.switches and solver._does_resets:
-        switched = SwitchedFunctions(findings, user.y0, vary(times, axes), jumps is not None)
-        plain = {name: traced[name].as_call(call.args) for name, call in calls.items()}
-        traced, _ = trace_calls(switched.calls(plain), None, axes)
-        resets = Resets.of(listed, jumps, switched.switches)
     functions, consts = pure_functions(traced, axes)
-    mistakes.warn_of_coarse_time(functions, t, times.offsets.dtype)
+    if own_axes and (listed or solver._controls_error):
+        refuse_collectives(functions, own_axes)
+    field = functions["field"]
+    options = read_options(state, rtol, atol, mxstep, hmax, mantissa_bits(field.graph, field.args))
+    y, times = vary((user.y0, check_resolution(functions, t, times)), axes)
 
-    y, times = vary((user.y0, times), axes)
+    looks = switches == "locate" and solver._controls_error and user.y0.size != 0
+    findings = find_switches(*in_users_time) if looks else None
+    solver = Dopri5() if findings and is_default else solver
+    if findings and findings.switches and solver._does_resets:
+        switched = SwitchedFunctions(findings, y, times, clocked=jumps is not None)
+        plain = {name: traced[name].as_call(call.args) for name, call in calls.items()}
+        functions, consts = pure_functions(*trace_calls(switched.calls(plain), None, axes))
+        resets = Resets.of(listed, jumps, switched.switches)
+
     static = solver, options._replace(resets=resets), packing
     differentiates = solver._differentiates_field or "margins" in functions
-    run = partial(call_cached, _run, functions, static, y, consts, differentiates=differentiates)
-    result = solver._locate_failure(run(times), run, times)
+    solved = partial(call_cached, run, functions, static, y, consts, differentiates=differentiates)
+    result = solver._locate_failure(solved(times), solved, times)
     if hooks := findings and refusal(findings, solver._does_resets, type(solver).__name__):
         result = result._replace(ys=hooks.attach(result.ys), end=hooks.attach(result.end))
     return _solution(result, state, events)
 
 
-def _read_solver(solver: Any, resets: Resets | None, if_smooth: Solver) -> Solver:
+def _read_solver(solver: Any, resets: Resets | None, state: StateTree, if_smooth: Solver) -> Solver:
     if solver is None:
-        return Dopri5() if resets else if_smooth
+        return Dopri5() if resets or state.is_symbolic else if_smooth
     if type(solver).__module__.startswith("diffrax."):
         name = type(solver).__name__
         raise TypeError(f"Wrap a solver of diffrax: solver=hk_ode.Diffrax(diffrax.{name}()).")
@@ -244,6 +241,11 @@ def _read_solver(solver: Any, resets: Resets | None, if_smooth: Solver) -> Solve
             f"{type(solver).__name__} cannot do events or jumps. Leave solver out, or pass "
             "another, such as hk_ode.Dopri5() or hk_ode.RK4(steps)."
         )
+    if state.is_symbolic and isinstance(solver, JaxDopri5):
+        raise ValueError(
+            "JaxDopri5 needs the size of the state, which jax.export has left symbolic. Leave "
+            "solver out, pass hk_ode.Dopri5(), or vmap the solve over the symbolic axis."
+        )
     return solver
 
 
@@ -253,54 +255,3 @@ def _solution(result: Result, state: StateTree, events: Any) -> Solution:
     shaped = None if events is None else counts[0] if isinstance(events, Event) else counts
     ys = state.structure.unflatten(ys)
     return Solution(ys, status, num_steps, num_evals, end_time=end, event_counts=shaped)
-
-
-def _run(
-    functions: Functions,
-    solver: Solver,
-    options: Options,
-    packing: Packing,
-    y0: jax.Array,
-    consts: Arrays,
-    times: Times,
-) -> Result:
-    """The solver's result, with the state's leaves for `ys` and the user's time for `end`."""
-    # Bad times take the way of any other failure: a solver that is handed NaN stops at once.
-    y0 = y0 + jnp.where(times.valid, 0, jnp.nan).astype(y0.dtype)
-    offsets, span = times.offsets, times.offsets[-1]
-    if options.resets and y0.size == 0:
-        raise ValueError("Events and jumps need a state with at least one entry, but y0 is empty.")
-    if options.resets and len(offsets) == 1:  # A jump may lie at that one time.
-        result = _integrate(
-            functions, solver, options, Arguments(y0, offsets.repeat(2), consts), times
-        )
-        result, status = result._replace(ys=result.ys[1:]), result.status
-    elif len(offsets) == 1 or y0.size == 0:
-        result = solver._without_steps(jnp.broadcast_to(y0, offsets.shape + y0.shape), span)
-        status = jnp.where(jnp.isfinite(y0).all(), result.status, Status.NON_FINITE)
-    else:
-        result = _integrate(functions, solver, options, Arguments(y0, offsets, consts), times)
-        status = result.status
-    end = times.at(result.end)
-    end_time = jnp.where(result.end < span, jax.lax.stop_gradient(end), times.end)
-    if options.resets and any(options.resets.terminal):
-        end_time = jnp.where(status == Status.OK, with_value(end_time, end), end_time)
-    return result._replace(
-        ys=packing.unpack(result.ys),
-        status=jnp.where(times.valid, status, Status.BAD_TIMES).astype(jnp.int32),
-        end=end_time,
-    )
-
-
-def _integrate(
-    functions: Functions, solver: Solver, options: Options, args: Arguments, times: Times
-) -> Result:
-    def run(functions: Functions, resets: Resets | None, y0: jax.Array, consts: Arrays) -> Result:
-        own = options.with_resets(resets)
-        return solver._integrate(functions, own, Arguments(y0, args.times, consts), times)
-
-    if options.resets and options.resets.switches:
-        return solve_with_switches(
-            run, functions, options.resets, args.y0, args.consts, args.times[0]
-        )
-    return run(functions, options.resets, args.y0, args.consts)

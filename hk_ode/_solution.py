@@ -38,7 +38,9 @@ _EXPLANATIONS = {
     ),
     Status.BAD_TIMES: (
         "the times are not finite and monotonic, or the jump times are NaN or in another order. "
-        "Sort them; to pad a series, repeat its last time, and pad its jump times with inf."
+        "Sort them; to pad a series, repeat its last time, and pad its jump times with inf. "
+        "Or a function reads a time, or jumps lie at times, that floats cannot resolve over so "
+        "short a span. Then measure time from t[0], or use float64."
     ),
     Status.ENDLESS_EVENTS: (
         "events fired without end, as the bounces of a ball do before it comes to rest: sooner "

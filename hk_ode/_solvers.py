@@ -34,7 +34,7 @@ def _check_count(name: str, value: Any, most: int) -> None:
         raise TypeError(f"{name} must be a Python integer, not {value!r}.")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, not {value}.")
-    if value > most:
+    if int(value) > most:
         raise ValueError(f"{name} must be at most {most:,}, not {value:,}.")
 
 

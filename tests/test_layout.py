@@ -24,6 +24,7 @@ LOWEST_FIRST = [
     "_primitives",
     "_backends",
     "_solvers",
+    "_run",
     "_odeint",
     "flows",
     "__init__",

@@ -17,6 +17,7 @@ from jax.extend import core
 
 from .._inputs.options import Norm, Options
 from .._jax.graph import Graph, types
+from .._jax.shapes import known_or_large
 from .._jax.trees import Mask, merge, only
 from .._methods.base import (
     Field,
@@ -231,7 +232,7 @@ def tightening(steps: jax.Array) -> jax.Array:
 
 def _weight(x: jax.Array) -> float:
     """Of each entry in a direction. The effects of many entries add up, so each gets less."""
-    return max(max(x.size, 1) ** -0.5, 0.1 if x.ndim > 1 else 0.25)
+    return max(max(known_or_large(x.size), 1) ** -0.5, 0.1 if x.ndim > 1 else 0.25)
 
 
 def _direction(x: jax.Array, seed: int) -> jax.Array:

@@ -132,6 +132,11 @@ def _leaf_atols(state: StateTree, atol: Any, given: Callable[[Any], Any]) -> lis
                 f"atol{path} has shape {array.shape}, which does not broadcast to the shape of "
                 f"y0{path}, {y.shape}. Give one number, or one for each entry."
             )
+        if array.size != 1 and jax.export.is_symbolic_dim(y.size):
+            raise ValueError(
+                f"jax.export has left the size of y0{path} symbolic, so atol{path} must be one "
+                "number. Split the leaf, or vmap the solve over the symbolic axis."
+            )
         entries = array if array.size == 1 else np.broadcast_to(array, y.shape)
         atols.append(entries.ravel() if entries.size else np.ones(1))
     return atols

@@ -63,7 +63,7 @@ class UserFunctions:
 
         def jump(y: jax.Array, n: jax.Array) -> jax.Array:
             try:
-                return call(self._tree(y), jumps.time[n], jumps.indices[n])
+                return call(self._tree(y), jumps.for_update(n), jumps.indices[n])
             except (TracerArrayConversionError, TracerIntegerConversionError) as error:
                 raise TypeError(
                     "The index of a jump is traced, as its time and state are, so it cannot index "

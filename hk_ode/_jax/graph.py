@@ -16,6 +16,11 @@ def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
+def type_of(atom: Any) -> Any:
+    """The shape and dtype of an atom."""
+    return atom.aval
+
+
 def types(atoms: Iterable[Any]) -> list[Any]:
     """The shapes and dtypes of atoms."""
     return [atom.aval for atom in atoms]

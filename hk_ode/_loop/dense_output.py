@@ -11,6 +11,7 @@ from jax import lax
 from .._jax import cpu
 from .._jax.arrays import select
 from .._jax.manual_axes import while_loop
+from .._jax.shapes import known_or_large
 from .state import Step
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ def fold_outputs(
     """
     likely = 2 ** (most.bit_length() // 2)  # Near the geometric mean of one output and all.
     entries, widest = (2048, min(max(likely, 8), 32)) if cpu.is_target() else (2**18, 256)
-    width = int(np.clip(entries // step.y.size, 1, min(most, widest)))
+    width = int(np.clip(entries // known_or_large(step.y.size), 1, min(most, widest)))
     end = _end_of_outputs(step, num_outputs)
 
     def body(carry: _Carry) -> _Carry:

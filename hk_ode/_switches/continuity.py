@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.graph import Var, variables
+from .._jax.graph import Var, type_of, variables
 from .inlining import Eqn, FlatGraph, is_real
 
-_SAME = ("broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "stop_gradient", "transpose")
+_SAME = (
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose"),
+    *("copy", "name", "pvary", "sharding_constraint", "stop_gradient"),
+)
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_SAME, lambda x: x),
     **{name: getattr(np, name) for name in ("abs", "cbrt", "ceil", "cos", "cosh", "exp", "exp2")},
@@ -61,7 +64,7 @@ def is_kink(flat: FlatGraph, test: Eqn, later: Sequence[Eqn]) -> bool:
     (outcome,) = test.outvars
     labels = tuple(range(len(_long_axes(outcome))))
     jumping: dict[Var, Labels] = {outcome: labels}
-    reach = 1e5 if test.invars[0].aval.dtype == np.float64 else 1e9
+    reach = 1e5 if type_of(test.invars[0]).dtype == np.float64 else 1e9
     for eqn in later:
         name = eqn.primitive.name
         if jumping.keys().isdisjoint(variables(eqn.invars)) or name == "stop_gradient":
@@ -80,7 +83,7 @@ def is_kink(flat: FlatGraph, test: Eqn, later: Sequence[Eqn]) -> bool:
 
 
 def _long_axes(atom: Any) -> list[int]:
-    return [axis for axis, size in enumerate(atom.aval.shape) if size != 1]
+    return [axis for axis, size in enumerate(type_of(atom).shape) if size != 1]
 
 
 def operand_axes(eqn: Eqn) -> list[list[int]] | None:
@@ -91,7 +94,7 @@ def operand_axes(eqn: Eqn) -> list[list[int]] | None:
     (result,), first = eqn.outvars, eqn.invars[0]
     own = _long_axes(result)
     if name in ("reshape", "squeeze"):
-        sizes = [[x.aval.shape[axis] for axis in _long_axes(x)] for x in (first, result)]
+        sizes = [[type_of(x).shape[axis] for axis in _long_axes(x)] for x in (first, result)]
         permutes = name == "reshape" and eqn.params["dimensions"] is not None
         return [list(range(len(own)))] if sizes[0] == sizes[1] and not permutes else None
     if name == "broadcast_in_dim":
@@ -99,7 +102,7 @@ def operand_axes(eqn: Eqn) -> list[list[int]] | None:
     elif name == "transpose":
         places = np.argsort(eqn.params["permutation"])
     else:
-        places = range(result.aval.ndim)
+        places = range(type_of(result).ndim)
     return [[own.index(places[axis]) for axis in _long_axes(atom)] for atom in eqn.invars]
 
 
@@ -108,7 +111,7 @@ def _operation(eqn: Eqn) -> str | None:
     name = eqn.primitive.name
     if name not in _IN_NUMPY and name != "convert_element_type":
         return None
-    dtypes = [atom.aval.dtype for atom in (*eqn.invars, *eqn.outvars)]
+    dtypes = [type_of(atom).dtype for atom in (*eqn.invars, *eqn.outvars)]
     kinds = jnp.bool_, jnp.integer, jnp.floating
     if not all(any(jnp.issubdtype(dtype, kind) for kind in kinds) for dtype in dtypes):
         return None

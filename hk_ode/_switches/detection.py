@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from .._jax.graph import Graph, Var, variables
+from .._jax.graph import Graph, Var, type_of, variables
 from .._tracing.inspection import equations
 from .continuity import is_kink, operand_axes
 from .entries import reached, zeros
@@ -60,7 +60,7 @@ class Switch:
 
     @property
     def size(self) -> int:
-        return self.first.outvars[0].aval.size if self.shape else 1
+        return type_of(self.first.outvars[0]).size if self.shape else 1
 
 
 class Findings(NamedTuple):
@@ -88,7 +88,7 @@ def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
     whole = Graph([*flat.consts, *graph.inputs], flat.outputs, flat.eqns, graph.debug_info)
     whole = whole.cut(whole.inputs, whole.outputs, effects=True)
     consts = [*flat.consts.values(), *consts]
-    if not all(isinstance(var.aval.size, int) for eqn in whole.eqns for var in eqn.outvars):
+    if not all(isinstance(type_of(var).size, int) for eqn in whole.eqns for var in eqn.outvars):
         obstacles += [f"at {place_of(s.first)}, in a state of symbolic size" for s in switches]
         return Findings(whole, consts, [], False, False, obstacles[0])
     # A mode that is kept in the state has the slope 0, and changes only by updates.
@@ -206,17 +206,17 @@ def _locatable(
     # depends on.
     degrees: dict[Var, int] = {y: 1, time: 1}
     of_state, of_levels, of_one_way, varied = {y}, set[Var](), set[Var](), set[Var]()
-    varied.update(var for var in graph.inputs if var.aval.size > 1)
+    varied.update(var for var in graph.inputs if type_of(var).size > 1)
     located: list[Switch] = []
     room = {False: MOST_SEARCHED, True: MOST_TIMED}
     for eqn in graph.eqns:
         operands = variables(eqn.invars)
         own = [degrees.get(atom, 0) if isinstance(atom, Var) else 0 for atom in eqn.invars]
         if not varied.isdisjoint(operands) or operand_axes(eqn) is None:
-            varied.update(var for var in eqn.outvars if var.aval.size > 1)
+            varied.update(var for var in eqn.outvars if type_of(var).size > 1)
         switch = of_result.get(eqn.outvars[0]) if eqn.outvars else None
         if switch and eqn.outvars[0] is switch.first.outvars[0]:
-            switch.shape = eqn.outvars[0].aval.shape if eqn.outvars[0] in varied else ()
+            switch.shape = type_of(eqn.outvars[0]).shape if eqn.outvars[0] in varied else ()
             switch.is_linear, switch.is_nested = max(own) <= 1, not of_levels.isdisjoint(operands)
             switch.is_timed = switch.is_linear and of_state.isdisjoint(operands)
             if not of_one_way.isdisjoint(operands):

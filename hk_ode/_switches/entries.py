@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._jax.graph import Graph, Var
+from .._jax.graph import Graph, Var, type_of
 from .continuity import operand_axes
 from .inlining import Eqn
 
@@ -17,20 +17,22 @@ from .inlining import Eqn
 def reached(graph: Graph, sources: Mapping[Var, Any]) -> dict[Var, np.ndarray]:
     """Masks of the entries that depend on those marked in `sources`. It leaves out empty ones."""
     masks = {
-        var: np.broadcast_to(mask, var.aval.shape) for var, mask in sources.items() if np.any(mask)
+        var: np.broadcast_to(mask, type_of(var).shape)
+        for var, mask in sources.items()
+        if np.any(mask)
     }
     for eqn in graph.eqns:
         given = [masks.get(atom) if isinstance(atom, Var) else None for atom in eqn.invars]
         if all(mask is None for mask in given) or not sources.keys().isdisjoint(eqn.outvars):
             continue
         pairs = zip(given, eqn.invars, strict=True)
-        operands = [np.broadcast_to(False, x.aval.shape) if m is None else m for m, x in pairs]
+        operands = [np.broadcast_to(False, type_of(x).shape) if m is None else m for m, x in pairs]
         results: Any = _rearranged(eqn, operands)
         if results is None and operand_axes(eqn) is not None:
             results = [functools.reduce(np.logical_or, operands)]
         for var, mask in zip(eqn.outvars, results or [True] * len(eqn.outvars), strict=True):
             if np.any(mask):
-                masks[var] = np.broadcast_to(mask, var.aval.shape)
+                masks[var] = np.broadcast_to(mask, type_of(var).shape)
     return masks
 
 
@@ -40,7 +42,7 @@ def zeros(graph: Graph) -> np.ndarray:
 
     def read(atom: Any) -> np.ndarray:
         mask = masks.get(atom, False) if isinstance(atom, Var) else np.asarray(atom.val) == 0
-        return np.broadcast_to(mask, atom.aval.shape)
+        return np.broadcast_to(mask, type_of(atom).shape)
 
     for eqn in graph.eqns:
         if any(not isinstance(atom, Var) or atom in masks for atom in eqn.invars):
@@ -55,7 +57,7 @@ def zeros(graph: Graph) -> np.ndarray:
 def _rearranged(eqn: Eqn, operands: list[np.ndarray]) -> list[np.ndarray] | None:
     """The results of `eqn` on masks, if it only rearranges entries."""
     name, params = eqn.primitive.name, eqn.params
-    x, shape = operands[0], eqn.outvars[0].aval.shape if eqn.outvars else ()
+    x, shape = operands[0], type_of(eqn.outvars[0]).shape if eqn.outvars else ()
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
         return [x.reshape(shape)]
     if name == "transpose":

@@ -138,8 +138,8 @@ class FlatGraph:
         if self._dependent.isdisjoint(variables(operands)):
             return self._append(eqn)
         if plainer := self._plainer(eqn):
-            fn, operands = plainer
-            return self._splice(*Graph.trace(fn, *types(operands)), operands, eqn.source_info)
+            fn, own = plainer
+            return self._splice(*Graph.trace(fn, *types(own)), own, eqn.source_info)
         if name in _CALLS and bodies(eqn):
             body = eqn.params[_CALLS[name]]
             # JAX reuses the traces of its own functions, which then show an earlier caller.
@@ -159,7 +159,7 @@ class FlatGraph:
         return results
 
     def _append(self, eqn: Eqn) -> Sequence[Var]:
-        results: Sequence[Var] = [Var(var.aval) for var in eqn.outvars]
+        results = [Var(var.aval) for var in eqn.outvars]
         if not eqn.effects:
             with contextlib.suppress(TypeError):  # Some parameters cannot be hashed.
                 key = eqn.primitive, *eqn.params.items(), *map(identity, eqn.invars)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._jax.graph import Graph, Var, variables
+from .._jax.graph import Graph, Var, type_of, variables
 from .detection import Findings, Switch
 from .inlining import Eqn
 
@@ -152,7 +152,7 @@ def _finite(x: jax.Array) -> jax.Array:
 
 
 def _outcome(eqn: Eqn, level: jax.Array) -> jax.Array:
-    aval = eqn.outvars[0].aval
+    aval = type_of(eqn.outvars[0])
     if compare := _OUTCOMES.get(eqn.primitive.name):
         level = compare(level, jnp.zeros_like(level))
     return jnp.broadcast_to(level.astype(aval.dtype), aval.shape)

@@ -5,6 +5,7 @@ Discontinuous Righthand Sides, 1988). On several switches at once the mixture is
 jumps add up, as those of separate frictions do. Otherwise the slope is NaN, and the solve fails.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -43,7 +44,7 @@ def slide(
 
     def slope_and_rates(raised: jax.Array) -> tuple[jax.Array, jax.Array]:
         slope = field.slope(y, time, jnp.where(raised, high, low), effects=False)
-        _, rates = jax.jvp(lambda *at: field.arguments(*at, low), (y, time), (slope, direction))
+        _, rates = jax.jvp(partial(field.arguments, levels=low), (y, time), (slope, direction))
         return slope, jnp.where(marks, rates[None], 0).sum(1)
 
     slopes, rates = jax.vmap(slope_and_rates)(raised)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from .._jax.graph import Graph, Var, types, variables
 from .._jax.precision import widest
+from .._jax.shapes import known_or_large
 from .._jax.trees import Mask, merge, only
 
 Arrays = tuple[Any, ...]
@@ -111,7 +112,7 @@ class Functions(Mapping[str, Function]):
     def largest_array(self) -> int:
         """The most elements in an array that the field computes from the state."""
         graph, (y, _t) = self["field"].in_loop, self["field"].args
-        return max(aval.size for aval in types(graph.downstream([y])))
+        return max(known_or_large(aval.size) for aval in types(graph.downstream([y])))
 
     def _share_out(self, consts: Arrays) -> Iterator[tuple[Graph, Arrays]]:
         """Each function's work before the loop, with its own part of `consts`."""

@@ -13,6 +13,7 @@ from .._jax.manual_axes import Axes
 from .._jax.precision import full_precision
 from . import haiku_frame
 from .cache import make_shareable
+from .effects import hoist_effects
 from .functions import Arrays, Functions
 from .haiku_frame import StateUpdates
 
@@ -120,7 +121,7 @@ def trace_calls(
             graph, captured, _ = haiku_frame.trace(
                 lambda *args, fn=fn: vary(fn(*args)), vary(args), state_updates, vary
             )
-        traced[name] = Traced(graph, captured)
+        traced[name] = Traced(*hoist_effects(graph, captured))
     return traced, axes
 
 
