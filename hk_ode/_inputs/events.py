@@ -85,6 +85,7 @@ class Switches(NamedTuple):
 
     size: int
     is_linear: tuple[bool, ...]  # For each of the first ones, whose crossings are searched for.
+    is_sign: tuple[bool, ...]  # Likewise, whether it is a comparison and not a rounding.
     may_slide: bool  # Whether a level can change the rate of a searched argument.
     follows_sliding: bool = False  # If not, the solve stops where the state starts to slide.
 
@@ -100,8 +101,8 @@ class Switches(NamedTuple):
 class Change(enum.IntEnum):
     """What happens to the levels at a reset.
 
-    Any other change is the number of a margin that was crossed, plus the count of margins if the
-    state starts to slide there.
+    Any other change is the number of a searched switch that crosses, plus their count if the state
+    starts to slide along it.
     """
 
     NONE = -1
@@ -119,8 +120,7 @@ class Resets(NamedTuple):
         jump_time                   of (n,), its time; infinite once there are no more
         clock                       of (t, n), the user's time, held strictly before that jump and
                                     after the one before. With jumps, the field takes this time.
-        margins                     of (y, t), how far each searched switch is above the lower end
-                                    of its level, and then how far below the upper end
+        margins                     of (y, t), positive for each searched switch within its level
         switch_time                 of (y,), the next crossing of a timed switch, or infinity
         switch                      of (y before an update, y, t, change), y with its new levels
         sliding_field, sliding_margins   take the place of two of these to follow sliding

@@ -22,7 +22,7 @@ from .crossings import Watch
 from .resets import JUMP, NO_RESET, TIMED_SWITCH, Reset, ResetFunctions
 from .state import State
 from .step_end import StepEnd
-from .switches import NO_MARGIN
+from .switches import NO_SWITCH
 
 UNLIMITED = -1  # In place of a goal's count of resets.
 
@@ -55,7 +55,7 @@ class Hybrid:
         position = state.position._replace(resets=zero, jumps=zero if self.resets.jumps else None)
         if self.problem.has_roots and self.resets.restarts:
             position = position._replace(lag=position.t)
-        entered = zero + NO_MARGIN if self.problem.searches_switches else None
+        entered = zero + NO_SWITCH if self.problem.searches_switches else None
         hybrid = HybridState(position.t, zero > 0, events, entered)
         return state._replace(position=position, hybrid=hybrid)
 

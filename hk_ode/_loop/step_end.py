@@ -15,7 +15,7 @@ from .._jax.manual_axes import when
 from .._methods.base import Interpolant
 from .crossings import Crossing, Search, Watch
 from .resets import NO_RESET, SEARCHED_SWITCH, TIMED_SWITCH, ResetFunctions
-from .switches import NO_MARGIN, first_switch
+from .switches import NO_SWITCH, first_switch
 
 # An update may rely on its condition having crossed. So the state that it gets is past the root, by
 # the first of these fractions of a float's spacing that rounding does not undo.
@@ -56,7 +56,7 @@ class StepEnd(NamedTuple):
             new = StepEnd(t, lag, y, cause, at_root, end.status, end.watch, found.entered)
             return select(fired, new, end)
 
-        end = self._replace(entered=jnp.full_like(self.entered, NO_MARGIN))._unless_failed(crossing)
+        end = self._replace(entered=jnp.full_like(self.entered, NO_SWITCH))._unless_failed(crossing)
         return when(fired.any(), stop, end)
 
     def at_first_event(
@@ -92,7 +92,7 @@ class StepEnd(NamedTuple):
             watch = search.after_event(
                 crossing, fired, plain.conditions(*lax.stop_gradient((y, t)))
             )
-            entered = None if end.entered is None else jnp.full_like(end.entered, NO_MARGIN)
+            entered = None if end.entered is None else jnp.full_like(end.entered, NO_SWITCH)
             new = StepEnd(t, lag, y, event, at_root, end.status, watch, entered)
             return select(fired.any(1), new, end)
 

@@ -32,8 +32,8 @@ class SwitchedFunctions:
     @property
     def switches(self) -> Switches:
         held = self.held
-        is_linear = tuple(held.is_linear[: held.searched].tolist())
-        return Switches(held.size, is_linear, self.findings.may_slide)
+        flags = (tuple(x[: held.searched].tolist()) for x in (held.is_linear, held.kinds == "sign"))
+        return Switches(held.size, next(flags), next(flags), self.findings.may_slide)
 
     def calls(self, others: Mapping[str, Call]) -> dict[str, Call]:
         """All calls, given those for the state without levels."""
@@ -78,7 +78,7 @@ class SwitchedFunctions:
     def _margins(self, state: jax.Array, t: jax.Array) -> jax.Array:
         held, (y, levels) = self.held, self._split(state)
         margins = held.margins(held.arguments(y, self._time(t), levels), levels)
-        return margins[:, : held.searched].ravel()
+        return margins[: held.searched]
 
     def _sliding_field(self, state: jax.Array, t: jax.Array) -> jax.Array:
         (y, levels), time = self._split(state), self._time(t, not self.clocked)
@@ -91,10 +91,10 @@ class SwitchedFunctions:
             lower_levels(held, levels),
             slide(held, y, time, levels, self.times.direction).weights,
         )
-        margins = held.margins(held.arguments(y, time, low), low)[:, : held.searched]
+        margins = held.margins(held.arguments(y, time, low), low)[: held.searched]
         # The state leaves a little late, so that it clearly moves away. The error is the square.
-        exits = jnp.stack([weights, 1 - weights]) + float(jnp.finfo(state.dtype).eps) ** 0.5
-        return jnp.where(is_sliding(levels)[None, : held.searched], exits, margins).ravel()
+        exits = weights * (1 - weights) + float(jnp.finfo(state.dtype).eps) ** 0.5
+        return jnp.where(is_sliding(levels)[: held.searched], exits, margins)
 
     def _crossings(self, state: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The offset at which each timed switch crosses next, and whether its argument rises."""
@@ -123,7 +123,6 @@ class SwitchedFunctions:
         own term in the derivative. So a level is read anew only if its argument has changed.
         """
         held, (y, levels) = self.held, self._split(state)
-        crossed, proposed = self._crossed(state, change)
         # Just after `t`, a timed switch that crosses at `t` is already on its new side.
         precision, time = jnp.finfo(held.dtype), self.times.at(t)
         step = (
@@ -131,35 +130,43 @@ class SwitchedFunctions:
         )
         time += self.times.direction * step
         old = held.arguments(before[: self.count], time, lower_levels(held, levels))
+        crossed, proposed = self._crossed(state, change, old)
         is_first, updated = change == Change.FIRST.value, (before != state).any()
         stale = {}
 
         def choice(switch: Switch, argument: jax.Array, level: jax.Array) -> jax.Array:
             part = held.parts[switch]
             moved = (updated | switch.is_nested) & (argument != old[part]) & ~crossed[part]
-            # An argument that itself jumps, as out of NaN, can pass several levels at once.
-            leapt = crossed[part] & (jnp.abs(level - levels[part]) > 1) & (switch.kind != "sign")
-            stale[switch] = is_first | moved | leapt
+            # Only its argument tells where a switch goes from rest, or after a jump out of NaN.
+            if switch.kind == "sign":
+                unknown = (levels[part] == 0) & (not switch.is_timed)
+            else:
+                unknown = jnp.abs(level - levels[part]) > 1
+            stale[switch] = is_first | moved | crossed[part] & unknown
             return jnp.where(stale[switch], level, lower_levels(held, proposed)[part])
 
         _, chosen = held.choose(y, time, choice)
         is_stale = jnp.concatenate([stale[switch] for switch in held.switches])
         return jnp.concatenate([y, jnp.where(is_stale, chosen, proposed).astype(y.dtype)])
 
-    def _crossed(self, state: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Which switch the `change` is about, and the levels after it."""
+    def _crossed(
+        self, state: jax.Array, change: jax.Array, arguments: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Which switch the `change` is about, and the levels after it.
+
+        A state that stops sliding gets the lower level. If that is wrong, it crosses at once.
+        """
         held, (_, levels) = self.held, self._split(state)
-        count = np.int32(max(held.searched, 1))
-        entry, row = jnp.where(change >= 0, change % count, -1), change // count
-        rises, starts_sliding = row % 2 == 1, row >= 2
+        is_sign, (lower, upper) = held.kinds == "sign", held.bounds(levels)
+        entry = jnp.where(change >= 0, change % np.int32(max(held.searched, 1)), -1)
+        rises = jnp.where(is_sign, levels < 0, 2 * arguments > lower + upper) & ~is_sliding(levels)
         if held.size > held.searched:
             offsets, rising = self._crossings(state)
             first, is_timed = jnp.argmin(offsets).astype(jnp.int32), change == Change.TIMED.value
             entry = jnp.where(is_timed, held.searched + first, entry)
             rises = jnp.where(is_timed, rising[first], rises)
-        is_sign, (below, above) = held.kinds == "sign", held.neighbours(levels)
-        upwards = jnp.where(is_sign & (jnp.abs(levels) == 1), levels < 0, rises)
-        new = jnp.where(upwards, above, below)
-        new = jnp.where(starts_sliding, jnp.where(is_sign, 0.5, (levels + new) / 2), new)
+        below, above = held.neighbours(levels)
+        new = jnp.where(rises, above, below)
+        new = jnp.where(change >= held.searched, jnp.where(is_sign, 0.5, (levels + new) / 2), new)
         crossed = np.arange(held.size, dtype=np.int32) == entry
         return crossed, jnp.where(crossed, new, levels)

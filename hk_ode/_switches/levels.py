@@ -87,14 +87,15 @@ class HeldField:
         return lower, jnp.where(is_sign, jnp.where(levels > 0, jnp.inf, 0), end_of(levels))
 
     def margins(self, arguments: jax.Array, levels: jax.Array) -> jax.Array:
-        """Two rows of distances to the bounds. A level with one bound has its distance twice."""
-        lower, upper = self.bounds(levels)
-        below, above = arguments - lower, upper - arguments
-        rows = jnp.where(jnp.isinf(lower), above, below), jnp.where(jnp.isinf(upper), below, above)
-        margins = jnp.stack(rows)
-        return jnp.where(
-            jnp.isfinite(margins), margins, jnp.where(margins < 0, -1, 1).astype(self.dtype)
-        )
+        """Positive within the bounds, and smooth where they pass through 0 at either."""
+        margins = jnp.where(levels == 0, -jnp.abs(arguments), levels * arguments)
+        if (self.kinds != "sign").any():
+            lower, upper = (_finite(x) for x in self.bounds(levels))
+            margins = jnp.where(
+                self.kinds == "sign", margins, (arguments - lower) * (upper - arguments)
+            )
+        bounded = jnp.where(margins < 0, -1, 1).astype(self.dtype)
+        return jnp.where(jnp.isfinite(margins), margins, bounded)
 
     def neighbours(self, levels: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The next levels below and above. A comparison passes through 0 without stopping."""

@@ -13,6 +13,7 @@ from .._backends.base import Solver
 from .._odeint import solve
 from .._solution import Solution
 from .._solvers import Dopri5
+from .._switches.policy import SwitchPolicy
 from .._tracing.lifting import StateUpdates
 from . import matching
 from .base import SolvingFlow
@@ -59,7 +60,7 @@ class CNF(SolvingFlow):
         func: an `ODEfunc`. Its field gets a call's `context`, if there is one, as third argument.
         T: the end time.
         train_T: learn the end time, as the square of the parameter `sqrt_end_time`.
-        solver: `Dopri5()` unless given. The next six options are those of `odeint` too.
+        solver: `Dopri5()` unless given. The next seven options are those of `odeint` too.
         rtol: 1e-5 unless given, or `odeint`'s default if the field's precision makes that looser.
         atol: likewise. A tuple has one for `x`, and one for the log-density and the penalties.
         event_ndims: how many trailing axes of `x` make one row; 3 for images.
@@ -78,6 +79,7 @@ class CNF(SolvingFlow):
         *,
         mxstep: float = 4096,
         hmax: float = math.inf,
+        switches: SwitchPolicy = "locate",
         state_updates: StateUpdates = "error",
         solve_at_init: bool = False,
         event_ndims: int = 1,
@@ -93,6 +95,7 @@ class CNF(SolvingFlow):
             )
         self._func, self._T, self._train_T = func, T, train_T
         check_choice("state_updates", state_updates, get_args(StateUpdates))
+        check_choice("switches", switches, get_args(SwitchPolicy))
         self._state_updates = state_updates
         self._accuracy = {
             "solver": Dopri5() if solver is None else solver,
@@ -103,6 +106,7 @@ class CNF(SolvingFlow):
             solve,
             mxstep=mxstep,
             hmax=hmax,
+            switches=switches,
             state_updates=state_updates,
             solve_at_init=solve_at_init,
         )
