@@ -73,6 +73,7 @@ nav:
   - The library:
       - odeint.md
       - solvers.md
+      - switches.md
       - events.md
       - flows.md
   - PointFlow:

@@ -19,11 +19,12 @@ import jax
 import races
 import report
 import studies
+import switch_work
 from cnf_work import make_inputs, trained_weights
 
 from hk_ode_pointflow.cores import usable_cores
 
-PARTS = (*races.NAMES, "compile", "overhead", "growth", "second_order")
+PARTS = (*races.NAMES, "compile", "overhead", "growth", "second_order", "switches")
 CORES = usable_cores()
 
 Results = tuple[list[dict[str, Any]], list[dict[str, Any]]]  # A table, and the settings tried.
@@ -50,6 +51,8 @@ def measure(part: str, args: argparse.Namespace) -> Results:
         return _tuned.pop(part).results(rounds)
     if part in ("overhead", "second_order"):
         return list(getattr(studies, part)(rounds)), []
+    if part == "switches":
+        return list(switch_work.switches(rounds)), []
     small = races.WORKS["small"]
     params = trained_weights(small, args.out)
     if part == "growth":

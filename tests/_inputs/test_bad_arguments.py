@@ -59,6 +59,12 @@ def test_bad_solver_options_are_refused():
         RK4(0.1)
     with pytest.raises(ValueError, match="checkpoints"):
         Dopri5(checkpoints=0)
+    with pytest.raises(ValueError, match="checkpoints must be at most 1,048,576"):
+        Dopri5(checkpoints=10**9)
+    with pytest.raises(ValueError, match="steps must be at most"):
+        RK4(10**10)
+    with pytest.raises(ValueError, match="For 4 output times, steps must be at most"):
+        solve(lambda y, t: y, 1.0, [0, 1, 2, 3], solver=RK4(10**9))
     with pytest.raises(TypeError, match="rtol cannot be traced"):
         jax.jit(lambda rtol: odeint(decay, 1.0, [0, 1], rtol=rtol))(1e-3)
 

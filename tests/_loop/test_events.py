@@ -107,6 +107,27 @@ def test_bounces_that_pile_up_are_a_failure_and_never_a_fall_through_the_ground(
 
 
 @pytest.mark.core
+def test_an_update_that_stops_the_state_on_the_ground_never_lets_it_fall_through():
+    heights, gravities = np.random.default_rng(0).uniform(0.1, 20, (2, 200))
+    balls = np.stack([heights, 1 + gravities, 0 * heights], 1).astype(np.float32)
+    solutions = jax.jit(jax.vmap(lambda ball: bouncing(ball, [0, 9])))(balls)
+    assert_array_equal(solutions.status, Status.ENDLESS_EVENTS)
+
+
+def test_the_times_of_many_events_do_not_drift():
+    def end(rate):
+        reset = Event(lambda y, t: y - 1, update=lambda y, t: jnp.where(y >= 1, 0, y))
+        return solve(lambda y, t: rate - y, 0.0, [0, 2500], events=reset).ys[-1]
+
+    def exact(rate):
+        return rate * -np.expm1(-(2500 % np.log(rate / (rate - 1))))
+
+    # There are 3,606 periods, and each may be off by a tolerance.
+    value, gradient = jax.jit(jax.value_and_grad(end))(2.0)
+    assert_allclose(value, exact(2), atol=3e-3)
+    assert_allclose(gradient, (exact(2 + 1e-9) - exact(2 - 1e-9)) / 2e-9, rtol=3e-3)
+
+
 def test_each_lane_has_its_own_events():
     """None; one in the first step; two in one step, listed late first; one at an output time."""
 
