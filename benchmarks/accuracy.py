@@ -1,10 +1,10 @@
 """How often each solver is right, fails openly, or is silently wrong, on random problems.
 
+This is the development sweep, on which the solvers are tuned; `held_out.py` is the other one.
 The method is in docs/accuracy.md. Nothing here is timed.
 """
 
 import argparse
-import collections
 import functools
 import json
 import sys
@@ -12,16 +12,19 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import family_sweep
 import jax
 import numpy as np
 import report
 from contestants import diffrax_odeint, installed, our_odeint, stock_odeint
+from development_families import FAMILIES
 from random_problems import FIELDS, Problem, fixed_dop853, problems, with_gradient
+from scoring import distance, summary
 
 import hk_ode
 
-WRONG = 1000  # Tolerances.
 COUNTS = {1: 64, 100: 36, 10_000: 4}  # Of each kind of problem, by its rows.
+DRAWS = 16  # Of each family with switches, kinks, units or long runs.
 TOLERANCES = (1e-4, 1e-5, 1e-6)
 
 SOLVERS = {
@@ -32,6 +35,7 @@ SOLVERS = {
     "Adams": hk_ode.Adams(),
     "Dopri5, rms, gradient not controlled": hk_ode.Dopri5(norm="rms", control_gradient=False),
     "JaxDopri5": hk_ode.JaxDopri5(),
+    "default": None,
 }
 CONTESTANTS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(our_odeint, solver) for name, solver in SOLVERS.items()},
@@ -39,21 +43,6 @@ CONTESTANTS: dict[str, Callable[..., Any]] = {
     "stock odeint": functools.partial(stock_odeint, mxstep=4096),
     "diffrax Dopri5": functools.partial(diffrax_odeint, "Dopri5", False),
 }
-
-
-def distance(result: Any, exact: Any, tolerance: float) -> float:
-    """The worst entry's error, in `tolerance * (1 + |exact|)`. It is NaN if any is not finite.
-
-    The gradient of a shared matrix sums over rows, so it is measured against its largest entry.
-    """
-
-    def worst(path: Any, got: Any, want: Any) -> float:
-        shared = any(getattr(key, "key", None) == "net" for key in path)
-        size = np.abs(want).max() if shared else np.abs(want)
-        errors = np.abs(np.asarray(got) - want) / (tolerance * (1 + size))
-        return errors.max() if np.isfinite(errors).all() else np.nan
-
-    return float(np.max(jax.tree.leaves(jax.tree.map_with_path(worst, result, exact))))
 
 
 def reference(solve: Any, steps: int, problem: Problem, tolerance: float) -> tuple[Any, float]:
@@ -105,41 +94,32 @@ def sweep(kind: str, rows: int, count: int, names: Iterable[str]) -> Iterator[di
             )
 
 
-def outcome(row: dict[str, Any]) -> str:
-    errors = row["value"], row["gradient"]
-    if any(error > WRONG for error in errors):
-        return "silently wrong"
-    return "fails openly" if np.isnan(errors).any() else "right"
-
-
-def summary(results: list[dict[str, Any]]) -> report.Tables:
-    """Counts for well-conditioned problems, and for the others."""
-    tables: report.Tables = collections.defaultdict(list)
-    groups = collections.defaultdict(list)
-    for row in results:
-        title = "well-conditioned" if row["condition"] <= WRONG else "ill-conditioned"
-        groups[title, row["solver"]].append(row)
-    for (title, name), rows in groups.items():
-        counts = collections.Counter(map(outcome, rows))
-        line = {"solver": name} | {
-            o: counts[o] for o in ("right", "fails openly", "silently wrong")
-        }
-        for part in "value", "gradient":
-            errors = [row[part] for row in rows]
-            line |= {f"{part}: median": np.nanmedian(errors), f"{part}: worst": np.nanmax(errors)}
-        tables[title].append(line)
-    return tables
+def sweep_family(kind: str, count: int, names: Iterable[str]) -> list[dict[str, Any]]:
+    """Each contestant's errors on a family, at our default tolerances."""
+    solvers = {
+        name: functools.partial(
+            CONTESTANTS[name], None if name in SOLVERS else family_sweep.TOLERANCE
+        )
+        for name in names
+    }
+    return family_sweep.sweep(FAMILIES[kind], count, 0, solvers)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kinds", nargs="+", choices=FIELDS, default=list(FIELDS))
+    kinds = [*FIELDS, *FAMILIES]
+    parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--solvers", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
     names = [name for name in args.solvers if "diffrax" not in name or installed("diffrax")]
     results = []
     for kind in args.kinds:
+        if kind in FAMILIES:
+            found = sweep_family(kind, DRAWS, names)
+            print(family_sweep.describe(found), file=sys.stderr, flush=True)
+            results += found
+            continue
         for rows, count in COUNTS.items():
             print(f"{kind}, {rows} rows", file=sys.stderr)
             results += list(sweep(kind, rows, count, names))

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -114,7 +115,7 @@ def test_a_sweep_ends_beside_the_loosest_accurate_tolerance(
 def test_random_problems_are_solved_and_differentiated_rightly(run, kind, rows, solver):
     accuracy = importlib.import_module("accuracy")
     results = list(accuracy.sweep(kind, rows, 8, [solver]))
-    assert list(map(accuracy.outcome, results)) == ["right"] * 8
+    assert list(map(importlib.import_module("scoring").outcome, results)) == ["right"] * 8
 
 
 def test_the_sweep_of_random_problems_sees_a_wrong_gradient(run):
@@ -122,3 +123,39 @@ def test_the_sweep_of_random_problems_sees_a_wrong_gradient(run):
     results = list(accuracy.sweep("at rest", 1, 4, ["Dopri5, rms, gradient not controlled"]))
     (line,) = accuracy.summary(results)["well-conditioned"]
     assert line["silently wrong"] > 0 and line["value: worst"] < 10
+
+
+@pytest.mark.parametrize(
+    "field, c, value, derivative",
+    [
+        (lambda xp, y, t, c: jnp.where(xp.less(y, c), 2, 0.5), 1.0, 1.75, 0.75),
+        (lambda xp, y, t, c: 0 * y + xp.less(xp.mod(t, 0.8), c), 0.1, 0.3, 3),
+        # This state slides along y = c from t = c to t = 1, and then falls by (t - 1) ** 2.
+        (lambda xp, y, t, c: xp.sign(c - y) - 2 * xp.relu(t - 0.5), 0.25, -0.75, 1),
+    ],
+    ids=["threshold", "duty cycle", "sliding"],
+)
+def test_the_reference_for_switches_agrees_with_closed_forms(run, x64, field, c, value, derivative):
+    piecewise = importlib.import_module("piecewise")
+    solver = piecewise.Piecewise(lambda xp, y, t, inputs: field(xp, y, t, inputs[1]), 1)
+    z, _ = solver.solve(np.array([0, c]), np.array([0.0, 2.0]), 1e-11, 1e-11)
+    np.testing.assert_allclose(z[0, [0, 2], 0], [value, derivative], atol=1e-9)
+
+
+def test_the_sweep_of_a_family_tells_the_three_outcomes_apart(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    accuracy, held_out = map(importlib.import_module, ["accuracy", "held_out"])
+    outcome = importlib.import_module("scoring").outcome
+
+    def refuse(*_):
+        raise ValueError("No gradient.")
+
+    solvers = {
+        "right": partial(held_out.odeint, "Dopri5"),
+        "fails openly": refuse,
+        "silently wrong": lambda f, y0, t, params: y0 + t[1:, None] * f(y0, t[0], params),
+    }
+    results = accuracy.family_sweep.sweep(accuracy.FAMILIES["scaled time"], 2, 0, solvers)
+    assert len(results) == 6
+    assert all(outcome(row) == row["solver"] for row in results)
+    assert "No gradient." in accuracy.family_sweep.describe(results)

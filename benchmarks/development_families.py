@@ -1,0 +1,127 @@
+"""The development sweep's problems with switches, kinks, units and long runs."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from families import Family, by_name, family, layers, sample
+
+# Switches
+
+
+@family([(0, 0.5), (0, 1)], (2, 5), level=(0.8, 1.5), fast=(1.5, 3), slow=(0.4, 1), k=(0.03, 0.2))
+def threshold(xp: Any, y: Any, t: Any, level: Any, fast: Any, slow: Any, k: Any) -> Any:
+    """A tank fills more slowly above a level, and drains into another."""
+    inflow = jnp.where(xp.less(y[0], level), fast, slow)
+    return jnp.stack([inflow - k * y[0], k * y[0] - y[1]])
+
+
+@family([0], (105, 120), on=(0, 100, 3), length=(0.1, 20, 3), rate=(1, 3, 3), k=(0.03, 0.3))
+def infusions(xp: Any, y: Any, t: Any, on: Any, length: Any, rate: Any, k: Any) -> Any:
+    running = ~xp.less(t, on) & xp.less(t, on + length)
+    return jnp.where(running, rate, 0).sum() - k * y
+
+
+@family([(0, 1)], (50, 240), period=(12, 30), length=(1, 10), k=(0.003, 0.1))
+def duty_cycle(xp: Any, y: Any, t: Any, period: Any, length: Any, k: Any) -> Any:
+    return jnp.where(xp.less(xp.mod(t, period), length), 1, 0) - k * y
+
+
+@family((-1, 1, 2), (2, 3.9), u=(-1, 1, 40), k=(1, 10), damping=(0.1, 1))
+def held_input(xp: Any, y: Any, t: Any, u: Any, k: Any, damping: Any) -> Any:
+    return jnp.stack([y[1], u[xp.floor(10 * t).astype(int)] - k * y[0] - damping * y[1]])
+
+
+@family([(0.5, 2)], (4, 10), gaps=(0.05, 2, 8), u=(0, 2, 9), k=(0.2, 2))
+def tabulated_input(xp: Any, y: Any, t: Any, gaps: Any, u: Any, k: Any) -> Any:
+    return u[xp.searchsorted(jnp.cumsum(gaps), t)] - k * y**2
+
+
+@family((-2, 2, 2), (5, 15), k=(1, 4), mu=(0.2, 0.8), force=(0.1, 1.2), rate=(0.3, 1.5))
+def friction(xp: Any, y: Any, t: Any, k: Any, mu: Any, force: Any, rate: Any) -> Any:
+    """A driven mass on a spring, which sticks and slips."""
+    return jnp.stack([y[1], force * jnp.sin(rate * t) - k * y[0] - mu * xp.sign(y[1])])
+
+
+@family([(0, 0.8)], (5, 12), target=(0.9, 1.3), power=(1, 2.5), swing=(0.2, 1.5))
+def thermostat(xp: Any, y: Any, t: Any, target: Any, power: Any, swing: Any) -> Any:
+    """The temperature slides along its target for as long as the heater can hold it there."""
+    loss = y - swing * jnp.sin(t)
+    return jax.lax.cond(xp.less(y[0], target), lambda: power - loss, lambda: -loss)
+
+
+# Kinks
+
+
+@family((-2, 2, 4), 3, net=layers((4, 32), (32, 4)))
+def relu_network(xp: Any, y: Any, t: Any, net: Any) -> Any:
+    return xp.relu(y @ net[0]) @ net[1]
+
+
+@family([(0.5, 2), 0], (1, 3), stiffness=(100, 3000), drag=(0.01, 0.3))
+def contact(xp: Any, y: Any, t: Any, stiffness: Any, drag: Any) -> Any:
+    return jnp.stack([y[1], stiffness * xp.maximum(-y[0], 0) - 9.81 - drag * y[1]])
+
+
+@family((-3, 3, 2), (4, 10), gain=(2, 20), damping=(1, 5), limit=(0.5, 2))
+def saturation(xp: Any, y: Any, t: Any, gain: Any, damping: Any, limit: Any) -> Any:
+    return jnp.stack([y[1], xp.clip(-gain * y[0] - damping * y[1], -limit, limit)])
+
+
+@family([(3, 20)], (2, 6), k=(0.02, 0.2), a=0.0, rate=(20, 100))
+def inactive_guard(xp: Any, y: Any, t: Any, k: Any, a: Any, rate: Any) -> Any:
+    return 1 - k * xp.maximum(y, 0) + a * jnp.cos(rate * t)
+
+
+# Units
+
+
+def rescaled(name: str, powers: tuple[int, int, int]) -> Family:
+    """A damped pendulum, whose position, speed and time are scaled by these powers of a factor."""
+
+    def field(xp: Any, y: Any, t: Any, gear: Any, pull: Any, length: Any, damping: Any) -> Any:
+        return jnp.stack([gear * y[1], -pull * jnp.sin(y[0] / length) - damping * y[1]])
+
+    def draw(rng: np.random.Generator) -> Any:
+        position, speed, time = sample(rng, (1e-9, 1e9)) ** np.array(powers)
+        params = {
+            "gear": position / speed / time,
+            "pull": sample(rng, (1, 9)) * speed / time,
+            "length": position,
+            "damping": sample(rng, (0.05, 1)) / time,
+        }
+        t = np.linspace(0, sample(rng, (2, 8)) * time, 6)
+        return sample(rng, (-1, 1, 2)) * [position, speed], params, t
+
+    return Family(name, field, draw, has_units=True)
+
+
+scaled_state = rescaled("scaled state", (1, 1, 0))
+scaled_entry = rescaled("scaled entry", (0, 1, 0))
+scaled_time = rescaled("scaled time", (0, 0, 1))
+
+
+@family([1, (1e-9, 1e-5)], (15, 30), has_units=True, spread=(1.2, 2), recovery=(0.2, 0.5))
+def tiny_seed(xp: Any, y: Any, t: Any, spread: Any, recovery: Any) -> Any:
+    """An epidemic that starts from a tiny fraction of the population."""
+    infections = spread * y[0] * y[1]
+    return jnp.stack([-infections, infections - recovery * y[1]])
+
+
+# Long runs
+
+
+@family((0.5, 0.9, 2), (100, 400), outputs=100, growth=(0.7, 1.3), death=(0.7, 1.3))
+def many_periods(xp: Any, y: Any, t: Any, growth: Any, death: Any) -> Any:
+    """Lotka and Volterra's predators and prey."""
+    return jnp.stack([growth * y[0] * (1 - y[1]), death * y[1] * (y[0] - 1)])
+
+
+@family((0.3, 1, 2), (100, 300), push=(0.1, 0.3), damping=(0.2, 0.5))
+def many_events(xp: Any, y: Any, t: Any, push: Any, damping: Any) -> Any:
+    """A clock's escapement pushes a damped oscillator in the direction in which it moves."""
+    return jnp.stack([y[1], push * xp.sign(y[1]) - y[0] - damping * y[1]])
+
+
+FAMILIES = by_name(globals())
