@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,10 +37,10 @@ def reference(solver: piecewise.Piecewise, problem: Problem, has_units: bool) ->
     inputs, n = np.asarray(inputs), solver.entries
     sizes, least = np.ones(inputs.size), np.ones(n)
     if has_units:  # A rough solve, with relative control of the state alone, finds the sizes.
-        rough = np.append(np.full(n, 1e-40), np.full(n * inputs.size, np.inf))
+        rough: Any = np.append(np.full(n, 1e-40), np.full(n * inputs.size, np.inf))
         sizes = np.append(solver.solve(inputs, problem.t, 1e-6, rough)[1], np.abs(inputs[n:]))
         least = np.where(inputs[:n] == 0, sizes[:n], np.abs(inputs[:n]))
-    scales = np.append(least, sizes[:n] / sizes[:, None])
+    scales: Any = np.append(least, sizes[:n] / sizes[:, None])
 
     def solve(inputs: Any, rtol: float) -> Any:
         z = solver.solve(inputs, problem.t, rtol, rtol * scales)[0] / sizes[:n]
@@ -55,7 +55,7 @@ def reference(solver: piecewise.Piecewise, problem: Problem, has_units: bool) ->
     condition = distance(solve(inputs * (1 + moves), 1e-9), exact, TOLERANCE)
     if not (disagreement < 1 or condition > WRONG):
         raise RuntimeError(f"The reference disagrees with itself by {disagreement} tolerances.")
-    return Reference(*exact, jax.device_get(unravel(sizes)), condition, disagreement)
+    return Reference(exact[0], exact[1], jax.device_get(unravel(sizes)), condition, disagreement)
 
 
 @jax.enable_x64()
@@ -87,7 +87,7 @@ def references(family: Family, problems: list[Problem]) -> list[Reference]:
 
 
 def sweep(
-    family: Family, count: int, seed: int, solvers: dict[str, Callable[..., jax.Array]]
+    family: Family, count: int, seed: int, solvers: Mapping[str, Callable[..., jax.Array]]
 ) -> list[dict[str, Any]]:
     """Each solver's errors on `count` problems. A solver returns the states at `t[1:]`."""
     problems = list(family.problems(count, seed))
@@ -114,9 +114,9 @@ def sweep(
             ("value", value_error, jax.jit(functools.partial(odeint, field))),
             ("gradient", gradient_error, with_gradient(odeint, field)),
         ]:
-            for row, *case in zip(rows, problems, exact, strict=True):
+            for row, problem, right in zip(rows, problems, exact, strict=True):
                 try:
-                    row[part] = error(solve, *case)
+                    row[part] = error(solve, problem, right)
                 except Exception as refusal:  # Whatever a solver raises is an open failure.
                     row |= {part: np.nan, "error": repr(refusal)}
         results += rows

@@ -27,7 +27,7 @@ def odeint(solver: str, field: Any, y0: Any, t: Any, params: Any) -> Any:
 
 
 def sweep(family: str, draws: int, seed: int, names: list[str]) -> list[dict[str, Any]]:
-    solvers: Any = {name: functools.partial(odeint, name) for name in names}
+    solvers = {name: functools.partial(odeint, name) for name in names}
     return family_sweep.sweep(FAMILIES[family], draws, seed, solvers)
 
 

@@ -162,8 +162,9 @@ class Piecewise:
     def solve(self, inputs: Any, t: Any, rtol: float, atol: Any) -> tuple[Any, Any]:
         """`z` at the times `t[1:]`, and the largest size of each entry of the state on the way."""
         n, span = self.entries, t[-1] - t[0]
-        now, z = t[0], np.append(inputs[:n], np.eye(inputs.size, n))
-        inputs, peak, outputs = jnp.asarray(inputs), np.abs(z[:n]), []
+        z: Any = np.append(inputs[:n], np.eye(inputs.size, n))
+        outputs: list[Any] = []
+        now, inputs, peak = t[0], jnp.asarray(inputs), np.abs(z[:n])
         modes, step = jnp.stack([self._natural(z[:n], now, inputs)] * 2), span * 1e-6
         longest = span * rtol ** (1 / 6)  # Two tolerances never take the same steps.
 
