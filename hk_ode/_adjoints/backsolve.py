@@ -8,7 +8,7 @@ does not, a forward solve stores states that cut the interval into shorter piece
 solve starts afresh from each. The pieces that remain form a stack of bounded depth.
 """
 
-import math
+import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from .._inputs.options import Options
-from .._jax.arrays import nan_where, select, zero_unless
+from .._jax.arrays import before, nan_where, select, zero_unless
 from .._jax.graph import Graph
 from .._jax.manual_axes import require_varying, vary, varying_axes
 from .._jax.packing import Packing
@@ -40,16 +40,46 @@ class Outputs(NamedTuple):
     ys: jax.Array
     reached: jax.Array  # How many of them have a value. The others are NaN.
     status: jax.Array
+    end: jax.Array  # How far the solve came.
 
 
-# The last argument is a time beyond which the field must not be evaluated.
-Solve = Callable[[Functions, Options, Arguments, jax.Array], Outputs]
+class Sizing(enum.Enum):
+    """What a leaf's `atol` is a fraction of."""
+
+    GIVEN = enum.auto()  # Nothing: it is absolute.
+    ENTRY = enum.auto()  # The size of each entry.
+    COTANGENT = enum.auto()  # The same, for a cotangent, whose slope jumps at a kink of the field.
+    LEAF = enum.auto()  # The size of the largest entry, for a sum that the field does not read.
+
+
+class Accuracy(NamedTuple):
+    """The options of a solve, and the meaning of each leaf's `atol`."""
+
+    options: Options
+    sizing: tuple[Sizing, ...]
+
+    @classmethod
+    def of(cls, options: Options) -> "Accuracy":
+        kind = Sizing.ENTRY if options.atol_is_default else Sizing.GIVEN
+        return cls(options, (kind,) * len(options.leaf_sizes))
+
+
+class Setting(NamedTuple):
+    """What a solve takes over from the longer one that it is a part of."""
+
+    t_max: jax.Array  # The field must not be evaluated beyond this time.
+    longest_step: jax.Array
+    peaks: jax.Array  # How large each entry is known to get, or 0.
+
+
+Solve = Callable[[Functions, Accuracy, Arguments, Setting], Outputs]
 
 
 class Residuals(NamedTuple):
     """What the backward pass needs from the forward one."""
 
     args: Arguments
+    setting: Setting
     outputs: Outputs
     perturbed: Static[Arguments]
 
@@ -83,7 +113,7 @@ class _Carry(NamedTuple):
 
 
 def pull_back(
-    solve: Solve, functions: Functions, options: Options, residuals: Residuals, ys_bar: jax.Array
+    solve: Solve, functions: Functions, accuracy: Accuracy, residuals: Residuals, ys_bar: jax.Array
 ) -> Arguments:
     """The cotangents of a solve's arguments. They are NaN if no pieces are short enough."""
     args, outputs, perturbed = residuals.args, residuals.outputs, residuals.perturbed.value
@@ -96,7 +126,11 @@ def pull_back(
     index = jnp.minimum(jnp.arange(len(args.times), dtype=last.dtype), last)
     ys, times = outputs.ys[index], jnp.asarray(args.times)[index]
 
-    backsolve = _Backsolve(solve, functions, options, invariants, times, ys, ys_bar)
+    setting = residuals.setting
+    peaks = jnp.maximum(lax.cummax(jnp.abs(lax.stop_gradient(ys))), setting.peaks[None])
+    backsolve = _Backsolve(
+        solve, functions, accuracy, invariants, times, ys, ys_bar, peaks, setting.longest_step
+    )
     start = _Carry(
         output=last + 1,
         times=jnp.zeros(_STACK, times.dtype),
@@ -130,11 +164,13 @@ def pull_back(
 class _Backsolve(NamedTuple):
     solve: Solve
     functions: Functions
-    options: Options
+    accuracy: Accuracy
     invariants: DifferentiatedInvariants
     times: jax.Array
     ys: jax.Array
     ys_bar: jax.Array
+    peaks: jax.Array  # The largest magnitude of each entry, up to each output.
+    longest_step: jax.Array
 
     def round(self, carry: _Carry) -> _Carry:
         """Cuts the last piece if it is too long, and goes back over the last if that is not.
@@ -150,12 +186,13 @@ class _Backsolve(NamedTuple):
         piece = carry.last_piece()
         tried = going & (piece.length <= carry.longest)
         piece = piece._replace(length=zero_unless(tried, piece.length))
-        arrived, y_start, y_bar, share = self._solve_backwards(piece, carry.y_bar)
-        good = tried & arrived & self._returned(piece, y_start)
+        sizes = self._sizes(carry)
+        arrived, y_start, y_bar, share = self._solve_backwards(piece, sizes, carry)
+        good = tried & arrived & self._returned(piece, sizes, y_start)
 
         effort = carry.effort + jnp.where(arrived, 1, _EFFORT_OF_FAILURE)
         # The forward solve took up to `mxstep` steps, and a piece may be as short as one of them.
-        hopeless = too_long & ~has_room | (effort > 2 * self.options.mxstep + 512)
+        hopeless = too_long & ~has_room | (effort > 2 * self.accuracy.options.mxstep + 512)
         shorter = jnp.where(tried, piece.length / 2, carry.longest)
         return carry._replace(
             top=jnp.where(hopeless, 0, jnp.where(good, carry.top - 1, carry.top)),
@@ -186,6 +223,12 @@ class _Backsolve(NamedTuple):
             y_bar=carry.y_bar + zero_unless(done, self.ys_bar[output]),
         )
 
+    def _sizes(self, carry: _Carry) -> jax.Array:
+        """The size of each entry at the start of the last piece, or at its end if that is 0."""
+        stored = zero_unless(before(carry.top, _STACK), jnp.abs(carry.ys)).max(0)
+        sizes = jnp.maximum(self.peaks[jnp.maximum(carry.output - 1, 0)], stored)
+        return lax.stop_gradient(jnp.where(sizes > 0, sizes, jnp.abs(carry.last_piece().y_end)))
+
     def _cut(self, carry: _Carry, wanted: jax.Array) -> _Carry:
         """Replaces the last piece by shorter ones, by solving it forwards again.
 
@@ -201,8 +244,8 @@ class _Backsolve(NamedTuple):
         def solve() -> jax.Array:
             shifted, consts = Functions.of(field=Graph.trace(field, piece.y_start, piece.length))
             args = Arguments(piece.y_start, offsets, consts)
-            options = _not_loose(self.options)
-            return self.solve(shifted, options, args, self.times[-1] - piece.start).ys[1:]
+            setting = Setting(self.times[-1] - piece.start, self.longest_step, self._sizes(carry))
+            return self.solve(shifted, _not_loose(self.accuracy), args, setting).ys[1:]
 
         def push(stack: jax.Array, new: jax.Array) -> jax.Array:
             old = lax.dynamic_slice_in_dim(stack, carry.top, _PIECES)
@@ -216,19 +259,13 @@ class _Backsolve(NamedTuple):
         )
 
     def _solve_backwards(
-        self, piece: _Piece, end_bar: jax.Array
+        self, piece: _Piece, sizes: jax.Array, carry: _Carry
     ) -> tuple[jax.Array, jax.Array, jax.Array, Arrays]:
         """Whether it reached the piece's start; the state and its cotangent there; and the share
         that the piece adds to the invariants' cotangents."""
         functions, invariants, end = self.functions, self.invariants, piece.start + piece.length
-        # A cotangent shorter than 1 is scaled up to that, lest a small loss drown in `atol`. A very
-        # large one is scaled down. Dividing by the largest entry keeps squares from overflowing.
-        peak = lax.stop_gradient(jnp.abs(end_bar).max())
-        unit = lax.stop_gradient(jnp.abs(end_bar)) / jnp.where(peak > 0, peak, 1)
-        scale = jnp.clip(1, peak / 100, peak * jnp.linalg.norm(unit))
-        scale = jnp.where(peak > 0, scale, 1).astype(end_bar.dtype)
         zeros, structure = jax.tree.flatten(invariants.zero_cotangents())
-        parts = [piece.y_end, end_bar / scale, *zeros]
+        parts = [piece.y_end, carry.y_bar, *zeros]
         packing = Packing.of(parts)
 
         def adjoint_field(state: jax.Array, elapsed: jax.Array) -> jax.Array:
@@ -242,51 +279,64 @@ class _Backsolve(NamedTuple):
         state = packing.pack(parts)
         adjoint, consts = Functions.of(field=Graph.trace(adjoint_field, state, piece.length))
         span = jnp.stack([jnp.zeros_like(piece.length), piece.length])
-        options = _undiluted(_not_loose(self.options), packing)
-        outputs = self.solve(adjoint, options, Arguments(state, span, consts), end)
+        y_bar, *totals = lax.stop_gradient(jax.tree.leaves((carry.y_bar, carry.invariants_bar)))
+        peaks = [sizes, _cotangent_sizes(y_bar, jnp.maximum(sizes, self.peaks[-1])), *totals]
+        setting = Setting(end, self.longest_step, jnp.abs(packing.pack(peaks)))
+        accuracy = _with_cotangents(_not_loose(self.accuracy), packing)
+        outputs = self.solve(adjoint, accuracy, Arguments(state, span, consts), setting)
 
         arrived = outputs.reached == len(span)
         y_start, y_bar, *shares = packing.unpack(zero_unless(arrived, outputs.ys[-1]))
-        shares = [
-            x * (scale if jnp.iscomplexobj(x) else scale.real).astype(x.dtype) for x in shares
-        ]
-        return arrived, y_start, y_bar * scale, jax.tree.unflatten(structure, shares)
+        return arrived, y_start, y_bar, jax.tree.unflatten(structure, shares)
 
-    def _returned(self, piece: _Piece, y: jax.Array) -> jax.Array:
+    def _returned(self, piece: _Piece, sizes: jax.Array, y: jax.Array) -> jax.Array:
         """Whether a backward solve that ended at `y` kept close to the forward one."""
-        options, size = self.options, jnp.maximum(jnp.abs(piece.y_start), jnp.abs(piece.y_end))
+        options = self.accuracy.options
+        size = jnp.maximum(jnp.abs(piece.y_start), jnp.abs(piece.y_end))
         tolerances = float(np.clip(1e-2 / max(options.rtol, 1e-30), 3, 100))
-        atols = jnp.maximum(options.atols(y.shape), float(jnp.finfo(y.dtype).tiny) ** 0.5)
+        atols = options.atols(y.shape)
+        if options.atol_is_default:
+            atols *= jnp.where(sizes > 0, jnp.minimum(sizes, 1), 1)
+        atols = jnp.maximum(atols, float(jnp.finfo(y.dtype).tiny) ** 0.5)
         allowed = tolerances * (atols + options.rtol * size) + 8 * options.field_eps * size
-        return options.norm(jnp.abs(y - piece.y_start) / allowed, "rms") <= 1
+        return options.norm(jnp.abs(y - piece.y_start) / allowed, "max") <= 1
 
 
-def _not_loose(options: Options) -> Options:
-    """Options for the gradient's own solves, no looser than the field's rounding requires.
+def _cotangent_sizes(y_bar: jax.Array, sizes: jax.Array) -> jax.Array:
+    """The cotangent with which each entry would move the loss as much as the most important does.
+
+    None is taken for larger than the largest cotangent.
+    """
+    magnitudes = jnp.abs(y_bar)
+    effect, largest = (magnitudes * sizes).max(), magnitudes.max()
+    return jnp.where((sizes > 0) & (effect > 0), jnp.minimum(effect / sizes, largest), largest)
+
+
+def _not_loose(accuracy: Accuracy) -> Accuracy:
+    """Tolerances for the gradient's own solves, no looser than the field's rounding requires.
 
     At a loose tolerance their ordinary error would pass for straying, and every piece be cut.
     """
+    options = accuracy.options
     loosest = max(_LOOSEST_RTOL, options.field_eps / 8)
-    return _tightened(options, loosest / max(options.rtol, loosest))
+    return accuracy._replace(options=tightened(options, loosest / max(options.rtol, loosest)))
 
 
-def _tightened(options: Options, factor: float) -> Options:
+def tightened(options: Options, factor: float) -> Options:
+    """`options` with all tolerances multiplied by `factor`."""
     atol = jax.tree.map(lambda x: factor * x, options.atol)
     return options._replace(rtol=factor * options.rtol, atol=atol)
 
 
-def _undiluted(options: Options, packing: Packing) -> Options:
-    """Options for the state, its cotangent and those of the invariants, packed in that order.
+def _with_cotangents(accuracy: Accuracy, packing: Packing) -> Accuracy:
+    """Tolerances for the state, its cotangent and those of the invariants, packed in that order.
 
-    The solver takes the mean square error over all their entries, in which many parameters would
-    hide the error of the state, and a large matrix that of a scalar. Tolerances that shrink with
-    the root of each part's share of the entries make it about the sum of the parts' mean squares.
+    The scale of a loss is arbitrary, so the `atol` of a cotangent always follows its size.
     """
-    total = sum(packing.sizes)
-    state_share, *shares = (math.sqrt(max(size, 1) / total) for size in packing.sizes)
-    of_state = _tightened(options, state_share)
-    return of_state._replace(
-        atol=(*of_state.atol, *(share * options.least_atol for share in shares)),
-        leaf_sizes=options.leaf_sizes + packing.sizes[1:],
+    options, (_, *added) = accuracy.options, packing.sizes
+    options = options._replace(
+        atol=(*options.atol, *[options.least_atol] * len(added)),
+        leaf_sizes=(*options.leaf_sizes, *added),
         dtype=jnp.finfo(packing.dtype).dtype,
     )
+    return Accuracy(options, (*accuracy.sizing, Sizing.COTANGENT, *[Sizing.LEAF] * (len(added) - 1)))

@@ -1,0 +1,194 @@
+"""A solve as a sequence of calls of JAX's solver, each for one piece of the span.
+
+An ordinary solve is one piece. A long one is cut into pieces of a few hundred steps, since the
+solver adds up its time in the precision of the state. Each piece gets tolerances for the sizes
+that the entries have by then, and one that fails is tried again shorter.
+
+The solver steps past its last time, where the field may not be evaluated. So for a field that
+reads the time, a piece stops just short of the end of the span, and a single step covers the rest.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._adjoints.backsolve import Accuracy, Outputs, Setting
+from .._jax import cpu
+from .._jax.arrays import before, nan_where, select, zero_unless
+from .._loop.problem import Arguments
+from .._solution import Status
+from .._tracing.functions import Arrays, Functions
+from . import sizes
+from .jax_call import EXTRA_ENTRIES, REQUESTS, Outcome, Piece, solve_piece
+from .sizes import Sizes
+
+_BLOCK = 32  # Most output times, and so markers, in one piece.
+_ALLOWANCE = 128  # Steps for each request of a time.
+_REMAINDER = 1 / 64  # The fraction of the last piece that is left to the single step.
+_SPARE_TRIES = 256  # For each interval. They suffice to close in on a failure by bisection.
+
+
+class _Progress(NamedTuple):
+    time: jax.Array
+    y: jax.Array
+    sizes: Sizes
+    steps: jax.Array  # At least so many were taken since the last output,
+    tries: jax.Array  # in so many calls.
+    status: jax.Array
+
+
+class _Plan(NamedTuple):
+    """What earlier tries have shown about the next piece."""
+
+    length: jax.Array
+    landing: jax.Array  # The longest remainder of the span that is worth a single step.
+    most_atol: jax.Array
+    steady: jax.Array  # Whether entries that seemed steady have proved so.
+    busy: jax.Array  # Whether one allowance may not last until the next output.
+    strained: jax.Array  # Whether any piece has failed.
+
+
+class _Carry(NamedTuple):
+    progress: _Progress
+    plan: _Plan
+    ys: jax.Array  # The outputs of the block.
+    done: jax.Array  # How many of them have a value.
+
+
+def solve_in_pieces(
+    functions: Functions, accuracy: Accuracy, args: Arguments, setting: Setting
+) -> Outputs:
+    """Solves one lane. Outputs that it did not reach are NaN."""
+    y0, times = args.y0, jnp.asarray(args.times)  # It may be a NumPy literal.
+    setting = setting._replace(t_max=jnp.maximum(setting.t_max, times[-1]))
+    driver = _Driver(functions, accuracy, functions.precompute(args.consts), setting)
+    count = len(times) - 1
+    room = cpu.room_in_small_loop(functions["field"].graph, y0) + 1 - EXTRA_ENTRIES
+    # A restart costs steps, so short blocks pay only if they hold at least 8 outputs.
+    blocks = -(-count // (room if room >= 8 else _BLOCK))
+    length = -(-count // blocks)
+    padded = jnp.pad(times[1:], (0, blocks * length - count), mode="edge")
+    (progress, _), (ys, done) = lax.scan(
+        driver.block, driver.start(y0, times), padded.reshape(blocks, length)
+    )
+    reached = jnp.minimum(done.sum(dtype=jnp.int32), count) + 1
+    ys = jnp.concatenate([y0[None], ys.reshape(-1, len(y0))[:count]])
+    return Outputs(nan_where(~before(reached, count + 1), ys), reached, progress.status, progress.time)
+
+
+class _Driver(NamedTuple):
+    functions: Functions
+    accuracy: Accuracy
+    invariants: Arrays
+    setting: Setting
+
+    @property
+    def allowance(self) -> int:
+        return min(_ALLOWANCE, self.accuracy.options.mxstep)
+
+    def field(self, y: jax.Array, t: jax.Array) -> jax.Array:
+        return self.functions.field(self.invariants, y, t)
+
+    def start(self, y0: jax.Array, times: jax.Array) -> tuple[_Progress, _Plan]:
+        known = sizes.measure(self.field, self.accuracy, y0, times[0], self.setting.peaks)
+        finite = jnp.isfinite(y0).all() & (jnp.isfinite(known.slope).all() | (times[-1] == 0))
+        status = jnp.where(finite, Status.OK, Status.NON_FINITE).astype(jnp.int32)
+        zero, no, step = jnp.zeros((), jnp.int32), jnp.zeros((), bool), self.setting.longest_step
+        # A short first piece shows the sizes of entries that start at rest.
+        scouts = known.unknown.any() & self.accuracy.options.atol_is_default
+        length = jnp.where(scouts, jnp.maximum(step, times[-1] / 8), jnp.inf)
+        plan = _Plan(length, step, jnp.full_like(known.peak, jnp.inf), ~no, no, no)
+        return _Progress(times[0], y0, known, zero, zero, status), plan
+
+    def block(
+        self, start: tuple[_Progress, _Plan], times: jax.Array
+    ) -> tuple[tuple[_Progress, _Plan], tuple[jax.Array, jax.Array]]:
+        """Goes on until it has the outputs at `times`, or fails."""
+        progress, plan = start
+        ys = jnp.zeros((len(times), len(progress.y)), progress.y.dtype)
+        end = lax.while_loop(
+            lambda carry: (carry.done < len(times)) & (carry.progress.status == Status.OK.value),
+            lambda carry: self._try_piece(carry, times),
+            _Carry(progress, plan, ys, jnp.zeros((), jnp.int32)),
+        )
+        return (end.progress, end.plan), (end.ys, end.done)
+
+    def _next_piece(self, carry: _Carry, times: jax.Array) -> tuple[Piece, jax.Array]:
+        """The piece to try, and the time at which it ends."""
+        (now, y, known, *_), plan, (t_max, longest, _) = carry.progress, carry.plan, self.setting
+        pending = ~before(carry.done, len(times))
+        furthest = jnp.where(plan.busy, times.min(where=pending, initial=jnp.inf), times[-1])
+        stop = jnp.minimum(now + plan.length, furthest)
+        room, lands = jnp.full_like(now, jnp.inf), jnp.zeros((), bool)
+        if self.functions.reads_time("field"):
+            room = t_max - now
+            short_of_end = t_max - _REMAINDER * room
+            lands = (stop >= t_max) & ((room <= plan.landing) | (short_of_end >= t_max))
+            stop = jnp.where((stop >= t_max) & ~lands, short_of_end, stop)
+        # Under vmap, a lane that has finished still runs, and should take no step.
+        stop = jnp.where(pending[-1] & (carry.progress.status == Status.OK.value), stop, now)
+        length = stop - now
+        inner = lax.cummax(zero_unless(pending & (times < stop), times - now))[:-1]
+        atol = jnp.minimum(sizes.atols(self.accuracy, known, length, plan.strained), plan.most_atol)
+        change = known.slope * jnp.minimum(length, longest).astype(known.slope.dtype)
+        atol = sizes.representable(atol, self.accuracy.options.rtol, y, change)
+        steady = plan.steady & (length <= longest) & (8 * change < jnp.abs(y))
+        longest = jnp.where(plan.strained & (length > 0), jnp.minimum(length, longest), longest)
+        return Piece(y, inner, length, longest, room, lands, atol, steady), stop
+
+    def _try_piece(self, carry: _Carry, times: jax.Array) -> _Carry:
+        old, plan, options = carry.progress, carry.plan, self.accuracy.options
+        piece, stop = self._next_piece(carry, times)
+        outcome = solve_piece(
+            lambda y, elapsed: self.field(y, old.time + elapsed), piece, options.rtol, self.allowance
+        )
+        covered = ~before(carry.done, len(times)) & (times <= stop)
+        ys = select(times < stop, outcome.ys, outcome.ys[-1:])
+        peak = jnp.maximum(old.sizes.peak, zero_unless(covered, jnp.abs(ys)).max(0))
+        y, time, peak = select(outcome.arrived, (outcome.ys[-1], stop, peak), (old.y, old.time, old.sizes.peak))
+        known = sizes.measure(self.field, self.accuracy, y, time, peak)
+        justified = sizes.atols(self.accuracy, known, piece.length, plan.strained)
+        justified = sizes.representable(justified, options.rtol, y, jnp.zeros_like(justified))
+        used = jnp.minimum(sizes.atols(self.accuracy, old.sizes, piece.length, plan.strained), plan.most_atol)
+        too_loose, most_atol = sizes.corrected(self.accuracy, used, old.sizes, justified, known)
+        too_loose &= outcome.arrived
+        # A remainder that the time cannot divide any further is taken as it is.
+        missed = outcome.strayed & (~piece.lands | (stop - _REMAINDER * piece.length < stop))
+        good = outcome.arrived & ~too_loose & ~missed
+
+        renewals = outcome.renewals
+        steps = zero_unless(~(covered & (times < stop)).any(), old.steps) + renewals * self.allowance
+        exhausted = good & (steps >= options.mxstep)
+        good &= ~exhausted
+        at_output = good & covered.any()
+        tries = zero_unless(~at_output, old.tries + 1)
+        exhausted |= tries > _SPARE_TRIES + REQUESTS * options.mxstep // self.allowance
+
+        length = jnp.where(
+            renewals == 0,
+            jnp.maximum(plan.length, jnp.where(plan.strained, 2, 16) * piece.length),
+            piece.length * jnp.where(renewals == 1, 1, 0.5),
+        )
+        length = jnp.where(outcome.arrived, jnp.where(good, length, plan.length), piece.length / 4)
+        stuck = ~outcome.arrived & ~(old.time + length > old.time)
+        cause = jnp.where(outcome.met_limit, Status.STEP_UNDERFLOW, Status.NON_FINITE)
+        status = jnp.where(exhausted, Status.STEP_LIMIT, jnp.where(stuck, cause, Status.OK))
+        new = _Progress(stop, outcome.ys[-1], known, zero_unless(~(at_output & (times == stop).any()), steps), tries, old.status)
+        if DEBUG:
+            jax.debug.print("n={} t={} L={} lands={} arr={} ren={} lim={} loose={} miss={} atol={}", len(y), old.time, piece.length, piece.lands, outcome.arrived, renewals, outcome.met_limit, too_loose, missed, piece.atol[:6])
+        return _Carry(
+            progress=select(good, new, old)._replace(tries=tries, status=status.astype(jnp.int32)),
+            plan=_Plan(
+                length=length,
+                landing=jnp.where(missed & piece.lands, piece.length / 2, plan.landing),
+                steady=plan.steady & ~(missed & ~piece.lands),
+                most_atol=jnp.where(too_loose, most_atol, jnp.inf),
+                busy=~outcome.arrived | (renewals > 0),
+                strained=plan.strained | ~outcome.arrived,
+            ),
+            ys=select(good & covered, ys, carry.ys),
+            done=carry.done + (good & covered).sum(dtype=jnp.int32),
+        )
+import os; DEBUG = os.environ.get("DBG")
