@@ -188,7 +188,7 @@ class _Backsolve(NamedTuple):
         piece = piece._replace(length=zero_unless(tried, piece.length))
         sizes = self._sizes(carry)
         arrived, y_start, y_bar, share = self._solve_backwards(piece, sizes, carry)
-        good = tried & arrived & self._returned(piece, sizes, y_start)
+        good = tried & arrived & self._returned(piece, y_start)
 
         effort = carry.effort + jnp.where(arrived, 1, _EFFORT_OF_FAILURE)
         # The forward solve took up to `mxstep` steps, and a piece may be as short as one of them.
@@ -279,9 +279,8 @@ class _Backsolve(NamedTuple):
         state = packing.pack(parts)
         adjoint, consts = Functions.of(field=Graph.trace(adjoint_field, state, piece.length))
         span = jnp.stack([jnp.zeros_like(piece.length), piece.length])
-        y_bar, *totals = lax.stop_gradient(jax.tree.leaves((carry.y_bar, carry.invariants_bar)))
-        peaks = [sizes, _cotangent_sizes(y_bar, jnp.maximum(sizes, self.peaks[-1])), *totals]
-        setting = Setting(end, self.longest_step, jnp.abs(packing.pack(peaks)))
+        peaks = self._cotangent_sizes(carry, jnp.maximum(sizes, self.peaks[-1]))
+        setting = Setting(end, self.longest_step, packing.pack([sizes, *peaks]).real)
         accuracy = _with_cotangents(_not_loose(self.accuracy), packing)
         outputs = self.solve(adjoint, accuracy, Arguments(state, span, consts), setting)
 
@@ -289,27 +288,35 @@ class _Backsolve(NamedTuple):
         y_start, y_bar, *shares = packing.unpack(zero_unless(arrived, outputs.ys[-1]))
         return arrived, y_start, y_bar, jax.tree.unflatten(structure, shares)
 
-    def _returned(self, piece: _Piece, sizes: jax.Array, y: jax.Array) -> jax.Array:
+    def _cotangent_sizes(self, carry: _Carry, sizes: jax.Array) -> list[jax.Array]:
+        """For the state and each invariant, the cotangent with which it would move the loss as much
+        as the most important entry of the state does. The state's entries have these `sizes`."""
+        y_bar, totals, values = lax.stop_gradient(
+            (jnp.abs(carry.y_bar), carry.invariants_bar, self.invariants.perturbed)
+        )
+        effect, largest = (y_bar * sizes).max(), y_bar.max()
+        known = (sizes > 0) & (effect > 0)
+
+        def of_invariant(total: jax.Array, value: jax.Array) -> jax.Array:
+            total = jnp.abs(total)
+            size = jnp.abs(value).max(initial=0).astype(total.dtype)
+            return jnp.maximum(total, zero_unless(size > 0, effect.astype(total.dtype) / size))
+
+        of_state = jnp.where(known, jnp.minimum(effect / sizes, largest), largest)
+        return [of_state, *jax.tree.leaves(jax.tree.map(of_invariant, totals, values))]
+
+    def _returned(self, piece: _Piece, y: jax.Array) -> jax.Array:
         """Whether a backward solve that ended at `y` kept close to the forward one."""
-        options = self.accuracy.options
+        options, sizes = self.accuracy.options, self.peaks[-1]
         size = jnp.maximum(jnp.abs(piece.y_start), jnp.abs(piece.y_end))
         tolerances = float(np.clip(1e-2 / max(options.rtol, 1e-30), 3, 100))
         atols = options.atols(y.shape)
         if options.atol_is_default:
             atols *= jnp.where(sizes > 0, jnp.minimum(sizes, 1), 1)
         atols = jnp.maximum(atols, float(jnp.finfo(y.dtype).tiny) ** 0.5)
-        allowed = tolerances * (atols + options.rtol * size) + 8 * options.field_eps * size
+        allowed = tolerances * (atols + options.rtol * size)
+        allowed += 8 * options.field_eps * jnp.maximum(size, sizes)
         return options.norm(jnp.abs(y - piece.y_start) / allowed, "max") <= 1
-
-
-def _cotangent_sizes(y_bar: jax.Array, sizes: jax.Array) -> jax.Array:
-    """The cotangent with which each entry would move the loss as much as the most important does.
-
-    None is taken for larger than the largest cotangent.
-    """
-    magnitudes = jnp.abs(y_bar)
-    effect, largest = (magnitudes * sizes).max(), magnitudes.max()
-    return jnp.where((sizes > 0) & (effect > 0), jnp.minimum(effect / sizes, largest), largest)
 
 
 def _not_loose(accuracy: Accuracy) -> Accuracy:

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._inputs.options import Options
 from .._inputs.times import Times
@@ -53,20 +52,3 @@ class Solver(abc.ABC):
 def last_reached(times: jax.Array, reached: jax.Array) -> jax.Array:
     """The last of the first `reached` output times, for a solver that shows no other time."""
     return jax.lax.stop_gradient(zero_unless(before(reached, len(times)), times)).max()
-
-
-def single_atol(
-    options: Options, y0: jax.Array, slope: Callable[[], jax.Array]
-) -> tuple[float, Any]:
-    """For a solver that takes one `atol`: that, and weights for the state that give each entry its
-    own. They are `None` if none are needed."""
-    tiny, atols = float(jnp.finfo(y0.dtype).tiny), options.atols(y0.shape)
-    atol = max(options.least_atol, tiny**0.5)  # Its square must not underflow.
-    if options.least_atol < tiny**0.4:
-        # Neither the weighted state may overflow, nor the square of the first slope over `atol`.
-        floor = jnp.where(y0 == 0, tiny**0.5, jnp.maximum(tiny**0.9 * jnp.abs(y0), tiny))
-        starts_small = options.rtol * jnp.abs(y0) < (steep := tiny**0.45 * jnp.abs(slope()))
-        atols = jnp.maximum(atols, jnp.where(starts_small, jnp.maximum(floor, steep), floor))
-    elif len(set(options.atol)) == 1 and np.ndim(options.atol[0]) == 0:
-        return atol, None
-    return atol, jax.lax.stop_gradient(atol / atols).astype(y0.dtype)

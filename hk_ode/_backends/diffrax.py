@@ -18,7 +18,7 @@ from .._jax.trees import merge, only
 from .._loop.problem import Arguments
 from .._solution import Result, Status
 from .._tracing.functions import Arrays, Functions
-from .base import Solver, last_reached, single_atol
+from .base import Solver, last_reached
 
 _OPTIONS = ("adjoint", "dt0", "max_steps", "stepsize_controller")
 
@@ -65,6 +65,7 @@ class Diffrax(Solver):
         solver: for example `diffrax.Kvaerno5()`.
         **options: `adjoint`, `dt0`, `max_steps` or `stepsize_controller`, for `diffeqsolve`. The
             default controller follows `rtol`, `atol` and `hmax`, and holds every entry to them.
+            A default `atol` follows the size of each entry.
     """
 
     def __init__(self, solver: Any, **options: Any):
@@ -99,10 +100,10 @@ class Diffrax(Solver):
         finite = jnp.isfinite(y0).all() & jnp.isfinite(slope).all()
         # diffrax would raise on bad times, and retry NaN up to its limit, so it gets an empty span.
         times = zero_unless(finite, args.times)
-        hmax = options.hmax if options.hmax < math.inf else None
-        atol, weights = single_atol(options, y0, lambda: slope)
-        atol = atol if weights is None else atol / weights.real
-        controller = diffrax.PIDController(options.rtol, atol, dtmax=hmax, norm=_worst_entry)
+        # It needs diffrax, which may be missing.
+        from .diffrax_controller import default_controller
+
+        controller = default_controller(functions, options, y0, slope, times[-1])
         settings = {
             "dt0": None,
             "max_steps": min(options.mxstep * (len(times) - 1), 2**30),
@@ -177,11 +178,6 @@ class Diffrax(Solver):
         guarded = jax.custom_vjp(solve)
         guarded.defvjp(forward, backward, symbolic_zeros=True)
         return guarded(_NO_FORWARD_MODE.attach(args), times)
-
-
-def _worst_entry(tree: Any) -> jax.Array:
-    leaves = jax.lax.stop_gradient(jax.tree.leaves(tree))
-    return jnp.abs(jnp.concatenate([x.ravel() for x in leaves])).max()
 
 
 def _in_offsets(controller: Any, times: Times) -> Any:

@@ -25,10 +25,11 @@ Field = Callable[[jax.Array, jax.Array], jax.Array]
 # The solver is asked for the last time so often. Each request renews its allowance of steps, so
 # the first that succeeds tells roughly how many it took.
 REQUESTS = 4
-EXTRA_ENTRIES = 3  # The marker of the last time, the watch, and a constant.
+EXTRA_ENTRIES = 4  # The marker of the last time, the watch, a clock and a constant.
 
 _ATOL = 2.0**-60  # It leaves room in float32 for entries far larger than their tolerance.
 _FAINT, _STEEP = _ATOL / 2**20, _ATOL * 2**40  # Slopes that no step notices, and none survives.
+_HOPELESS = 2.0**18  # Steps.
 
 
 class Piece(NamedTuple):
@@ -51,6 +52,7 @@ class Outcome(NamedTuple):
     arrived: jax.Array  # Whether all of them were reached.
     renewals: jax.Array  # How often the allowance of steps ran out after the last inner time.
     met_limit: jax.Array  # If it did not arrive, whether it lacked steps, and did not meet NaN.
+    stalled: jax.Array  # If so, whether its steps had become far too short ever to arrive.
     # Whether it took several steps where it should land, or else a steady entry came near 0.
     strayed: jax.Array
 
@@ -77,10 +79,10 @@ def solve_piece(field: Field, piece: Piece, rtol: float, allowance: int) -> Outc
         y = origin + state[:size] / weights
         slope = field(y, unit * jnp.minimum(s, wall)) * unit.astype(dtype) * weights
         watch = jnp.where(s > wall, past_wall, jnp.where((jnp.abs(y) < least).any(), _FAINT, 0))
-        extra = jnp.where(s >= due, _FAINT, 0), watch[None], jnp.zeros(1)
+        extra = jnp.where(s >= due, _FAINT, 0), jnp.stack([watch, _FAINT, 0])
         return jnp.concatenate([slope, *(x.astype(dtype) for x in extra)])
 
-    start = jnp.concatenate([(piece.y0 - origin) * weights, jnp.zeros(count + 1, dtype), constant])
+    start = jnp.concatenate([(piece.y0 - origin) * weights, jnp.zeros(count + 2, dtype), constant])
     times = jnp.concatenate([jnp.zeros(1, end.dtype), due, jnp.full(REQUESTS - 1, end)])
     share = 1 / math.sqrt(len(start))  # The solver takes the mean of the squares.
     options = {"rtol": rtol * share, "atol": _ATOL * share, "mxstep": allowance, "hmax": 1.0}
@@ -97,13 +99,18 @@ def solve_piece(field: Field, piece: Piece, rtol: float, allowance: int) -> Outc
     # The solver accepts a step that overflows, but no step after it.
     finished = reached[-1] & jnp.isfinite(ys[-1]).all()
     unmarked = ~(jnp.abs(states[count - 1 :, size + count - 1]) > 0)
+    # The clock's rounding error grows as a power of the number of steps that are extrapolated.
+    clock_error = jnp.abs(last[-2]) / (_FAINT * end).astype(weights.real.dtype)
+    stalled = ~(clock_error < float(jnp.finfo(dtype).eps) * _HOPELESS**4)
+    # After NaN the solver takes no step any more, and gives the same output at each request.
+    went_on = (jnp.isfinite(last) & (last != previous)).any()
     return Outcome(
         ys=ys,
         arrived=finished & reached.all(),
         renewals=(unmarked & (end > 0)).sum(dtype=jnp.int32),
-        # After NaN the solver takes no step any more, and gives the same output at each request.
-        met_limit=finished | (jnp.isfinite(last) & (last != previous)).any(),
-        strayed=(end > 0) & (jnp.abs(last[-2]) > 0),
+        met_limit=finished | went_on,
+        stalled=stalled & ~finished,
+        strayed=(end > 0) & (jnp.abs(last[-3]) > 0),
     )
 
 

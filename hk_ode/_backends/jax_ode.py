@@ -67,11 +67,11 @@ def _for_sum_of_squares(accuracy: Accuracy) -> Accuracy:
     so far that the rounding errors of all entries together would exceed it.
     """
     options, root = accuracy.options, math.sqrt(accuracy.options.size)
-    factor = 1.0
-    if options.rtol_is_default and options.rtol <= 100 * _JAX_TOLERANCE:
-        factor = min(1.0, root * _JAX_TOLERANCE / options.rtol)
-    elif options.rtol > 0:
-        factor = min(max(1.0, root * options.field_eps / 256 / options.rtol), root)
+    wanted = options.rtol
+    if options.rtol_is_default and wanted <= 100 * _JAX_TOLERANCE:
+        wanted = _JAX_TOLERANCE
+    floor = root * options.field_eps / 256
+    factor = min(max(wanted, floor) / options.rtol, root) if wanted else 1.0
     return accuracy._replace(options=backsolve.tightened(options, factor))
 
 

@@ -25,8 +25,10 @@ from .jax_call import EXTRA_ENTRIES, REQUESTS, Outcome, Piece, solve_piece
 from .sizes import Sizes
 
 _BLOCK = 32  # Most output times, and so markers, in one piece.
-_ALLOWANCE = 128  # Steps for each request of a time.
+_ALLOWANCE = 256  # Steps for each request of a time.
 _REMAINDER = 1 / 64  # The fraction of the last piece that is left to the single step.
+_GUESSES = 0, 1, 1e4, 1e8, 1e12  # The least size of an entry, after so many stalls.
+_MOMENT = 2.0**-10  # A piece of this fraction of the longest step may pass a stall unchecked.
 _SPARE_TRIES = 256  # For each interval. They suffice to close in on a failure by bisection.
 
 
@@ -44,7 +46,8 @@ class _Plan(NamedTuple):
 
     length: jax.Array
     landing: jax.Array  # The longest remainder of the span that is worth a single step.
-    most_atol: jax.Array
+    most_atol: jax.Array  # Set after a guess that proved too loose.
+    stalls: jax.Array  # How often the solver has stalled on this piece.
     steady: jax.Array  # Whether entries that seemed steady have proved so.
     busy: jax.Array  # Whether one allowance may not last until the next output.
     strained: jax.Array  # Whether any piece has failed.
@@ -55,6 +58,9 @@ class _Carry(NamedTuple):
     plan: _Plan
     ys: jax.Array  # The outputs of the block.
     done: jax.Array  # How many of them have a value.
+
+    def unfinished(self) -> jax.Array:
+        return (self.done < len(self.ys)) & (self.progress.status == Status.OK.value)
 
 
 def solve_in_pieces(
@@ -99,7 +105,7 @@ class _Driver(NamedTuple):
         # A short first piece shows the sizes of entries that start at rest.
         scouts = known.unknown.any() & self.accuracy.options.atol_is_default
         length = jnp.where(scouts, jnp.maximum(step, times[-1] / 8), jnp.inf)
-        plan = _Plan(length, step, jnp.full_like(known.peak, jnp.inf), ~no, no, no)
+        plan = _Plan(length, step, jnp.full_like(known.peak, jnp.inf), zero, ~no, no, no)
         return _Progress(times[0], y0, known, zero, zero, status), plan
 
     def block(
@@ -109,7 +115,7 @@ class _Driver(NamedTuple):
         progress, plan = start
         ys = jnp.zeros((len(times), len(progress.y)), progress.y.dtype)
         end = lax.while_loop(
-            lambda carry: (carry.done < len(times)) & (carry.progress.status == Status.OK.value),
+            _Carry.unfinished,
             lambda carry: self._try_piece(carry, times),
             _Carry(progress, plan, ys, jnp.zeros((), jnp.int32)),
         )
@@ -128,67 +134,94 @@ class _Driver(NamedTuple):
             lands = (stop >= t_max) & ((room <= plan.landing) | (short_of_end >= t_max))
             stop = jnp.where((stop >= t_max) & ~lands, short_of_end, stop)
         # Under vmap, a lane that has finished still runs, and should take no step.
-        stop = jnp.where(pending[-1] & (carry.progress.status == Status.OK.value), stop, now)
+        stop = jnp.where(carry.unfinished(), stop, now)
         length = stop - now
         inner = lax.cummax(zero_unless(pending & (times < stop), times - now))[:-1]
-        atol = jnp.minimum(sizes.atols(self.accuracy, known, length, plan.strained), plan.most_atol)
+
+        guess = jnp.array(_GUESSES, known.peak.dtype)[plan.stalls]
+        atol = sizes.atols(self.accuracy, known, length, plan.strained, guess)
         change = known.slope * jnp.minimum(length, longest).astype(known.slope.dtype)
-        atol = sizes.representable(atol, self.accuracy.options.rtol, y, change)
         steady = plan.steady & (length <= longest) & (8 * change < jnp.abs(y))
         longest = jnp.where(plan.strained & (length > 0), jnp.minimum(length, longest), longest)
+        atol = jnp.minimum(atol, plan.most_atol)
         return Piece(y, inner, length, longest, room, lands, atol, steady), stop
 
     def _try_piece(self, carry: _Carry, times: jax.Array) -> _Carry:
         old, plan, options = carry.progress, carry.plan, self.accuracy.options
         piece, stop = self._next_piece(carry, times)
+        change = old.sizes.slope * piece.longest_step.astype(piece.atol.dtype)
         outcome = solve_piece(
-            lambda y, elapsed: self.field(y, old.time + elapsed), piece, options.rtol, self.allowance
+            lambda y, elapsed: self.field(y, old.time + elapsed),
+            piece._replace(atol=sizes.representable(piece.atol, options.rtol, old.y, change)),
+            options.rtol,
+            self.allowance,
         )
         covered = ~before(carry.done, len(times)) & (times <= stop)
         ys = select(times < stop, outcome.ys, outcome.ys[-1:])
-        peak = jnp.maximum(old.sizes.peak, zero_unless(covered, jnp.abs(ys)).max(0))
-        y, time, peak = select(outcome.arrived, (outcome.ys[-1], stop, peak), (old.y, old.time, old.sizes.peak))
+        y, time = select(outcome.arrived, (outcome.ys[-1], stop), (old.y, old.time))
+        magnitudes = jnp.abs(select(covered & outcome.arrived, ys, y[None]))
+        peak = jnp.maximum(old.sizes.peak, magnitudes.max(0))
         known = sizes.measure(self.field, self.accuracy, y, time, peak)
-        justified = sizes.atols(self.accuracy, known, piece.length, plan.strained)
-        justified = sizes.representable(justified, options.rtol, y, jnp.zeros_like(justified))
-        used = jnp.minimum(sizes.atols(self.accuracy, old.sizes, piece.length, plan.strained), plan.most_atol)
-        too_loose, most_atol = sizes.corrected(self.accuracy, used, old.sizes, justified, known)
+        too_loose, atol = self._check_guesses(carry, piece, known, magnitudes.min(0))
         too_loose &= outcome.arrived
         # A remainder that the time cannot divide any further is taken as it is.
-        missed = outcome.strayed & (~piece.lands | (stop - _REMAINDER * piece.length < stop))
-        good = outcome.arrived & ~too_loose & ~missed
+        strayed = outcome.strayed & (~piece.lands | (stop - _REMAINDER * piece.length < stop))
+        good = outcome.arrived & ~too_loose & ~strayed
 
-        renewals = outcome.renewals
-        steps = zero_unless(~(covered & (times < stop)).any(), old.steps) + renewals * self.allowance
+        steps = zero_unless(~(covered & (times < stop)).any(), old.steps)
+        steps += outcome.renewals * self.allowance
         exhausted = good & (steps >= options.mxstep)
         good &= ~exhausted
-        at_output = good & covered.any()
-        tries = zero_unless(~at_output, old.tries + 1)
+        tries = zero_unless(~(good & covered.any()), old.tries + 1)
         exhausted |= tries > _SPARE_TRIES + REQUESTS * options.mxstep // self.allowance
-
-        length = jnp.where(
-            renewals == 0,
-            jnp.maximum(plan.length, jnp.where(plan.strained, 2, 16) * piece.length),
-            piece.length * jnp.where(renewals == 1, 1, 0.5),
-        )
-        length = jnp.where(outcome.arrived, jnp.where(good, length, plan.length), piece.length / 4)
-        stuck = ~outcome.arrived & ~(old.time + length > old.time)
+        plan = self._revised(plan, piece, outcome, good, strayed)
+        stuck = ~outcome.arrived & ~(old.time + plan.length > old.time)
         cause = jnp.where(outcome.met_limit, Status.STEP_UNDERFLOW, Status.NON_FINITE)
         status = jnp.where(exhausted, Status.STEP_LIMIT, jnp.where(stuck, cause, Status.OK))
-        new = _Progress(stop, outcome.ys[-1], known, zero_unless(~(at_output & (times == stop).any()), steps), tries, old.status)
+        new = _Progress(stop, y, known, zero_unless(~(times == stop).any(), steps), *old[-2:])
         if DEBUG:
-            jax.debug.print("n={} t={} L={} lands={} arr={} ren={} lim={} loose={} miss={} atol={}", len(y), old.time, piece.length, piece.lands, outcome.arrived, renewals, outcome.met_limit, too_loose, missed, piece.atol[:6])
+            jax.debug.print("n={} t={} L={} lands={} arr={} ren={} lim={} stall={} loose={} miss={} atol={}", len(y), old.time, piece.length, piece.lands, outcome.arrived, outcome.renewals, outcome.met_limit, outcome.stalled, too_loose, strayed, piece.atol[:6])
         return _Carry(
             progress=select(good, new, old)._replace(tries=tries, status=status.astype(jnp.int32)),
-            plan=_Plan(
-                length=length,
-                landing=jnp.where(missed & piece.lands, piece.length / 2, plan.landing),
-                steady=plan.steady & ~(missed & ~piece.lands),
-                most_atol=jnp.where(too_loose, most_atol, jnp.inf),
-                busy=~outcome.arrived | (renewals > 0),
-                strained=plan.strained | ~outcome.arrived,
-            ),
+            plan=plan._replace(most_atol=jnp.where(too_loose, atol, jnp.inf)),
             ys=select(good & covered, ys, carry.ys),
             done=carry.done + (good & covered).sum(dtype=jnp.int32),
+        )
+
+    def _check_guesses(
+        self, carry: _Carry, piece: Piece, end: Sizes, least: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Whether a tolerance of `piece` was too loose, and those to try in their place."""
+        strained, no_guess = carry.plan.strained, jnp.zeros((), piece.atol.dtype)
+        justified = sizes.atols(self.accuracy, end, piece.length, strained, no_guess)
+        plain = self.accuracy.options.atols(piece.atol.shape)
+        guessed = carry.progress.sizes.unknown | (carry.plan.stalls > 0) | (piece.atol > plain)
+        # An entry that has only just left 0 has no size yet to judge by.
+        guessed &= (carry.plan.stalls == 0) | (piece.length > _MOMENT * self.setting.longest_step)
+        justified = jnp.where(guessed & ~end.unknown, justified, piece.atol)
+        return sizes.check(self.accuracy, piece.atol, justified, least)
+
+    def _revised(
+        self, plan: _Plan, piece: Piece, outcome: Outcome, good: jax.Array, strayed: jax.Array
+    ) -> _Plan:
+        """The plan after a try. Pieces grow or shrink until they need one renewal or so."""
+        # After a stall the same piece gets looser tolerances, unless those have been corrected.
+        corrected = (plan.most_atol < jnp.inf).any()
+        guesses = outcome.stalled & ~corrected & (plan.stalls < len(_GUESSES) - 1)
+        guesses &= self.accuracy.options.atol_is_default
+        repeats = guesses | outcome.arrived & ~good
+        longer = jnp.maximum(plan.length, jnp.where(plan.strained, 2, 16) * piece.length)
+        length = jnp.select(
+            [repeats, ~good, outcome.renewals == 0, outcome.renewals == 1],
+            [plan.length, piece.length / 4, longer, piece.length],
+            piece.length / 2,
+        )
+        return plan._replace(
+            length=length,
+            landing=jnp.where(strayed & piece.lands, piece.length / 2, plan.landing),
+            stalls=zero_unless(repeats, plan.stalls + guesses.astype(jnp.int32)),
+            steady=plan.steady & ~(strayed & ~piece.lands),
+            busy=jnp.where(repeats, plan.busy, ~outcome.arrived | (outcome.renewals > 0)),
+            strained=plan.strained | ~outcome.arrived,
         )
 import os; DEBUG = os.environ.get("DBG")

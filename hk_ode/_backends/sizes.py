@@ -3,23 +3,25 @@
 An entry's size is the largest value that it has had, or its change in a short time if that is
 more. Sizes count only up to 1, so that no tolerance is looser than the same number taken as an
 absolute one. No entry is asked for more than the rounding of its slope allows.
+
+Where nothing is known, or the solver cannot meet these tolerances, it gets looser ones as a guess.
+Its result counts only if the sizes that the entries then reach bear the guess out.
 """
 
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from .._adjoints.backsolve import Accuracy, Sizing
 from .._jax.arrays import zero_unless
+from .jax_call import Field
 
 _NUDGE = 16  # In roundings. The field's response to so small a change shows its rounding error.
 _SHORT = 1 / 256  # A short time, as a fraction of the stretch that the tolerances are for.
-_SLACK = 16  # A tolerance that rested on a guess may prove so many times too loose.
+_SLACK = 16  # A guess may prove so many times too loose.
 
 
 class Sizes(NamedTuple):
@@ -35,46 +37,60 @@ class Sizes(NamedTuple):
         return (self.peak == 0) & (self.slope == 0)
 
 
+def slope_and_noise(
+    field: Field, y: jax.Array, t: jax.Array, field_eps: float
+) -> tuple[jax.Array, jax.Array]:
+    """The magnitudes of the slope at `(y, t)` and of its rounding error."""
+    pattern = jnp.sin(jnp.square(jnp.arange(1, len(y) + 1, dtype=y.real.dtype)))
+    ys = jnp.stack([y, y * (1 + _NUDGE * field_eps * pattern).astype(y.dtype)])
+    times = jnp.stack([t, t * (1 - _NUDGE * float(jnp.finfo(t.dtype).eps))])
+    slope, nudged = lax.map(lambda at: field(*at), (ys, times))
+    noise = jnp.abs(nudged - slope) / _NUDGE
+    return jnp.abs(slope), zero_unless(noise < jnp.inf, noise)
+
+
 def measure(
-    field: Callable[[jax.Array, jax.Array], jax.Array],
+    field: Field,
     accuracy: Accuracy,
     y: jax.Array,
     t: jax.Array,
     peak: jax.Array,
 ) -> Sizes:
     """The sizes at `(y, t)`, of entries that have been as large as `peak`."""
-    nudge = _NUDGE * accuracy.options.field_eps
-    pattern = jnp.sin(jnp.square(jnp.arange(1, len(y) + 1, dtype=peak.dtype)))
-    nudged = y * (1 + nudge * pattern).astype(y.dtype), t * (1 - _NUDGE * jnp.finfo(t.dtype).eps)
-    slopes = lax.map(lambda at: field(*at), jax.tree.map(lambda *x: jnp.stack(x), (y, t), nudged))
-    noise = jnp.abs(slopes[1] - slopes[0]) / _NUDGE
-    parts = jnp.maximum(peak, jnp.abs(y)), jnp.abs(slopes[0]), zero_unless(noise < jnp.inf, noise)
+    slope, noise = slope_and_noise(field, y, t, accuracy.options.field_eps)
+    parts = jnp.maximum(peak, jnp.abs(y)), slope, noise
     return Sizes(*(_pooled(accuracy, x) for x in parts))
 
 
-def atols(accuracy: Accuracy, sizes: Sizes, length: jax.Array, strained: jax.Array) -> jax.Array:
+def atols(
+    accuracy: Accuracy, sizes: Sizes, length: jax.Array, strained: jax.Array, least_size: jax.Array
+) -> jax.Array:
     """Each entry's `atol` for a stretch of `length`. An entry of unknown size is taken for 1.
 
-    If the solver is `strained`, tolerances that it may be unable to meet can exceed those of size 1.
+    If the solver is `strained`, the limit of 1 gives way to the rounding of the slopes, and to the
+    sizes of cotangents.
     """
-    given, short = accuracy.options.atols(sizes.peak.shape), _short(sizes, length)
-    summed, free = _flags(accuracy, Sizing.LEAF), _flags(accuracy, Sizing.LEAF, Sizing.COTANGENT)
-    change = sizes.slope * jnp.where(summed, short / _SHORT, short)
+    given, length = accuracy.options.atols(sizes.peak.shape), length.astype(sizes.peak.dtype)
+    change = sizes.slope * jnp.where(_flags(accuracy, Sizing.LEAF), length, _SHORT * length)
     size = jnp.where(sizes.unknown, 1, jnp.maximum(sizes.peak, change))
-    noise = sizes.noise * short
-    tolerance = jnp.maximum(given * size, noise)
-    most = jnp.where(strained & free, jnp.inf, jnp.maximum(given, zero_unless(strained, noise)))
-    return jnp.where(_flags(accuracy, Sizing.GIVEN), given, jnp.minimum(tolerance, most))
+    unlimited = strained & _flags(accuracy, Sizing.LEAF, Sizing.COTANGENT)
+    size = jnp.maximum(jnp.where(unlimited, size, jnp.minimum(size, 1)), least_size)
+    noise = _SHORT * length * sizes.noise
+    noise = jnp.where(strained, noise, jnp.minimum(noise, given))
+    return jnp.where(_flags(accuracy, Sizing.GIVEN), given, jnp.maximum(given * size, noise))
 
 
-def corrected(
-    accuracy: Accuracy, used: jax.Array, start: Sizes, justified: jax.Array, end: Sizes
+def check(
+    accuracy: Accuracy, used: jax.Array, justified: jax.Array, least: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Whether a tolerance that rested on a guess proved too loose, and the bounds to try next."""
-    guessed = start.unknown | (used > accuracy.options.atols(used.shape))
-    checked = guessed & ~end.unknown & ~_flags(accuracy, Sizing.GIVEN)
-    too_loose = (checked & (used > _SLACK * justified)).any()
-    return too_loose, jnp.where(checked, jnp.minimum(used, justified), used)
+    """Whether the tolerances `used` were too loose, and those to try in their place.
+
+    `justified` are those for the sizes afterwards, and `least` is each entry's smallest output.
+    """
+    relative = accuracy.options.atols(used.shape) * zero_unless(least < jnp.inf, least)
+    tiny = float(jnp.finfo(used.dtype).tiny)
+    bound = jnp.maximum(jnp.maximum(justified, relative), tiny**0.7)
+    return (used > _SLACK * bound).any(), jnp.minimum(used, bound)
 
 
 def representable(atol: jax.Array, rtol: float, y: jax.Array, change: jax.Array) -> jax.Array:
@@ -86,21 +102,19 @@ def representable(atol: jax.Array, rtol: float, y: jax.Array, change: jax.Array)
     return jnp.maximum(jnp.maximum(atol, floor), zero_unless(rtol * size < steep, steep))
 
 
-def _short(sizes: Sizes, length: jax.Array) -> jax.Array:
-    return _SHORT * length.astype(sizes.peak.dtype)
-
-
 def _flags(accuracy: Accuracy, *kinds: Sizing) -> jax.Array:
     """Which entries are sized in one of these ways."""
-    pairs = zip(accuracy.sizing, accuracy.options.leaf_sizes, strict=True)
-    return jnp.concatenate([jnp.full(size, kind in kinds) for kind, size in pairs])
+    flags = [kind in kinds for kind in accuracy.sizing]
+    if len(set(flags)) == 1:
+        return jnp.asarray(flags[0])
+    return jnp.concatenate(list(map(jnp.full, accuracy.options.leaf_sizes, flags)))
 
 
 def _pooled(accuracy: Accuracy, x: jax.Array) -> jax.Array:
     """`x`, with the largest entry throughout each leaf that has one size."""
     if Sizing.LEAF not in accuracy.sizing:
         return x
-    leaves = jnp.split(x, np.array(list(itertools.accumulate(accuracy.options.leaf_sizes))[:-1]))
+    leaves = jnp.split(x, list(itertools.accumulate(accuracy.options.leaf_sizes))[:-1])
     return jnp.concatenate(
         [
             jnp.full_like(leaf, leaf.max(initial=0)) if kind == Sizing.LEAF else leaf

@@ -1,0 +1,92 @@
+"""The step size controller that diffrax gets by default. Importing this file needs diffrax."""
+
+import math
+from functools import partial
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._inputs.options import Options
+from .._tracing.functions import Functions
+from .sizes import representable, slope_and_noise
+
+# An entry that leaves 0 has no size yet, so its change in a short time counts too. That time is a
+# fraction of the time so far, and at the start a smaller fraction of the span.
+_OF_ELAPSED, _OF_SPAN = 2.0**-4, 2.0**-16
+
+
+def default_controller(
+    functions: Functions, options: Options, y0: jax.Array, slope: jax.Array, span: jax.Array
+) -> Any:
+    """A controller that holds every entry to the tolerances of `options`."""
+    y0, slope, span = lax.stop_gradient((y0, slope, span))
+    atol, change = options.atols(y0.shape), jnp.abs(slope) * span.astype(options.dtype)
+    hmax = options.hmax if options.hmax < math.inf else None
+    if options.atol_is_default:
+        # This `atol` serves for the first step, and for the iterations of an implicit solver.
+        sizes = jnp.maximum(jnp.abs(y0), _OF_SPAN * change)
+        atol *= jnp.minimum(jnp.where(sizes > 0, sizes, sizes.min(where=sizes > 0, initial=1)), 1)
+    atol = representable(atol, options.rtol, y0, jnp.maximum(jnp.abs(slope), change))
+    plain = diffrax.PIDController(options.rtol, atol, dtmax=hmax, norm=_worst_entry)
+    return _SizedController(plain, span, functions, options) if options.atol_is_default else plain
+
+
+def _worst_entry(tree: Any) -> jax.Array:
+    leaves = lax.stop_gradient(jax.tree.leaves(tree))
+    return jnp.abs(jnp.concatenate([x.ravel() for x in leaves])).max()
+
+
+class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
+    """Makes `atol` a fraction of the largest value that each entry has had, up to 1.
+
+    After a rejected step it measures the rounding error of the slopes, and asks for no less.
+    """
+
+    plain: diffrax.PIDController
+    span: jax.Array
+    functions: Functions = eqx.field(static=True)
+    options: Options = eqx.field(static=True)
+
+    @property
+    def rtol(self) -> Any:
+        return self.plain.rtol
+
+    @property
+    def atol(self) -> Any:
+        return self.plain.atol
+
+    @property
+    def norm(self) -> Any:
+        return self.plain.norm
+
+    def wrap(self, direction: Any) -> "_SizedController":
+        return self  # The times are offsets, which never decrease.
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, *rest: Any) -> tuple[Any, Any]:
+        end, state = self.plain.init(terms, t0, t1, y0, *rest)
+        peak = jnp.abs(lax.stop_gradient(y0))
+        return end, (state, peak, jnp.zeros_like(peak))
+
+    def adapt_step_size(
+        self, t0: Any, t1: Any, y0: Any, y1: Any, args: Any, error: Any, order: Any, state: Any
+    ) -> tuple[Any, ...]:
+        (state, peak, noise), options = state, self.options
+        start, end, old, new, invariants = lax.stop_gradient((t0, t1, y0, y1, args))
+        step, peak = (end - start).astype(peak.dtype), jnp.maximum(peak, jnp.abs(old))
+        short = jnp.maximum(_OF_ELAPSED * end.astype(peak.dtype), _OF_SPAN * self.span.astype(peak.dtype))
+        size = jnp.fmax(peak, jnp.abs(new - old) / step * short)
+        given = options.atols(peak.shape)
+        atol = jnp.minimum(jnp.maximum(given * size, noise * step), given)
+        atol = representable(atol, options.rtol, old, jnp.zeros_like(atol))
+        plain = eqx.tree_at(lambda controller: controller.atol, self.plain, atol)
+        keep, *times, state, result = plain.adapt_step_size(t0, t1, y0, y1, args, error, order, state)
+
+        def measure() -> jax.Array:
+            field, time = partial(self.functions.field, invariants), start.astype(self.span.dtype)
+            return jnp.maximum(noise / 2, slope_and_noise(field, old, time, options.field_eps)[1])
+
+        return keep, *times, (state, peak, lax.cond(keep, lambda: noise, measure)), result
