@@ -41,6 +41,7 @@ class Outputs(NamedTuple):
     reached: jax.Array  # How many of them have a value. The others are NaN.
     status: jax.Array
     end: jax.Array  # How far the solve came.
+    noise: jax.Array  # The rounding error of each entry's slope there.
 
 
 class Sizing(enum.Enum):
@@ -186,9 +187,8 @@ class _Backsolve(NamedTuple):
         piece = carry.last_piece()
         tried = going & (piece.length <= carry.longest)
         piece = piece._replace(length=zero_unless(tried, piece.length))
-        sizes = self._sizes(carry)
-        arrived, y_start, y_bar, share = self._solve_backwards(piece, sizes, carry)
-        good = tried & arrived & self._returned(piece, y_start)
+        arrived, returned, y_bar, share = self._solve_backwards(piece, carry)
+        good = tried & arrived & returned
 
         effort = carry.effort + jnp.where(arrived, 1, _EFFORT_OF_FAILURE)
         # The forward solve took up to `mxstep` steps, and a piece may be as short as one of them.
@@ -259,10 +259,10 @@ class _Backsolve(NamedTuple):
         )
 
     def _solve_backwards(
-        self, piece: _Piece, sizes: jax.Array, carry: _Carry
+        self, piece: _Piece, carry: _Carry
     ) -> tuple[jax.Array, jax.Array, jax.Array, Arrays]:
-        """Whether it reached the piece's start; the state and its cotangent there; and the share
-        that the piece adds to the invariants' cotangents."""
+        """Whether it reached the piece's start, and did so near the forward state; the state's
+        cotangent there; and the share that the piece adds to the invariants' cotangents."""
         functions, invariants, end = self.functions, self.invariants, piece.start + piece.length
         zeros, structure = jax.tree.flatten(invariants.zero_cotangents())
         parts = [piece.y_end, carry.y_bar, *zeros]
@@ -279,6 +279,7 @@ class _Backsolve(NamedTuple):
         state = packing.pack(parts)
         adjoint, consts = Functions.of(field=Graph.trace(adjoint_field, state, piece.length))
         span = jnp.stack([jnp.zeros_like(piece.length), piece.length])
+        sizes = self._sizes(carry)
         peaks = self._cotangent_sizes(carry, jnp.maximum(sizes, self.peaks[-1]))
         setting = Setting(end, self.longest_step, packing.pack([sizes, *peaks]).real)
         accuracy = _with_cotangents(_not_loose(self.accuracy), packing)
@@ -286,7 +287,8 @@ class _Backsolve(NamedTuple):
 
         arrived = outputs.reached == len(span)
         y_start, y_bar, *shares = packing.unpack(zero_unless(arrived, outputs.ys[-1]))
-        return arrived, y_start, y_bar, jax.tree.unflatten(structure, shares)
+        returned = self._returned(piece, y_start, outputs.noise[: len(y_start)])
+        return arrived, returned, y_bar, jax.tree.unflatten(structure, shares)
 
     def _cotangent_sizes(self, carry: _Carry, sizes: jax.Array) -> list[jax.Array]:
         """For the state and each invariant, the cotangent with which it would move the loss as much
@@ -305,7 +307,7 @@ class _Backsolve(NamedTuple):
         of_state = jnp.where(known, jnp.minimum(effect / sizes, largest), largest)
         return [of_state, *jax.tree.leaves(jax.tree.map(of_invariant, totals, values))]
 
-    def _returned(self, piece: _Piece, y: jax.Array) -> jax.Array:
+    def _returned(self, piece: _Piece, y: jax.Array, noise: jax.Array) -> jax.Array:
         """Whether a backward solve that ended at `y` kept close to the forward one."""
         options, sizes = self.accuracy.options, self.peaks[-1]
         size = jnp.maximum(jnp.abs(piece.y_start), jnp.abs(piece.y_end))
@@ -315,7 +317,8 @@ class _Backsolve(NamedTuple):
             atols *= jnp.where(sizes > 0, jnp.minimum(sizes, 1), 1)
         atols = jnp.maximum(atols, float(jnp.finfo(y.dtype).tiny) ** 0.5)
         allowed = tolerances * (atols + options.rtol * size)
-        allowed += 8 * options.field_eps * jnp.maximum(size, sizes)
+        drift = (noise * piece.length.astype(noise.dtype)).astype(size.dtype)
+        allowed += 8 * (options.field_eps * jnp.maximum(size, sizes) + drift)
         return options.norm(jnp.abs(y - piece.y_start) / allowed, "max") <= 1
 
 
@@ -346,4 +349,6 @@ def _with_cotangents(accuracy: Accuracy, packing: Packing) -> Accuracy:
         leaf_sizes=(*options.leaf_sizes, *added),
         dtype=jnp.finfo(packing.dtype).dtype,
     )
-    return Accuracy(options, (*accuracy.sizing, Sizing.COTANGENT, *[Sizing.LEAF] * (len(added) - 1)))
+    return Accuracy(
+        options, (*accuracy.sizing, Sizing.COTANGENT, *[Sizing.LEAF] * (len(added) - 1))
+    )

@@ -43,7 +43,8 @@ def _worst_entry(tree: Any) -> jax.Array:
 class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
     """Makes `atol` a fraction of the largest value that each entry has had, up to 1.
 
-    After a rejected step it measures the rounding error of the slopes, and asks for no less.
+    After a rejected step it measures the rounding error of the slopes, and asks for no less. That
+    measurement fades with each accepted step.
     """
 
     plain: diffrax.PIDController
@@ -77,16 +78,20 @@ class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
         (state, peak, noise), options = state, self.options
         start, end, old, new, invariants = lax.stop_gradient((t0, t1, y0, y1, args))
         step, peak = (end - start).astype(peak.dtype), jnp.maximum(peak, jnp.abs(old))
-        short = jnp.maximum(_OF_ELAPSED * end.astype(peak.dtype), _OF_SPAN * self.span.astype(peak.dtype))
+        short = jnp.maximum(
+            _OF_ELAPSED * end.astype(peak.dtype), _OF_SPAN * self.span.astype(peak.dtype)
+        )
         size = jnp.fmax(peak, jnp.abs(new - old) / step * short)
         given = options.atols(peak.shape)
-        atol = jnp.minimum(jnp.maximum(given * size, noise * step), given)
+        atol = jnp.maximum(given * jnp.minimum(size, 1), noise * step)
         atol = representable(atol, options.rtol, old, jnp.zeros_like(atol))
         plain = eqx.tree_at(lambda controller: controller.atol, self.plain, atol)
-        keep, *times, state, result = plain.adapt_step_size(t0, t1, y0, y1, args, error, order, state)
+        keep, *times, state, result = plain.adapt_step_size(
+            t0, t1, y0, y1, args, error, order, state
+        )
 
         def measure() -> jax.Array:
             field, time = partial(self.functions.field, invariants), start.astype(self.span.dtype)
-            return jnp.maximum(noise / 2, slope_and_noise(field, old, time, options.field_eps)[1])
+            return jnp.maximum(noise, slope_and_noise(field, old, time, options.field_eps)[1])
 
-        return keep, *times, (state, peak, lax.cond(keep, lambda: noise, measure)), result
+        return keep, *times, (state, peak, lax.cond(keep, lambda: noise / 2, measure)), result

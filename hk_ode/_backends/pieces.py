@@ -36,8 +36,8 @@ class _Progress(NamedTuple):
     time: jax.Array
     y: jax.Array
     sizes: Sizes
-    steps: jax.Array  # At least so many were taken since the last output,
-    tries: jax.Array  # in so many calls.
+    steps: jax.Array  # At least so many were taken since the last output.
+    tries: jax.Array  # The calls of the solver since the last output.
     status: jax.Array
 
 
@@ -81,7 +81,13 @@ def solve_in_pieces(
     )
     reached = jnp.minimum(done.sum(dtype=jnp.int32), count) + 1
     ys = jnp.concatenate([y0[None], ys.reshape(-1, len(y0))[:count]])
-    return Outputs(nan_where(~before(reached, count + 1), ys), reached, progress.status, progress.time)
+    return Outputs(
+        nan_where(~before(reached, count + 1), ys),
+        reached,
+        progress.status,
+        progress.time,
+        progress.sizes.noise,
+    )
 
 
 class _Driver(NamedTuple):
@@ -92,7 +98,8 @@ class _Driver(NamedTuple):
 
     @property
     def allowance(self) -> int:
-        return min(_ALLOWANCE, self.accuracy.options.mxstep)
+        # The short steps at the start and the end of a piece should not use up a small `mxstep`.
+        return min(_ALLOWANCE, 2 * self.accuracy.options.mxstep)
 
     def field(self, y: jax.Array, t: jax.Array) -> jax.Array:
         return self.functions.field(self.invariants, y, t)
@@ -147,46 +154,54 @@ class _Driver(NamedTuple):
         return Piece(y, inner, length, longest, room, lands, atol, steady), stop
 
     def _try_piece(self, carry: _Carry, times: jax.Array) -> _Carry:
-        old, plan, options = carry.progress, carry.plan, self.accuracy.options
+        """Solves the next piece, and keeps it if it proves good."""
+        old, rtol = carry.progress, self.accuracy.options.rtol
         piece, stop = self._next_piece(carry, times)
         change = old.sizes.slope * piece.longest_step.astype(piece.atol.dtype)
         outcome = solve_piece(
             lambda y, elapsed: self.field(y, old.time + elapsed),
-            piece._replace(atol=sizes.representable(piece.atol, options.rtol, old.y, change)),
-            options.rtol,
+            piece._replace(atol=sizes.representable(piece.atol, rtol, old.y, change)),
+            rtol,
             self.allowance,
         )
         covered = ~before(carry.done, len(times)) & (times <= stop)
         ys = select(times < stop, outcome.ys, outcome.ys[-1:])
-        y, time = select(outcome.arrived, (outcome.ys[-1], stop), (old.y, old.time))
+        y = jnp.where(outcome.arrived, outcome.ys[-1], old.y)
         magnitudes = jnp.abs(select(covered & outcome.arrived, ys, y[None]))
         peak = jnp.maximum(old.sizes.peak, magnitudes.max(0))
-        known = sizes.measure(self.field, self.accuracy, y, time, peak)
+        known = sizes.measure(self.field, self.accuracy, y, stop, peak)
         too_loose, atol = self._check_guesses(carry, piece, known, magnitudes.min(0))
         too_loose &= outcome.arrived
         # A remainder that the time cannot divide any further is taken as it is.
-        strayed = outcome.strayed & (~piece.lands | (stop - _REMAINDER * piece.length < stop))
+        divisible = stop - _REMAINDER * piece.length < stop
+        strayed = outcome.strayed & jnp.where(piece.lands, divisible, piece.steady.any())
         good = outcome.arrived & ~too_loose & ~strayed
 
         steps = zero_unless(~(covered & (times < stop)).any(), old.steps)
         steps += outcome.renewals * self.allowance
-        exhausted = good & (steps >= options.mxstep)
+        exhausted = good & (steps >= self.accuracy.options.mxstep)
         good &= ~exhausted
-        tries = zero_unless(~(good & covered.any()), old.tries + 1)
-        exhausted |= tries > _SPARE_TRIES + REQUESTS * options.mxstep // self.allowance
-        plan = self._revised(plan, piece, outcome, good, strayed)
-        stuck = ~outcome.arrived & ~(old.time + plan.length > old.time)
-        cause = jnp.where(outcome.met_limit, Status.STEP_UNDERFLOW, Status.NON_FINITE)
-        status = jnp.where(exhausted, Status.STEP_LIMIT, jnp.where(stuck, cause, Status.OK))
-        new = _Progress(stop, y, known, zero_unless(~(times == stop).any(), steps), *old[-2:])
-        if DEBUG:
-            jax.debug.print("n={} t={} L={} lands={} arr={} ren={} lim={} stall={} loose={} miss={} atol={}", len(y), old.time, piece.length, piece.lands, outcome.arrived, outcome.renewals, outcome.met_limit, outcome.stalled, too_loose, strayed, piece.atol[:6])
+        steps = zero_unless(~(times == stop).any(), steps)
+        progress = select(good, old._replace(time=stop, y=y, sizes=known, steps=steps), old)
+        progress = progress._replace(tries=zero_unless(~(good & covered.any()), old.tries + 1))
+        plan = self._revised(carry.plan, piece, outcome, good, strayed)
         return _Carry(
-            progress=select(good, new, old)._replace(tries=tries, status=status.astype(jnp.int32)),
+            progress=progress._replace(status=self._status(progress, plan, outcome, exhausted)),
             plan=plan._replace(most_atol=jnp.where(too_loose, atol, jnp.inf)),
             ys=select(good & covered, ys, carry.ys),
             done=carry.done + (good & covered).sum(dtype=jnp.int32),
         )
+
+    def _status(
+        self, progress: _Progress, plan: _Plan, outcome: Outcome, exhausted: jax.Array
+    ) -> jax.Array:
+        """Whether to give up, and why."""
+        most_tries = _SPARE_TRIES + self.accuracy.options.mxstep // self.allowance * REQUESTS
+        stuck = ~outcome.arrived & ~(progress.time + plan.length > progress.time)
+        cause = jnp.where(outcome.met_limit, Status.STEP_UNDERFLOW, Status.NON_FINITE)
+        status = jnp.where(stuck, cause, Status.OK)
+        exhausted |= progress.tries > most_tries
+        return jnp.where(exhausted, Status.STEP_LIMIT, status).astype(jnp.int32)
 
     def _check_guesses(
         self, carry: _Carry, piece: Piece, end: Sizes, least: jax.Array
@@ -224,4 +239,3 @@ class _Driver(NamedTuple):
             busy=jnp.where(repeats, plan.busy, ~outcome.arrived | (outcome.renewals > 0)),
             strained=plan.strained | ~outcome.arrived,
         )
-import os; DEBUG = os.environ.get("DBG")

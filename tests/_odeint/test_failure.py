@@ -88,14 +88,16 @@ def test_a_failure_says_when_it_happened(solver):
     assert blow_up(np.array([3, 3.1, 3.3])).end_time == np.float32(3.3)
 
 
-def test_a_step_beyond_the_domain_is_not_blamed_on_the_step_limit():
-    def grow(solver):
+@adaptive
+def test_a_step_beyond_the_domain_is_retried_and_not_blamed_on_the_step_limit(solver):
+    def grow(end):
         func = lambda y, t: jnp.where(y > 20, jnp.nan, y)  # noqa: E731
-        return odeint(func, 1.0, [0, np.log(19.9)], rtol=1e-4, atol=1e-4, solver=solver)[1]
+        return odeint(func, 1.0, [0, np.log(end)], rtol=1e-4, atol=1e-4, solver=solver)[1]
 
-    with pytest.raises(SolveError, match=r"NON_FINITE.* t = 2\..*Dopri5\(\), which retries"):
-        grow(JaxDopri5())
-    assert_allclose(grow(Dopri5()), 19.9, rtol=1e-3)
+    assert_allclose(grow(19.9), 19.9, rtol=1e-3)
+    if solver == JaxDopri5():
+        with pytest.raises(SolveError, match=r"NON_FINITE.* t = 2\.99"):
+            grow(21)
 
 
 def test_a_solution_is_a_pytree_of_its_parts():
