@@ -41,7 +41,7 @@ class Outputs(NamedTuple):
     reached: jax.Array  # How many of them have a value. The others are NaN.
     status: jax.Array
     end: jax.Array  # How far the solve came.
-    noise: jax.Array  # The rounding error of each entry's slope there.
+    noise: jax.Array  # The rounding error of each entry's slope, at the start or there.
 
 
 class Sizing(enum.Enum):

@@ -1,6 +1,5 @@
 """Any solver of diffrax, held to the same contract on failure as ours."""
 
-import math
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple

@@ -14,8 +14,8 @@ from .._inputs.options import Options
 from .._tracing.functions import Functions
 from .sizes import representable, slope_and_noise
 
-# An entry that leaves 0 has no size yet, so its change in a short time counts too. That time is a
-# fraction of the time so far, and at the start a smaller fraction of the span.
+# An entry that more than doubles in a step, as when it leaves 0, has no size yet. So its change in a
+# short time counts too: a fraction of the time so far, or at the start a smaller one of the span.
 _OF_ELAPSED, _OF_SPAN = 2.0**-4, 2.0**-16
 
 
@@ -78,12 +78,10 @@ class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
         (state, peak, noise), options = state, self.options
         start, end, old, new, invariants = lax.stop_gradient((t0, t1, y0, y1, args))
         step, peak = (end - start).astype(peak.dtype), jnp.maximum(peak, jnp.abs(old))
-        short = jnp.maximum(
-            _OF_ELAPSED * end.astype(peak.dtype), _OF_SPAN * self.span.astype(peak.dtype)
-        )
-        size = jnp.fmax(peak, jnp.abs(new - old) / step * short)
-        given = options.atols(peak.shape)
-        atol = jnp.maximum(given * jnp.minimum(size, 1), noise * step)
+        rate = jnp.where(jnp.abs(new) > 2 * peak, jnp.abs(new - old) / step, 0)
+        size = jnp.minimum(jnp.maximum(peak, rate * _OF_SPAN * self.span.astype(peak.dtype)), 1)
+        size = jnp.maximum(size, rate * _OF_ELAPSED * end.astype(peak.dtype))
+        atol = jnp.maximum(options.atols(peak.shape) * size, noise * step)
         atol = representable(atol, options.rtol, old, jnp.zeros_like(atol))
         plain = eqx.tree_at(lambda controller: controller.atol, self.plain, atol)
         keep, *times, state, result = plain.adapt_step_size(

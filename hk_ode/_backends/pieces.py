@@ -76,18 +76,13 @@ def solve_in_pieces(
     blocks = -(-count // (room if room >= 8 else _BLOCK))
     length = -(-count // blocks)
     padded = jnp.pad(times[1:], (0, blocks * length - count), mode="edge")
-    (progress, _), (ys, done) = lax.scan(
-        driver.block, driver.start(y0, times), padded.reshape(blocks, length)
-    )
+    start = driver.start(y0, times)
+    (progress, _), (ys, done) = lax.scan(driver.block, start, padded.reshape(blocks, length))
     reached = jnp.minimum(done.sum(dtype=jnp.int32), count) + 1
     ys = jnp.concatenate([y0[None], ys.reshape(-1, len(y0))[:count]])
-    return Outputs(
-        nan_where(~before(reached, count + 1), ys),
-        reached,
-        progress.status,
-        progress.time,
-        progress.sizes.noise,
-    )
+    noise = jnp.maximum(start[0].sizes.noise, progress.sizes.noise)
+    ys = nan_where(~before(reached, count + 1), ys)
+    return Outputs(ys, reached, progress.status, progress.time, noise)
 
 
 class _Driver(NamedTuple):
@@ -99,7 +94,7 @@ class _Driver(NamedTuple):
     @property
     def allowance(self) -> int:
         # The short steps at the start and the end of a piece should not use up a small `mxstep`.
-        return min(_ALLOWANCE, 2 * self.accuracy.options.mxstep)
+        return min(_ALLOWANCE, 3 * self.accuracy.options.mxstep)
 
     def field(self, y: jax.Array, t: jax.Array) -> jax.Array:
         return self.functions.field(self.invariants, y, t)
