@@ -41,7 +41,7 @@ class Outputs(NamedTuple):
     reached: jax.Array  # How many of them have a value. The others are NaN.
     status: jax.Array
     end: jax.Array  # How far the solve came.
-    noise: jax.Array  # The rounding error of each entry's slope, at the start or there.
+    noise: jax.Array  # The rounding error of each entry's slope at the start.
 
 
 class Sizing(enum.Enum):
@@ -101,6 +101,7 @@ class _Carry(NamedTuple):
     top: jax.Array  # The index of the last of them. At 0, the interval is done.
     longest: jax.Array  # The longest piece that is worth a try.
     effort: jax.Array  # Spent on the interval, in backward solves.
+    noise: jax.Array  # The largest rounding error seen so far in the slope of each entry.
     y_bar: jax.Array
     invariants_bar: Arrays
     undefined: jax.Array
@@ -139,6 +140,7 @@ def pull_back(
         top=jnp.zeros_like(last),
         longest=jnp.full((), jnp.inf, times.dtype),
         effort=jnp.zeros_like(last),
+        noise=lax.stop_gradient(outputs.noise),
         y_bar=jnp.zeros_like(ys[0]),
         invariants_bar=invariants.zero_cotangents(),
         undefined=undefined,
@@ -187,8 +189,9 @@ class _Backsolve(NamedTuple):
         piece = carry.last_piece()
         tried = going & (piece.length <= carry.longest)
         piece = piece._replace(length=zero_unless(tried, piece.length))
-        arrived, returned, y_bar, share = self._solve_backwards(piece, carry)
-        good = tried & arrived & returned
+        arrived, y_start, noise, y_bar, share = self._solve_backwards(piece, carry)
+        noise = lax.stop_gradient(jnp.maximum(carry.noise, noise.astype(carry.noise.dtype)))
+        good = tried & arrived & self._returned(piece, y_start, noise)
 
         effort = carry.effort + jnp.where(arrived, 1, _EFFORT_OF_FAILURE)
         # The forward solve took up to `mxstep` steps, and a piece may be as short as one of them.
@@ -198,6 +201,7 @@ class _Backsolve(NamedTuple):
             top=jnp.where(hopeless, 0, jnp.where(good, carry.top - 1, carry.top)),
             longest=lax.stop_gradient(jnp.where(good, _REGROWTH * carry.longest, shorter)),
             effort=effort,
+            noise=noise,
             y_bar=select(good, y_bar, carry.y_bar),
             invariants_bar=jax.tree.map(
                 lambda total, x: total + zero_unless(good, x), carry.invariants_bar, share
@@ -260,9 +264,9 @@ class _Backsolve(NamedTuple):
 
     def _solve_backwards(
         self, piece: _Piece, carry: _Carry
-    ) -> tuple[jax.Array, jax.Array, jax.Array, Arrays]:
-        """Whether it reached the piece's start, and did so near the forward state; the state's
-        cotangent there; and the share that the piece adds to the invariants' cotangents."""
+    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, Arrays]:
+        """Whether it reached the piece's start; the state there; the rounding error of its slope;
+        its cotangent; and the share that the piece adds to the invariants' cotangents."""
         functions, invariants, end = self.functions, self.invariants, piece.start + piece.length
         zeros, structure = jax.tree.flatten(invariants.zero_cotangents())
         parts = [piece.y_end, carry.y_bar, *zeros]
@@ -287,8 +291,8 @@ class _Backsolve(NamedTuple):
 
         arrived = outputs.reached == len(span)
         y_start, y_bar, *shares = packing.unpack(zero_unless(arrived, outputs.ys[-1]))
-        returned = self._returned(piece, y_start, outputs.noise[: len(y_start)])
-        return arrived, returned, y_bar, jax.tree.unflatten(structure, shares)
+        noise = outputs.noise[: len(y_start)]
+        return arrived, y_start, noise, y_bar, jax.tree.unflatten(structure, shares)
 
     def _cotangent_sizes(self, carry: _Carry, sizes: jax.Array) -> list[jax.Array]:
         """For the state and each invariant, the cotangent with which it would move the loss as much
@@ -317,8 +321,8 @@ class _Backsolve(NamedTuple):
             atols *= jnp.where(sizes > 0, jnp.minimum(sizes, 1), 1)
         atols = jnp.maximum(atols, float(jnp.finfo(y.dtype).tiny) ** 0.5)
         allowed = tolerances * (atols + options.rtol * size)
-        drift = (noise * piece.length.astype(noise.dtype)).astype(size.dtype)
-        allowed += 8 * (options.field_eps * jnp.maximum(size, sizes) + drift)
+        allowed += 8 * options.field_eps * jnp.maximum(size, sizes)
+        allowed += 32 * noise * piece.length.astype(noise.dtype)
         return options.norm(jnp.abs(y - piece.y_start) / allowed, "max") <= 1
 
 

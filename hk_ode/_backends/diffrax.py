@@ -102,7 +102,7 @@ class Diffrax(Solver):
         # It needs diffrax, which may be missing.
         from .diffrax_controller import default_controller
 
-        controller = default_controller(functions, options, y0, slope, times[-1])
+        controller = default_controller(solver, functions, options, y0, slope, times[-1])
         settings = {
             "dt0": None,
             "max_steps": min(options.mxstep * (len(times) - 1), 2**30),

@@ -20,7 +20,12 @@ _OF_ELAPSED, _OF_SPAN = 2.0**-4, 2.0**-16
 
 
 def default_controller(
-    functions: Functions, options: Options, y0: jax.Array, slope: jax.Array, span: jax.Array
+    solver: Any,
+    functions: Functions,
+    options: Options,
+    y0: jax.Array,
+    slope: jax.Array,
+    span: jax.Array,
 ) -> Any:
     """A controller that holds every entry to the tolerances of `options`."""
     y0, slope, span = lax.stop_gradient((y0, slope, span))
@@ -32,7 +37,10 @@ def default_controller(
         atol *= jnp.minimum(jnp.where(sizes > 0, sizes, sizes.min(where=sizes > 0, initial=1)), 1)
     atol = representable(atol, options.rtol, y0, jnp.maximum(jnp.abs(slope), change))
     plain = diffrax.PIDController(options.rtol, atol, dtmax=hmax, norm=_worst_entry)
-    return _SizedController(plain, span, functions, options) if options.atol_is_default else plain
+    if not options.atol_is_default:
+        return plain
+    implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
+    return _SizedController(plain, span, functions, options, implicit)
 
 
 def _worst_entry(tree: Any) -> jax.Array:
@@ -51,6 +59,7 @@ class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
     span: jax.Array
     functions: Functions = eqx.field(static=True)
     options: Options = eqx.field(static=True)
+    implicit: bool = eqx.field(static=True)
 
     @property
     def rtol(self) -> Any:
@@ -81,7 +90,13 @@ class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
         rate = jnp.where(jnp.abs(new) > 2 * peak, jnp.abs(new - old) / step, 0)
         size = jnp.minimum(jnp.maximum(peak, rate * _OF_SPAN * self.span.astype(peak.dtype)), 1)
         size = jnp.maximum(size, rate * _OF_ELAPSED * end.astype(peak.dtype))
-        atol = jnp.maximum(options.atols(peak.shape) * size, noise * step)
+        given, floor = options.atols(peak.shape), 4 * noise * step
+        if self.implicit:
+            # Its long steps damp the rounding of a stiff entry, so only one that is no more than
+            # accumulated rounding gets the floor.
+            drowned = jnp.abs(old) < 64 * noise * end.astype(peak.dtype)
+            floor = jnp.where(drowned, jnp.minimum(floor, given), 0)
+        atol = jnp.maximum(given * size, floor)
         atol = representable(atol, options.rtol, old, jnp.zeros_like(atol))
         plain = eqx.tree_at(lambda controller: controller.atol, self.plain, atol)
         keep, *times, state, result = plain.adapt_step_size(
@@ -90,6 +105,8 @@ class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
 
         def measure() -> jax.Array:
             field, time = partial(self.functions.field, invariants), start.astype(self.span.dtype)
-            return jnp.maximum(noise, slope_and_noise(field, old, time, options.field_eps)[1])
+            # Each try measures at another point nearby, since one may happen to show no error.
+            y = old * (1 + 256 * options.field_eps * jnp.sin(jnp.log(step))).astype(old.dtype)
+            return jnp.maximum(noise, slope_and_noise(field, y, time, options.field_eps)[1])
 
         return keep, *times, (state, peak, lax.cond(keep, lambda: noise / 2, measure)), result

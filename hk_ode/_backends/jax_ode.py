@@ -77,8 +77,14 @@ def _for_sum_of_squares(accuracy: Accuracy) -> Accuracy:
 
 @partial(jax.custom_vjp, nondiff_argnames=("functions", "accuracy"))
 def _solve(functions: Functions, accuracy: Accuracy, args: Arguments, setting: Setting) -> Outputs:
-    solve = partial(solve_in_pieces, functions, _for_sum_of_squares(accuracy))
-    return call_with_gathered_lanes(partial(manual_axes.unchecked, solve), args, setting)
+    leaves, structure = jax.tree.flatten((args, setting))
+
+    def solve(*leaves: jax.Array) -> Outputs:
+        return solve_in_pieces(
+            functions, _for_sum_of_squares(accuracy), *structure.unflatten(leaves)
+        )
+
+    return call_with_gathered_lanes(partial(manual_axes.unchecked, solve), *leaves)
 
 
 def _forward(functions: Functions, accuracy: Accuracy, args: Any, setting: Any) -> tuple[Any, Any]:

@@ -27,7 +27,8 @@ from .sizes import Sizes
 _BLOCK = 32  # Most output times, and so markers, in one piece.
 _ALLOWANCE = 256  # Steps for each request of a time.
 _REMAINDER = 1 / 64  # The fraction of the last piece that is left to the single step.
-_GUESSES = 0, 1, 1e4, 1e8, 1e12  # The least size of an entry, after so many stalls.
+# After a stall, each entry is guessed to have at least size 1, and after each further one more.
+_GUESSES, _GUESS_GROWTH = 4, 1e4
 _MOMENT = 2.0**-10  # A piece of this fraction of the longest step may pass a stall unchecked.
 _SPARE_TRIES = 256  # For each interval. They suffice to close in on a failure by bisection.
 
@@ -80,9 +81,9 @@ def solve_in_pieces(
     (progress, _), (ys, done) = lax.scan(driver.block, start, padded.reshape(blocks, length))
     reached = jnp.minimum(done.sum(dtype=jnp.int32), count) + 1
     ys = jnp.concatenate([y0[None], ys.reshape(-1, len(y0))[:count]])
-    noise = jnp.maximum(start[0].sizes.noise, progress.sizes.noise)
+    end = jnp.maximum(progress.time, times[reached - 1])
     ys = nan_where(~before(reached, count + 1), ys)
-    return Outputs(ys, reached, progress.status, progress.time, noise)
+    return Outputs(ys, reached, progress.status, end, start[0].sizes.noise)
 
 
 class _Driver(NamedTuple):
@@ -140,7 +141,9 @@ class _Driver(NamedTuple):
         length = stop - now
         inner = lax.cummax(zero_unless(pending & (times < stop), times - now))[:-1]
 
-        guess = jnp.array(_GUESSES, known.peak.dtype)[plan.stalls]
+        guess = zero_unless(
+            plan.stalls > 0, _GUESS_GROWTH ** (plan.stalls - 1).astype(known.peak.dtype)
+        )
         atol = sizes.atols(self.accuracy, known, length, plan.strained, guess)
         change = known.slope * jnp.minimum(length, longest).astype(known.slope.dtype)
         steady = plan.steady & (length <= longest) & (8 * change < jnp.abs(y))
@@ -175,16 +178,17 @@ class _Driver(NamedTuple):
         steps = zero_unless(~(covered & (times < stop)).any(), old.steps)
         steps += outcome.renewals * self.allowance
         exhausted = good & (steps >= self.accuracy.options.mxstep)
+        kept = good & covered & (~exhausted | (times < stop))
         good &= ~exhausted
         steps = zero_unless(~(times == stop).any(), steps)
         progress = select(good, old._replace(time=stop, y=y, sizes=known, steps=steps), old)
-        progress = progress._replace(tries=zero_unless(~(good & covered.any()), old.tries + 1))
+        progress = progress._replace(tries=zero_unless(~kept.any(), old.tries + 1))
         plan = self._revised(carry.plan, piece, outcome, good, strayed)
         return _Carry(
             progress=progress._replace(status=self._status(progress, plan, outcome, exhausted)),
             plan=plan._replace(most_atol=jnp.where(too_loose, atol, jnp.inf)),
-            ys=select(good & covered, ys, carry.ys),
-            done=carry.done + (good & covered).sum(dtype=jnp.int32),
+            ys=select(kept, ys, carry.ys),
+            done=carry.done + kept.sum(dtype=jnp.int32),
         )
 
     def _status(
@@ -217,7 +221,7 @@ class _Driver(NamedTuple):
         """The plan after a try. Pieces grow or shrink until they need one renewal or so."""
         # After a stall the same piece gets looser tolerances, unless those have been corrected.
         corrected = (plan.most_atol < jnp.inf).any()
-        guesses = outcome.stalled & ~corrected & (plan.stalls < len(_GUESSES) - 1)
+        guesses = outcome.stalled & ~corrected & (plan.stalls < _GUESSES)
         guesses &= self.accuracy.options.atol_is_default
         repeats = guesses | outcome.arrived & ~good
         longer = jnp.maximum(plan.length, jnp.where(plan.strained, 2, 16) * piece.length)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from .._adjoints.backsolve import Accuracy, Sizing
@@ -43,14 +42,14 @@ def slope_and_noise(
 ) -> tuple[jax.Array, jax.Array]:
     """The magnitudes of the slope at `(y, t)` and of its rounding error."""
     # Rounding errors are multiples of one unit, so a single nudge would often show none.
-    nudges = _NUDGE * np.array([0, 0.6, 1])
+    nudges = _NUDGE * jnp.sqrt(jnp.arange(3, dtype=t.dtype) / 2)
     pattern = jnp.sin(jnp.square(jnp.arange(1, len(y) + 1, dtype=y.real.dtype)))
 
     def nudged(nudge: jax.Array) -> jax.Array:
         factors = 1 + field_eps * nudge.astype(pattern.dtype) * pattern
         return field(y * factors.astype(y.dtype), t * (1 - jnp.finfo(t.dtype).eps * nudge))
 
-    slopes = lax.map(nudged, jnp.asarray(nudges, t.dtype))
+    slopes = lax.map(nudged, nudges)
     slope, noise = slopes[0], jnp.abs(slopes[1:] - slopes[:1]).max(0) / _NUDGE
     return jnp.abs(slope), zero_unless(noise < jnp.inf, noise)
 
