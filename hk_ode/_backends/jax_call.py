@@ -66,7 +66,7 @@ def solve_piece(field: Field, piece: Piece, rtol: float, allowance: int) -> Outc
 
     # From a state of zeros the solver's first step has this length, so a piece that has it too is
     # covered exactly. In any other piece, the constant lets the solver choose a longer first step.
-    first_step = 100 * jnp.asarray(1e-6, piece.length.dtype)
+    first_step = (100 * jnp.asarray(1e-6, piece.atol.dtype)).astype(piece.length.dtype)
     single = piece.lands & (piece.length > 0)
     unit = jnp.where(single, piece.length / first_step, piece.longest_step)
     end = jnp.where(single, first_step, piece.length / unit)

@@ -167,7 +167,7 @@ class _Driver(NamedTuple):
         y = jnp.where(outcome.arrived, outcome.ys[-1], old.y)
         magnitudes = jnp.abs(select(covered & outcome.arrived, ys, y[None]))
         peak = jnp.maximum(old.sizes.peak, magnitudes.max(0))
-        known = sizes.measure(self.field, self.accuracy, y, stop, peak)
+        known = sizes.after(old.sizes, sizes.measure(self.field, self.accuracy, y, stop, peak))
         too_loose, atol = self._check_guesses(carry, piece, known, magnitudes.min(0))
         too_loose &= outcome.arrived
         # A remainder that the time cannot divide any further is taken as it is.

@@ -67,6 +67,12 @@ def measure(
     return Sizes(*(_pooled(accuracy, x) for x in parts))
 
 
+def after(earlier: Sizes, later: Sizes) -> Sizes:
+    """`later`, but a slope that is only rounding keeps its error, which a measurement may miss."""
+    drowned = jnp.maximum(earlier.slope, later.slope) <= 4 * _NUDGE * earlier.noise
+    return later._replace(noise=jnp.maximum(later.noise, zero_unless(drowned, earlier.noise)))
+
+
 def atols(
     accuracy: Accuracy, sizes: Sizes, length: jax.Array, strained: jax.Array, least_size: jax.Array
 ) -> jax.Array:
