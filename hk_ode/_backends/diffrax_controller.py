@@ -14,8 +14,8 @@ from .._inputs.options import Options
 from .._tracing.functions import Functions
 from .sizes import representable, slope_and_noise
 
-# An entry that more than doubles in a step, as when it leaves 0, has no size yet. So its change in a
-# short time counts too: a fraction of the time so far, or at the start a smaller one of the span.
+# An entry that more than doubles in a step, as when it leaves 0, has no size yet. So its change in
+# a short time counts too: a fraction of the time so far, or at the start a smaller one of the span.
 _OF_ELAPSED, _OF_SPAN = 2.0**-4, 2.0**-16
 
 
@@ -40,7 +40,9 @@ def default_controller(
     if not options.atol_is_default:
         return plain
     implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
-    return _SizedController(plain, span, functions, options, implicit)
+    return _SizedController(
+        options.rtol, atol, _worst_entry, plain, span, functions, options, implicit
+    )
 
 
 def _worst_entry(tree: Any) -> jax.Array:
@@ -55,23 +57,14 @@ class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
     measurement fades with each accepted step.
     """
 
+    rtol: Any  # An implicit solver reads these three.
+    atol: Any
+    norm: Any = eqx.field(static=True)
     plain: diffrax.PIDController
     span: jax.Array
     functions: Functions = eqx.field(static=True)
     options: Options = eqx.field(static=True)
     implicit: bool = eqx.field(static=True)
-
-    @property
-    def rtol(self) -> Any:
-        return self.plain.rtol
-
-    @property
-    def atol(self) -> Any:
-        return self.plain.atol
-
-    @property
-    def norm(self) -> Any:
-        return self.plain.norm
 
     def wrap(self, direction: Any) -> "_SizedController":
         return self  # The times are offsets, which never decrease.

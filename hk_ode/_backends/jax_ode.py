@@ -81,7 +81,7 @@ def _solve(functions: Functions, accuracy: Accuracy, args: Arguments, setting: S
 
     def solve(*leaves: jax.Array) -> Outputs:
         return solve_in_pieces(
-            functions, _for_sum_of_squares(accuracy), *structure.unflatten(leaves)
+            functions, _for_sum_of_squares(accuracy), *jax.tree.unflatten(structure, leaves)
         )
 
     return call_with_gathered_lanes(partial(manual_axes.unchecked, solve), *leaves)
