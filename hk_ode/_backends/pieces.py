@@ -1,6 +1,6 @@
 """A solve as a sequence of calls of JAX's solver, each for one piece of the span.
 
-An ordinary solve is one piece. A long one is cut into pieces of a few hundred steps, since the
+An ordinary solve is one piece. A long one is cut into pieces of about a hundred steps, since the
 solver adds up its time in the precision of the state. Each piece gets tolerances for the sizes
 that the entries have by then, and one that fails is tried again shorter.
 
@@ -25,7 +25,7 @@ from .jax_call import EXTRA_ENTRIES, REQUESTS, Outcome, Piece, solve_piece
 from .sizes import Sizes
 
 _BLOCK = 32  # Most output times, and so markers, in one piece.
-_ALLOWANCE = 256  # Steps for each request of a time.
+_ALLOWANCE = 64  # Steps for each request of a time.
 _REMAINDER = 1 / 64  # The fraction of the last piece that is left to the single step.
 # After a stall, each entry is guessed to have at least size 1, and after each further one more.
 _GUESSES, _GUESS_GROWTH = 4, 1e4
