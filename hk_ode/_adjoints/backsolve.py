@@ -8,7 +8,7 @@ does not, a forward solve stores states that cut the interval into shorter piece
 solve starts afresh from each. The pieces that remain form a stack of bounded depth.
 """
 
-import math
+import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from .._inputs.options import Options
-from .._jax.arrays import nan_where, select, zero_unless
+from .._jax.arrays import before, nan_where, select, zero_unless
 from .._jax.graph import Graph
 from .._jax.manual_axes import require_varying, vary, varying_axes
 from .._jax.packing import Packing
@@ -40,16 +40,47 @@ class Outputs(NamedTuple):
     ys: jax.Array
     reached: jax.Array  # How many of them have a value. The others are NaN.
     status: jax.Array
+    end: jax.Array  # How far the solve came.
+    noise: jax.Array  # The rounding error of each entry's slope at the start.
 
 
-# The last argument is a time beyond which the field must not be evaluated.
-Solve = Callable[[Functions, Options, Arguments, jax.Array], Outputs]
+class Sizing(enum.Enum):
+    """What a leaf's `atol` is a fraction of."""
+
+    GIVEN = enum.auto()  # Nothing: it is absolute.
+    ENTRY = enum.auto()  # The size of each entry.
+    COTANGENT = enum.auto()  # The same, for a cotangent, whose slope jumps at a kink of the field.
+    LEAF = enum.auto()  # The size of the largest entry, for a sum that the field does not read.
+
+
+class Accuracy(NamedTuple):
+    """The options of a solve, and the meaning of each leaf's `atol`."""
+
+    options: Options
+    sizing: tuple[Sizing, ...]
+
+    @classmethod
+    def of(cls, options: Options) -> "Accuracy":
+        kind = Sizing.ENTRY if options.atol_is_default else Sizing.GIVEN
+        return cls(options, (kind,) * len(options.leaf_sizes))
+
+
+class Setting(NamedTuple):
+    """What a solve takes over from the longer one that it is a part of."""
+
+    t_max: jax.Array  # The field must not be evaluated beyond this time.
+    longest_step: jax.Array
+    peaks: jax.Array  # How large each entry is known to get, or 0.
+
+
+Solve = Callable[[Functions, Accuracy, Arguments, Setting], Outputs]
 
 
 class Residuals(NamedTuple):
     """What the backward pass needs from the forward one."""
 
     args: Arguments
+    setting: Setting
     outputs: Outputs
     perturbed: Static[Arguments]
 
@@ -70,6 +101,7 @@ class _Carry(NamedTuple):
     top: jax.Array  # The index of the last of them. At 0, the interval is done.
     longest: jax.Array  # The longest piece that is worth a try.
     effort: jax.Array  # Spent on the interval, in backward solves.
+    noise: jax.Array  # The largest rounding error seen so far in the slope of each entry.
     y_bar: jax.Array
     invariants_bar: Arrays
     undefined: jax.Array
@@ -83,7 +115,7 @@ class _Carry(NamedTuple):
 
 
 def pull_back(
-    solve: Solve, functions: Functions, options: Options, residuals: Residuals, ys_bar: jax.Array
+    solve: Solve, functions: Functions, accuracy: Accuracy, residuals: Residuals, ys_bar: jax.Array
 ) -> Arguments:
     """The cotangents of a solve's arguments. They are NaN if no pieces are short enough."""
     args, outputs, perturbed = residuals.args, residuals.outputs, residuals.perturbed.value
@@ -96,7 +128,11 @@ def pull_back(
     index = jnp.minimum(jnp.arange(len(args.times), dtype=last.dtype), last)
     ys, times = outputs.ys[index], jnp.asarray(args.times)[index]
 
-    backsolve = _Backsolve(solve, functions, options, invariants, times, ys, ys_bar)
+    setting = residuals.setting
+    peaks = jnp.maximum(lax.cummax(jnp.abs(lax.stop_gradient(ys))), setting.peaks[None])
+    backsolve = _Backsolve(
+        solve, functions, accuracy, invariants, times, ys, ys_bar, peaks, setting.longest_step
+    )
     start = _Carry(
         output=last + 1,
         times=jnp.zeros(_STACK, times.dtype),
@@ -104,6 +140,7 @@ def pull_back(
         top=jnp.zeros_like(last),
         longest=jnp.full((), jnp.inf, times.dtype),
         effort=jnp.zeros_like(last),
+        noise=lax.stop_gradient(outputs.noise),
         y_bar=jnp.zeros_like(ys[0]),
         invariants_bar=invariants.zero_cotangents(),
         undefined=undefined,
@@ -130,11 +167,13 @@ def pull_back(
 class _Backsolve(NamedTuple):
     solve: Solve
     functions: Functions
-    options: Options
+    accuracy: Accuracy
     invariants: DifferentiatedInvariants
     times: jax.Array
     ys: jax.Array
     ys_bar: jax.Array
+    peaks: jax.Array  # The largest magnitude of each entry, up to each output.
+    longest_step: jax.Array
 
     def round(self, carry: _Carry) -> _Carry:
         """Cuts the last piece if it is too long, and goes back over the last if that is not.
@@ -150,17 +189,19 @@ class _Backsolve(NamedTuple):
         piece = carry.last_piece()
         tried = going & (piece.length <= carry.longest)
         piece = piece._replace(length=zero_unless(tried, piece.length))
-        arrived, y_start, y_bar, share = self._solve_backwards(piece, carry.y_bar)
-        good = tried & arrived & self._returned(piece, y_start)
+        arrived, y_start, noise, y_bar, share = self._solve_backwards(piece, carry)
+        noise = lax.stop_gradient(jnp.maximum(carry.noise, noise.astype(carry.noise.dtype)))
+        good = tried & arrived & self._returned(piece, y_start, noise)
 
         effort = carry.effort + jnp.where(arrived, 1, _EFFORT_OF_FAILURE)
         # The forward solve took up to `mxstep` steps, and a piece may be as short as one of them.
-        hopeless = too_long & ~has_room | (effort > 2 * self.options.mxstep + 512)
+        hopeless = too_long & ~has_room | (effort > 2 * self.accuracy.options.mxstep + 512)
         shorter = jnp.where(tried, piece.length / 2, carry.longest)
         return carry._replace(
             top=jnp.where(hopeless, 0, jnp.where(good, carry.top - 1, carry.top)),
             longest=lax.stop_gradient(jnp.where(good, _REGROWTH * carry.longest, shorter)),
             effort=effort,
+            noise=noise,
             y_bar=select(good, y_bar, carry.y_bar),
             invariants_bar=jax.tree.map(
                 lambda total, x: total + zero_unless(good, x), carry.invariants_bar, share
@@ -186,6 +227,12 @@ class _Backsolve(NamedTuple):
             y_bar=carry.y_bar + zero_unless(done, self.ys_bar[output]),
         )
 
+    def _sizes(self, carry: _Carry) -> jax.Array:
+        """The size of each entry at the start of the last piece, or at its end if that is 0."""
+        stored = zero_unless(before(carry.top, _STACK), jnp.abs(carry.ys)).max(0)
+        sizes = jnp.maximum(self.peaks[jnp.maximum(carry.output - 1, 0)], stored)
+        return lax.stop_gradient(jnp.where(sizes > 0, sizes, jnp.abs(carry.last_piece().y_end)))
+
     def _cut(self, carry: _Carry, wanted: jax.Array) -> _Carry:
         """Replaces the last piece by shorter ones, by solving it forwards again.
 
@@ -201,8 +248,8 @@ class _Backsolve(NamedTuple):
         def solve() -> jax.Array:
             shifted, consts = Functions.of(field=Graph.trace(field, piece.y_start, piece.length))
             args = Arguments(piece.y_start, offsets, consts)
-            options = _not_loose(self.options)
-            return self.solve(shifted, options, args, self.times[-1] - piece.start).ys[1:]
+            setting = Setting(self.times[-1] - piece.start, self.longest_step, self._sizes(carry))
+            return self.solve(shifted, _not_loose(self.accuracy), args, setting).ys[1:]
 
         def push(stack: jax.Array, new: jax.Array) -> jax.Array:
             old = lax.dynamic_slice_in_dim(stack, carry.top, _PIECES)
@@ -216,19 +263,13 @@ class _Backsolve(NamedTuple):
         )
 
     def _solve_backwards(
-        self, piece: _Piece, end_bar: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array, Arrays]:
-        """Whether it reached the piece's start; the state and its cotangent there; and the share
-        that the piece adds to the invariants' cotangents."""
+        self, piece: _Piece, carry: _Carry
+    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, Arrays]:
+        """Whether it reached the piece's start; the state there; the rounding error of its slope;
+        its cotangent; and the share that the piece adds to the invariants' cotangents."""
         functions, invariants, end = self.functions, self.invariants, piece.start + piece.length
-        # A cotangent shorter than 1 is scaled up to that, lest a small loss drown in `atol`. A very
-        # large one is scaled down. Dividing by the largest entry keeps squares from overflowing.
-        peak = lax.stop_gradient(jnp.abs(end_bar).max())
-        unit = lax.stop_gradient(jnp.abs(end_bar)) / jnp.where(peak > 0, peak, 1)
-        scale = jnp.clip(1, peak / 100, peak * jnp.linalg.norm(unit))
-        scale = jnp.where(peak > 0, scale, 1).astype(end_bar.dtype)
         zeros, structure = jax.tree.flatten(invariants.zero_cotangents())
-        parts = [piece.y_end, end_bar / scale, *zeros]
+        parts = [piece.y_end, carry.y_bar, *zeros]
         packing = Packing.of(parts)
 
         def adjoint_field(state: jax.Array, elapsed: jax.Array) -> jax.Array:
@@ -242,51 +283,76 @@ class _Backsolve(NamedTuple):
         state = packing.pack(parts)
         adjoint, consts = Functions.of(field=Graph.trace(adjoint_field, state, piece.length))
         span = jnp.stack([jnp.zeros_like(piece.length), piece.length])
-        options = _undiluted(_not_loose(self.options), packing)
-        outputs = self.solve(adjoint, options, Arguments(state, span, consts), end)
+        sizes = self._sizes(carry)
+        peaks = self._cotangent_sizes(carry, jnp.maximum(sizes, self.peaks[-1]))
+        setting = Setting(end, self.longest_step, packing.pack([sizes, *peaks]).real)
+        accuracy = _with_cotangents(_not_loose(self.accuracy), packing)
+        outputs = self.solve(adjoint, accuracy, Arguments(state, span, consts), setting)
 
         arrived = outputs.reached == len(span)
         y_start, y_bar, *shares = packing.unpack(zero_unless(arrived, outputs.ys[-1]))
-        shares = [
-            x * (scale if jnp.iscomplexobj(x) else scale.real).astype(x.dtype) for x in shares
-        ]
-        return arrived, y_start, y_bar * scale, jax.tree.unflatten(structure, shares)
+        noise = outputs.noise[: len(y_start)]
+        return arrived, y_start, noise, y_bar, jax.tree.unflatten(structure, shares)
 
-    def _returned(self, piece: _Piece, y: jax.Array) -> jax.Array:
+    def _cotangent_sizes(self, carry: _Carry, sizes: jax.Array) -> list[jax.Array]:
+        """For the state and each invariant, the cotangent with which it would move the loss as much
+        as the most important entry of the state does. The state's entries have these `sizes`."""
+        y_bar, totals, values = lax.stop_gradient(
+            (jnp.abs(carry.y_bar), carry.invariants_bar, self.invariants.perturbed)
+        )
+        effect, largest = (y_bar * sizes).max(), y_bar.max()
+        known = (sizes > 0) & (effect > 0)
+
+        def of_invariant(total: jax.Array, value: jax.Array) -> jax.Array:
+            total = jnp.abs(total)
+            size = jnp.abs(value).max(initial=0).astype(total.dtype)
+            return jnp.maximum(total, zero_unless(size > 0, effect.astype(total.dtype) / size))
+
+        of_state = jnp.where(known, jnp.minimum(effect / sizes, largest), largest)
+        return [of_state, *jax.tree.leaves(jax.tree.map(of_invariant, totals, values))]
+
+    def _returned(self, piece: _Piece, y: jax.Array, noise: jax.Array) -> jax.Array:
         """Whether a backward solve that ended at `y` kept close to the forward one."""
-        options, size = self.options, jnp.maximum(jnp.abs(piece.y_start), jnp.abs(piece.y_end))
+        options, sizes = self.accuracy.options, self.peaks[-1]
+        size = jnp.maximum(jnp.abs(piece.y_start), jnp.abs(piece.y_end))
         tolerances = float(np.clip(1e-2 / max(options.rtol, 1e-30), 3, 100))
-        atols = jnp.maximum(options.atols(y.shape), float(jnp.finfo(y.dtype).tiny) ** 0.5)
-        allowed = tolerances * (atols + options.rtol * size) + 8 * options.field_eps * size
-        return options.norm(jnp.abs(y - piece.y_start) / allowed, "rms") <= 1
+        atols = options.atols(y.shape)
+        if options.atol_is_default:
+            atols *= jnp.where(sizes > 0, jnp.minimum(sizes, 1), 1)
+        atols = jnp.maximum(atols, float(jnp.finfo(y.dtype).tiny) ** 0.5)
+        allowed = tolerances * (atols + options.rtol * size)
+        allowed += 8 * options.field_eps * jnp.maximum(size, sizes)
+        allowed += 32 * noise * piece.length.astype(noise.dtype)
+        return options.norm(jnp.abs(y - piece.y_start) / allowed, "max") <= 1
 
 
-def _not_loose(options: Options) -> Options:
-    """Options for the gradient's own solves, no looser than the field's rounding requires.
+def _not_loose(accuracy: Accuracy) -> Accuracy:
+    """Tolerances for the gradient's own solves, no looser than the field's rounding requires.
 
     At a loose tolerance their ordinary error would pass for straying, and every piece be cut.
     """
+    options = accuracy.options
     loosest = max(_LOOSEST_RTOL, options.field_eps / 8)
-    return _tightened(options, loosest / max(options.rtol, loosest))
+    return accuracy._replace(options=tightened(options, loosest / max(options.rtol, loosest)))
 
 
-def _tightened(options: Options, factor: float) -> Options:
+def tightened(options: Options, factor: float) -> Options:
+    """`options` with all tolerances multiplied by `factor`."""
     atol = jax.tree.map(lambda x: factor * x, options.atol)
     return options._replace(rtol=factor * options.rtol, atol=atol)
 
 
-def _undiluted(options: Options, packing: Packing) -> Options:
-    """Options for the state, its cotangent and those of the invariants, packed in that order.
+def _with_cotangents(accuracy: Accuracy, packing: Packing) -> Accuracy:
+    """Tolerances for the state, its cotangent and those of the invariants, packed in that order.
 
-    The solver takes the mean square error over all their entries, in which many parameters would
-    hide the error of the state, and a large matrix that of a scalar. Tolerances that shrink with
-    the root of each part's share of the entries make it about the sum of the parts' mean squares.
+    The scale of a loss is arbitrary, so the `atol` of a cotangent always follows its size.
     """
-    total = sum(packing.sizes)
-    state_share, *shares = (math.sqrt(max(size, 1) / total) for size in packing.sizes)
-    of_state = _tightened(options, state_share)
-    return of_state._replace(
-        atol=(*of_state.atol, *(share * options.least_atol for share in shares)),
-        leaf_sizes=options.leaf_sizes + packing.sizes[1:],
+    options, (_, *added) = accuracy.options, packing.sizes
+    options = options._replace(
+        atol=(*options.atol, *[options.least_atol] * len(added)),
+        leaf_sizes=(*options.leaf_sizes, *added),
         dtype=jnp.finfo(packing.dtype).dtype,
+    )
+    return Accuracy(
+        options, (*accuracy.sizing, Sizing.COTANGENT, *[Sizing.LEAF] * (len(added) - 1))
     )
