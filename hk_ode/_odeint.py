@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,7 +23,7 @@ from ._solution import Result, Solution
 from ._solvers import Dopri5
 from ._switches.calls import SwitchedFunctions
 from ._switches.detection import find_switches
-from ._switches.policy import SwitchPolicy, check_switch_policy, refusal, split_field
+from ._switches.policy import SwitchPolicy, check_switch_policy, split_field, without_derivative
 from ._tracing import haiku_frame
 from ._tracing.cache import call_cached
 from ._tracing.effects import refuse_collectives
@@ -221,10 +220,11 @@ def _solve(
 
     static = solver, options._replace(resets=resets), packing
     differentiates = solver._differentiates_field or "margins" in functions
-    solved = partial(call_cached, run, functions, static, y, consts, differentiates=differentiates)
-    result = solver._locate_failure(solved(times), solved, times)
-    if hooks := findings and refusal(findings, solver._does_resets, type(solver).__name__):
-        result = result._replace(ys=hooks.attach(result.ys), end=hooks.attach(result.end))
+    result = call_cached(run, functions, static, y, consts, times, differentiates=differentiates)
+    if findings and (findings.obstacle or not solver._does_resets):
+        result = without_derivative(
+            result, findings, type(solver).__name__, solver._is_told_of_jumps
+        )
     return _solution(result, state, events)
 
 

@@ -33,8 +33,7 @@ _EXPLANATIONS = {
     ),
     Status.NON_FINITE: (
         "it met a non-finite value. Check y0, the parameters, func and any condition or update for "
-        "NaN or infinity. If only trial steps leave the domain of func, pass "
-        "solver=hk_ode.Dopri5(), which retries them; with a fixed-step solver, take more steps."
+        "NaN or infinity. With a fixed-step solver, take more steps."
     ),
     Status.BAD_TIMES: (
         "the times are not finite and monotonic, or the jump times are NaN or in another order. "

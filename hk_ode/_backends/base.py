@@ -1,7 +1,6 @@
 """What `odeint` asks of a solver."""
 
 import abc
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,6 +28,11 @@ class Solver(abc.ABC):
         return True
 
     @property
+    def _is_told_of_jumps(self) -> bool:
+        """Whether an option of its own gives it the times at which the field jumps."""
+        return False
+
+    @property
     def _differentiates_field(self) -> bool:
         """Whether even a plain solve runs the field's derivative rules, as for a Jacobian."""
         return False
@@ -41,12 +45,6 @@ class Solver(abc.ABC):
 
         `times` relates the user's times to those of `args`, for options that are given in them.
         """
-
-    def _locate_failure(
-        self, result: Result, run: Callable[[Times], Result], times: Times
-    ) -> Result:
-        """`result`, with a better `end` if further solves by `run` can find one."""
-        return result
 
     def _without_steps(self, ys: Any, end: jax.Array) -> Result:
         """The result of a solve that had no step to take."""

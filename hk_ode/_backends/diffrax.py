@@ -83,6 +83,22 @@ class Diffrax(Solver):
         return hash(self._settings)
 
     @property
+    def _controller(self) -> Any:
+        """The user's own, or `None`."""
+        return dict(self._settings[1]).get("stepsize_controller")
+
+    @property
+    def _controls_error(self) -> bool:
+        adaptive = _diffrax().AbstractAdaptiveStepSizeController
+        return self._controller is None or isinstance(self._controller, adaptive)
+
+    @property
+    def _is_told_of_jumps(self) -> bool:
+        return any(
+            getattr(self._controller, name, None) is not None for name in ("jump_ts", "step_ts")
+        )
+
+    @property
     def _differentiates_field(self) -> bool:
         return isinstance(self._settings[0], _diffrax().AbstractImplicitSolver)
 

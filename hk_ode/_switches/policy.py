@@ -2,7 +2,9 @@
 
 from typing import Any, Literal, get_args
 
+from .._jax.graph import variables
 from .._jax.hooks import Hooks, raising
+from .._solution import Result
 from .._tracing.lifting import Traced
 from .detection import Findings, place_of
 
@@ -25,8 +27,11 @@ def split_field(field: Traced) -> tuple[Traced, Traced]:
     )
 
 
-def refusal(findings: Findings, locates: bool, solver: str) -> Hooks | None:
-    """What to attach to the solution if some switch is not located."""
+def without_derivative(result: Result, findings: Findings, solver: str, is_told: bool) -> Result:
+    """`result`, which refuses a derivative since a switch was not located.
+
+    A solver that `is_told` the times of the jumps lacks only the derivative by those times.
+    """
     if findings.obstacle:
         cause = (
             f"func jumps {findings.obstacle}, and such a switch cannot be located. Make func "
@@ -34,12 +39,20 @@ def refusal(findings: Findings, locates: bool, solver: str) -> Hooks | None:
             "a CNF, whose divergence jumps at every kink of ReLU, take a smooth activation such as "
             "tanh or softplus."
         )
-    elif not locates:
+    else:
         cause = (
             f"func jumps at {place_of(findings.switches[0].first)}, and {solver} cannot locate a "
             "switch. Leave solver out, or pass solver=hk_ode.Dopri5()."
         )
-    else:
-        return None
     message = f"The derivative of this solve would be wrong: {cause} {_IGNORE}"
-    return Hooks(on_derivative=raising(ValueError, message))
+    hooks = Hooks(on_derivative=raising(ValueError, message))
+    if is_told and not findings.obstacle and all(switch.is_timed for switch in findings.switches):
+        graph = findings.graph
+        operands = [atom for switch in findings.switches for atom in switch.first.invars]
+        read = {x for eqn in graph.cut(graph.inputs, operands).eqns for x in variables(eqn.invars)}
+        read.update(variables(operands))
+        hooks.attach(
+            [x for var, x in zip(graph.inputs, findings.consts, strict=False) if var in read]
+        )
+        return result
+    return result._replace(ys=hooks.attach(result.ys), end=hooks.attach(result.end))

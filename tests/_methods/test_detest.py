@@ -96,9 +96,7 @@ def test_the_error_is_of_the_size_of_scipys(solver, tolerance, x64):
     """Orbits amplify errors ten-thousandfold, so SciPy's RK45 shows what a tolerance can buy."""
     for number, (name, (start, _)) in enumerate(PROBLEMS.items()):
         size = len(start)
-        # JaxDopri5 takes one mean over all leaves, the padding included.
-        unit = tolerance * (np.sqrt(size / sum(SIZES)) if solver == JaxDopri5() else 1)
-        y0 = {n: np.zeros(n) for n in SIZES} | {size: np.array(start) / unit}
-        ys = ours(solver, number, y0, float(unit))[size] * unit
+        y0 = {n: np.zeros(n) for n in SIZES} | {size: np.array(start) / tolerance}
+        ys = ours(solver, number, y0, tolerance)[size] * tolerance
         bound = 20 * (error(name, scipys(name, "RK45", tolerance)) + tolerance)
         assert error(name, ys) <= bound, name
