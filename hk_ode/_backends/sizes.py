@@ -21,6 +21,7 @@ from .jax_call import Field
 
 _NUDGE = 16  # In roundings. The field's response to so small a change shows its rounding error.
 _SHORT = 1 / 256  # A short time, as a fraction of the stretch that the tolerances are for.
+_DEPTH = 1e-4  # The fraction of its size down to which an entry is held to relative accuracy.
 _SLACK = 16  # A guess may prove so many times too loose.
 
 
@@ -85,7 +86,9 @@ def atols(
     change = sizes.slope * jnp.where(_flags(accuracy, Sizing.LEAF), length, _SHORT * length)
     size = jnp.where(sizes.unknown, 1, jnp.maximum(sizes.peak, change))
     unlimited = strained & _flags(accuracy, Sizing.LEAF, Sizing.COTANGENT)
-    size = jnp.maximum(jnp.where(unlimited, size, jnp.minimum(size, 1)), least_size)
+    size = jnp.where(unlimited, size, jnp.minimum(size, 1))
+    size *= jnp.where(_flags(accuracy, Sizing.ENTRY) & ~sizes.unknown, _DEPTH, 1).astype(size.dtype)
+    size = jnp.maximum(size, least_size)
     noise = _SHORT * length * sizes.noise
     noise = jnp.where(strained, noise, jnp.minimum(noise, given))
     return jnp.where(_flags(accuracy, Sizing.GIVEN), given, jnp.maximum(given * size, noise))

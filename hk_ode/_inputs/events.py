@@ -98,11 +98,14 @@ class Switches(NamedTuple):
         return self.size - self.searched
 
 
+SLIDES, TOUCHES = 1, 2
+
+
 class Change(enum.IntEnum):
     """What happens to the levels at a reset.
 
-    Any other change is the number of a searched switch that crosses, plus their count if the state
-    starts to slide along it.
+    Any other change is the number of a searched switch that crosses, plus their count times
+    `SLIDES` if the state starts to slide along it, or times `TOUCHES` if it stops on the bound.
     """
 
     NONE = -1

@@ -61,7 +61,7 @@ class Crossing(NamedTuple):
     fires: jax.Array  # The events that fire there.
     before: jax.Array  # The conditions one float earlier.
     after: jax.Array  # And there.
-    slope: jax.Array  # Theirs, near there.
+    slopes: tuple[jax.Array, jax.Array]  # Of the two.
     width: jax.Array  # The time from that earlier float.
     watch: Watch
     status: jax.Array  # `RUNNING`, or a failure.
@@ -89,14 +89,9 @@ class _Walk(NamedTuple):
     outcome: jax.Array  # `_WALKING`, `_CLEAR`, `_BRACKETED` or a `Status`.
 
 
-class _Point(NamedTuple):
-    t: jax.Array
-    value: jax.Array
-
-
 class _Bracket(NamedTuple):
-    left: _Point
-    right: _Point
+    left: Sample
+    right: Sample
     trial: Sample  # Yet to take the place of one of them.
     nudge: jax.Array  # Doubles each round.
 
@@ -143,7 +138,7 @@ class Search:
         )
         watch, bracketed = walk.watch, walk.outcome == _BRACKETED
         firing = bracketed[:, None] & self._fires(watch, walk.right.value) & (watch.band < 0)
-        left, right, slope = self._narrow_down(walk.left, walk.right, firing, watch.side)
+        left, right = self._narrow_down(walk.left, walk.right, firing, watch.side)
 
         status = jnp.where(walk.outcome == _WALKING, Status.STEP_LIMIT, walk.outcome)
         status = jnp.where(bracketed & jnp.isnan(right.value).any(1), Status.NON_FINITE, status)
@@ -154,7 +149,7 @@ class Search:
             fires=due | fired[:, None] & firing & (watch.side * right.value <= 0),
             before=left.value,
             after=select(fired, right.value, left.value),
-            slope=select(fired, slope, first.slope),
+            slopes=(left.slope, select(fired, right.slope, left.slope)),
             width=jnp.where(fired, right.t - left.t, 0),
             watch=watch,
             status=jnp.where(failed, status, RUNNING),
@@ -213,17 +208,16 @@ class Search:
 
     def _narrow_down(
         self, start: Sample, end: Sample, firing: jax.Array, side: jax.Array
-    ) -> tuple[_Point, _Point, jax.Array]:
-        """The floats between which the first of the `firing` conditions crosses, and the slopes."""
+    ) -> tuple[Sample, Sample]:
+        """The neighbouring floats between which the first of the `firing` conditions crosses."""
         bend = (end.slope - start.slope) / (end.t - start.t)[:, None]
 
-        def is_open(left: _Point, right: _Point) -> jax.Array:
+        def is_open(left: Sample, right: Sample) -> jax.Array:
             return firing.any(1) & ~self._is_narrow(left.t, right.t)
 
-        def ends(bracket: _Bracket) -> tuple[_Point, _Point]:
-            left, right, (t, value, _), _ = bracket
-            moves, crossed = is_open(left, right), (firing & ~(side * value > 0)).any(1)
-            trial = _Point(t, value)
+        def ends(bracket: _Bracket) -> tuple[Sample, Sample]:
+            left, right, trial, _ = bracket
+            moves, crossed = is_open(left, right), (firing & ~(side * trial.value > 0)).any(1)
             return select(moves & ~crossed, trial, left), select(moves & crossed, trial, right)
 
         def round_(old: _Bracket) -> _Bracket:
@@ -236,13 +230,11 @@ class Search:
             low, high = left.t + nudge, right.t - nudge
             usable = (root >= left.t - nudge) & (root <= right.t + nudge) & (low <= high)
             t = jnp.where(usable, jnp.clip(root, low, high), (left.t + right.t) / 2)
-            t = jnp.where(is_open(left, right), t, trial.t)
             return _Bracket(left, right, sample(self.conditions, t), 2 * old.nudge)
 
         nudge = jnp.asarray(2.0**-_PLAIN_ROUNDS, end.t.dtype)
-        first = _Bracket(_Point(start.t, start.value), _Point(end.t, end.value), end, nudge)
-        last = while_loop(lambda bracket: is_open(*ends(bracket)).any(), round_, first)
-        return *ends(last), last.trial.slope
+        first = _Bracket(start, end, end, nudge)
+        return ends(while_loop(lambda bracket: is_open(*ends(bracket)).any(), round_, first))
 
     def _fires(self, watch: Watch, values: jax.Array) -> jax.Array:
         crossed = (watch.side * values <= 0) & (jnp.abs(values) > watch.band)

@@ -86,8 +86,11 @@ class Hybrid:
         flight = zero_unless(t < proposal.end, t - old.hybrid.since)
         resumed = self.controller.resume(old.controller, new.controller, proposal.h, flight)
         since = jnp.where(broke, t, old.hybrid.since)
-        # Switches count against the step limit, which thereby ends any that never stop.
-        counts_anew = passed_output | end.resets & (end.cause <= self.problem.num_events + JUMP)
+        # Searched switches count against the step limit, which thereby ends any that pile up.
+        own = end.cause - self.problem.num_events
+        counts_anew = passed_output | end.resets & (
+            (own <= JUMP) | (own == TIMED_SWITCH) & (t > start.t)
+        )
         new = State(
             position=position,
             y=select(end.resets, y, new.y),
@@ -127,9 +130,10 @@ class Hybrid:
         if not self.problem.has_roots:
             return end
         path = self.method.interpolant(segment)._replace(lag=start.lag)
+        whole, search = end, (functions, path, self.span, may_reset)
         if self.problem.searches_switches:
-            end = end.at_first_switch(functions, path, self.span, may_reset)
-        return end.at_first_event(functions, path, self.span, may_reset) if events else end
+            end = end.at_first_switch(*search, old.hybrid.was_reset)
+        return end.at_first_event(*search, whole) if events else end
 
     def _blaming_sliding(self, status: jax.Array, old: State) -> jax.Array:
         """The slope is NaN where sliding cannot be followed. This gives that failure its name."""

@@ -20,6 +20,7 @@ from .switches import NO_SWITCH, first_switch
 # An update may rely on its condition having crossed. So the state that it gets is past the root, by
 # the first of these fractions of a float's spacing that rounding does not undo.
 _PAST_THE_ROOT = (2**-12, 2**-6)
+_TIE = 8  # In roundings of the time.
 
 
 class StepEnd(NamedTuple):
@@ -37,12 +38,17 @@ class StepEnd(NamedTuple):
         return self.cause != NO_RESET
 
     def at_first_switch(
-        self, functions: ResetFunctions, path: Interpolant, span: jax.Array, wanted: jax.Array
+        self,
+        functions: ResetFunctions,
+        path: Interpolant,
+        span: jax.Array,
+        wanted: jax.Array,
+        was_reset: jax.Array,
     ) -> "StepEnd":
         """This end, moved back in the `wanted` lanes to a switch, or to where the search failed."""
         invariants, plain_path, last = lax.stop_gradient((functions.invariants, path, self))
         plain = functions._replace(invariants=invariants)
-        found = first_switch(plain, plain_path, last.t, span, self.entered, wanted)
+        found = first_switch(plain, plain_path, last.t, span, wanted, self.entered, was_reset)
         crossing, cause = (
             found.crossing,
             functions.problem.num_events + SEARCHED_SWITCH + found.change,
@@ -50,8 +56,7 @@ class StepEnd(NamedTuple):
         fired = crossing.fires.any(1)
 
         def stop(end: StepEnd) -> StepEnd:
-            at_root = fired & found.at_root
-            lag = crossing.lag(plain_path, early=(~at_root).astype(crossing.t.dtype))
+            at_root, lag = fired & found.at_root, found.lag
             t, y = functions.event(cause, at_root, path, crossing.t, lag)
             new = StepEnd(t, lag, y, cause, at_root, end.status, end.watch, found.entered)
             return select(fired, new, end)
@@ -60,12 +65,21 @@ class StepEnd(NamedTuple):
         return when(fired.any(), stop, end)
 
     def at_first_event(
-        self, functions: ResetFunctions, path: Interpolant, span: jax.Array, wanted: jax.Array
+        self,
+        functions: ResetFunctions,
+        path: Interpolant,
+        span: jax.Array,
+        wanted: jax.Array,
+        whole: "StepEnd",
     ) -> "StepEnd":
-        """Likewise, to an event. It goes before any other reset at the same time."""
+        """Likewise, to an event. `whole` is the end before any switch moved it back.
+
+        An event goes before any other reset at the same time. A switch there could stop the state
+        just short of the event, so the search looks a few roundings past it.
+        """
         problem = functions.problem
         assert problem.resets is not None and self.watch is not None
-        invariants, plain_path, last = lax.stop_gradient((functions.invariants, path, self))
+        invariants, plain_path, last = lax.stop_gradient((functions.invariants, path, whole))
         plain, terminal = functions._replace(invariants=invariants), problem.resets.terminal
 
         def conditions(t: jax.Array) -> jax.Array:
@@ -96,7 +110,11 @@ class StepEnd(NamedTuple):
             new = StepEnd(t, lag, y, event, at_root, end.status, watch, entered)
             return select(fired.any(1), new, end)
 
-        search = Search(conditions, problem.resets.directions, plain_path.t, last.t, span)
+        until = lax.stop_gradient(self.t)
+        if problem.searches_switches:
+            past = until + _TIE * jnp.finfo(until.dtype).eps * last.t
+            until = jnp.where(until > plain_path.t, jnp.minimum(past, last.t), until)
+        search = Search(conditions, problem.resets.directions, plain_path.t, until, span)
         crossing = search.first_crossing(self.watch, wanted, problem.max_rounds)
         end = self._unless_failed(crossing)._replace(watch=crossing.watch)
         return when(crossing.fires.any(), partial(stop_at, crossing), end)

@@ -10,19 +10,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax.arrays import select
+from .._inputs.events import SLIDES, TOUCHES
+from .._jax.arrays import select, zero_unless
 from .._methods.base import Interpolant
 from .._solution import Status
-from .crossings import Crossing, Search, Watch, sample
+from .crossings import Crossing, Sample, Search, Watch, sample
 from .resets import ResetFunctions
 
 NO_SWITCH = -1
+_CLEAR_OF_REST = 3  # In roundings of the time.
 
 
 class SwitchCrossing(NamedTuple):
     crossing: Crossing
     change: jax.Array  # As the function "switch" takes it.
     at_root: jax.Array
+    lag: jax.Array
     entered: jax.Array  # Its number, if the state has just passed it; or `NO_SWITCH`.
 
 
@@ -31,60 +34,77 @@ def first_switch(
     path: Interpolant,
     end: jax.Array,
     span: jax.Array,
-    entered: jax.Array,
     wanted: jax.Array,
+    entered: jax.Array,
+    was_reset: jax.Array,
 ) -> SwitchCrossing:
     """Searches `path` up to `end` in the `wanted` lanes. Nothing here has a derivative.
 
-    `entered` is that of the crossing at which the step starts. If that margin falls at once, both
-    sides push the state onto the switch, and it starts to slide.
+    The last two describe the end of the step before. If the margin that it `entered` falls at once,
+    both sides push the state onto the switch, and it starts to slide.
     """
     switches = functions.problem.switches
     assert switches is not None
-    count, dtype = switches.searched, end.dtype
+    count, tiny = switches.searched, jnp.finfo(end.dtype).tiny
     levels = path.y[:, path.y.shape[1] - switches.size :][:, :count].real
     sliding = (
         levels != jnp.floor(levels) if switches.follows_sliding else np.zeros((1, count), bool)
     )
     at_rest = (levels == 0) & np.array([switches.is_sign])
-    numbers = np.arange(count, dtype=np.int32)[None]
+    numbers, is_linear = np.arange(count, dtype=np.int32)[None], np.array([switches.is_linear])
 
     def margins(t: jax.Array) -> jax.Array:
         return functions.call("margins", path.at(t), t)
 
     first = sample(margins, path.t)
-    falls = (first.slope < 0) & ~at_rest
+    falls, at_bound = (first.slope < 0) & ~at_rest, first.value <= tiny
     returns = (numbers == entered[:, None]) & falls & switches.may_slide
     slides = returns.any(1)
-    due = select(slides, returns, jnp.where(sliding, first.value < 0, (first.value <= 0) & falls))
+    due = select(slides, returns, jnp.where(sliding, first.value < 0, at_bound & falls))
+
     # Rounding can leave a margin just below 0 after a reset. A crossing takes it lower still.
     floor = jnp.minimum(first.value, 0)
+    nudge = zero_unless(floor < 0, jnp.full_like(floor, tiny))
 
-    def above_floor(values: jax.Array) -> jax.Array:
-        return values - floor + jnp.where(values == floor, jnp.finfo(dtype).tiny, 0).astype(dtype)
+    def above_floor(t: jax.Array) -> jax.Array:
+        values = margins(t) - floor
+        return values + zero_unless(values == 0, nudge)
 
     # A linear argument has no dip that the solution itself does not show.
-    may_dip = sliding | ~np.array([switches.is_linear])
-    search = Search(lambda t: above_floor(margins(t)), (-1,) * count, path.t, end, span, may_dip)
+    may_dip = sliding | ~is_linear
+    search = Search(above_floor, (-1,) * count, path.t, end, span, may_dip)
     watch = Watch.on_positive_side(span, due, may_dip.any(1))
     slope = jnp.where(at_rest, -jnp.abs(first.slope), first.slope)
-    start = first._replace(value=above_floor(first.value), slope=slope)
+    start = Sample(first.t, jnp.maximum(first.value, tiny), slope)
     crossing = search.first_crossing(watch, wanted, functions.problem.max_rounds, start)
+    if not switches.follows_sliding:
+        status = jnp.where(wanted & slides, Status.SLIDING, crossing.status)
+        crossing = crossing._replace(fires=crossing.fires & ~slides[:, None], status=status)
 
     number = jnp.argmax(crossing.fires, 1).astype(jnp.int32)
 
     def of_fired(flags: jax.Array) -> jax.Array:
         return (flags & (numbers == number[:, None])).any(1)
 
+    # Where an argument comes to rest or leaves it, the root is taken from the side that moves.
+    touches = of_fired((crossing.after == 0) & ~sliding)
+    side = jnp.where(touches, -1, jnp.where(of_fired(at_rest & ~is_linear), 1, 0)).astype(end.dtype)
+    t = jnp.clip(crossing.t * (1 + _CLEAR_OF_REST * jnp.finfo(end.dtype).eps * side), path.t, end)
+    crossing = crossing._replace(t=t)
+    before, after = crossing.slopes
+    is_root = of_fired(jnp.where(at_rest, after, before) < 0)
     # A state that starts on a switch, or rests on it, leaves at a time that no root defines.
-    rested = of_fired((first.value <= 0) & (at_rest | (path.t == 0)[:, None]))
-    is_root = of_fired(crossing.slope < 0)
-    if not switches.follows_sliding:
-        status = jnp.where(wanted & slides, Status.SLIDING, crossing.status)
-        crossing = crossing._replace(fires=crossing.fires & ~slides[:, None], status=status)
+    sets_off = (first.slope != 0) & (floor == 0) & (was_reset | (path.t == 0))[:, None]
+    leaves = at_rest & (is_linear | sets_off) | (path.t == 0)[:, None] & due
+    rested = of_fired(at_bound & leaves) & ~slides
+    at_root = is_root & ~rested & ~of_fired(sliding & due)
+    early = jnp.where(at_root & (side == 0), 0, 1)
+    enters = (is_root | rested) & ~of_fired(sliding) & ~slides & ~touches
+    kind = jnp.where(slides, SLIDES, jnp.where(touches, TOUCHES, 0)).astype(jnp.int32)
     return SwitchCrossing(
         crossing=crossing,
-        change=number + count * slides.astype(jnp.int32),
-        at_root=is_root & (slides | ~rested) & ~of_fired(sliding & due),
-        entered=jnp.where((is_root | rested) & ~of_fired(sliding) & ~slides, number, NO_SWITCH),
+        change=number + count * kind,
+        at_root=at_root,
+        lag=crossing.lag(path, early.astype(end.dtype)),
+        entered=jnp.where(enters, number, NO_SWITCH),
     )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._inputs.events import Change, Switches
+from .._inputs.events import SLIDES, TOUCHES, Change, Switches
 from .._inputs.times import Times
 from .._tracing.lifting import Call
 from .detection import Findings, Switch
@@ -158,7 +158,8 @@ class SwitchedFunctions:
         """
         held, (_, levels) = self.held, self._split(state)
         is_sign, (lower, upper) = held.kinds == "sign", held.bounds(levels)
-        entry = jnp.where(change >= 0, change % np.int32(max(held.searched, 1)), -1)
+        kind, entry = jnp.divmod(change, np.int32(max(held.searched, 1)))
+        entry = jnp.where(change >= 0, entry, -1)
         rises = jnp.where(is_sign, levels < 0, 2 * arguments > lower + upper) & ~is_sliding(levels)
         if held.size > held.searched:
             offsets, rising = self._crossings(state)
@@ -167,6 +168,7 @@ class SwitchedFunctions:
             rises = jnp.where(is_timed, rising[first], rises)
         below, above = held.neighbours(levels)
         new = jnp.where(rises, above, below)
-        new = jnp.where(change >= held.searched, jnp.where(is_sign, 0.5, (levels + new) / 2), new)
+        new = jnp.where(kind == SLIDES, jnp.where(is_sign, 0.5, (levels + new) / 2), new)
+        new = jnp.where(kind == TOUCHES, jnp.round(jnp.where(rises, upper, lower)), new)
         crossed = np.arange(held.size, dtype=np.int32) == entry
         return crossed, jnp.where(crossed, new, levels)

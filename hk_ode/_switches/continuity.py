@@ -42,6 +42,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 _CAN_CANCEL = ("select_n", "mul", "div", "add", "add_any", "sub", "max", "min")
 
 _DEEPEST = 100  # What lies further back than so many operations is a leaf.
+_NEAR = 1e-13  # The relative distance from a root at which a limit is read.
 _SAMPLES = 48
 _SIZES = np.outer(10.0 ** np.arange(-12, 12), [1.1, 1.9, 3.3, 5.9]).ravel()
 _GRID = np.concatenate([-_SIZES[::-1], _SIZES])  # On which roots are bracketed.
@@ -64,7 +65,7 @@ def is_kink(flat: FlatGraph, test: Eqn, later: Sequence[Eqn]) -> bool:
     (outcome,) = test.outvars
     labels = tuple(range(len(_long_axes(outcome))))
     jumping: dict[Var, Labels] = {outcome: labels}
-    reach = 1e5 if type_of(test.invars[0]).dtype == np.float64 else 1e9
+    eps = min(float(jnp.finfo(type_of(test.invars[0]).dtype).eps), 2.0**-23)
     for eqn in later:
         name = eqn.primitive.name
         if jumping.keys().isdisjoint(variables(eqn.invars)) or name == "stop_gradient":
@@ -76,7 +77,7 @@ def is_kink(flat: FlatGraph, test: Eqn, later: Sequence[Eqn]) -> bool:
             entry = result, tuple(-1 - i if x is None else x for i, x in enumerate(own))
             # Mostly it does not matter where the compared values came from.
             writers = _Writer(flat, set(variables(test.invars)) & flat.moving), _Writer(flat, set())
-            if any(_is_continuous(*w.formula((outcome, labels), entry), reach) for w in writers):
+            if any(_is_continuous(*w.formula((outcome, labels), entry), eps) for w in writers):
                 continue
         jumping[result] = own
     return jumping.keys().isdisjoint(variables(flat.outputs))
@@ -224,32 +225,36 @@ def _roots(test: Formula) -> tuple[_Points, np.ndarray]:
         middle = (low + high) / 2
         same = _evaluate(test, at._replace(x=middle)) == answers[rows, columns]
         low, high = np.where(same, middle, low), np.where(same, high, middle)
-    return at._replace(x=low), np.maximum(2 * (high - low), 1e-13 * np.abs(low))
+    return at._replace(x=low), np.maximum(2 * (high - low), _NEAR * np.abs(low))
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_continuous(formula: Formula, count: int, reach: float) -> bool:
+def _is_continuous(formula: Formula, count: int, eps: float) -> bool:
     """Whether `formula` is continuous at the roots of the test in its first `count` lines.
 
     Constants are rounded, so its pieces need not meet exactly. They do if the gap between them is
-    small beside what either changes by within `reach` times the distance at which it is measured.
+    less than either changes by within a few roundings of the root.
     """
     roots, distance = _roots(formula[:count])
     if not len(distance):
         return False
-    steps = np.array([-1.0, 1.0])[:, None, None] * np.geomspace(1, reach, 4)[None, :, None]
+    sides, growth = np.array([-1.0, 1.0])[:, None, None], max(8 * eps / _NEAR, 1e3) ** (1 / 3)
+    steps = sides * growth ** np.arange(4)[None, :, None]
     values = _evaluate(formula, roots._replace(x=roots.x + steps * distance))
+    # Beside other leaves, which may in truth be tiny, no gap counts as lost in rounding.
+    is_scalar = sum(line.name in ("moving", "fixed", "flag") for line in formula) == 1
     with np.errstate(all="ignore"):
         left, right = values[:, 0]
         change = np.fmax.reduce(np.abs(values - values[:, :1]), (0, 1))
-        meet = np.abs(left - right) <= 1e-2 * change + 1e-12 * np.abs(left) + 1e-300
+        allowed = change / 2 + max(eps * is_scalar, 1e-12) * np.abs(left) + 1e-300
+        meet = np.isfinite(left - right) & (np.abs(left - right) <= allowed)
         # No solution crosses a pole, such as that in the slope of log |x|.
-        is_pole = (np.abs(values[:, 0]) > 1e-2 * reach * np.abs(values[:, -1])).any(0)
-    undefined = ~np.isfinite(left) & ~np.isfinite(right)
+        is_pole = (np.abs(values[:, :-1]) > growth / 4 * np.abs(values[:, 1:])).all(1).any(0)
+    undefined = ~np.isfinite(left) & ~np.isfinite(right) & (left != -right)
 
     # Another condition may mask the jump in every sample, so the test must be seen to matter.
-    away = roots._replace(x=roots.x + steps[:, 0] * np.maximum(np.abs(roots.x), 1) / 10)
+    reach = sides * np.array([1e-5, 0.1, 100])[None, :, None] * np.maximum(np.abs(roots.x), 1)
+    away = roots._replace(x=roots.x + reach)
     plain, inverted = _evaluate(formula, away), _evaluate(formula, away, count - 1)
-    return bool(
-        (meet | is_pole | undefined).all() and (np.isfinite(plain) & (plain != inverted)).any()
-    )
+    matters = (np.isfinite(plain) & (plain != inverted)).any()
+    return bool(matters and (meet | is_pole | undefined).all())

@@ -124,7 +124,7 @@ def _kind(eqn: Eqn) -> str | None:
 
 def _may_jump(graph: Graph) -> bool:
     """A quick look, which spares most fields the rest."""
-    names = ("eq", "rem", "bitcast_convert_type", *_BY_RANK, *_POOLING_DERIVATIVES)
+    names = ("abs", "eq", "rem", "bitcast_convert_type", *_BY_RANK, *_POOLING_DERIVATIVES)
     return any(
         _kind(eqn) or eqn.primitive.name in names or any(map(_may_jump, bodies(eqn)))
         for eqn in graph.eqns

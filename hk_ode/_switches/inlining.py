@@ -73,12 +73,13 @@ def _file_in_jax(eqn: Eqn) -> Path | None:
 
 
 def _is_continuous_in_jax(eqn: Eqn) -> bool:
-    """JAX's linear algebra pivots and rescales, and `interp` searches, yet neither jumps."""
+    """JAX's linear algebra, its special functions and `interp` all compare, yet do not jump."""
     file = _file_in_jax(eqn)
     if file is None:
         return False
     plain_interp = eqn.params["name"] == "_interp" and len(eqn.invars) + len(eqn.outvars) == 4
-    return plain_interp or (file.name == "linalg.py" and "norm" not in eqn.params["name"])
+    is_norm = "norm" in eqn.params["name"]  # The slope of some norms jumps.
+    return plain_interp or (file.name in ("linalg.py", "special.py") and not is_norm)
 
 
 class FlatGraph:
@@ -194,6 +195,10 @@ class FlatGraph:
             for a, b in extremum.invars, extremum.invars[::-1]:
                 if identity(a) == identity(operands[0]):
                     return compare, [a, b]
+        if name == "div":
+            for x, size in operands, operands[::-1]:
+                if (absolute := self.producer(size, "abs")) and absolute.invars[0] is x:
+                    return lax.sign, [x]
         if name in ("lt_to", "le_to"):
             # A sorted search first gives all zeros one sign, and all NaNs one payload.
             plain = [self._before_equality_tests(atom) for atom in operands]

@@ -27,6 +27,7 @@ _OUTCOMES = {
     "lt_to": lax.lt,
     "le_to": lax.le,
 }
+_UNORDERED = 2.0  # The level of a timed comparison with NaN. A sorted search puts NaN last.
 _ABOVE = {"sign": 0.0, "floor": 1.0, "ceil": 0.0, "round": 0.5, "trunc": 1.0}
 _UNDEFINED_IF_NEGATIVE = ("sqrt", "rsqrt", "log", "pow")
 
@@ -94,6 +95,12 @@ class HeldField:
             margins = jnp.where(
                 self.kinds == "sign", margins, (arguments - lower) * (upper - arguments)
             )
+        # A curved argument can come to rest on a bound, as a clipped one does. That is a crossing,
+        # unless the bound belongs to the level.
+        belongs = self.is_linear | (levels == jnp.round(arguments))
+        margins += jnp.where((margins == 0) & belongs, jnp.finfo(self.dtype).tiny, 0).astype(
+            self.dtype
+        )
         bounded = jnp.where(margins < 0, -1, 1).astype(self.dtype)
         return jnp.where(jnp.isfinite(margins), margins, bounded)
 
@@ -119,7 +126,11 @@ class HeldField:
             argument = a - b
             if switch not in levels:
                 level = jnp.sign(argument) if switch.kind == "sign" else plain.astype(self.dtype)
-                entries = (x.ravel()[: switch.size] for x in (argument, _finite(level)))
+                if not switch.is_timed:
+                    level = _finite(level)
+                elif switch.kind == "sign":
+                    level = jnp.where(jnp.isnan(level), _UNORDERED, level)
+                entries = (x.ravel()[: switch.size] for x in (argument, level))
                 levels[switch] = choice(switch, *entries).reshape(switch.shape)
             held = _outcome(eqn, switch.members[result] * levels[switch])
             # The field shows a NaN as it would without us.
@@ -141,9 +152,10 @@ class HeldField:
             if switched.intersection(variables(e.invars[:1]))
             for x in e.invars[1:]
         ]
+        after = [eqn for eqn in graph.eqns if switched.intersection(eqn.outvars)]
         return {
             eqn.outvars[0]
-            for eqn in graph.cut(graph.inputs, cases).eqns
+            for eqn in [*graph.cut(graph.inputs, cases).eqns, *after]
             if eqn.primitive.name in _UNDEFINED_IF_NEGATIVE and eqn.outvars[0] in moving
         }
 
@@ -154,8 +166,11 @@ def _finite(x: jax.Array) -> jax.Array:
 
 def _outcome(eqn: Eqn, level: jax.Array) -> jax.Array:
     aval = type_of(eqn.outvars[0])
-    if compare := _OUTCOMES.get(eqn.primitive.name):
-        level = compare(level, jnp.zeros_like(level))
+    name, unordered = eqn.primitive.name, jnp.abs(level) == _UNORDERED
+    if compare := _OUTCOMES.get(name):
+        level = jnp.where(unordered, name.endswith("_to"), compare(level, jnp.zeros_like(level)))
+    elif name == "sign":
+        level = jnp.where(unordered, jnp.nan, level)
     return jnp.broadcast_to(level.astype(aval.dtype), aval.shape)
 
 

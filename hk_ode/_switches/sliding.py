@@ -56,6 +56,9 @@ def slide(
     weights = -rates[0] / matrix[0] if count == 1 else jnp.linalg.solve(matrix, -rates[0])
 
     slope = slopes[0] + (weights.astype(y.dtype)[:, None] * jumps).sum(0)
+    # Where an argument is flat, as past the end of a clip, nothing says how to keep it there.
+    is_flat = (rates[0] == 0) & (jnp.diag(rates[1 : count + 1]) == 0) & (jumps != 0).any(1)
+    slope = nan_where(is_flat.any(), slope)
     if count > 1:
         rounding = 8 * count * jnp.finfo(y.dtype).eps * jnp.abs(slopes).max(0)
         interacts = (jnp.abs(slopes[-1] - slopes[0] - jumps.sum(0)) > rounding).any()

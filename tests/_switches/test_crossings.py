@@ -9,7 +9,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import hk_ode
-from hk_ode import RK4, Adams, Bosh3, Dopri5, Dopri8, Event, JaxDopri5, Jumps, Tsit5, odeint, solve
+from hk_ode import RK4, Adams, Bosh3, Dopri8, Event, JaxDopri5, Jumps, Tsit5, odeint, solve
 
 
 def close(actual, desired, tolerances=10):
@@ -107,6 +107,49 @@ def test_a_terminal_event_at_the_same_place_sees_the_field_before_it():
 
     close(with_gradient(stop, 1.0), (0.5, 0.5))
     close(with_gradient(amount, 0.98), (0.98, 1))
+
+
+def test_a_switch_that_stops_the_state_does_not_hide_an_event_there():
+    def empty(y0, rate):
+        drain = lambda y, t: jnp.where(y > 0, -rate - y, 0)  # noqa: E731
+        return solve(drain, y0, [0, 5], events=Event(lambda y, t: y)).end_time
+
+    y0, rate = np.random.default_rng(0).uniform(0.5, 2, (2, 100))
+    close(jax.jit(jax.vmap(empty))(y0, rate), np.log1p(y0 / rate))
+
+
+def test_a_compared_value_can_come_to_rest_on_its_threshold_and_leave_it():
+    def solved(c):
+        def field(y, t):
+            clipped, table = jnp.minimum(y, c), jnp.array([1.0, 2, 4])
+            return jnp.stack(
+                [
+                    jnp.where(clipped[0] < c, 2, 0.5) + jnp.where(clipped[0] > c, 9, 0),
+                    jnp.where(clipped[1] < c, -2, -0.5),
+                    table[jnp.clip(t / c, 0, 2).astype(int)],
+                ]
+            )
+
+        return odeint(field, jnp.array([0, 1.5, 0]), [0, 3])[-1]
+
+    def exact(c):
+        return jnp.stack([1.5 + 0.75 * c, c - 2 * (3 - 2 * (1.5 - c)), 12 - 5 * c])
+
+    cs = jnp.linspace(0.6, 1.4, 20)
+    pairs = (
+        jax.jit(jax.vmap(lambda c, f=f: (f(c), jax.jacrev(f)(c))))(cs) for f in (solved, exact)
+    )
+    for actual, desired in zip(*pairs, strict=True):
+        close(actual, desired)
+
+
+def test_thresholds_can_be_padded_with_nan_or_infinity():
+    starts = jnp.array([1, jnp.nan, jnp.inf])
+    close(odeint(lambda y, t: jnp.where(t >= starts, 1, 0.0).sum(), 0.0, [0, 2])[-1], 1)
+
+
+def test_the_samples_of_a_held_input_do_not_use_up_the_step_limit():
+    close(odeint(lambda y, t: jnp.floor(t), 0.0, [0, 100], mxstep=20)[-1], 4950)
 
 
 def test_an_update_can_carry_the_state_across_a_switch():

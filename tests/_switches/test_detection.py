@@ -16,8 +16,8 @@ pytestmark = pytest.mark.core
 KNOTS = np.linspace(0, 1, 7, dtype=np.float32)
 MATRIX = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 ACTIVATIONS = """celu elu gelu glu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu
-log_sigmoid log_softmax log1mexp logsumexp mish relu relu6 selu sigmoid silu soft_sign softmax softplus
-sparse_plus sparse_sigmoid squareplus standardize swish tanh""".split()  # noqa: SIM905
+log_sigmoid log_softmax log1mexp logsumexp mish relu relu6 selu sigmoid silu soft_sign softmax
+softplus sparse_plus sparse_sigmoid squareplus standardize swish tanh""".split()  # noqa: SIM905
 # The slopes of these are continuous too, so a flow's divergence is.
 SMOOTH = """celu elu gelu glu log_sigmoid log_softmax logsumexp mish sigmoid silu soft_sign softmax
 softplus sparse_plus squareplus tanh""".split()  # noqa: SIM905
@@ -127,6 +127,8 @@ CONTINUOUS = {
     "quadratic drag": lambda y, t: jnp.sign(y) * y**2,
     "signed root": lambda y, t: jnp.sign(y[0] - y[1]) * jnp.sqrt(jnp.abs(y[0] - y[1])),
     "branch": lambda y, t: lax.cond(y[0] > 1, lambda x: x**2, lambda x: x, y[0]),
+    "soft threshold": lambda y, t: jnp.sign(y) * jnp.maximum(jnp.abs(y) - 1, 0),
+    "series near 0": lambda y, t: jnp.where(jnp.abs(y) < 1e-4, 1, jnp.sin(y) / y),
     "huber": huber,
     "clipped norm": clipped_norm,
     "squared relu's slope": lambda y, t: jax.grad(lambda y: (jax.nn.relu(y) ** 2).sum())(y),
@@ -169,6 +171,10 @@ SWITCHED = {
     "curved in time": (lambda y, t: where(jnp.sin(t) > 0), 1, 0),
     "window": (lambda y, t: where((t > 1) & (2 * t < 3)), 0, 2),
     "a time for each row": (lambda y, t: where(jnp.broadcast_to(t, (4,)) > 1), 0, 1),
+    "a narrow, late window": (lambda y, t: where((t >= 86400) & (t < 86401)), 0, 2),
+    "a small, late step": (lambda y, t: jnp.where(t > 2020, 0.01 + (t - 2020), 0), 0, 1),
+    "out of infinity": (lambda y, t: 1 / jnp.where(t < 1, jnp.inf, 2), 0, 1),
+    "a sign as a quotient": (lambda y, t: y / jnp.abs(y), 4, 0),
     "duty cycle": (lambda y, t: where(t % 24 < 8), 0, 2),
     "fmod": (lambda y, t: jnp.fmod(t, 2.0), 0, 1),
     "quotient": (lambda y, t: t // 2, 0, 1),
