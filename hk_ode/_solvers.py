@@ -80,9 +80,7 @@ class _AdaptiveStep(_Native):
         def method_for(perturbed: Arguments | None) -> Method:
             if perturbed is None or not self.control_gradient:
                 return method
-            return GradientControl(
-                method, functions, options, self.norm, perturbed.y0, perturbed.consts
-            )
+            return GradientControl(method, functions, options, perturbed.y0, perturbed.consts)
 
         controller = partial(
             Adaptive,

@@ -9,18 +9,26 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._inputs.options import Norm, Options
-from .._jax.arrays import column
+from .._jax.arrays import column, select
 from .._jax.manual_axes import while_loop
 from .._methods.base import Start, Traits
 from .._solution import Status
 from .base import RUNNING, Attempt, Controller, Decision, Position, Proposal
-from .gradient_control import tightening
+from .noise import Change, Noise
+from .sizes import History, Sizes
+from .tangent import TangentHistory, TangentTolerance
 
 _SAFETY, _MIN_FACTOR = 0.9, 0.2
 
 # A state is at rest while it would move by fewer than this many tolerances over the whole span.
 _AT_REST = 100.0
+_SHRINKAGE = 1 / 128  # Of the state, in the probe that shows the terms of its slopes.
 _LEAST_STEP = 50  # The shortest that the time resolves well, in roundings of the time.
+_LEAST_STEP_AT_KINK = 8  # The shortest that can still be cut by `_MIN_FACTOR`.
+_LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the span.
+
+# The errors of steps add up, and faster in a gradient. So past this many, the tolerance shrinks.
+_LONG_SOLVE, _MOST_TIGHTENING = 100, 4
 
 
 class _Limits(NamedTuple):
@@ -38,6 +46,9 @@ _MULTISTEP = _Limits(max_factor=2, least_steps=40, time_scales=1)
 class StepSizes(NamedTuple):
     h: jax.Array  # The step size to try next.
     h_at_rest: jax.Array  # A bound on it while a differentiated state is at rest; else infinite.
+    retries: jax.Array  # How many attempts in a row were rejected.
+    history: History | None = None  # Under the default `atol`.
+    tangent: TangentHistory | None = None  # Under gradient control.
 
 
 class _Probe(NamedTuple):
@@ -54,6 +65,7 @@ class _Probing(NamedTuple):
     older: _Probe
     newer: _Probe
     memory: Any  # The method's, from the first probe.
+    terms: jax.Array  # The magnitude of the terms that each slope sums.
 
 
 class Adaptive(Controller):
@@ -82,18 +94,36 @@ class Adaptive(Controller):
         self.options, self.method, self.norm, self.reads_time = options, method, norm, reads_time
         self.span, self.limits = self.times[:, -1], _MULTISTEP if method.multistep else _ONE_STEP
         self.bounds_rest = differentiated and not gradient_controlled
+        self.has_tangent = differentiated and gradient_controlled
+        self.probes = 3 if options.atol_is_default else 2
+        self.sizes = Sizes(options, method)
+        self.tangent_tolerance = TangentTolerance(options, method, norm, self.span)
 
     def blank_state(self) -> StepSizes:
-        return StepSizes(jnp.zeros_like(self.span), jnp.zeros_like(self.span))
+        zero = jnp.zeros((len(self.span), self.options.size), self.options.dtype)
+        return self._first_state(zero, zero)
+
+    def _first_state(self, magnitude: jax.Array, terms: jax.Array) -> StepSizes:
+        zero, blank = jnp.zeros_like(self.span), jnp.zeros_like(terms)
+        history, noise = None, None
+        if self.options.atol_is_default:
+            history, noise = History.at_start(magnitude, terms), Noise(blank, blank, blank)
+        tangent = TangentHistory(blank, noise) if self.has_tangent else None
+        return StepSizes(zero, zero, zero, history, tangent)
 
     def init(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
     ) -> tuple[StepSizes, Start, int]:
         """Hairer's starting step size, aimed at the whole tolerance: his 1% of it wastes a step."""
-        *_, first, second, memory = self._probe_twice(start, y0, blank)
+        *_, first, second, memory, terms = self._probe(start, y0, blank)
         order = 2 if self.method.multistep else self.method.order
         curvature = second.change / first.h
         guess = jnp.fmax(first.change, curvature) ** (-1 / order)
+        if self.options.atol_is_default:  # That rule takes the unit of time for a time scale.
+            time_scale = jnp.fmin(
+                jnp.sqrt(first.h / second.change / self.sizes.accuracy), self.span
+            )
+            guess = time_scale * self.sizes.accuracy ** (1 / order)
         guess = jnp.minimum(guess, 100 * first.h)
         h = jnp.where(guess > 0, guess, 1e-4 * self.span)
         h = self._bound_if_steady(h, curvature * self.span)
@@ -106,43 +136,59 @@ class Adaptive(Controller):
         reach = jnp.fmin(self.limits.time_scales * _AT_REST / second.change, self.span)
         longest = accuracy ** (1 / self.method.order) * reach
         longest = jnp.where(longest > 0, longest, self.span)
-        state = StepSizes(
+        state = self._first_state(jnp.abs(lax.stop_gradient(y0)), terms)._replace(
             h=jnp.where(at_rest, longest / 10, h),
             h_at_rest=jnp.where(at_rest & self.bounds_rest, longest, jnp.inf),
         )
-        return state, Start(memory, first.slope), 2
+        return state, Start(memory, first.slope), self.probes
 
-    def _probe_twice(
+    def _probe(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
     ) -> _Probing:
         """Evaluates the field at the start, and then a short Euler step on.
 
         A state at rest would not move in that step, so it is displaced in a fixed direction.
+        Under the default `atol`, a third evaluation at a slightly smaller state shows how large
+        the terms are that cancel in each slope.
         """
         y = lax.stop_gradient(y0)
-        scale = self._scale(jnp.abs(y))
         # Cosines of multiples of the golden angle make a direction that favours no pattern.
-        pattern = jnp.cos(2.4 * jnp.arange(y.shape[1], dtype=scale.dtype))[None]
-        displacement = (_AT_REST * scale * pattern).astype(y0.dtype)
+        pattern = jnp.cos(2.4 * jnp.arange(y.shape[1], dtype=self.options.dtype))[None]
 
         def probe(carry: _Probing) -> _Probing:
-            memory, slope = start(carry.y, carry.newer.h)
+            memory, slope = start(carry.y, jnp.where(carry.count == 1, carry.newer.h, 0))
             assert slope is not None
             memory = jax.tree.map(partial(jnp.where, carry.count == 0), memory, carry.memory)
+            first_slope = jnp.where(carry.count == 0, slope, carry.newer.slope)
+            scale = self._first_scale(jnp.abs(y), jnp.abs(lax.stop_gradient(first_slope)))
+            displacement = (_AT_REST * scale * pattern).astype(y0.dtype)
             difference = lax.stop_gradient(slope - carry.newer.slope)
             size, change = self._norms(jnp.abs(y) / scale, jnp.abs(difference) / scale)
             h = jnp.minimum(0.01 * jnp.maximum(size, 1) / change, self.span)
             at_rest = change * self.span <= _AT_REST
             h = jnp.where(at_rest | jnp.isnan(h), 0, h)
             move = jnp.where(at_rest[:, None], displacement, column(h, y) * slope)
-            return _Probing(
-                carry.count + 1, y0 + move, carry.newer, _Probe(slope, change, h), memory
+            new = _Probing(
+                carry.count + 1,
+                y0 + move,
+                carry.newer,
+                _Probe(slope, change, h),
+                memory,
+                carry.terms,
             )
+            if self.probes == 2:
+                return new
+            shrunk = y * (1 - _SHRINKAGE * (1 + pattern / 2)).astype(y.dtype)
+            terms = jnp.abs(lax.stop_gradient(slope - carry.older.slope)) / _SHRINKAGE
+            last = carry._replace(count=new.count, terms=jnp.where(jnp.isfinite(terms), terms, 0))
+            new = new._replace(y=jnp.where(carry.count == 1, shrunk, new.y))
+            return jax.tree.map(partial(jnp.where, carry.count == 2), last, new)
 
         zero = jnp.zeros_like(self.span)
         none = _Probe(jnp.zeros_like(y0), zero, zero)
-        # As a loop, the two evaluations compile the field once.
-        return while_loop(lambda carry: carry.count < 2, probe, _Probing(0, y0, none, none, blank))
+        first = _Probing(0, y0, none, none, blank, jnp.abs(none.slope))
+        # As a loop, the evaluations compile the field once.
+        return while_loop(lambda carry: carry.count < self.probes, probe, first)
 
     def propose(
         self, state: StepSizes, start: Position, horizon: jax.Array, limit: jax.Array
@@ -171,27 +217,45 @@ class Adaptive(Controller):
     def decide(self, state: StepSizes, attempt: Attempt) -> Decision:
         start, proposal, y0, result = attempt
         assert result.estimate is not None
-        error, order, (first_slope, slope), memory_error = result.estimate
-        error = jnp.where(jnp.isfinite(result.y), jnp.abs(error), jnp.nan)
+        error, order, slopes, tangent = result.estimate
+        length, precision = proposal.h, jnp.finfo(proposal.h.dtype)
+        as_column = self._as_column
+        change = Change.of(
+            as_column(length), as_column(state.retries), (y0, result.y), slopes, error
+        )
+        tightening = jnp.clip(as_column(start.steps) / _LONG_SOLVE, 1, _MOST_TIGHTENING)
         if self.method.multistep:  # Its steps are so many that their errors add up sooner.
-            error *= column(tightening(start.steps.astype(self.span.dtype)), error)
-        scale, length = self._scale(jnp.maximum(jnp.abs(y0), jnp.abs(result.y))), proposal.h
-        speed, bend = jnp.abs(slope) / scale, jnp.abs(slope - first_slope) / scale
-        unsteady = jnp.minimum(speed, bend * column(self.span / length, bend))
+            change = change._replace(error=change.error * tightening)
+        if state.history is None:
+            scale = self._scale(change.magnitude)
+        else:
+            t = as_column(jnp.maximum(start.t, _LEAST_TIME * self.span))
+            scale, *histories = self.sizes.tolerance(state.history, change, jnp.abs(slopes[0]), t)
+        speed, bend = jnp.abs(slopes[1]) / scale, change.bend / scale
+        unsteady = jnp.minimum(speed, bend * as_column(self.span / length))
         needed = [speed, unsteady][: 2 if self.reads_time else self.bounds_rest]
-        error_ratio, *rates = self._norms(error / scale, *needed)
-        precision = jnp.finfo(length.dtype)
-        resolvable = length > _LEAST_STEP * precision.eps * start.t
+        error_ratio, *rates = self._norms(change.error / scale, *needed)
         if self.method.multistep:
             # After a late restart, an estimate of low order can ask for steps that the time cannot
             # resolve. The step itself is of one order more, so its error is about this much less.
+            resolvable = length > _LEAST_STEP * precision.eps * start.t
             gain = max(self.options.rtol, float(precision.eps)) ** (1 / (order + 1))
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
-        if memory_error is not None:
+        if tangent is not None and state.tangent is not None:
+            ratio, *tangents = self.tangent_tolerance.error_ratio(
+                tangent, change, state.history, state.tangent, tightening
+            )
             # A derivative that is singular at one time must not stop the solve there.
-            error_ratio = jnp.maximum(error_ratio, jnp.where(resolvable, memory_error, 0))
+            least = _LEAST_STEP_AT_KINK if tangent.has_kinks else _LEAST_STEP
+            ratio = jnp.where(length > least * precision.eps * start.t, ratio, 0)
+            error_ratio = jnp.maximum(error_ratio, ratio.astype(length.dtype))
 
         accepted = error_ratio <= 1
+        if state.history is not None:
+            retries = jnp.where(accepted, 0, state.retries + 1)
+            state = state._replace(history=select(accepted, *histories), retries=retries)
+        if state.tangent is not None:
+            state = state._replace(tangent=select(accepted, *tangents))
         if self.bounds_rest:
             left_rest = accepted & (rates[0] * self.span > _AT_REST)
             state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
@@ -212,6 +276,20 @@ class Adaptive(Controller):
         negligible = min(_AT_REST, 1e-2 / max(self.options.rtol, 1e-30))
         steady = (rate * self.span <= negligible) & (self.span > 0)
         return jnp.where(steady, jnp.minimum(h, self.span / self.limits.least_steps), h)
+
+    def _as_column(self, x: jax.Array) -> jax.Array:
+        """One number per lane, in a form that combines with the magnitudes of entries."""
+        return x[:, None].astype(self.options.dtype)
+
+    def _first_scale(self, magnitude: jax.Array, speed: jax.Array) -> jax.Array:
+        """The tolerance by which the first step is guessed, before any has shown the sizes."""
+        if not self.options.atol_is_default:
+            return self._scale(magnitude)
+        size = jnp.maximum(magnitude, column(self.span / 10, speed) * speed)
+        largest = size.max(1, keepdims=True)
+        size = jnp.where(size > 0, size, jnp.where(largest > 0, largest, 1))
+        tolerance = self.options.least_atol * size + self.options.rtol * magnitude
+        return tolerance + float(jnp.finfo(size.dtype).tiny)
 
     def _scale(self, size: jax.Array) -> jax.Array:
         return self.options.atols(size.shape) + self.options.rtol * size

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from .._inputs.options import Norm, Options
+from .._inputs.options import Options
 from .._jax.graph import Graph, types
 from .._jax.trees import Mask, merge, only
 from .._methods.base import (
@@ -27,31 +27,22 @@ from .._methods.base import (
     Segment,
     Start,
     StepResult,
+    Tangent,
 )
 from .._tracing.functions import Arrays, Function, Functions
-from .._tracing.inspection import differentiates_a_kink, equations
+from .._tracing.inspection import compares, equations
 from .._tracing.lanes import Lanes
 from .sketch import SketchedProducts, random_entries
+from .tangent import tangent_rtol
 
 # The solution itself shows most of what a parameter governs, unless that is near 0. So such
 # parameters get more weight in the direction, lest the others drown them out.
 _NEAR_ZERO, _WEIGHT_NEAR_ZERO = 1e-5, 4.0
 
-# How many tolerances `v` may be off in a step, if the field has kinks. The slope of `v` jumps at
-# each, so its error falls only as fast as the step does.
-_SLACK_AT_KINKS = 100.0
-
-# The gradient of a shared parameter sums over all entries, so their root mean square is held to the
-# tolerance. The worst entry of a random direction says less, and may be off by so many.
-_ABSOLUTE_SLACK, _RELATIVE_SLACK = 3.0, (1 / 16, 32.0)
-_LARGE_STATE = 12.0  # In units of atol / rtol.
-
-# The errors of steps add up, and faster in a gradient. So past this many, the tolerance shrinks.
-_LONG_SOLVE, _MOST_TIGHTENING = 100, 4
-
-# An oscillation that the steps do not resolve at all shows in an error estimate only in proportion
-# to the estimate's weights. Where the largest is below this, as Dopri5's is, they are scaled up.
-_LEAST_ERROR_WEIGHT = 0.125
+# Under the default `atol`, an entry at 0 does not show its units. A `v` that starts too large would
+# hide the parameters' share, whereas a small one is still held to its own size.
+_AT_ZERO = 1e-12
+_DEPTH = 1 / 16  # A large `v` is held to its own size down to this fraction of its peak.
 
 _DISTURBANCE = 0.3  # Of `v` in each step, in tolerances.
 
@@ -61,11 +52,11 @@ Pushforward = Callable[[Callable[..., jax.Array], tuple, tuple], tuple[jax.Array
 class _Memory(NamedTuple):
     v: jax.Array
     inner: Any  # The wrapped method's, for the state `[y, v]`.
-    steps: jax.Array  # How many were accepted.
+    unit: jax.Array  # For each entry of `v`, the magnitude below which `atol` governs it.
 
 
 class GradientControl(Method):
-    """Runs `method` on `[y, v]`, and shows the loop only `y` and the error of `v`.
+    """Runs `method` on `[y, v]`, and shows the loop only `y` and a `Tangent`.
 
     Args:
         perturbed_y0: whether the solve is differentiated with respect to its first state.
@@ -77,20 +68,17 @@ class GradientControl(Method):
         method: Method,
         functions: Functions,
         options: Options,
-        norm: Norm,
         perturbed_y0: bool,
         perturbed: Mask,
     ):
-        self._method, self._norm, self._perturbed_y0 = method, norm, perturbed_y0
+        self._method, self._perturbed_y0 = method, perturbed_y0
         self.traits, self.differentiates_memory = method.traits, method.differentiates_memory
-        self._gain = max(1.0, _LEAST_ERROR_WEIGHT / method.traits.error_weight)
         self._original, self._options = functions, options
         self._perturbed = functions.perturbed_by(perturbed)
-        self._least_rtol = 8 * float(jnp.finfo(options.dtype).eps)
-        self._rtol = max(options.rtol, self._least_rtol)
+        self._rtol = tangent_rtol(options)
 
         graph, self._captured = self._trace(jax.jvp)
-        self._has_kinks = differentiates_a_kink(graph, graph.inputs[-2])
+        self._has_kinks = compares(graph, graph.inputs[-2:])
         self._noise = 0.0  # In `v`, as a fraction of `y`.
         # JAX stands `custom_lin` in for the forward derivative that a `custom_vjp` lacks.
         if any(eqn.primitive is core.primitives.custom_lin_p for eqn in equations(graph)):
@@ -105,15 +93,17 @@ class GradientControl(Method):
         return self._method.field(self._extended, lanes, invariants)
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
-        v = self._first_v(y, self._perturbed_y0)
+        unit = self._first_unit(y)
+        v = self._first_v(y, unit, self._perturbed_y0)
         inner, slope = self._method.start(field, jnp.concatenate([y, v], 1), t)
-        return Start(_Memory(v, inner, jnp.zeros_like(t, jnp.int32)), _solution_part(slope))
+        return Start(_Memory(v, inner, unit), _solution_part(slope))
 
     def restart(self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array) -> _Memory:
         """An update can depend on parameters of its own, so `v` starts afresh."""
-        v = self._first_v(y, perturbed=True)
+        unit = jnp.maximum(self._first_unit(y), memory.unit)
+        v = self._first_v(y, unit, perturbed=True)
         inner = self._method.restart(field, jnp.concatenate([y, v], 1), memory.inner, t)
-        return _Memory(v, inner, memory.steps)
+        return _Memory(v, inner, unit)
 
     def step(
         self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array, h: jax.Array
@@ -121,12 +111,14 @@ class GradientControl(Method):
         start = jnp.concatenate([y, memory.v], 1)
         end, inner, dense, estimate = self._method.step(field, start, memory.inner, t, h)
         assert estimate is not None
-        size = jnp.maximum(jnp.abs(start), jnp.abs(end))
-        error = jnp.where(jnp.isfinite(end), jnp.abs(estimate.error), jnp.nan)
-        ratio = self._error_ratio(*lax.stop_gradient((memory, size, error))).astype(h.dtype)
-        estimate = _solution_part(estimate)._replace(memory_error=ratio)
-        y, v = jnp.split(end, 2, 1)
-        memory = _Memory(self._disturbed(v), inner, memory.steps + 1)
+        (y, v), unit = jnp.split(end, 2, 1), memory.unit
+        first, last, error = (x[:, y.shape[1] :] for x in (*estimate.slopes, estimate.error))
+        tangent = Tangent((memory.v, v), (first, last), error, unit, self._has_kinks, self._noise)
+        if self._options.atol_is_default:
+            size = lax.stop_gradient(jnp.where(jnp.isfinite(v), jnp.abs(v), 0))
+            unit = jnp.maximum(unit, jnp.clip(1, _DEPTH * size, size))
+        memory = _Memory(self._disturbed(v, unit), inner, unit)
+        estimate = _solution_part(estimate)._replace(tangent=tangent)
         return StepResult(y, memory, _solution_part(dense), estimate)
 
     def interpolant(self, segment: Segment) -> Interpolant:
@@ -141,47 +133,35 @@ class GradientControl(Method):
     def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[Any, PullBack]:
         return self._method.linearize(field_vjp, saved)
 
-    def _first_v(self, y: jax.Array, perturbed: bool) -> jax.Array:
-        """All lanes get the same `v`, so that none depends on another.
+    def _first_unit(self, y: jax.Array) -> jax.Array:
+        """1, or the size below which a given `atol` governs if that is larger.
+
+        Under the default `atol` it is the entry's own magnitude, if that is smaller.
+        """
+        if not self._options.atol_is_default:
+            return jnp.maximum(self._options.atols(y.shape) / self._rtol, 1)
+        size = jnp.minimum(jnp.abs(lax.stop_gradient(y)), 1)
+        has_parameters = any(self._perturbed)
+        return jnp.where(size > 0, size, _AT_ZERO if has_parameters else 1)
+
+    def _first_v(self, y: jax.Array, unit: jax.Array, perturbed: bool) -> jax.Array:
+        """All lanes get the same direction, so that none depends on another.
 
         It is not 0 even if `y` is not `perturbed`, since it shows which steps are unstable.
         """
-        entries = (1 if perturbed else _weight(y[0])) * random_entries(y.shape[1:], 0)
-        v = self._unit() * entries.astype(self._options.dtype)
-        return jnp.broadcast_to(v.astype(y.dtype), y.shape)
+        entries = (1 if perturbed else _weight(y[0])) * random_entries((1, y.shape[1]), 0)
+        return (unit * entries.astype(unit.dtype)).astype(y.dtype)
 
-    def _error_ratio(self, start: _Memory, size: jax.Array, error: jax.Array) -> jax.Array:
-        """The error of `v` in tolerances, from the size and the error of `[y, v]` in a step."""
-        options, count = self._options, self._options.size
-        y, v = size[:, :count], size[:, count:]
-        atol = options.atols(v.shape)
-        floor = atol + self._noise * y
-        # Once `v` has overflowed, so will the gradient, and shorter steps cannot help.
-        error = jnp.where(jnp.isfinite(start.v), error[:, count:], 0)
-        v = jnp.where(jnp.isfinite(v), v, 0)
-        mean = options.norm(error / (floor + self._rtol * v), "rms")
-        # A large `y` makes `v` large, which would hide a small term's share. So it gets less slack.
-        slack = jnp.clip((_LARGE_STATE * atol / (self._rtol * y)) ** 2, *_RELATIVE_SLACK)
-        rtol = jnp.maximum(slack * self._rtol, self._least_rtol)
-        worst = options.norm(error / (_ABSOLUTE_SLACK * floor + rtol * v), self._norm)
-        if self._has_kinks:
-            return jnp.maximum(mean, worst) / _SLACK_AT_KINKS
-        return jnp.maximum(mean, worst) * tightening(start.steps.astype(mean.dtype)) * self._gain
-
-    def _disturbed(self, v: jax.Array) -> jax.Array:
+    def _disturbed(self, v: jax.Array, unit: jax.Array) -> jax.Array:
         """`v` after a step, moved by a part of its tolerance.
 
         Otherwise `y` and `v` can settle on an equilibrium to the last bit. They would then show no
         error in a step that is unstable, and that multiplies the gradient's rounding errors.
         """
-        tolerance = self._options.atols(v.shape) + self._rtol * jnp.abs(v)
+        atol = self._options.atols(v.shape) * (unit if self._options.atol_is_default else 1)
+        tolerance = atol + self._rtol * jnp.abs(v)
         moves = _DISTURBANCE * random_entries((1, v.shape[1]), 0).astype(tolerance.dtype)
         return v + (moves * tolerance).astype(v.dtype)
-
-    def _unit(self) -> jax.Array:
-        """1, or for each entry of the state the size below which `atol` governs, if larger."""
-        atol = self._options.atols((self._options.size,))
-        return jnp.maximum(atol / self._rtol, 1)
 
     def _trace(self, pushforward: Pushforward) -> tuple[Graph, list[Any]]:
         function = self._original["field"]
@@ -222,11 +202,6 @@ class GradientControl(Method):
 def _solution_part(tree: Any) -> Any:
     """What the wrapped method gives for `[y, v]`, as it would for `y` alone."""
     return jax.tree.map(lambda x: x[..., : x.shape[-1] // 2] if jnp.ndim(x) > 1 else x, tree)
-
-
-def tightening(steps: jax.Array) -> jax.Array:
-    """What the tolerance is divided by after so many steps."""
-    return jnp.clip(steps / _LONG_SOLVE, 1, _MOST_TIGHTENING)
 
 
 def _weight(x: jax.Array) -> float:

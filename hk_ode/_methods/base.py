@@ -7,6 +7,7 @@ axis, which is how gradient control finds its own part.
 """
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -32,6 +33,20 @@ class Start(NamedTuple):
     slope: jax.Array | None  # The field at the start, if it was evaluated. Error control needs it.
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tangent:
+    """A step of the directional derivative that gradient control carries beside the state."""
+
+    ends: tuple[jax.Array, jax.Array]  # Its values at the step's start and end.
+    slopes: tuple[jax.Array, jax.Array]
+    error: jax.Array
+    unit: jax.Array  # For each entry, the magnitude below which `atol` governs it.
+    # Whether the field may have kinks, at which the slope of this derivative jumps.
+    has_kinks: bool = dataclasses.field(metadata={"static": True})
+    rounding: float = dataclasses.field(metadata={"static": True})  # As a fraction of the state.
+
+
 class Estimate(NamedTuple):
     """What error control needs of a step. A step that failed reports an `error` of NaN.
 
@@ -41,7 +56,7 @@ class Estimate(NamedTuple):
     error: jax.Array  # The local error of each entry.
     order: Any  # The power of the step size in `error`.
     slopes: tuple[jax.Array, jax.Array]  # The field at the step's start and at its end.
-    memory_error: jax.Array | None = None  # In tolerances, if the memory has errors of its own.
+    tangent: Tangent | None = None
 
 
 class StepResult(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a traced field shows about itself: how precise it is, and whether it has kinks."""
+"""What a traced field shows about itself: how precise it is, and whether it may jump."""
 
 from collections.abc import Iterable, Iterator
 from itertools import compress
@@ -29,18 +29,6 @@ _BITS_OF_ALGORITHM = {
     _PRESET.TF32_TF32_F32: 10,
 }
 
-# These functions of JAX are computed piecewise, but their pieces meet with equal slopes.
-_SMOOTH = {
-    "celu",
-    "elu",
-    "hypot",
-    "logsumexp",
-    "remainder",
-    "soft_sign",
-    "sparse_plus",
-    "standardize",
-}
-
 
 def equations(graph: Graph) -> Iterator[core.JaxprEqn]:
     """All equations, those in the bodies of calls and loops too."""
@@ -50,25 +38,23 @@ def equations(graph: Graph) -> Iterator[core.JaxprEqn]:
             yield from equations(Graph.of(body))
 
 
-def _dependent(
-    graph: Graph, sources: Iterable[Var], within: tuple[core.JaxprEqn, ...] = ()
-) -> Iterator[tuple[core.JaxprEqn, list[bool], tuple[core.JaxprEqn, ...]]]:
-    """Each equation that depends on `sources`, which operands do, and the calls around it."""
+def _dependent(graph: Graph, sources: Iterable[Var]) -> Iterator[tuple[core.JaxprEqn, list[bool]]]:
+    """Each equation that depends on `sources`, and which of its operands do."""
     reached = graph.downstream(sources)
     for eqn in graph.eqns:
         operands = [isinstance(atom, Var) and atom in reached for atom in eqn.invars]
         if not any(operands):
             continue
-        yield eqn, operands, within
+        yield eqn, operands
         for body in core.jaxprs_in_params(eqn.params):
             is_call = eqn.primitive is not _P.scan_p and len(body.invars) == len(operands)
             inputs = compress(body.invars, operands) if is_call else body.invars
-            yield from _dependent(Graph.of(body), variables(inputs), (*within, eqn))
+            yield from _dependent(Graph.of(body), variables(inputs))
 
 
 def mantissa_bits(graph: Graph, sources: Iterable[Var]) -> int:
     """The coarsest rounding of anything that depends on `sources`. Other rounding is no noise."""
-    return min((_rounds_to(eqn) for eqn, _, _ in _dependent(graph, sources)), default=52)
+    return min((_rounds_to(eqn) for eqn, _ in _dependent(graph, sources)), default=52)
 
 
 def _rounds_to(eqn: core.JaxprEqn) -> int:
@@ -86,30 +72,16 @@ def _rounds_to(eqn: core.JaxprEqn) -> int:
     return 52
 
 
-def differentiates_a_kink(graph: Graph, state: Var) -> bool:
-    """Whether the graph takes a derivative that jumps as `state` changes, as that of ReLU does.
+def compares(graph: Graph, sources: Iterable[Var]) -> bool:
+    """Whether anything that depends on `sources` is compared, so that the results may jump."""
 
-    Such a derivative needs a comparison, and JAX marks all that it traces while it differentiates.
-    Pieces that meet with equal slopes, as in `relu(x)**2`, are taken for a kink too.
-    """
-    for eqn, operands, within in _dependent(graph, [state]):
-        if eqn.primitive in (_P.lt_p, _P.le_p, _P.gt_p, _P.ge_p):
-            switches = True
-        else:  # The derivative of a maximum asks which operand equals the result.
-            switches = eqn.primitive is _P.eq_p and all(operands)
-        if switches and _is_inexact(eqn.invars[0]):
-            scopes = [s.name for e in (*within, eqn) for s in e.source_info.name_stack.stack]
-            if "jvp" in scopes and not _in_smooth_function(eqn, within):
-                return True
-    return False
+    def is_comparison(eqn: core.JaxprEqn, operands: list[bool]) -> bool:
+        # The derivative of a maximum asks which operand equals the result.
+        picks = eqn.primitive is _P.eq_p and all(operands)
+        orders = eqn.primitive in (_P.lt_p, _P.le_p, _P.gt_p, _P.ge_p)
+        return (picks or orders or eqn.primitive is _P.sort_p) and _is_inexact(eqn.invars[0])
 
-
-def _in_smooth_function(eqn: core.JaxprEqn, within: tuple[core.JaxprEqn, ...]) -> bool:
-    # JAX reuses the traces of calls, so only the outermost equation's traceback is surely its own.
-    traceback: Any = (*within, eqn)[0].source_info.traceback
-    names = {frame.function_name for frame in (traceback.frames if traceback else ())}
-    names |= {call.params.get("name") for call in within}
-    return "selu" not in names and not names.isdisjoint(_SMOOTH)
+    return any(is_comparison(*found) for found in _dependent(graph, sources))
 
 
 def _is_inexact(atom: Any) -> bool:

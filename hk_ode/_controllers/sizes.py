@@ -1,0 +1,98 @@
+"""The default `atol`, which follows the size of each entry so that units do not matter.
+
+An entry's size is its magnitude, or how far it moves in one time scale of the solution if that is
+more. So a trough is resolved as well as a peak, and a passage through 0 costs nothing.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._inputs.options import Options
+from .._methods.base import Traits
+from .noise import Change, Noise
+
+# Control is relative down to this fraction of an entry's peak, and absolute below it. That bounds
+# the steps that a decay to 0 takes.
+_DEPTH = 1e-6
+
+# An entry that starts at 0 may grow as a high power of the time, and no step gets that right in
+# relative terms. So its size is at least this fraction of that of the largest entry that moves.
+_BORROWED = 1e-11
+
+# An entry that sets off from rest is young for this fraction of the time at which it did.
+_YOUTH = 3e-3
+
+
+class History(NamedTuple):
+    """What the steps so far have shown of each entry."""
+
+    peak: jax.Array  # The largest magnitude; 0 as long as the entry has not moved.
+    share: jax.Array  # The fraction of the largest peak that it borrows.
+    calm: jax.Array  # The last time at which its slope could not have taken it beyond its peak.
+    noise: Noise
+
+    @classmethod
+    def at_start(cls, magnitude: jax.Array, terms: jax.Array) -> "History":
+        zero = jnp.zeros_like(magnitude)
+        return cls(zero, jnp.where(magnitude == 0, _BORROWED, zero), zero, Noise(terms, zero, zero))
+
+
+class Sizes:
+    """Gives each entry the tolerance `atol * size + rtol * |y|`, and makes room for rounding."""
+
+    def __init__(self, options: Options, method: Traits):
+        self._options, self._method = options, method
+        self._precision = jnp.finfo(options.dtype)
+        self.accuracy = max(options.rtol, options.least_atol)
+        # A step that just meets the tolerance covers about one over this of a time scale.
+        self._steps_per_scale = self.accuracy ** (-1 / method.order) / (
+            2 if method.multistep else 4
+        )
+
+    def size(self, change: Change) -> jax.Array:
+        """The largest of the first three terms of each entry's Taylor series over a time scale."""
+        reach = self._steps_per_scale
+        movement = reach * change.h * jnp.maximum(change.speed, reach * change.bend)
+        return jnp.maximum(change.magnitude, movement)
+
+    def is_rough(self, change: Change) -> jax.Array:
+        """Whether an error is ten times what a smooth entry with that curvature would show."""
+        smooth = self.accuracy * self._steps_per_scale**2
+        return change.error > 10 * smooth * change.h * change.bend
+
+    def excuse(
+        self, noise: Noise, change: Change, tolerance: jax.Array, ceiling: jax.Array
+    ) -> tuple[jax.Array, Noise]:
+        """The error that noise excuses, up to `ceiling`, and what is then known of the noise."""
+        weight, eps = self._method.error_weight, self._options.field_eps
+        allowance, noise = noise.judge(change, tolerance, self.is_rough(change), weight, eps)
+        return jnp.fmin(allowance, ceiling), noise
+
+    def tolerance(
+        self, history: History, change: Change, first_speed: jax.Array, t: jax.Array
+    ) -> tuple[jax.Array, History, History]:
+        """Each entry's tolerance in a step from `t`, and the history if it is accepted or not."""
+        options, moved = self._options, (history.peak > 0) | (change.speed > 0)
+        peak = jnp.where(moved, jnp.maximum(history.peak, change.magnitude), 0)
+        largest = jnp.maximum(history.peak, jnp.where(moved, change.start, 0)).max(1, keepdims=True)
+        floor = jnp.maximum(_DEPTH * peak, history.share * largest)
+        strict = options.least_atol * jnp.maximum(self.size(change), floor)
+        strict += options.rtol * change.magnitude + float(
+            self._precision.tiny / self._precision.eps
+        )
+
+        # No step can place a kink or a jump more finely than the time is rounded. That excuses an
+        # entry that has just set off from rest, but not one that is about to blow up.
+        rough = self.is_rough(change)
+        calm = jnp.where(t * first_speed <= history.peak, t, history.calm)
+        young = t - calm <= _YOUTH * t
+        misread = jnp.where(young & (calm < t), self._method.error_weight * change.bend, 0)
+        blur = float(self._precision.eps) * t * jnp.fmax(8 * change.error / change.h, misread)
+        blur = jnp.where(young, blur, jnp.minimum(blur, options.least_atol * largest))
+        strict += jnp.where(rough, blur, 0)
+
+        allowance, noise = self.excuse(history.noise, change, strict, options.field_eps * largest)
+        rejected = history._replace(calm=calm, noise=noise)
+        return strict + allowance, rejected._replace(peak=peak), rejected
