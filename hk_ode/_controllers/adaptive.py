@@ -14,7 +14,7 @@ from .._jax.manual_axes import while_loop
 from .._methods.base import Start, Traits
 from .._solution import Status
 from .base import RUNNING, Attempt, Controller, Decision, Position, Proposal
-from .noise import Change, Noise
+from .noise import Change, Noise, Step
 from .sizes import History, Sizes
 from .tangent import TangentHistory, TangentTolerance
 
@@ -220,9 +220,9 @@ class Adaptive(Controller):
         error, order, slopes, tangent = result.estimate
         length, precision = proposal.h, jnp.finfo(proposal.h.dtype)
         as_column = self._as_column
-        change = Change.of(
-            as_column(length), as_column(state.retries), (y0, result.y), slopes, error
-        )
+        resolvable = length > _LEAST_STEP * precision.eps * start.t
+        step = Step(as_column(length), as_column(state.retries), ~resolvable[:, None])
+        change = Change.of(step, (y0, result.y), slopes, error)
         tightening = jnp.clip(as_column(start.steps) / _LONG_SOLVE, 1, _MOST_TIGHTENING)
         if self.method.multistep:  # Its steps are so many that their errors add up sooner.
             change = change._replace(error=change.error * tightening)
@@ -238,7 +238,6 @@ class Adaptive(Controller):
         if self.method.multistep:
             # After a late restart, an estimate of low order can ask for steps that the time cannot
             # resolve. The step itself is of one order more, so its error is about this much less.
-            resolvable = length > _LEAST_STEP * precision.eps * start.t
             gain = max(self.options.rtol, float(precision.eps)) ** (1 / (order + 1))
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
         if tangent is not None and state.tangent is not None:

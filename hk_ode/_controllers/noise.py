@@ -16,30 +16,39 @@ _ROUNDINGS = 8.0  # The noise in a sum, in roundings of its terms.
 _MOST_ROUNDINGS = 1024.0  # The same, where the terms can only be guessed from other entries.
 
 
+class Step(NamedTuple):
+    """An attempt at a step. Each field is a column, with one row per lane."""
+
+    h: jax.Array
+    retries: jax.Array  # How many attempts were rejected just before.
+    is_shortest: jax.Array  # Whether the time could hardly resolve a shorter one.
+
+
 class Change(NamedTuple):
     """The magnitudes of what happens to each entry in an attempt at a step."""
 
-    h: jax.Array  # The step's length, as a column.
-    retries: jax.Array  # How many attempts at this step were rejected before, as a column.
+    step: Step
     start: jax.Array
     magnitude: jax.Array  # The larger of those at the two ends.
     speed: jax.Array  # The larger of the slopes at the two ends.
     bend: jax.Array  # The difference of those slopes.
     error: jax.Array  # NaN if the entry is not finite.
 
+    @property
+    def h(self) -> jax.Array:
+        return self.step.h
+
     @classmethod
     def of(
         cls,
-        h: jax.Array,
-        retries: jax.Array,
+        step: Step,
         ends: tuple[jax.Array, jax.Array],
         slopes: tuple[jax.Array, jax.Array],
         error: jax.Array,
     ) -> "Change":
         start = jnp.abs(ends[0])
         return cls(
-            h=h,
-            retries=retries,
+            step=step,
             start=start,
             magnitude=jnp.maximum(start, jnp.abs(ends[1])),
             speed=jnp.maximum(*map(jnp.abs, slopes)),
@@ -54,6 +63,10 @@ class Noise(NamedTuple):
     terms: jax.Array  # The magnitude of the terms that it sums at the start, as far as is known.
     top_speed: jax.Array  # Its largest magnitude in a step that was short enough to tell.
     bound: jax.Array  # On the error per unit of time that its noise causes.
+
+    def leaps(self, change: Change) -> jax.Array:
+        """Whether a slope changed in one step by a good part of the most that it has been."""
+        return 4 * change.bend > jnp.maximum(self.top_speed, change.speed)
 
     def judge(
         self, change: Change, tolerance: jax.Array, rough: jax.Array, weight: float, eps: float
@@ -73,7 +86,7 @@ class Noise(NamedTuple):
         is_short = change.error < 2 * tolerance
         top_speed = jnp.where(is_short, jnp.maximum(self.top_speed, change.speed), self.top_speed)
         # Truncation and instability give way to the first shorter step, and noise does not.
-        persists = rough & (change.retries >= 2) & (change.error > tolerance + allowance)
+        persists = rough & (change.step.retries >= 2) & (change.error > tolerance + allowance)
         persists &= change.error < 8 * (tolerance + allowance)
         rate = change.error / change.h
         most = _ROUNDINGS * weight * eps * terms
@@ -84,8 +97,9 @@ class Noise(NamedTuple):
 
         # A slope that is all noise leaps by its whole magnitude, however short the step.
         leap = weight * change.h * change.bend
-        leaps = rough & (leap < _MARGIN * tolerance) & (_MARGIN * leap > tolerance)
-        leaps &= 4 * change.bend > jnp.maximum(top_speed, change.speed)
+        leaps = rough & (_MARGIN * leap > tolerance)
+        leaps &= is_short | (leap < _MARGIN * tolerance) | change.step.is_shortest
+        leaps &= self.leaps(change)
         leaps &= change.speed < _MOST_ROUNDINGS * eps * terms.max(1, keepdims=True)
         bound = jnp.maximum(bound, jnp.where(leaps, _MARGIN * weight * change.bend, 0))
         return allowance, Noise(self.terms, top_speed, bound)

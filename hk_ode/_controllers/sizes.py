@@ -20,6 +20,7 @@ _DEPTH = 1e-6
 # An entry that starts at 0 may grow as a high power of the time, and no step gets that right in
 # relative terms. So its size is at least this fraction of that of the largest entry that moves.
 _BORROWED = 1e-11
+_GROWTH = 1e12  # An entry that has grown by this factor counts as one that started at 0.
 
 # An entry that sets off from rest is young for this fraction of the time at which it did.
 _YOUTH = 3e-3
@@ -29,14 +30,19 @@ class History(NamedTuple):
     """What the steps so far have shown of each entry."""
 
     peak: jax.Array  # The largest magnitude; 0 as long as the entry has not moved.
-    share: jax.Array  # The fraction of the largest peak that it borrows.
+    first: jax.Array  # The magnitude at the start.
     calm: jax.Array  # The last time at which its slope could not have taken it beyond its peak.
     noise: Noise
 
     @classmethod
     def at_start(cls, magnitude: jax.Array, terms: jax.Array) -> "History":
         zero = jnp.zeros_like(magnitude)
-        return cls(zero, jnp.where(magnitude == 0, _BORROWED, zero), zero, Noise(terms, zero, zero))
+        return cls(zero, magnitude, zero, Noise(terms, zero, zero))
+
+    def borrowed(self, sizes: jax.Array) -> jax.Array:
+        """The least size of each entry, given the `sizes` of all."""
+        from_zero = self.peak >= _GROWTH * self.first
+        return jnp.where(from_zero, _BORROWED * sizes.max(1, keepdims=True), 0)
 
 
 class Sizes:
@@ -77,7 +83,7 @@ class Sizes:
         options, moved = self._options, (history.peak > 0) | (change.speed > 0)
         peak = jnp.where(moved, jnp.maximum(history.peak, change.magnitude), 0)
         largest = jnp.maximum(history.peak, jnp.where(moved, change.start, 0)).max(1, keepdims=True)
-        floor = jnp.maximum(_DEPTH * peak, history.share * largest)
+        floor = jnp.maximum(_DEPTH * peak, history.borrowed(largest))
         strict = options.least_atol * jnp.maximum(self.size(change), floor)
         strict += options.rtol * change.magnitude + float(
             self._precision.tiny / self._precision.eps

@@ -20,9 +20,9 @@ _LARGE_STATE = 12.0  # In units of atol / rtol.
 _LEAST_ERROR_WEIGHT = 0.125
 
 # At a kink of the field the slope of the derivative jumps. That costs up to a quarter of the jump
-# times the step, of which an error estimate may show as little as this fraction: Dopri5's shows
-# 1/170, and the random direction may nearly miss the kink.
-_LEAST_SEEN = 1e-3
+# times the step. An error estimate shows only a part of that, and less by this factor if the random
+# direction nearly misses the kink.
+_NEAR_MISS = 6.0
 
 # Errors at kinks have either sign and come seldom, so an entry may be off by more at one: by 2
 # tolerances, and by a part of one for each of the last steps in which it had next to no error.
@@ -47,6 +47,7 @@ class TangentTolerance:
         self._options, self._norm, self._rtol = options, norm, tangent_rtol(options)
         self._least_rtol = tangent_rtol(options._replace(rtol=0))
         self._gain = max(1.0, _LEAST_ERROR_WEIGHT / method.error_weight)
+        self._method = method
         self._sizes, self._span = Sizes(options, method), span[:, None].astype(options.dtype)
 
     def error_ratio(
@@ -67,9 +68,7 @@ class TangentTolerance:
             tightening: what the tolerance is divided by, as a column.
         """
         options, y, strictness = self._options, solution.magnitude, self._gain * tightening
-        change = Change.of(
-            solution.h, solution.retries, tangent.ends, tangent.slopes, tangent.error
-        )
+        change = Change.of(solution.step, tangent.ends, tangent.slopes, tangent.error)
         # Once the derivative has overflowed, so will the gradient, and shorter steps cannot help.
         error = jnp.where(jnp.isfinite(change.start), change.error, 0)
         v = jnp.where(jnp.isfinite(change.magnitude), change.magnitude, 0)
@@ -77,9 +76,11 @@ class TangentTolerance:
         floor = atol + tangent.rounding * y
         if history is not None and own.noise is not None:
             unit = jnp.fmax(tangent.unit, jnp.minimum(self._sizes.size(change), 1))
+            unit = jnp.maximum(unit, history.borrowed(tangent.unit))
             floor = atol * unit + tangent.rounding * y
             # A jump at a kink looks like noise, so that must be plausible from the state as well.
-            terms = jnp.where(history.noise.bound > 0, jnp.inf, history.peak)
+            leaps = self._sizes.is_rough(solution) & history.noise.leaps(solution)
+            terms = jnp.where(leaps | (history.noise.bound > 0), jnp.inf, history.peak)
             ceiling = options.field_eps * jnp.minimum(terms, tangent.unit.max(1, keepdims=True))
             strict = (floor + self._rtol * v) / strictness
             allowance, noise = self._sizes.excuse(own.noise, change, strict, ceiling)
@@ -88,11 +89,14 @@ class TangentTolerance:
         tolerance, at_kink, accepted = floor + self._rtol * v, jnp.zeros_like(v), own
         if tangent.has_kinks:
             rough, steps = self._sizes.is_rough(change), own.quiet_steps
-            at_kink = jnp.fmin(change.h * change.bend / 4, error / _LEAST_SEEN) / tolerance
+            rounding = self._method.error_weight * options.field_eps * change.h * change.speed
+            hidden = _NEAR_MISS * self._method.jump_ratio * jnp.maximum(error - rounding, 0)
+            at_kink = jnp.fmin(change.h * change.bend / 4, hidden) / tolerance
             is_suspect = (change.h > _SHORT_STEP * self._span) | rough & (steps >= 1)
             at_kink = jnp.where(is_suspect, at_kink, 0)
-            quiet = 8 * jnp.maximum(at_kink / _AT_KINK, strictness * error / tolerance) < 1
-            counted = jnp.where(quiet, jnp.minimum(steps + 1, _MOST_QUIET_STEPS), steps / 2)
+            quiet = 8 * strictness * error < tolerance
+            counted = jnp.where(8 * at_kink < _AT_KINK, steps + 1, jnp.maximum(steps / 2, 1))
+            counted = jnp.where(quiet, jnp.minimum(counted, _MOST_QUIET_STEPS), steps / 2)
             accepted = own._replace(quiet_steps=counted)
             at_kink /= _AT_KINK + _PER_QUIET_STEP * steps
             error /= jnp.where(rough, 1 + steps / 2, 1)

@@ -93,6 +93,8 @@ DOP853 = _tableau()
 class Dop853(ExplicitRungeKutta):
     def __init__(self, restarts: bool = False):
         super().__init__(DOP853, restarts)
+        # At a jump, the published estimate can be far below that of order 5, which the tableau has.
+        self.traits = self.traits._replace(jump_ratio=8 * self.traits.jump_ratio)
 
     def error_rate(self, k: Stages) -> jax.Array:
         """The larger of the published estimate and that of the interpolant's error.

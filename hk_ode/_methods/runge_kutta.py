@@ -1,5 +1,6 @@
 """Explicit Runge-Kutta methods, for any Butcher tableau. Their dense data are their stages."""
 
+import itertools
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,6 +39,16 @@ class _Backward(NamedTuple):
     total: Any
 
 
+def _jump_ratio(tableau: Tableau) -> float:
+    """The largest ratio of error to estimate, for a slope that jumps between any two stages."""
+    ratios = []
+    for earlier, later in itertools.pairwise(np.unique(tableau.c)):
+        before = tableau.c <= earlier
+        error = max(abs(tableau.b[before].sum() - jump) for jump in (earlier, later))
+        ratios.append(error / max(abs(tableau.error[before].sum()), error / 1000))
+    return float(max(ratios))
+
+
 class ExplicitRungeKutta(Method):
     """Stages run in a loop, so that the field is compiled once and not once for each.
 
@@ -56,6 +67,7 @@ class ExplicitRungeKutta(Method):
             evals=self._count - self._reuses_slope,
             restart_evals=int(self._reuses_slope),
             error_weight=float(abs(tableau.error).max(initial=0)),
+            jump_ratio=1.0 if self._end_stage is None else _jump_ratio(tableau),
         )
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:

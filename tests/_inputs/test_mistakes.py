@@ -84,34 +84,6 @@ def trace_a_flow(activation, divergence, transform):
 
 
 @pytest.mark.parametrize(
-    "activation, divergence",
-    [
-        (jax.nn.relu, "exact"),
-        (jax.nn.leaky_relu, "hutchinson"),
-        (jax.nn.selu, "hutchinson"),
-        (jnp.abs, "hutchinson"),
-        (lambda x: jnp.maximum(x, 0), "hutchinson"),
-    ],
-)
-def test_the_gradient_of_a_density_through_kinks_warns_once(activation, divergence):
-    trace_a_flow(activation, divergence, lambda fn: fn)  # The density itself is right.
-    with pytest.warns(UserWarning, match="smooth activation") as caught:
-        trace_a_flow(activation, divergence, lambda fn: jax.grad(jax.jit(fn)))
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize("name", ["softplus", "elu", "silu", "gelu", "softmax", "standardize"])
-def test_smooth_activations_do_not_warn(name, recwarn):
-    trace_a_flow(getattr(jax.nn, name), "hutchinson", jax.grad)
-    assert not recwarn
-
-
-def test_a_smooth_maximum_does_not_warn(recwarn):
-    trace_a_flow(lambda x: x - jax.nn.logsumexp(x, -1, keepdims=True), "exact", jax.grad)
-    assert not recwarn
-
-
-@pytest.mark.parametrize(
     "field, shape",
     [
         (lambda y, t: y.mean(0, keepdims=True) - y, (64, 2)),
