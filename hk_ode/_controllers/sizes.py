@@ -50,12 +50,10 @@ class Sizes:
 
     def __init__(self, options: Options, method: Traits):
         self._options, self._method = options, method
-        self._precision = jnp.finfo(options.dtype)
         self.accuracy = max(options.rtol, options.least_atol)
         # A step that just meets the tolerance covers about one over this of a time scale.
-        self._steps_per_scale = self.accuracy ** (-1 / method.order) / (
-            2 if method.multistep else 4
-        )
+        self._steps_per_scale = self.accuracy ** (-1 / method.order)
+        self._steps_per_scale /= 2 if method.multistep else 4
 
     def size(self, change: Change) -> jax.Array:
         """The largest of the first three terms of each entry's Taylor series over a time scale."""
@@ -80,14 +78,13 @@ class Sizes:
         self, history: History, change: Change, first_speed: jax.Array, t: jax.Array
     ) -> tuple[jax.Array, History, History]:
         """Each entry's tolerance in a step from `t`, and the history if it is accepted or not."""
-        options, moved = self._options, (history.peak > 0) | (change.speed > 0)
+        options, precision = self._options, jnp.finfo(self._options.dtype)
+        moved = (history.peak > 0) | (change.speed > 0)
         peak = jnp.where(moved, jnp.maximum(history.peak, change.magnitude), 0)
         largest = jnp.maximum(history.peak, jnp.where(moved, change.start, 0)).max(1, keepdims=True)
         floor = jnp.maximum(_DEPTH * peak, history.borrowed(largest))
         strict = options.least_atol * jnp.maximum(self.size(change), floor)
-        strict += options.rtol * change.magnitude + float(
-            self._precision.tiny / self._precision.eps
-        )
+        strict += options.rtol * change.magnitude + float(precision.tiny / precision.eps)
 
         # No step can place a kink or a jump more finely than the time is rounded. That excuses an
         # entry that has just set off from rest, but not one that is about to blow up.
@@ -95,10 +92,12 @@ class Sizes:
         calm = jnp.where(t * first_speed <= history.peak, t, history.calm)
         young = t - calm <= _YOUTH * t
         misread = jnp.where(young & (calm < t), self._method.error_weight * change.bend, 0)
-        blur = float(self._precision.eps) * t * jnp.fmax(8 * change.error / change.h, misread)
+        blur = float(precision.eps) * t * jnp.fmax(8 * change.error / change.h, misread)
         blur = jnp.where(young, blur, jnp.minimum(blur, options.least_atol * largest))
         strict += jnp.where(rough, blur, 0)
 
         allowance, noise = self.excuse(history.noise, change, strict, options.field_eps * largest)
         rejected = history._replace(calm=calm, noise=noise)
-        return strict + allowance, rejected._replace(peak=peak), rejected
+        # A tolerance that has overflowed would accept a step that blew up.
+        total = jnp.minimum(strict + allowance, min(self.accuracy, 1) * float(precision.max))
+        return total, rejected._replace(peak=peak), rejected

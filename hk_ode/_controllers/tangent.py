@@ -19,7 +19,7 @@ _LARGE_STATE = 12.0  # In units of atol / rtol.
 # to the estimate's weights. Where the largest is below this, as Dopri5's is, they are scaled up.
 _LEAST_ERROR_WEIGHT = 0.125
 
-# At a kink of the field the slope of the derivative jumps. That costs up to a quarter of the jump
+# At a kink of the field the slope of the derivative jumps. That costs about a quarter of the jump
 # times the step. An error estimate shows only a part of that, and less by this factor if the random
 # direction nearly misses the kink.
 _NEAR_MISS = 6.0
@@ -91,9 +91,11 @@ class TangentTolerance:
             rough, steps = self._sizes.is_rough(change), own.quiet_steps
             rounding = self._method.error_weight * options.field_eps * change.h * change.speed
             hidden = _NEAR_MISS * self._method.jump_ratio * jnp.maximum(error - rounding, 0)
-            at_kink = jnp.fmin(change.h * change.bend / 4, hidden) / tolerance
+            at_kink = jnp.fmin(change.h * change.bend / 4, hidden)
+            if not self._method.multistep:  # Stages with large weights can lose several times more.
+                at_kink = jnp.maximum(at_kink, 3 * error)
             is_suspect = (change.h > _SHORT_STEP * self._span) | rough & (steps >= 1)
-            at_kink = jnp.where(is_suspect, at_kink, 0)
+            at_kink = jnp.where(is_suspect, at_kink / tolerance, 0)
             quiet = 8 * strictness * error < tolerance
             counted = jnp.where(8 * at_kink < _AT_KINK, steps + 1, jnp.maximum(steps / 2, 1))
             counted = jnp.where(quiet, jnp.minimum(counted, _MOST_QUIET_STEPS), steps / 2)

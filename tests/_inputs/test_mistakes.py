@@ -76,13 +76,6 @@ def test_a_derivative_that_the_solver_lacks(solver, derivative, message, wrap):
         wrap(derivative(end))(1.0)
 
 
-def trace_a_flow(activation, divergence, transform):
-    model = hk.transform(
-        lambda: CNF(ODEfunc(ODEnet([3], activation=activation), divergence)).log_prob(X).sum()
-    )
-    jax.eval_shape(transform(model.apply), jax.eval_shape(model.init, KEY), KEY)
-
-
 @pytest.mark.parametrize(
     "field, shape",
     [

@@ -1,0 +1,129 @@
+"""Values and gradients are within the promise where the slope of the field jumps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+from scipy.linalg import expm
+from scipy.optimize import brentq
+
+from hk_ode import Adams, Bosh3, Dopri5, Dopri8, Tsit5, odeint
+
+SOLVERS = [Dopri5(), Tsit5(), Bosh3(), Dopri8(), Adams()]
+PROMISE = 1000  # Tolerances.
+
+
+def name_of(solver):
+    return type(solver).__name__
+
+
+def tolerances(result, exact):
+    return np.max(np.abs(result - exact) / (1e-6 * (1 + np.abs(exact))))
+
+
+KNOTS, LEVELS = np.linspace(0, 3, 12, dtype="f"), np.cos(2.4 * np.arange(12), dtype="f")
+
+# For each: the slopes of two entries, given a parameter and NumPy or JAX; the start; and the span.
+FIELDS = {
+    "contact": (lambda y, t, p, xp: (y[1], 1000 * p * xp.maximum(-y[0], 0) - 9.81), (1, 0), 2),
+    "clip": (lambda y, t, p, xp: (y[1], -p * xp.clip(3 * y[0], -1, 1)), (1, 0), 10),
+    "abs": (lambda y, t, p, xp: (y[1], -y[0] - p * xp.abs(y[0]) / 2), (1, 0), 10),
+    "table": (lambda y, t, p, xp: (2 + p * xp.interp(y[0], KNOTS, LEVELS), y[0]), (0.1, 0), 1),
+    "from zero": (lambda y, t, p, xp: (1 - 5 * p * xp.maximum(y[0] - 0.5, 0), y[0]), (0, 0), 1),
+    "late ramp": (lambda y, t, p, xp: (xp.maximum(t - 3.6 * p, 0) - y[0], y[0]), (0, 0), 4),
+}
+
+
+@pytest.fixture(scope="module")
+def exact():
+    """For each field, the final sum and its gradient with respect to the start and parameter."""
+
+    def answers(field, y0, span):
+        def end(x):
+            func = lambda t, y: field(y, t, x[2], np)  # noqa: E731
+            return (
+                solve_ivp(func, (0, span), x[:2], "DOP853", rtol=1e-12, atol=1e-12).y[:, -1].sum()
+            )
+
+        x = np.array([*y0, 1.0])
+        return np.array([end(x), *((end(x + d) - end(x - d)) / 4e-5 for d in 2e-5 * np.eye(3))])
+
+    return {name: answers(*case) for name, case in FIELDS.items()}
+
+
+@pytest.mark.parametrize("solver", SOLVERS, ids=name_of)
+def test_values_and_gradients_are_right_through_kinks(solver, exact):
+    branches = [lambda *x, f=f: jnp.stack(f(*x, jnp)) for f, _, _ in FIELDS.values()]
+
+    @jax.jit
+    @jax.value_and_grad
+    def end(x, case, span):
+        func = lambda y, t: jax.lax.switch(case, branches, y, t, x[2])  # noqa: E731
+        return odeint(func, x[:2], [0, span], solver=solver)[-1].sum()
+
+    for case, (name, (_, y0, span)) in enumerate(FIELDS.items()):
+        result = np.r_[end(np.float32([*y0, 1]), case, float(span))]
+        assert tolerances(result, exact[name]) < PROMISE, name
+
+
+def network(seed, rows, width):
+    rng = np.random.default_rng(seed)
+    y0, first, last = (rng.normal(size=s) for s in ((rows, 4), (4, width), (width, 4)))
+    return np.float32(y0), np.float32(first / 2), np.float32(last / width**0.5)
+
+
+def exact_gradient(y, first, last):
+    """That of a row's sum at time 3. Between two kinks, the flow is a matrix exponential."""
+    y, first, last = (np.float64(x) for x in (y, first, last))
+    t, jacobian, active = 0, np.eye(4), y @ first > 0
+    while t < 3:
+        matrix, h = (first * active) @ last, min(0.02, 3 - t)
+
+        def unit_input(time, unit, y=y, matrix=matrix):
+            return y @ expm(time * matrix) @ first[:, unit]
+
+        crossed = np.flatnonzero((unit_input(h, slice(None)) > 0) != active)
+        if crossed.size:
+            h, unit = min((brentq(unit_input, 1e-10, h, (j,), 1e-13), j) for j in crossed)
+            active[unit] ^= True
+        flow = expm(h * matrix)
+        t, y, jacobian = t + h, y @ flow, jacobian @ flow
+    return jacobian.sum(1)
+
+
+def network_gradient(solver):
+    def loss(y0, first, last):
+        func = lambda y, t: jax.nn.relu(y @ first) @ last  # noqa: E731
+        return odeint(func, y0, [0, 3], solver=solver)[-1].sum()
+
+    return jax.jit(lambda *x: jax.grad(loss, (0, 1, 2))(*x)[0])
+
+
+@pytest.fixture(scope="module")
+def networks():
+    drawn = [network(seed, 1, 32) for seed in range(20)]
+    return [(x, exact_gradient(x[0][0], *x[1:])) for x in drawn]
+
+
+@pytest.mark.parametrize("solver", [Dopri5(), Tsit5(), Adams()], ids=name_of)
+def test_relu_networks_have_the_right_gradient(solver, networks):
+    gradient = network_gradient(solver)
+    assert max(tolerances(gradient(*x)[0], exact) for x, exact in networks) < PROMISE
+
+
+@pytest.mark.parametrize("solver", [Adams(checkpoints=4096)], ids=name_of)
+def test_so_has_a_batch_with_thousands_of_kinks_in_one_state(solver):
+    y0, *weights = network(0, 128, 64)
+    exact = np.array([exact_gradient(y, *weights) for y in y0[:32]])
+    assert tolerances(network_gradient(solver)(y0, *weights)[:32], exact) < PROMISE
+
+
+@pytest.mark.parametrize("solver", [Dopri5()], ids=name_of)
+def test_a_guard_that_is_never_active_costs_no_accuracy(solver):
+    def end(a):
+        func = lambda y, t: 1 - 0.05 * jnp.maximum(y, 0) + a * jnp.cos(200 * t)  # noqa: E731
+        return odeint(func, 10.0, [0, 10], solver=solver)[-1]
+
+    exact = ((np.exp(2000j) - np.exp(-0.5)) / (0.05 + 200j)).real
+    assert tolerances(jax.jit(jax.grad(end))(0.0), exact) < 30
