@@ -260,6 +260,10 @@ class Adaptive(Controller):
             state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
         # `fmax` ignores NaN, so a step that left the field's domain is tried again, shorter.
         factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / order), _MIN_FACTOR)
+        if tangent is not None and tangent.has_kinks and state.tangent is not None:
+            factor = jnp.minimum(
+                factor, self.tangent_tolerance.max_factor(state.tangent).astype(factor.dtype)
+            )
         h = jnp.minimum(length, state.h) * jnp.minimum(factor, self.limits.max_factor)
         h = self._bound_if_steady(h, rates[1]) if self.reads_time else h
 

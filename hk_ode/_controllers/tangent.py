@@ -31,6 +31,10 @@ _AT_KINK, _PER_QUIET_STEP, _MOST_QUIET_STEPS = 2.0, 0.15, 100.0
 # A kink that does not show at all does little harm in a step of this fraction of the span.
 _SHORT_STEP = 1 / 2048
 
+# Where kinks are many, steps that grow quickly are mostly rejected, and those that pass hide the
+# most. So after this many quiet steps in a typical entry, a step is at most twice the last.
+_CROWDED = 10.0
+
 
 class TangentHistory(NamedTuple):
     quiet_steps: jax.Array  # How many each entry has had of late. An error halves the count.
@@ -49,6 +53,10 @@ class TangentTolerance:
         self._gain = max(1.0, _LEAST_ERROR_WEIGHT / method.error_weight)
         self._method = method
         self._sizes, self._span = Sizes(options, method), span[:, None].astype(options.dtype)
+
+    def max_factor(self, own: TangentHistory) -> jax.Array:
+        """By how much a step may exceed the last, in a field with kinks."""
+        return 1 + _CROWDED / own.quiet_steps.mean(1)
 
     def error_ratio(
         self,
@@ -92,8 +100,8 @@ class TangentTolerance:
             rounding = self._method.error_weight * options.field_eps * change.h * change.speed
             hidden = _NEAR_MISS * self._method.jump_ratio * jnp.maximum(error - rounding, 0)
             at_kink = jnp.fmin(change.h * change.bend / 4, hidden)
-            if not self._method.multistep:  # Stages with large weights can lose several times more.
-                at_kink = jnp.maximum(at_kink, 3 * error)
+            # A jump between stages with large weights costs more than a quarter.
+            at_kink = jnp.maximum(at_kink, self._method.weight / self._method.error_weight * error)
             is_suspect = (change.h > _SHORT_STEP * self._span) | rough & (steps >= 1)
             at_kink = jnp.where(is_suspect, at_kink / tolerance, 0)
             quiet = 8 * strictness * error < tolerance

@@ -119,6 +119,7 @@ class Traits(NamedTuple):
     evals: int  # How often a step evaluates the field.
     restart_evals: int  # How often `Method.restart` does.
     error_weight: float = 1.0  # The largest coefficient of a slope in the error estimate.
+    weight: float = 0.0  # The largest in the step itself, if the method has stages.
     jump_ratio: float = 1.0  # The most by which a step's error at a jump exceeds its estimate.
     multistep: bool = False  # Its steps are short, build on earlier ones, and start at order 2.
 

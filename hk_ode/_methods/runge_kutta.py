@@ -67,6 +67,7 @@ class ExplicitRungeKutta(Method):
             evals=self._count - self._reuses_slope,
             restart_evals=int(self._reuses_slope),
             error_weight=float(abs(tableau.error).max(initial=0)),
+            weight=float(abs(tableau.b).max()),
             jump_ratio=1.0 if self._end_stage is None else _jump_ratio(tableau),
         )
 
