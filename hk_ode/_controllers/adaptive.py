@@ -24,7 +24,7 @@ _SAFETY, _MIN_FACTOR = 0.9, 0.2
 _AT_REST = 100.0
 _SHRINKAGE = 1 / 128  # Of the state, in the probe that shows the terms of its slopes.
 _LEAST_STEP = 50  # The shortest that the time resolves well, in roundings of the time.
-_LEAST_STEP_AT_KINK = 8  # The shortest that can still be cut by `_MIN_FACTOR`.
+_LEAST_STEP_AT_KINK = 2  # The shortest that the derivative can ask for, if the field has kinks.
 _LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the span.
 
 # The errors of steps add up, and faster in a gradient. So past this many, the tolerance shrinks.
@@ -107,7 +107,7 @@ class Adaptive(Controller):
         zero, blank = jnp.zeros_like(self.span), jnp.zeros_like(terms)
         history, noise = None, None
         if self.options.atol_is_default:
-            history, noise = History.at_start(magnitude, terms), Noise(blank, blank, blank)
+            history, noise = History.at_start(magnitude, terms), Noise.at_start(blank)
         tangent = TangentHistory(blank, noise) if self.has_tangent else None
         return StepSizes(zero, zero, zero, history, tangent)
 
@@ -240,13 +240,15 @@ class Adaptive(Controller):
             # resolve. The step itself is of one order more, so its error is about this much less.
             gain = max(self.options.rtol, float(precision.eps)) ** (1 / (order + 1))
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
+        has_kinks = tangent is not None and tangent.has_kinks
+        least = (_LEAST_STEP_AT_KINK if has_kinks else _LEAST_STEP) * precision.eps * start.t
+        suits_state = error_ratio <= 1
         if tangent is not None and state.tangent is not None:
             ratio, *tangents = self.tangent_tolerance.error_ratio(
                 tangent, change, state.history, state.tangent, tightening
             )
             # A derivative that is singular at one time must not stop the solve there.
-            least = _LEAST_STEP_AT_KINK if tangent.has_kinks else _LEAST_STEP
-            ratio = jnp.where(length > least * precision.eps * start.t, ratio, 0)
+            ratio = jnp.where(jnp.minimum(length, state.h) > least, ratio, 0)
             error_ratio = jnp.maximum(error_ratio, ratio.astype(length.dtype))
 
         accepted = error_ratio <= 1
@@ -260,11 +262,11 @@ class Adaptive(Controller):
             state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
         # `fmax` ignores NaN, so a step that left the field's domain is tried again, shorter.
         factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / order), _MIN_FACTOR)
-        if tangent is not None and tangent.has_kinks and state.tangent is not None:
-            factor = jnp.minimum(
-                factor, self.tangent_tolerance.max_factor(state.tangent).astype(factor.dtype)
-            )
         h = jnp.minimum(length, state.h) * jnp.minimum(factor, self.limits.max_factor)
+        if has_kinks and state.tangent is not None:
+            longest = length * self.tangent_tolerance.max_factor(state.tangent).astype(h.dtype)
+            h = jnp.where(resolvable, jnp.minimum(h, longest), h)
+            h = jnp.where(suits_state, jnp.maximum(h, least), h)
         h = self._bound_if_steady(h, rates[1]) if self.reads_time else h
 
         underflow = h < jnp.maximum(precision.eps * start.t, precision.tiny)

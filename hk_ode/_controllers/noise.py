@@ -63,6 +63,12 @@ class Noise(NamedTuple):
     terms: jax.Array  # The magnitude of the terms that it sums at the start, as far as is known.
     top_speed: jax.Array  # Its largest magnitude in a step that was short enough to tell.
     bound: jax.Array  # On the error per unit of time that its noise causes.
+    roughness: jax.Array  # Above 0 if its recent changes were nearly all rough.
+
+    @classmethod
+    def at_start(cls, terms: jax.Array) -> "Noise":
+        zero = jnp.zeros_like(terms)
+        return cls(terms, zero, zero, zero)
 
     def leaps(self, change: Change) -> jax.Array:
         """Whether a slope changed in one step by a good part of the most that it has been."""
@@ -85,6 +91,7 @@ class Noise(NamedTuple):
         # A step that is too long may only have missed an oscillation, so it is no sample.
         is_short = change.error < 2 * tolerance
         top_speed = jnp.where(is_short, jnp.maximum(self.top_speed, change.speed), self.top_speed)
+
         # Truncation and instability give way to the first shorter step, and noise does not.
         persists = rough & (change.step.retries >= 2) & (change.error > tolerance + allowance)
         persists &= change.error < 8 * (tolerance + allowance)
@@ -99,7 +106,8 @@ class Noise(NamedTuple):
         leap = weight * change.h * change.bend
         leaps = rough & (_MARGIN * leap > tolerance)
         leaps &= is_short | (leap < _MARGIN * tolerance) | change.step.is_shortest
-        leaps &= self.leaps(change)
+        roughness = self.roughness + jnp.where(rough, 1, -8 * jnp.sign(change.bend))
+        leaps &= self.leaps(change) & (roughness > 2)
         leaps &= change.speed < _MOST_ROUNDINGS * eps * terms.max(1, keepdims=True)
         bound = jnp.maximum(bound, jnp.where(leaps, _MARGIN * weight * change.bend, 0))
-        return allowance, Noise(self.terms, top_speed, bound)
+        return allowance, Noise(self.terms, top_speed, bound, jnp.fmin(jnp.fmax(roughness, -32), 8))

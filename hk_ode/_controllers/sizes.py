@@ -37,7 +37,7 @@ class History(NamedTuple):
     @classmethod
     def at_start(cls, magnitude: jax.Array, terms: jax.Array) -> "History":
         zero = jnp.zeros_like(magnitude)
-        return cls(zero, magnitude, zero, Noise(terms, zero, zero))
+        return cls(zero, magnitude, zero, Noise.at_start(terms))
 
     def borrowed(self, sizes: jax.Array) -> jax.Array:
         """The least size of each entry, given the `sizes` of all."""
@@ -88,13 +88,14 @@ class Sizes:
 
         # No step can place a kink or a jump more finely than the time is rounded. That excuses an
         # entry that has just set off from rest, but not one that is about to blow up.
-        rough = self.is_rough(change)
         calm = jnp.where(t * first_speed <= history.peak, t, history.calm)
         young = t - calm <= _YOUTH * t
         misread = jnp.where(young & (calm < t), self._method.error_weight * change.bend, 0)
         blur = float(precision.eps) * t * jnp.fmax(8 * change.error / change.h, misread)
-        blur = jnp.where(young, blur, jnp.minimum(blur, options.least_atol * largest))
-        strict += jnp.where(rough, blur, 0)
+        bounded = jnp.where(
+            self.is_rough(change), jnp.minimum(blur, options.least_atol * largest), 0
+        )
+        strict += jnp.where(young, jnp.fmax(blur, 0), bounded)
 
         allowance, noise = self.excuse(history.noise, change, strict, options.field_eps * largest)
         rejected = history._replace(calm=calm, noise=noise)

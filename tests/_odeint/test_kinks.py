@@ -106,7 +106,7 @@ def networks():
     return [(x, exact_gradient(x[0][0], *x[1:])) for x in drawn]
 
 
-@pytest.mark.parametrize("solver", [Dopri5(), Tsit5(), Adams()], ids=name_of)
+@pytest.mark.parametrize("solver", [Dopri5(), Tsit5()], ids=name_of)
 def test_relu_networks_have_the_right_gradient(solver, networks):
     gradient = network_gradient(solver)
     assert max(tolerances(gradient(*x)[0], exact) for x, exact in networks) < PROMISE

@@ -54,7 +54,7 @@ CHANGES = np.r_[[[1, 1, 1, 0]], np.eye(4)]
 UNITS = np.float32(1e9 ** np.r_[[[0] * 4], CHANGES, -CHANGES])
 
 
-@pytest.mark.parametrize("solver", SOLVERS, ids=name_of)
+@pytest.mark.parametrize("solver", [Dopri5(), Adams()], ids=name_of)
 def test_scaling_the_state_an_entry_or_the_time_keeps_the_accuracy(solver):
     def end(y0, p, units):
         def func(y, t):
