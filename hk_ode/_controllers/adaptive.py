@@ -119,7 +119,7 @@ class Adaptive(Controller):
         order = 2 if self.method.multistep else self.method.order
         curvature = second.change / first.h
         guess = jnp.fmax(first.change, curvature) ** (-1 / order)
-        if self.options.atol_is_default:  # That rule takes the unit of time for a time scale.
+        if self.options.atol_is_default:  # Hairer's rule depends on the unit of time.
             time_scale = jnp.fmin(
                 jnp.sqrt(first.h / second.change / self.sizes.accuracy), self.span
             )

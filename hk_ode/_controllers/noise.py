@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 _MARGIN = 32.0  # The bound on an entry's noise, over the sample that it comes from.
 _FADING = 0.98  # What is left of the bound after each attempt.
+_PATIENCE = 6.0  # A kink may look like a leap now and then, so it takes this many to count.
 _ROUNDINGS = 8.0  # The noise in a sum, in roundings of its terms.
 _MOST_ROUNDINGS = 1024.0  # The same, where the terms can only be guessed from other entries.
 
@@ -63,7 +64,7 @@ class Noise(NamedTuple):
     terms: jax.Array  # The magnitude of the terms that it sums at the start, as far as is known.
     top_speed: jax.Array  # Its largest magnitude in a step that was short enough to tell.
     bound: jax.Array  # On the error per unit of time that its noise causes.
-    roughness: jax.Array  # Above 0 if its recent changes were nearly all rough.
+    evidence: jax.Array  # How often it has leapt, less a half for each time it changed smoothly.
 
     @classmethod
     def at_start(cls, terms: jax.Array) -> "Noise":
@@ -106,8 +107,12 @@ class Noise(NamedTuple):
         leap = weight * change.h * change.bend
         leaps = rough & (_MARGIN * leap > tolerance)
         leaps &= is_short | (leap < _MARGIN * tolerance) | change.step.is_shortest
-        roughness = self.roughness + jnp.where(rough, 1, -8 * jnp.sign(change.bend))
-        leaps &= self.leaps(change) & (roughness > 2)
+        leaps &= self.leaps(change)
+        evidence = self.evidence + jnp.where(
+            leaps, 1, jnp.where(rough, 0, -jnp.sign(change.bend) / 2)
+        )
+        evidence = jnp.fmin(jnp.fmax(evidence, -_PATIENCE), 2 * _PATIENCE)
+        leaps &= evidence > _PATIENCE
         leaps &= change.speed < _MOST_ROUNDINGS * eps * terms.max(1, keepdims=True)
         bound = jnp.maximum(bound, jnp.where(leaps, _MARGIN * weight * change.bend, 0))
-        return allowance, Noise(self.terms, top_speed, bound, jnp.fmin(jnp.fmax(roughness, -32), 8))
+        return allowance, Noise(self.terms, top_speed, bound, evidence)

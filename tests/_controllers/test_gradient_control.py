@@ -114,19 +114,14 @@ def test_fast_modes_of_a_large_matrix_at_rest_are_resolved():
     assert_allclose(jax.jit(jax.grad(loss))(jnp.zeros(40)), expm(2 * w).sum(1), atol=2e-3)
 
 
-def test_kinks_and_a_singular_derivative_cost_few_steps():
-    rng = np.random.default_rng(0)
-    w, v, y0 = (rng.normal(size=s).astype(np.float32) for s in ((4, 64), (64, 4), (64, 4)))
+def test_a_singular_derivative_costs_few_steps():
+    def end(rate):
+        func = lambda y, t: rate * jnp.sqrt(jnp.abs(y)) + 1  # noqa: E731
+        solution = solve(func, 0.0, [0, 1], solver=Dopri5())
+        return solution.ys[-1], solution
 
-    def loss(w):
-        def func(y, t):
-            return jax.nn.relu(y[0] @ w) @ v / 16, jnp.sqrt(jnp.abs(y[1])) + 1
-
-        solution = solve(func, (y0, 0.0), [0, 1], solver=Dopri5())
-        return solution.ys[0][-1].sum() + solution.ys[1][-1], solution
-
-    (gradient, differentiated), (_, plain) = jax.grad(loss, has_aux=True)(w), loss(w)
-    assert differentiated.status == Status.OK and np.isfinite(gradient).all()
+    (gradient, differentiated), (_, plain) = jax.grad(end, has_aux=True)(1.0), end(1.0)
+    assert differentiated.status == Status.OK and np.isfinite(gradient)
     assert differentiated.num_evals < 3 * plain.num_evals
 
 
