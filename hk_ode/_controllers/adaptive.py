@@ -248,6 +248,7 @@ class Adaptive(Controller):
                 tangent, change, state.history, state.tangent, tightening
             )
             # A derivative that is singular at one time must not stop the solve there.
+            # The length is rounded, so a step that was asked to be the least may exceed it.
             ratio = jnp.where(jnp.minimum(length, state.h) > least, ratio, 0)
             error_ratio = jnp.maximum(error_ratio, ratio.astype(length.dtype))
 
@@ -264,6 +265,7 @@ class Adaptive(Controller):
         factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / order), _MIN_FACTOR)
         h = jnp.minimum(length, state.h) * jnp.minimum(factor, self.limits.max_factor)
         if has_kinks and state.tangent is not None:
+            # Rounding would undo the slow growth of a step that the time hardly resolves.
             longest = length * self.tangent_tolerance.max_factor(state.tangent).astype(h.dtype)
             h = jnp.where(resolvable, jnp.minimum(h, longest), h)
             h = jnp.where(suits_state, jnp.maximum(h, least), h)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import expm
+from scipy.optimize import brentq
 
 from hk_ode import Adams, Bosh3, Dopri5, Dopri8, JaxDopri5, Status, Tsit5, solve
 
@@ -114,15 +115,18 @@ def test_fast_modes_of_a_large_matrix_at_rest_are_resolved():
     assert_allclose(jax.jit(jax.grad(loss))(jnp.zeros(40)), expm(2 * w).sum(1), atol=2e-3)
 
 
-def test_a_singular_derivative_costs_few_steps():
+def test_a_singular_derivative_is_right_and_does_not_stall_the_solve():
     def end(rate):
         func = lambda y, t: rate * jnp.sqrt(jnp.abs(y)) + 1  # noqa: E731
         solution = solve(func, 0.0, [0, 1], solver=Dopri5())
         return solution.ys[-1], solution
 
-    (gradient, differentiated), (_, plain) = jax.grad(end, has_aux=True)(1.0), end(1.0)
-    assert differentiated.status == Status.OK and np.isfinite(gradient)
-    assert differentiated.num_evals < 3 * plain.num_evals
+    def exact(rate):
+        return brentq(lambda root: rate * root - np.log1p(rate * root) - rate**2 / 2, 0, 9) ** 2
+
+    gradient, solution = jax.grad(end, has_aux=True)(1.0)
+    assert solution.status == Status.OK and solution.num_evals < 1000
+    assert_allclose(gradient, (exact(1.0001) - exact(0.9999)) / 2e-4, rtol=1e-5)
 
 
 def test_a_large_state_does_not_hide_a_small_term():
