@@ -68,7 +68,8 @@ def odeint(
         rtol: relative error allowed in a step. The default follows the precision of the state and
             of `func`: 1.4e-8 for float64, 1e-6 for float32, and up to 1e-3 for coarser ones. A
             function is called with that default, and returns the tolerance.
-        atol: absolute error allowed in a step, likewise; or a pytree of those, like the state.
+        atol: absolute error allowed in a step, likewise; or a pytree of those, like the state. If
+            none is given, it follows the size of each entry, so that units do not matter.
         mxstep: most attempted steps, and most events, from one output time to the next.
         hmax: longest step.
         solver: unless given, `JaxDopri5()`; or `Dopri5()` with events, jumps or switches.

@@ -92,6 +92,8 @@ def make_cnf(config: ModelConfig, field: Any, block: int) -> hk_ode.CNF:
         train_T=config.train_end_time,
         solver=solvers[config.solver],
         mxstep=config.max_steps,
+        # A model with ReLU has too many to locate, and trains as it does in the authors' code.
+        switches="ignore",
         **tolerances,
     )
 
