@@ -63,4 +63,4 @@ def test_flows_take_only_public_names():
         for file, name in imports()
         if file.parts[0] == "flows" and name.startswith("hk_ode._")
     }
-    assert "solve" in taken and taken <= {*hk_ode.__all__, "StateUpdates"}
+    assert "solve" in taken and taken <= {*hk_ode.__all__, "StateUpdates", "SwitchPolicy"}

@@ -19,6 +19,7 @@ from jax import lax
 from jax.experimental import ode
 
 from .._jax.arrays import zero_unless
+from .._jax.graph import Graph
 
 Field = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -86,9 +87,17 @@ def solve_piece(field: Field, piece: Piece, rtol: float, allowance: int) -> Outc
     times = jnp.concatenate([jnp.zeros(1, end.dtype), due, jnp.full(REQUESTS - 1, end)])
     share = 1 / math.sqrt(len(start))  # The solver takes the mean of the squares.
     options = {"rtol": rtol * share, "atol": _ATOL * share, "mxstep": allowance, "hmax": 1.0}
+    # JAX would keep captured integers in a cache, where they leak, so all go in as arguments.
+    graph, captured = Graph.trace(marked, start, end)
     # The solver mixes the dtypes of time and state, which JAX's strict setting refuses.
     with jax.numpy_dtype_promotion("standard"):
-        states = ode.odeint(marked, start, times, **options)[1:]
+        states = ode.odeint(
+            lambda state, s, *captured: graph(*captured, state, s)[0],
+            start,
+            times,
+            *captured,
+            **options,
+        )[1:]
 
     last, previous = states[-1], states[-2]
     outputs = states[:count].at[-1].set(last)

@@ -70,7 +70,8 @@ def _for_sum_of_squares(accuracy: Accuracy) -> Accuracy:
     wanted = options.rtol
     if options.rtol_is_default and wanted <= 100 * _JAX_TOLERANCE:
         wanted = _JAX_TOLERANCE
-    floor = root * options.field_eps / 100
+    # A default `atol` is far below `rtol` times the peak, and leaves its half to that.
+    floor = root * options.field_eps / (25 if options.atol_is_default else 100)
     factor = min(max(wanted, floor) / options.rtol, root) if wanted else 1.0
     return accuracy._replace(options=backsolve.tightened(options, factor))
 

@@ -75,6 +75,10 @@ class Noise(NamedTuple):
         """Whether a slope changed in one step by a good part of the most that it has been."""
         return 4 * change.bend > jnp.maximum(self.top_speed, change.speed)
 
+    def most(self, weight: float, eps: float) -> jax.Array:
+        """The largest error per unit of time that the rounding of the terms can explain."""
+        return _ROUNDINGS * weight * eps * jnp.maximum(self.terms, self.top_speed)
+
     def judge(
         self, change: Change, tolerance: jax.Array, rough: jax.Array, weight: float, eps: float
     ) -> tuple[jax.Array, "Noise"]:
@@ -97,7 +101,7 @@ class Noise(NamedTuple):
         persists = rough & (change.step.retries >= 2) & (change.error > tolerance + allowance)
         persists &= change.error < 8 * (tolerance + allowance)
         rate = change.error / change.h
-        most = _ROUNDINGS * weight * eps * terms
+        most = self.most(weight, eps)
         sample = jnp.minimum(_MARGIN * rate, most)
         faded = jnp.minimum(_FADING * self.bound, most)
         kept = jnp.where(self.bound > weight * top_speed, self.bound, faded)

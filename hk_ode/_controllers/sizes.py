@@ -97,6 +97,8 @@ class Sizes:
         )
         strict += jnp.where(young, jnp.fmax(blur, 0), bounded)
 
+        if options.field_eps > precision.eps:  # A coarse field is known to be noisy from the start.
+            strict += change.h * history.noise.most(self._method.error_weight, options.field_eps)
         allowance, noise = self.excuse(history.noise, change, strict, options.field_eps * largest)
         rejected = history._replace(calm=calm, noise=noise)
         # A tolerance that has overflowed would accept a step that blew up.

@@ -51,9 +51,9 @@ class Watch(NamedTuple):
         return cls(zero, zero + _NO_BAND, zero, zero > 0, _BLIND_STRIDE * span, span == span)
 
     @classmethod
-    def on_positive_side(cls, span: jax.Array, due: jax.Array, may_dip: jax.Array) -> "Watch":
-        zero, stride = jnp.zeros_like(due, span.dtype), jnp.where(may_dip, _BLIND_STRIDE, 1) * span
-        return cls(zero + 1, zero + _NO_BAND, zero, due, stride, span != span)
+    def on_positive_side(cls, due: jax.Array, stride: jax.Array) -> "Watch":
+        zero = jnp.zeros_like(due, stride.dtype)
+        return cls(zero + 1, zero + _NO_BAND, zero, due, stride, jnp.zeros_like(stride, bool))
 
 
 class Crossing(NamedTuple):
@@ -281,7 +281,10 @@ def _leaves_doubt(a: Sample, b: Sample, band: jax.Array) -> jax.Array:
     size = jnp.maximum((jnp.abs(a.value) + jnp.abs(b.value)) / 2, band)
     reach = jnp.maximum(jnp.abs(rise_a), jnp.abs(rise_b))
     no_parabola = jnp.abs(rise_a + rise_b - 2 * (b.value - a.value)) > size
-    # The tangents from both ends get to zero, as they do around a dip.
+    # Around a dip, the tangents from both ends get to zero, or one does and the slope turns.
     side = jnp.sign(a.value)
-    dips = (side * b.value > 0) & (side * (a.value + rise_a) < 0) & (side * (b.value - rise_b) < 0)
-    return (size > 0) & (reach > size) & (no_parabola | dips | (reach > 8 * size))
+    from_a, from_b = side * (a.value + rise_a) < 0, side * (b.value - rise_b) < 0
+    turns = (side * rise_a < 0) & (side * rise_b > 0)
+    dips = (side * b.value > 0) & (from_a & from_b | (from_a | from_b) & turns)
+    nearest = jnp.maximum(jnp.minimum(jnp.abs(a.value), jnp.abs(b.value)), band)
+    return (size > 0) & ((reach > 8 * size) | (reach > nearest) & (no_parabola | dips))

@@ -22,7 +22,7 @@ from .crossings import Watch
 from .resets import JUMP, NO_RESET, TIMED_SWITCH, Reset, ResetFunctions
 from .state import State
 from .step_end import StepEnd
-from .switches import NO_SWITCH
+from .switches import SwitchWatch
 
 UNLIMITED = -1  # In place of a goal's count of resets.
 
@@ -37,7 +37,7 @@ class HybridState(NamedTuple):
     since: jax.Array  # The time of the last horizon or event.
     was_reset: jax.Array  # At the end of the last step.
     events: Events | None
-    entered: Any  # As in `SwitchCrossing`, if switches are searched for.
+    switches: SwitchWatch | None
 
 
 class Hybrid:
@@ -55,8 +55,8 @@ class Hybrid:
         position = state.position._replace(resets=zero, jumps=zero if self.resets.jumps else None)
         if self.problem.has_roots and self.resets.restarts:
             position = position._replace(lag=position.t)
-        entered = zero + NO_SWITCH if self.problem.searches_switches else None
-        hybrid = HybridState(position.t, zero > 0, events, entered)
+        switches = SwitchWatch.at_start(self.span) if self.problem.searches_switches else None
+        hybrid = HybridState(position.t, zero > 0, events, switches)
         return state._replace(position=position, hybrid=hybrid)
 
     def amend(
@@ -101,7 +101,7 @@ class Hybrid:
             status=self._blaming_sliding(
                 jnp.where(accepted & (status == RUNNING), stop, status), old
             ),
-            hybrid=HybridState(since, end.resets, events, end.entered),
+            hybrid=HybridState(since, end.resets, events, end.switches),
         )
         reset = Reset(end.cause, end.at_root, end.y, old.hybrid.was_reset)
         return self._restarted(field, new, end.resets) if self.resets.restarts else new, reset
@@ -125,7 +125,7 @@ class Hybrid:
             at_root=jnp.zeros_like(may_reset),
             status=new.status.astype(jnp.int32),
             watch=events and events.watch,
-            entered=old.hybrid.entered,
+            switches=old.hybrid.switches,
         )
         if not self.problem.has_roots:
             return end

@@ -14,8 +14,8 @@ from .._jax.arrays import select, with_value
 from .._jax.manual_axes import when
 from .._methods.base import Interpolant
 from .crossings import Crossing, Search, Watch
-from .resets import NO_RESET, SEARCHED_SWITCH, TIMED_SWITCH, ResetFunctions
-from .switches import NO_SWITCH, first_switch
+from .resets import JUMP, NO_RESET, SEARCHED_SWITCH, TIMED_SWITCH, ResetFunctions
+from .switches import SwitchWatch, first_switch
 
 # An update may rely on its condition having crossed. So the state that it gets is past the root, by
 # the first of these fractions of a float's spacing that rounding does not undo.
@@ -31,7 +31,7 @@ class StepEnd(NamedTuple):
     at_root: jax.Array  # As in `Reset`.
     status: jax.Array  # `RUNNING`, or a failure.
     watch: Watch | None
-    entered: Any  # As in `SwitchCrossing`, if switches are searched for.
+    switches: SwitchWatch | None
 
     @property
     def resets(self) -> jax.Array:
@@ -48,7 +48,8 @@ class StepEnd(NamedTuple):
         """This end, moved back in the `wanted` lanes to a switch, or to where the search failed."""
         invariants, plain_path, last = lax.stop_gradient((functions.invariants, path, self))
         plain = functions._replace(invariants=invariants)
-        found = first_switch(plain, plain_path, last.t, span, wanted, self.entered, was_reset)
+        assert self.switches is not None
+        found = first_switch(plain, plain_path, last.t, span, wanted, self.switches, was_reset)
         crossing, cause = (
             found.crossing,
             functions.problem.num_events + SEARCHED_SWITCH + found.change,
@@ -58,10 +59,10 @@ class StepEnd(NamedTuple):
         def stop(end: StepEnd) -> StepEnd:
             at_root, lag = fired & found.at_root, found.lag
             t, y = functions.event(cause, at_root, path, crossing.t, lag)
-            new = StepEnd(t, lag, y, cause, at_root, end.status, end.watch, found.entered)
+            new = StepEnd(t, lag, y, cause, at_root, end.status, end.watch, found.watch)
             return select(fired, new, end)
 
-        end = self._replace(entered=jnp.full_like(self.entered, NO_SWITCH))._unless_failed(crossing)
+        end = self._replace(switches=found.watch.without_crossing())._unless_failed(crossing)
         return when(fired.any(), stop, end)
 
     def at_first_event(
@@ -106,8 +107,8 @@ class StepEnd(NamedTuple):
             watch = search.after_event(
                 crossing, fired, plain.conditions(*lax.stop_gradient((y, t)))
             )
-            entered = None if end.entered is None else jnp.full_like(end.entered, NO_SWITCH)
-            new = StepEnd(t, lag, y, event, at_root, end.status, watch, entered)
+            switches = end.switches and end.switches.without_crossing()
+            new = StepEnd(t, lag, y, event, at_root, end.status, watch, switches)
             return select(fired.any(1), new, end)
 
         until = lax.stop_gradient(self.t)
@@ -136,7 +137,11 @@ class StepEnd(NamedTuple):
     def _with_new_levels(self, functions: ResetFunctions, y: jax.Array) -> jax.Array:
         assert functions.problem.switches is not None
         cause = self.cause - functions.problem.num_events
-        change = jnp.where(cause == TIMED_SWITCH, Change.TIMED.value, Change.NONE.value)
+        is_timed, problem = cause == TIMED_SWITCH, functions.problem
+        if problem.has_jumps and problem.has_timed_switches and problem.perturbed is None:
+            # Only a derivative needs a reset of its own for a switch at the time of a jump.
+            is_timed |= (cause == JUMP) & (functions.call("switch_time", self.y) <= self.t)
+        change = jnp.where(is_timed, Change.TIMED.value, Change.NONE.value)
         change = jnp.where(cause >= SEARCHED_SWITCH, cause - SEARCHED_SWITCH, change)
         invariants, *args = lax.stop_gradient((functions.invariants, self.y, y, self.t))
         new = functions._replace(invariants=invariants).call("switch", *args, change)

@@ -18,7 +18,22 @@ from .crossings import Crossing, Sample, Search, Watch, sample
 from .resets import ResetFunctions
 
 NO_SWITCH = -1
+_FIRST_STRIDE = 2**-14  # As a fraction of the span.
 _CLEAR_OF_REST = 3  # In roundings of the time.
+
+
+class SwitchWatch(NamedTuple):
+    """What the search of one step hands to the next."""
+
+    entered: jax.Array  # The switch that the state has just crossed, or `NO_SWITCH`.
+    stride: jax.Array  # It starts short and at most doubles, so it cannot skip whole periods.
+
+    @classmethod
+    def at_start(cls, span: jax.Array) -> "SwitchWatch":
+        return cls(jnp.full_like(span, NO_SWITCH, jnp.int32), _FIRST_STRIDE * span)
+
+    def without_crossing(self) -> "SwitchWatch":
+        return self._replace(entered=jnp.full_like(self.entered, NO_SWITCH))
 
 
 class SwitchCrossing(NamedTuple):
@@ -26,7 +41,7 @@ class SwitchCrossing(NamedTuple):
     change: jax.Array  # As the function "switch" takes it.
     at_root: jax.Array
     lag: jax.Array
-    entered: jax.Array  # Its number, if the state has just passed it; or `NO_SWITCH`.
+    watch: SwitchWatch
 
 
 def first_switch(
@@ -35,12 +50,12 @@ def first_switch(
     end: jax.Array,
     span: jax.Array,
     wanted: jax.Array,
-    entered: jax.Array,
+    known: SwitchWatch,
     was_reset: jax.Array,
 ) -> SwitchCrossing:
     """Searches `path` up to `end` in the `wanted` lanes. Nothing here has a derivative.
 
-    The last two describe the end of the step before. If the margin that it `entered` falls at once,
+    The last two describe the end of the step before. If the margin that it entered falls at once,
     both sides push the state onto the switch, and it starts to slide.
     """
     switches = functions.problem.switches
@@ -58,7 +73,7 @@ def first_switch(
 
     first = sample(margins, path.t)
     falls, at_bound = (first.slope < 0) & ~at_rest, first.value <= tiny
-    returns = (numbers == entered[:, None]) & falls & switches.may_slide
+    returns = (numbers == known.entered[:, None]) & falls & switches.may_slide
     slides = returns.any(1)
     due = select(slides, returns, jnp.where(sliding, first.value < 0, at_bound & falls))
 
@@ -73,7 +88,7 @@ def first_switch(
     # A linear argument has no dip that the solution itself does not show.
     may_dip = sliding | ~is_linear
     search = Search(above_floor, (-1,) * count, path.t, end, span, may_dip)
-    watch = Watch.on_positive_side(span, due, may_dip.any(1))
+    watch = Watch.on_positive_side(due, jnp.where(may_dip.any(1), known.stride, span))
     slope = jnp.where(at_rest, -jnp.abs(first.slope), first.slope)
     start = Sample(first.t, jnp.maximum(first.value, tiny), slope)
     crossing = search.first_crossing(watch, wanted, functions.problem.max_rounds, start)
@@ -87,11 +102,12 @@ def first_switch(
         return (flags & (numbers == number[:, None])).any(1)
 
     # Where an argument comes to rest or leaves it, the root is taken from the side that moves.
-    touches = of_fired((crossing.after == 0) & ~sliding)
+    # On a kink JAX gives half of the slope or none, which tells that from a rounding to 0.
+    before, after = crossing.slopes
+    touches = of_fired((crossing.after == 0) & (4 * after >= 3 * before) & ~sliding)
     side = jnp.where(touches, -1, jnp.where(of_fired(at_rest & ~is_linear), 1, 0)).astype(end.dtype)
     t = jnp.clip(crossing.t * (1 + _CLEAR_OF_REST * jnp.finfo(end.dtype).eps * side), path.t, end)
     crossing = crossing._replace(t=t)
-    before, after = crossing.slopes
     is_root = of_fired(jnp.where(at_rest, after, before) < 0)
     # A state that starts on a switch, or rests on it, leaves at a time that no root defines.
     sets_off = (first.slope != 0) & (floor == 0) & (was_reset | (path.t == 0))[:, None]
@@ -101,10 +117,11 @@ def first_switch(
     early = jnp.where(at_root & (side == 0), 0, 1)
     enters = (is_root | rested) & ~of_fired(sliding) & ~slides & ~touches
     kind = jnp.where(slides, SLIDES, jnp.where(touches, TOUCHES, 0)).astype(jnp.int32)
+    stride = jnp.where(may_dip.any(1), crossing.watch.stride, known.stride)
     return SwitchCrossing(
         crossing=crossing,
         change=number + count * kind,
         at_root=at_root,
         lag=crossing.lag(path, early.astype(end.dtype)),
-        entered=jnp.where(enters, number, NO_SWITCH),
+        watch=SwitchWatch(jnp.where(enters, number, NO_SWITCH), stride),
     )

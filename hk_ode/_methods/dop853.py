@@ -7,11 +7,10 @@ three more for dense output.
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.polynomial import Polynomial
 
 from .._jax.stages import Stages
 from .runge_kutta import ExplicitRungeKutta
-from .tableaux import Tableau, lower_triangle
+from .tableaux import Tableau, hermite_basis, lower_triangle
 
 # fmt: off
 _STAGES = [
@@ -80,11 +79,7 @@ def _tableau() -> Tableau:
     a, b = lower_triangle([*_STAGES, _WEIGHTS, *_DENSE_STAGES]), _padded(_WEIGHTS)
     first, last = np.eye(len(a))[[0, len(_WEIGHTS)]]
     dense = np.array([b, first - b, 2 * b - first - last, *_DENSE_WEIGHTS])
-    # Row n has n factors, which are 1 - x and x in turn. The first three rows are Hermite's cubic.
-    rest, basis = Polynomial([0, 1]), np.zeros((len(dense), len(dense)))
-    for n in range(len(dense)):
-        basis[: n + 1, n] = (rest ** ((n + 1) // 2) * (1 - rest) ** (n // 2)).coef
-    return Tableau(8, a, b, a.sum(1), _padded(_ERROR_OF_ORDER_5), dense, basis)
+    return Tableau(8, a, b, a.sum(1), _padded(_ERROR_OF_ORDER_5), dense, hermite_basis(len(dense)))
 
 
 DOP853 = _tableau()

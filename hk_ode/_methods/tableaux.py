@@ -1,7 +1,7 @@
 """Butcher tableaux of the explicit Runge-Kutta methods."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -37,6 +37,21 @@ class Tableau:
 def lower_triangle(rows: Sequence[Row]) -> np.ndarray:
     """The square matrix with these rows below its diagonal."""
     return np.array([[*row, *[0] * (len(rows) + 1 - len(row))] for row in [(), *rows]], float)
+
+
+def hermite_basis(size: int) -> np.ndarray:
+    """Column n has n factors, which are 1 - x and x in turn. The first three make a cubic."""
+    rest, basis = Polynomial([0, 1]), np.zeros((size, size))
+    for n in range(size):
+        basis[: n + 1, n] = (rest ** ((n + 1) // 2) * (1 - rest) ** (n // 2)).coef
+    return basis
+
+
+def _factored(tableau: Tableau) -> Tableau:
+    """The same method, whose large dense weights count only in the middle of a step."""
+    basis = hermite_basis(len(tableau.dense))
+    dense = np.linalg.solve(basis, tableau.dense)
+    return replace(tableau, dense=np.where(abs(dense) < 1e-12, 0, dense), basis=basis)
 
 
 def _tableau(
@@ -105,7 +120,7 @@ DOPRI5 = _tableau(
 
 # Tsitouras (2011).
 # fmt: off
-TSIT5 = _tableau(
+TSIT5 = _factored(_tableau(
     order=5,
     a=[
         [0.161],
@@ -128,5 +143,5 @@ TSIT5 = _tableau(
         [0, -27.896526289197286, 65.09189467479366, -34.87065786149661],
         [0, 1.5, -4, 2.5],
     ],
-)
+))
 # fmt: on

@@ -60,7 +60,8 @@ def slide(
     is_flat = (rates[0] == 0) & (jnp.diag(rates[1 : count + 1]) == 0) & (jumps != 0).any(1)
     slope = nan_where(is_flat.any(), slope)
     if count > 1:
-        rounding = 8 * count * jnp.finfo(y.dtype).eps * jnp.abs(slopes).max(0)
-        interacts = (jnp.abs(slopes[-1] - slopes[0] - jumps.sum(0)) > rounding).any()
+        sizes = jnp.abs(slopes).max(0), jnp.abs(slopes[-1] - slopes[0] - jumps.sum(0))
+        largest, excess = jax.lax.stop_gradient(sizes)
+        interacts = (excess > 8 * count * jnp.finfo(y.dtype).eps * largest).any()
         slope = nan_where(interacts | (sliding.sum() > count), slope)
     return Motion(slope, jnp.where(marks, weights[:, None], 0).sum(0)[: field.searched])

@@ -1,6 +1,7 @@
 """What a traced field shows about itself: how precise it is, and whether it may jump."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -81,6 +82,9 @@ def compares(graph: Graph, sources: Iterable[Var]) -> bool:
         orders = eqn.primitive in (_P.lt_p, _P.le_p, _P.gt_p, _P.ge_p)
         return (picks or orders or eqn.primitive is _P.sort_p) and _is_inexact(eqn.invars[0])
 
+    # What is held fixed by `stop_gradient`, as the level of a switch is, does not count.
+    used = graph.cut(graph.inputs, graph.outputs).eqns
+    graph = replace(graph, eqns=[eqn for eqn in used if eqn.primitive.name != "stop_gradient"])
     return any(is_comparison(*found) for found in _dependent(graph, sources))
 
 

@@ -55,8 +55,9 @@ def test_order_conditions(name, order, dense_order):
     assert order_of(tableau.a, tableau.b) == tableau.order == order
     if dense_order:
         assert order_of(tableau.a, tableau.b - tableau.error) == order - 1
+        dense = tableau.dense if tableau.basis is None else tableau.basis @ tableau.dense
         for share in 0.2, 0.5, 0.9:
-            weights = share * np.polynomial.polynomial.polyval(1 - share, tableau.dense)
+            weights = share * np.polynomial.polynomial.polyval(1 - share, dense)
             assert order_of(tableau.a, weights, share) >= dense_order
 
 

@@ -137,7 +137,8 @@ def test_the_end_of_the_span_costs_no_accuracy(solver):
 
 @every_solver
 def test_large_traced_times_cost_no_accuracy(solver):
-    assert_allclose(run(solver, "decay", 1, [1e7, 1e7 + 1])[0].ys[1], 0.36788, rtol=3e-4)
+    ys = jax.jit(lambda t: odeint(decay, 1.0, t, solver=solver, **TOL))(np.float32([1e7, 1e7 + 1]))
+    assert_allclose(ys[1], 0.36788, rtol=3e-4)
 
 
 @each_loop

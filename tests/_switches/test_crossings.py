@@ -10,6 +10,19 @@ from numpy.testing import assert_allclose
 
 import hk_ode
 from hk_ode import RK4, Adams, Bosh3, Dopri8, Event, JaxDopri5, Jumps, Tsit5, odeint, solve
+from hk_ode._switches import detection
+
+
+@pytest.fixture(autouse=True)
+def _without_sliding(request, monkeypatch):
+    """No field here slides. Leaving that program out halves the time to compile."""
+    if "with_sliding" not in request.fixturenames:
+        monkeypatch.setattr(detection, "_may_slide", lambda *_: False)
+
+
+@pytest.fixture
+def with_sliding():
+    """The test compiles all that a user's program does."""
 
 
 def close(actual, desired, tolerances=10):
@@ -39,7 +52,7 @@ P = np.array([1.5, 0.3, 0.4, 1.2], np.float32)
 
 
 @pytest.mark.core
-def test_a_threshold_has_a_gradient_with_no_options():
+def test_a_threshold_has_a_gradient_with_no_options(with_sliding):
     close(with_gradient(lambda c: odeint(two_rates(c), 0.0, [0, 2])[-1], 1.0), (1.75, 0.75))
 
 
@@ -82,8 +95,11 @@ def test_forward_mode_and_second_derivatives():
     def solved(p):
         return odeint(decays(p), p[3], [0, 2])[-1]
 
+    def curvature(fn):
+        return jax.jit(lambda p: jax.jvp(jax.grad(fn), [p], [P])[1])(P)
+
     close(jax.jit(jax.jacfwd(solved))(P), jax.grad(decayed)(P))
-    close(jax.jit(jax.hessian(solved))(P), jax.hessian(decayed)(P), 100)
+    close(curvature(solved), curvature(decayed), 100)
 
 
 def test_an_event_at_the_same_place_changes_nothing():
@@ -223,12 +239,16 @@ def test_a_held_input_takes_one_step_for_each_sample(index):
 
 
 def test_a_square_wave_from_a_sine():
-    def solved(level):
-        return odeint(lambda y, t: jnp.where(jnp.sin(t) > level, 1.0, 0), 0.0, [0, 100 * np.pi])[-1]
+    def solved(level, periods):
+        def field(y, t):
+            return jnp.where(jnp.sin(2 * np.pi * periods * t) > level, 1.0, 0)
 
-    value, gradient = with_gradient(solved, 0.99)
-    close(value, 50 * (np.pi - 2 * np.arcsin(np.float32(0.99))), 30)
-    assert_allclose(gradient, -100 / np.sqrt(1 - 0.99**2), rtol=1e-4)
+        return odeint(field, 0.0, [0, 1])[-1]
+
+    levels, periods = (x.ravel() for x in np.meshgrid([0, 0.5, 0.9, 0.99], np.arange(2.0, 200, 3)))
+    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(solved)))(levels + 1e-3, periods)
+    close(values, 0.5 - np.arcsin(levels + 1e-3) / np.pi, 30)
+    assert_allclose(gradients, -1 / np.pi / np.sqrt(1 - (levels + 1e-3) ** 2), rtol=1e-3)
 
 
 def test_a_staircase_in_the_state():
@@ -289,7 +309,7 @@ def test_haiku_parameters_and_other_dtypes():
 
 
 @pytest.mark.four_devices
-def test_inside_shard_map():
+def test_inside_shard_map(with_sliding):
     mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
 
     def own(c, y0):

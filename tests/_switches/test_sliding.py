@@ -75,6 +75,13 @@ def test_sliding_between_two_stairs():
     assert_same_with_gradient(solved, lambda width: 3 * width, 0.7)
 
 
+def test_forward_mode_follows_the_sliding():
+    def solved(c):
+        return odeint(lambda y, t: jnp.where(y < c**2, 1, -1.0), 0.0, [0, 3])[-1]
+
+    assert_allclose(jax.jit(lambda c: jax.jvp(solved, [c], [1.0]))(1.1), (1.21, 2.2), rtol=1e-5)
+
+
 @jax.custom_vjp
 def reverse_only(x):
     return x
