@@ -58,7 +58,7 @@ def slide(
     slope = slopes[0] + (weights.astype(y.dtype)[:, None] * jumps).sum(0)
     # Where an argument is flat, as past the end of a clip, nothing says how to keep it there.
     is_flat = (rates[0] == 0) & (jnp.diag(rates[1 : count + 1]) == 0) & (jumps != 0).any(1)
-    slope = nan_where(is_flat.any(), slope)
+    slope = nan_where((is_flat & marks.any(1)).any(), slope)
     if count > 1:
         sizes = jnp.abs(slopes).max(0), jnp.abs(slopes[-1] - slopes[0] - jumps.sum(0))
         largest, excess = jax.lax.stop_gradient(sizes)

@@ -75,6 +75,21 @@ def test_sliding_between_two_stairs():
     assert_same_with_gradient(solved, lambda width: 3 * width, 0.7)
 
 
+def test_an_epidemic_is_held_at_the_level_that_triggers_a_lockdown():
+    def ill(alarm, free):
+        def field(y, t):
+            infections = jnp.where(y[1] > alarm, 0.1, free) * y[0] * y[1]
+            return jnp.stack(
+                [y[2] / 180 - infections, infections - y[1] / 6, y[1] / 6 - y[2] / 180]
+            )
+
+        return odeint(field, jnp.array([0.99, 0.01, 0]), [0, 40])[-1, 1]
+
+    held = jax.jit(ill)
+    for alarm, free in np.random.default_rng(0).uniform([0.02, 0.3], [0.04, 0.5], (10, 2)):
+        assert_allclose(held(alarm, free), alarm, rtol=1e-5)
+
+
 def test_forward_mode_follows_the_sliding():
     def solved(c):
         return odeint(lambda y, t: jnp.where(y < c**2, 1, -1.0), 0.0, [0, 3])[-1]
