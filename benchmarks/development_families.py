@@ -124,4 +124,55 @@ def many_events(xp: Any, y: Any, t: Any, push: Any, damping: Any) -> Any:
     return jnp.stack([y[1], push * xp.sign(y[1]) - y[0] - damping * y[1]])
 
 
+# Textbook models that once showed a fault
+
+
+@family(
+    [(0.9, 0.99), (0.001, 0.01), 0],
+    (60, 200),
+    alarm=(0.015, 0.06),
+    free=(0.3, 0.6),
+    locked=(0.13, 0.25),
+)
+def lockdown(xp: Any, y: Any, t: Any, alarm: Any, free: Any, locked: Any) -> Any:
+    """Contacts fall while an epidemic's cases exceed a level, and immunity wanes."""
+    susceptible, ill, immune = y
+    infections = jnp.where(xp.greater(ill, alarm), locked, free) * susceptible * ill
+    return jnp.stack([immune / 180 - infections, infections - ill / 6, ill / 6 - immune / 180])
+
+
+@family(
+    [(2e8, 6e8), 0, (0.01, 1)],
+    (5, 12),
+    has_units=True,
+    entry=(1e-5, 4e-5),
+    death=(2, 5),
+    shedding=(0.005, 0.02),
+    clearance=(2, 5),
+)
+def influenza(
+    xp: Any, y: Any, t: Any, entry: Any, death: Any, shedding: Any, clearance: Any
+) -> Any:
+    """A trace of virus infects hundreds of millions of cells. Time is in days."""
+    healthy, infected, virus = y
+    new = entry * healthy * virus
+    return jnp.stack([-new, new - death * infected, shedding * infected - clearance * virus])
+
+
+@family(
+    [0],
+    (0.3, 0.8),
+    outputs=10,
+    has_units=True,
+    peak=(6, 24),
+    source=(2, 10),
+    load=(100, 1000),
+    capacitor=(2e-4, 2e-3),
+)
+def rectifier(xp: Any, y: Any, t: Any, peak: Any, source: Any, load: Any, capacitor: Any) -> Any:
+    """A diode charges a capacitor from the mains, for dozens of cycles. The units are SI."""
+    current = xp.maximum(peak * jnp.sin(100 * jnp.pi * t) - 0.7 - y, 0) / source
+    return (current - y / load) / capacitor
+
+
 FAMILIES = by_name(globals())

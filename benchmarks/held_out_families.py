@@ -44,17 +44,18 @@ def gated_network(xp: Any, y: Any, t: Any, net: Any) -> Any:
 
 
 @family(
-    [(0.9, 0.99), (0.001, 0.01), 0],
-    (60, 200),
-    alarm=(0.015, 0.06),
-    free=(0.3, 0.6),
-    locked=(0.13, 0.25),
+    [(15, 18), (15, 18)],
+    (20, 60),
+    target=(20, 23),
+    power=(1.5, 4),
+    loss=(0.05, 0.12),
+    wall=(0.1, 0.4),
 )
-def lockdown(xp: Any, y: Any, t: Any, alarm: Any, free: Any, locked: Any) -> Any:
-    """Contacts fall while an epidemic's cases exceed a level, and immunity wanes."""
-    susceptible, ill, immune = y
-    infections = jnp.where(xp.greater(ill, alarm), locked, free) * susceptible * ill
-    return jnp.stack([immune / 180 - infections, infections - ill / 6, ill / 6 - immune / 180])
+def incubator(xp: Any, y: Any, t: Any, target: Any, power: Any, loss: Any, wall: Any) -> Any:
+    """A relay with no hysteresis holds the air at a target, while the walls warm up."""
+    air, walls = y
+    heat = jnp.where(xp.less(air, target), power, 0)
+    return jnp.stack([heat - wall * (air - walls), wall * (air - walls) / 3 - loss * (walls - 12)])
 
 
 @family((0.2, 1, 2), (4, 12), opens=(0.1, 0.4), closes=(0.45, 0.9), effort=(0.5, 3), birth=(1, 3))
@@ -236,21 +237,18 @@ def laser(xp: Any, y: Any, t: Any, pump: Any, gain: Any, lifetime: Any, cavity: 
 
 
 @family(
-    [(2e8, 6e8), 0, (0.01, 1)],
-    (5, 12),
+    [(1e-3, 1e-2), (1e-10, 1e-8), 0],
+    (2e3, 6e3),
     has_units=True,
-    entry=(1e-5, 4e-5),
-    death=(2, 5),
-    shedding=(0.005, 0.02),
-    clearance=(2, 5),
+    growth=(0.5, 1.5),
+    breakup=(1e-4, 1e-3),
+    nucleation=(1e-5, 1e-4),
 )
-def influenza(
-    xp: Any, y: Any, t: Any, entry: Any, death: Any, shedding: Any, clearance: Any
-) -> Any:
-    """A trace of virus infects hundreds of millions of cells. Time is in days."""
-    healthy, infected, virus = y
-    new = entry * healthy * virus
-    return jnp.stack([-new, new - death * infected, shedding * infected - clearance * virus])
+def fibrils(xp: Any, y: Any, t: Any, growth: Any, breakup: Any, nucleation: Any) -> Any:
+    """A protein aggregates from a trace of seeds, whose ends multiply as they break."""
+    free, ends, mass = y
+    added = 100 * growth * free * ends
+    return jnp.stack([-added, breakup * mass / 10 + nucleation * free**3, added])
 
 
 # Long runs
@@ -285,19 +283,19 @@ def body_clock(
 
 
 @family(
-    [0],
-    (0.3, 0.8),
+    [(0.2, 0.6), (0.2, 0.6)],
+    (150, 400),
     outputs=10,
-    has_units=True,
-    peak=(6, 24),
-    source=(2, 10),
-    load=(100, 1000),
-    capacitor=(2e-4, 2e-3),
+    tide=(0.8, 1.5),
+    sill=(0.4, 0.7),
+    weir=(0.1, 0.5),
 )
-def rectifier(xp: Any, y: Any, t: Any, peak: Any, source: Any, load: Any, capacitor: Any) -> Any:
-    """A diode charges a capacitor from the mains, for dozens of cycles. The units are SI."""
-    current = xp.maximum(peak * jnp.sin(100 * jnp.pi * t) - 0.7 - y, 0) / source
-    return (current - y / load) / capacitor
+def lagoon(xp: Any, y: Any, t: Any, tide: Any, sill: Any, weir: Any) -> Any:
+    """High tides spill over a sill into a lagoon, which seeps into the ground. Time is in hours."""
+    level, ground = y
+    sea = tide * (0.75 * jnp.sin(0.506 * t) + 0.25 * jnp.sin(0.524 * t))
+    seepage = 0.02 * (level - ground)
+    return jnp.stack([weir * xp.maximum(sea - sill, 0) - seepage, seepage - 0.03 * ground])
 
 
 FAMILIES = by_name(globals())

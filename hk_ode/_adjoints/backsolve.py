@@ -191,7 +191,7 @@ class _Backsolve(NamedTuple):
         piece = piece._replace(length=zero_unless(tried, piece.length))
         arrived, y_start, noise, y_bar, share = self._solve_backwards(piece, carry)
         noise = lax.stop_gradient(jnp.maximum(carry.noise, noise.astype(carry.noise.dtype)))
-        good = tried & arrived & self._returned(piece, y_start, noise)
+        good = tried & arrived & self._returned(carry, y_start, y_bar, noise)
 
         effort = carry.effort + jnp.where(arrived, 1, _EFFORT_OF_FAILURE)
         # The forward solve took up to `mxstep` steps, and a piece may be as short as one of them.
@@ -311,9 +311,11 @@ class _Backsolve(NamedTuple):
         of_state = jnp.where(known, jnp.minimum(effect / sizes, largest), largest)
         return [of_state, *jax.tree.leaves(jax.tree.map(of_invariant, totals, values))]
 
-    def _returned(self, piece: _Piece, y: jax.Array, noise: jax.Array) -> jax.Array:
+    def _returned(
+        self, carry: _Carry, y: jax.Array, y_bar: jax.Array, noise: jax.Array
+    ) -> jax.Array:
         """Whether a backward solve that ended at `y` kept close to the forward one."""
-        options, sizes = self.accuracy.options, self.peaks[-1]
+        options, sizes, piece = self.accuracy.options, self.peaks[-1], carry.last_piece()
         size = jnp.maximum(jnp.abs(piece.y_start), jnp.abs(piece.y_end))
         tolerances = float(np.clip(1e-2 / max(options.rtol, 1e-30), 3, 100))
         atols = options.atols(y.shape)
@@ -321,8 +323,11 @@ class _Backsolve(NamedTuple):
             atols *= jnp.where(sizes > 0, jnp.minimum(sizes, 1), 1)
         atols = jnp.maximum(atols, float(jnp.finfo(y.dtype).tiny) ** 0.5)
         allowed = tolerances * (atols + options.rtol * size)
-        allowed += 8 * options.field_eps * jnp.maximum(size, sizes)
-        allowed += 32 * noise * piece.length.astype(noise.dtype)
+        # Rounding from times when an entry is large excuses only what the loss does not feel.
+        rounding = 8 * options.field_eps * sizes + 32 * noise * piece.length.astype(noise.dtype)
+        effect = (jnp.abs(y_bar) * jnp.maximum(size, self._sizes(carry))).max()
+        harmless = tolerances * max(options.rtol, options.field_eps) * effect / jnp.abs(y_bar)
+        allowed += 8 * options.field_eps * size + jnp.fmin(rounding, harmless)
         return options.norm(jnp.abs(y - piece.y_start) / allowed, "max") <= 1
 
 

@@ -22,6 +22,8 @@ _DEPTH = 1e-6
 _BORROWED = 1e-11
 _GROWTH = 1e12  # An entry that has grown by this factor counts as one that started at 0.
 
+_BEYOND_PEAK = 8.0
+
 # An entry that sets off from rest is young for this fraction of the time at which it did.
 _YOUTH = 3e-3
 
@@ -83,8 +85,13 @@ class Sizes:
         peak = jnp.where(moved, jnp.maximum(history.peak, change.magnitude), 0)
         largest = jnp.maximum(history.peak, jnp.where(moved, change.start, 0)).max(1, keepdims=True)
         floor = jnp.maximum(_DEPTH * peak, history.borrowed(largest))
-        strict = options.least_atol * jnp.maximum(self.size(change), floor)
-        strict += options.rtol * change.magnitude + float(precision.tiny / precision.eps)
+        size, magnitude = self.size(change), change.magnitude
+        if options.resets and options.resets.switches:
+            # A step may follow its branch far past a switch, to sizes that the solution never has.
+            most = jnp.where(history.peak > 0, _BEYOND_PEAK * history.peak, jnp.inf)
+            size, magnitude = jnp.minimum(size, most), jnp.minimum(magnitude, most)
+        strict = options.least_atol * jnp.maximum(size, floor)
+        strict += options.rtol * magnitude + float(precision.tiny / precision.eps)
 
         # No step can place a kink or a jump more finely than the time is rounded. That excuses an
         # entry that has just set off from rest, but not one that is about to blow up.

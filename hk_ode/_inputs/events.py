@@ -86,6 +86,7 @@ class Switches(NamedTuple):
     size: int
     is_linear: tuple[bool, ...]  # For each of the first ones, whose crossings are searched for.
     is_sign: tuple[bool, ...]  # Likewise, whether it is a comparison and not a rounding.
+    is_kink: tuple[bool, ...]  # Likewise, whether the field is continuous there.
     may_slide: bool  # Whether a level can change the rate of a searched argument.
     follows_sliding: bool = False  # If not, the solve stops where the state starts to slide.
 

@@ -108,7 +108,8 @@ def first_switch(
     side = jnp.where(touches, -1, jnp.where(of_fired(at_rest & ~is_linear), 1, 0)).astype(end.dtype)
     t = jnp.clip(crossing.t * (1 + _CLEAR_OF_REST * jnp.finfo(end.dtype).eps * side), path.t, end)
     crossing = crossing._replace(t=t)
-    is_root = of_fired(jnp.where(at_rest, after, before) < 0)
+    # The time of a kink has no term in the gradient, which would show only the interpolant's error.
+    is_root = of_fired((jnp.where(at_rest, after, before) < 0) & ~np.array([switches.is_kink]))
     # A state that starts on a switch, or rests on it, leaves at a time that no root defines.
     sets_off = (first.slope != 0) & (floor == 0) & (was_reset | (path.t == 0))[:, None]
     leaves = at_rest & (is_linear | sets_off) | (path.t == 0)[:, None] & due

@@ -32,8 +32,9 @@ class SwitchedFunctions:
     @property
     def switches(self) -> Switches:
         held = self.held
-        flags = (tuple(x[: held.searched].tolist()) for x in (held.is_linear, held.kinds == "sign"))
-        return Switches(held.size, next(flags), next(flags), self.findings.may_slide)
+        flags = held.is_linear, held.kinds == "sign", held.is_kink
+        is_linear, is_sign, is_kink = (tuple(x[: held.searched].tolist()) for x in flags)
+        return Switches(held.size, is_linear, is_sign, is_kink, self.findings.may_slide)
 
     def calls(self, others: Mapping[str, Call]) -> dict[str, Call]:
         """All calls, given those for the state without levels."""

@@ -47,6 +47,7 @@ class Switch:
         shape: of the levels. It is `()` if all entries of the argument are copies of one.
         is_linear: whether the argument is, in the state and the time, while the levels are fixed.
         is_timed: whether it is, and in the time alone. Its crossings are then known beforehand.
+        is_kink: whether the field is continuous there. It is located only to miss no pulse.
         is_nested: whether it depends on the level of another switch.
     """
 
@@ -56,6 +57,7 @@ class Switch:
     shape: tuple[int, ...] = ()
     is_linear: bool = False
     is_timed: bool = False
+    is_kink: bool = False
     is_nested: bool = False
 
     @property
@@ -78,10 +80,10 @@ def place_of(eqn: Eqn) -> str:
 
 def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
     """What there is to know of the switches in `graph(*consts, y, time)`, if it has any."""
-    if not _may_jump(graph):
-        return None
     y, time = graph.inputs[-2:]
-    flat = FlatGraph(graph, [y, time], _hides_switch)
+    if not (_may_jump(graph) or any(time in variables(eqn.invars) for eqn in graph.eqns)):
+        return None
+    flat = FlatGraph(graph, [y, time], time, _hides_switch)
     switches, obstacles = _classify(flat)
     if not switches and not obstacles:
         return None
@@ -89,8 +91,9 @@ def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
     whole = whole.cut(whole.inputs, whole.outputs, effects=True)
     consts = [*flat.consts.values(), *consts]
     if not all(isinstance(type_of(var).size, int) for eqn in whole.eqns for var in eqn.outvars):
-        obstacles += [f"at {place_of(s.first)}, in a state of symbolic size" for s in switches]
-        return Findings(whole, consts, [], False, False, obstacles[0])
+        jumps = [switch.first for switch in switches if not switch.is_kink]
+        obstacles += [f"at {place_of(eqn)}, in a state of symbolic size" for eqn in jumps]
+        return Findings(whole, consts, [], False, False, obstacles[0]) if obstacles else None
     # A mode that is kept in the state has the slope 0, and changes only by updates.
     moving = reached(whole, {y: ~zeros(whole), time: True})
     switches = [s for s in switches if not moving.keys().isdisjoint(variables(s.first.invars))]
@@ -103,7 +106,7 @@ def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
 
 
 def _may_slide(graph: Graph, switches: list[Switch]) -> bool:
-    searched = [switch for switch in switches if not switch.is_timed]
+    searched = [switch for switch in switches if not (switch.is_timed or switch.is_kink)]
     switched = reached(graph, {var: True for switch in searched for var in switch.members})
     (slope,) = graph.outputs
     if not isinstance(slope, Var) or slope not in switched:
@@ -132,7 +135,7 @@ def _may_jump(graph: Graph) -> bool:
 
 
 def _hides_switch(body: Graph, sources: list[Var]) -> bool:
-    return _may_jump(body) and any(_classify(FlatGraph(body, sources, _hides_switch)))
+    return _may_jump(body) and any(_classify(FlatGraph(body, sources, None, _hides_switch)))
 
 
 def _classify(flat: FlatGraph) -> tuple[list[Switch], list[str]]:
@@ -164,7 +167,9 @@ def _classify(flat: FlatGraph) -> tuple[list[Switch], list[str]]:
             obstacles.append(f"at {place_of(eqn)}, where it picks entries by their rank")
         elif any(eqn is closed for closed in flat.closed):
             obstacles.append(f"inside the {eqn.primitive.name} at {place_of(eqn)}")
-    return [switch for switch in groups.values() if switch in jumping], obstacles
+    for switch in groups.values():
+        switch.is_kink = switch not in jumping
+    return [s for s in groups.values() if not s.is_kink or flat.is_forced(s.first)], obstacles
 
 
 def _operands(flat: FlatGraph, eqn: Eqn) -> tuple[Hashable, ...]:
@@ -219,11 +224,12 @@ def _locatable(
             switch.shape = type_of(eqn.outvars[0]).shape if eqn.outvars[0] in varied else ()
             switch.is_linear, switch.is_nested = max(own) <= 1, not of_levels.isdisjoint(operands)
             switch.is_timed = switch.is_linear and of_state.isdisjoint(operands)
+            causes = [] if switch.is_kink else obstacles
             if not of_one_way.isdisjoint(operands):
-                obstacles.append(f"at {place_of(eqn)}, on a value with no forward-mode derivative")
+                causes.append(f"at {place_of(eqn)}, on a value with no forward-mode derivative")
             elif switch.size > room[switch.is_timed]:
                 most = MOST_TIMED if switch.is_timed else MOST_SEARCHED
-                obstacles.append(f"in more than {most} entries, some at {place_of(eqn)}")
+                causes.append(f"in more than {most} entries, some at {place_of(eqn)}")
             elif switch.size:
                 room[switch.is_timed] -= switch.size
                 located.append(switch)

@@ -17,6 +17,7 @@ from jax import lax
 from jax.extend import core
 
 from .._jax.graph import Graph, Var, types, variables
+from .._tracing.inspection import equations
 
 Eqn = core.JaxprEqn
 
@@ -34,6 +35,17 @@ _PLAINER: dict[str, Callable[..., Any]] = {
     "divmod": lambda x, p: (jnp.floor(x / p), x - p * jnp.floor(x / p)),
     "signbit": lambda x: x < 0,
 }
+
+
+# A kink with a flat side can hide a pulse of its forcing from error control. These put it in view.
+_AS_COMPARISON: dict[str, Callable[..., Any]] = {
+    "max": lambda a, b: jnp.where((a > b) | (a != a), a, b),
+    "min": lambda a, b: jnp.where((a < b) | (a != a), a, b),
+    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
+    "relu": lambda x: jnp.where(x <= 0, 0, x),
+}
+_NOT_MONOTONIC = ("sin", "cos", "abs", "square", "integer_pow", "jit")  # The last is `interp`.
+_LAYERS = ("dot_general", "conv_general_dilated")
 
 
 def is_real(atom: Any) -> bool:
@@ -72,6 +84,14 @@ def _file_in_jax(eqn: Eqn) -> Path | None:
     return file if file.is_relative_to(jax.__path__[0]) else None
 
 
+def _is_jaxs_relu(eqn: Eqn) -> bool:
+    """A user's own rule for that function wraps JAX's."""
+    body = eqn.params["call_jaxpr"].jaxpr
+    names = [inner.primitive.name for inner in equations(Graph.of(body))]
+    in_jax = Path(body.debug_info.func_filename or "").is_relative_to(jax.__path__[0])
+    return in_jax and body.debug_info.func_name == "relu" and "custom_jvp_call" not in names
+
+
 def _is_continuous_in_jax(eqn: Eqn) -> bool:
     """JAX's linear algebra, its special functions and `interp` all compare, yet do not jump."""
     file = _file_in_jax(eqn)
@@ -87,6 +107,7 @@ class FlatGraph:
 
     Args:
         sources: the inputs that change during a solve.
+        time: which of them is the time, if that is known.
         hides_switch: says whether a body has a switch, given the inputs of it that change.
 
     Attributes:
@@ -98,7 +119,11 @@ class FlatGraph:
     """
 
     def __init__(
-        self, graph: Graph, sources: Iterable[Var], hides_switch: Callable[[Graph, list[Var]], bool]
+        self,
+        graph: Graph,
+        sources: Iterable[Var],
+        time: Var | None,
+        hides_switch: Callable[[Graph, list[Var]], bool],
     ):
         self.eqns: list[Eqn] = []
         self.consts: dict[Var, Any] = {}
@@ -107,11 +132,18 @@ class FlatGraph:
         self.closed: list[Eqn] = []
         self.moving, self._hides_switch = set(sources), hides_switch
         self._dependent = set(self.moving)  # Also those that change only in jumps.
+        self._of_state, self._of_layer = self.moving - {time}, set[Var]()
+        self._forced: set[Var] = set()
         self._computed: dict[Hashable, Sequence[Var]] = {}
         self.outputs = self._splice(graph, [], graph.inputs, None)
 
     def moves(self, atom: Any) -> bool:
         return isinstance(atom, Var) and atom in self.moving
+
+    def is_forced(self, eqn: Eqn) -> bool:
+        """Whether `eqn` reads a function of the time that rises and falls, and is in no network."""
+        operands = variables(eqn.invars)
+        return not self._forced.isdisjoint(operands) and self._of_layer.isdisjoint(operands)
 
     def producer(self, atom: Any, *names: str) -> Eqn | None:
         """The equation that computes `atom`, if its primitive has one of these names."""
@@ -175,13 +207,29 @@ class FlatGraph:
         stops = name in (*ROUNDINGS, "stop_gradient") or (name == "sign" and is_real(results[0]))
         if any(map(self.moves, eqn.invars)) and not stops:
             self.moving.update(filter(is_inexact, results))
+        self._follow_forcing(eqn)
         return results
+
+    def _follow_forcing(self, eqn: Eqn) -> None:
+        name, moving = eqn.primitive.name, list(filter(self.moves, eqn.invars))
+        for found in self._of_state, self._of_layer, self._forced:
+            if not found.isdisjoint(moving):
+                found.update(eqn.outvars)
+        turns = name in _NOT_MONOTONIC or (name == "mul" and len(moving) == 2)
+        if moving and turns and self._of_state.isdisjoint(moving):
+            self._forced.update(eqn.outvars)
+        if moving and name in _LAYERS:
+            self._of_layer.update(eqn.outvars)
 
     def _plainer(self, eqn: Eqn) -> tuple[Callable[..., Any], Sequence[Any]] | None:
         """A function and its operands that compute the same as `eqn`, with a switch in view."""
         name, operands = eqn.primitive.name, eqn.invars
         if not any(self.moves(atom) and is_real(atom) for atom in operands):
             return None
+        if name == "custom_jvp_call" and _is_jaxs_relu(eqn):
+            name = "relu"
+        if name in _AS_COMPARISON and self.is_forced(eqn):
+            return partial(_promoting, _AS_COMPARISON[name]), operands
         if name == "rem":
             return lambda x, p: x - p * (x / p).astype(jnp.int32).astype(x.dtype), operands
         if _file_in_jax(eqn) and (fn := _PLAINER.get(eqn.params["name"])):

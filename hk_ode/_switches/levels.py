@@ -47,6 +47,7 @@ class HeldField:
         }
         self.kinds = np.repeat([switch.kind for switch in self.switches], sizes)
         self.is_linear = np.repeat([switch.is_linear for switch in self.switches], sizes)
+        self.is_kink = np.repeat([switch.is_kink for switch in self.switches], sizes)
         self._of_result = {var: switch for switch in self.switches for var in switch.members}
         graph = self._graph
         self._without_effects = graph.cut(graph.inputs, graph.outputs)

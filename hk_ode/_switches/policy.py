@@ -32,6 +32,9 @@ def without_derivative(result: Result, findings: Findings, solver: str, is_told:
 
     A solver that `is_told` the times of the jumps lacks only the derivative by those times.
     """
+    jumps = [switch for switch in findings.switches if not switch.is_kink]
+    if not (jumps or findings.obstacle):
+        return result
     if findings.obstacle:
         cause = (
             f"func jumps {findings.obstacle}, and such a switch cannot be located. Make func "
@@ -41,14 +44,14 @@ def without_derivative(result: Result, findings: Findings, solver: str, is_told:
         )
     else:
         cause = (
-            f"func jumps at {place_of(findings.switches[0].first)}, and {solver} cannot locate a "
+            f"func jumps at {place_of(jumps[0].first)}, and {solver} cannot locate a "
             "switch. Leave solver out, or pass solver=hk_ode.Dopri5()."
         )
     message = f"The derivative of this solve would be wrong: {cause} {_IGNORE}"
     hooks = Hooks(on_derivative=raising(ValueError, message))
-    if is_told and not findings.obstacle and all(switch.is_timed for switch in findings.switches):
+    if is_told and not findings.obstacle and all(switch.is_timed for switch in jumps):
         graph = findings.graph
-        operands = [atom for switch in findings.switches for atom in switch.first.invars]
+        operands = [atom for switch in jumps for atom in switch.first.invars]
         read = {x for eqn in graph.cut(graph.inputs, operands).eqns for x in variables(eqn.invars)}
         read.update(variables(operands))
         hooks.attach(

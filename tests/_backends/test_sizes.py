@@ -117,3 +117,21 @@ def test_an_atol_that_is_given_is_absolute(solver):
         return len(calls)
 
     assert evaluations(1e-6) < evaluations(None) / 1.5
+
+
+def test_the_backward_solve_returns_to_a_small_start_from_a_large_peak():
+    def field(xp, y, rate):
+        new = rate * y[0] * y[2]
+        return xp.stack([-new, new - 3 * y[1], 0.01 * y[1] - 3 * y[2]])
+
+    y0, t = np.array([3.5e8, 0, 0.3]), np.linspace(0, 5.7, 6)
+
+    def exact(rate):
+        options = {"t_eval": t, "rtol": 1e-11, "atol": 1e-12}
+        return solve_ivp(lambda _, y: field(np, y, rate), t[[0, -1]], y0, **options).y[0].sum()
+
+    def solved(rate):
+        return odeint(lambda y, _: field(jnp, y, rate), y0, t)[:, 0].sum()
+
+    slope = (exact(1.7e-5 + 1e-10) - exact(1.7e-5 - 1e-10)) / 2e-10
+    assert_allclose(jax.jit(jax.grad(solved))(1.7e-5), slope, rtol=2e-4)

@@ -251,6 +251,17 @@ def test_a_square_wave_from_a_sine():
     assert_allclose(gradients, -1 / np.pi / np.sqrt(1 - (levels + 1e-3) ** 2), rtol=1e-3)
 
 
+def test_no_pulse_through_a_diode_is_missed():
+    def charge(threshold):
+        return odeint(lambda y, t: jnp.maximum(jnp.sin(t) - threshold, 0), 0.0, [0, 80 * np.pi])[-1]
+
+    def exact(threshold):
+        return 80 * (jnp.sqrt(1 - threshold**2) - threshold * jnp.arccos(threshold))
+
+    # Each of the 40 pulses adds 5,000 tolerances.
+    close(with_gradient(charge, 0.98), with_gradient(exact, 0.98), 200)
+
+
 def test_a_staircase_in_the_state():
     def solved(p):
         return odeint(lambda y, t: p[0] * (1 + jnp.floor(y / p[1])), 0.0, [0, 1])[-1]

@@ -138,7 +138,7 @@ CONTINUOUS = {
     "constants": lambda y, t: jnp.where(jnp.asarray(KNOTS[:4]) > 0.2, y, 1),
     "linear algebra": lambda y, t: jnp.linalg.pinv(MATRIX + t) @ y * jnp.linalg.det(MATRIX * t),
     "matrix exponential": lambda y, t: jax.scipy.linalg.expm(MATRIX * t) @ y,
-    "special functions": lambda y, t: special.ndtr(y) + special.i0(y) + jnp.hypot(y, t),
+    "special functions": lambda y, t: special.ndtr(y) + special.i0(y) + jnp.hypot(y, y[0]),
     "score": lambda y, t: jax.grad(lambda y: special.logsumexp(y, b=KNOTS[1:5]))(y),
     "forces": lambda y, t: jax.grad(lambda y: jnp.linalg.norm(y) + jnp.hypot(y[0], y[1]))(y),
     "iteration": newton,
@@ -195,6 +195,17 @@ SWITCHED = {
 def test_switches_are_found_once_each(name):
     field, *expected = SWITCHED[name]
     assert counts(field) == tuple(expected)
+
+
+@pytest.mark.parametrize(
+    "diode", [jax.nn.relu, lambda x: jnp.maximum(x, 0), lambda x: jnp.where(x > 0, x, 0)]
+)
+def test_a_kink_is_located_if_it_can_hide_a_pulse_of_its_forcing(diode):
+    found = findings(lambda y, t: diode(jnp.sin(t) - y[0]))
+    assert [switch.is_kink for switch in found.switches] == [True] and not found.may_slide
+    assert findings(lambda y, t: diode(t - y[0]) + jnp.sin(t)) is None
+    assert findings(lambda y, t: diode(y @ MATRIX + jnp.sin(t))) is None
+    assert findings(lambda y, t: diode(y + jnp.sin(t)), 2000) is None
 
 
 def found_in(field):
