@@ -39,8 +39,8 @@ SOLVERS = {
 }
 CONTESTANTS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(our_odeint, solver) for name, solver in SOLVERS.items()},
-    # It gets our step limit, without which it never returns on some contracting problems.
-    "stock odeint": functools.partial(stock_odeint, mxstep=16384),
+    # It gets a step limit, without which it never returns on some contracting problems.
+    "stock odeint": functools.partial(stock_odeint, mxstep=4096),
     "diffrax Dopri5": functools.partial(diffrax_odeint, "Dopri5", False),
 }
 

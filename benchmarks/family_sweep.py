@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import piecewise
 import report
@@ -33,8 +34,8 @@ class Reference(NamedTuple):
 
 
 def reference(solver: piecewise.Piecewise, problem: Problem, has_units: bool) -> Reference:
-    inputs, unravel = ravel_pytree((problem.y0, problem.params))
-    inputs, n = np.asarray(inputs), solver.entries
+    flat, unravel = ravel_pytree((problem.y0, problem.params))
+    inputs, n = np.asarray(flat), solver.entries
     sizes, least = np.ones(inputs.size), np.ones(n)
     if has_units:  # A rough solve, with relative control of the state alone, finds the sizes.
         rough: Any = np.append(np.full(n, 1e-40), np.full(n * inputs.size, np.inf))
@@ -55,7 +56,9 @@ def reference(solver: piecewise.Piecewise, problem: Problem, has_units: bool) ->
     condition = distance(solve(inputs * (1 + moves), 1e-9), exact, TOLERANCE)
     if not (disagreement < 1 or condition > WRONG):
         raise RuntimeError(f"The reference disagrees with itself by {disagreement} tolerances.")
-    return Reference(exact[0], exact[1], jax.device_get(unravel(sizes)), condition, disagreement)
+    return Reference(
+        exact[0], exact[1], jax.device_get(unravel(jnp.asarray(sizes))), condition, disagreement
+    )
 
 
 @jax.enable_x64()

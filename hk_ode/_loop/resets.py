@@ -13,6 +13,7 @@ from jax import lax
 
 from .._controllers.base import Position
 from .._jax.arrays import select, with_value
+from .._jax.cpu import computed_once
 from .._methods.base import Field, Interpolant
 from .._tracing.functions import Arrays
 from .problem import Problem
@@ -62,7 +63,7 @@ class ResetFunctions(NamedTuple):
 
     def switch_time(self, position: Position, y: jax.Array) -> jax.Array:
         """The next crossing of a timed switch. Rounding must not put it in the past."""
-        time = self.call("switch_time", lax.stop_gradient(y))
+        time = computed_once(self.call("switch_time", lax.stop_gradient(y)))
         is_past = time < position.t
         return jnp.where(is_past, with_value(position.t, jnp.where(is_past, time, 0)), time)
 

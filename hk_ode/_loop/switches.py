@@ -4,7 +4,7 @@ Each searched switch has a margin, which falls through 0 there. Unlike an event'
 known to belong on the positive side, so the search needs no history.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 
 from .._inputs.events import SLIDES, TOUCHES
 from .._jax.arrays import select, zero_unless
+from .._jax.cpu import computed_once
 from .._methods.base import Interpolant
 from .._solution import Status
 from .crossings import Crossing, Sample, Search, Watch, sample
@@ -71,7 +72,8 @@ def first_switch(
     def margins(t: jax.Array) -> jax.Array:
         return functions.call("margins", path.at(t), t)
 
-    first = sample(margins, path.t)
+    t, value, slope = sample(margins, path.t)
+    first = Sample(t, computed_once(value), computed_once(slope))
     falls, at_bound = (first.slope < 0) & ~at_rest, first.value <= tiny
     returns = (numbers == known.entered[:, None]) & falls & switches.may_slide
     slides = returns.any(1)
@@ -98,7 +100,7 @@ def first_switch(
 
     number = jnp.argmax(crossing.fires, 1).astype(jnp.int32)
 
-    def of_fired(flags: jax.Array) -> jax.Array:
+    def of_fired(flags: Any) -> jax.Array:
         return (flags & (numbers == number[:, None])).any(1)
 
     # Where an argument comes to rest or leaves it, the root is taken from the side that moves.
