@@ -18,7 +18,7 @@ def evaluations(solver: Any, activation: Any, rows: int, width: int, draws: int)
         def field(y: jax.Array, t: jax.Array) -> jax.Array:
             return activation(y @ weights[0]) @ weights[1]
 
-        solution = hk_ode.solve(field, y0, [0, 3], solver=solver)
+        solution: Any = hk_ode.solve(field, y0, [0, 3], solver=solver)
         return solution.ys[-1].sum(), jnp.where(solution.ok, solution.num_evals, jnp.nan)
 
     programs = {"plain": jax.jit(loss), "gradient": jax.jit(jax.grad(loss, has_aux=True))}
