@@ -105,7 +105,10 @@ class Sizes:
         strict += jnp.where(young, jnp.fmax(blur, 0), bounded)
 
         if options.field_eps > precision.eps:  # A coarse field is known to be noisy from the start.
-            strict += change.h * history.noise.most(self._method.error_weight, options.field_eps)
+            noisy = change.h * history.noise.most(self._method.error_weight, options.field_eps)
+            # Its terms shrink as the whole state does.
+            left = jnp.where(moved, change.magnitude, 0).max(1, keepdims=True) / largest
+            strict += noisy * jnp.fmin(left, 1)
         allowance, noise = self.excuse(history.noise, change, strict, options.field_eps * largest)
         rejected = history._replace(calm=calm, noise=noise)
         # A tolerance that has overflowed would accept a step that blew up.
