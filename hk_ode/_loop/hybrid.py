@@ -18,6 +18,7 @@ from .._jax.cpu import computed_once
 from .._jax.manual_axes import when
 from .._methods.base import Field, Method, Segment
 from .._solution import Status
+from .._switches.sliding import is_sliding
 from .crossings import Watch
 from .resets import JUMP, NO_RESET, TIMED_SWITCH, Reset, ResetFunctions
 from .state import State
@@ -140,7 +141,7 @@ class Hybrid:
         if self.resets.switches is None or not self.resets.switches.follows_sliding:
             return status
         levels = old.y[:, -self.resets.switches.size :].real
-        sliding = (levels != jnp.floor(levels)).any(1)
+        sliding = is_sliding(levels).any(1)
         return jnp.where(sliding & (status == Status.NON_FINITE), Status.SLIDING, status)
 
     def _position(self, start: Position, end: StepEnd, goal: Position) -> Position:

@@ -15,6 +15,7 @@ from .._jax.arrays import select, zero_unless
 from .._jax.cpu import computed_once
 from .._methods.base import Interpolant
 from .._solution import Status
+from .._switches.sliding import is_sliding
 from .crossings import Crossing, Sample, Search, Watch, sample
 from .resets import ResetFunctions
 
@@ -63,9 +64,7 @@ def first_switch(
     assert switches is not None
     count, tiny = switches.searched, jnp.finfo(end.dtype).tiny
     levels = path.y[:, path.y.shape[1] - switches.size :][:, :count].real
-    sliding = (
-        levels != jnp.floor(levels) if switches.follows_sliding else np.zeros((1, count), bool)
-    )
+    sliding = is_sliding(levels) if switches.follows_sliding else np.zeros((1, count), bool)
     at_rest = (levels == 0) & np.array([switches.is_sign])
     numbers, is_linear = np.arange(count, dtype=np.int32)[None], np.array([switches.is_linear])
 

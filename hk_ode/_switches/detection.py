@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 
 from .._jax.graph import Graph, Var, type_of, variables
-from .._tracing.inspection import equations
+from .._tracing.inspection import equations, is_inexact
 from .continuity import is_kink, operand_axes
 from .entries import reached, zeros
 from .inlining import (
@@ -18,7 +18,6 @@ from .inlining import (
     FlatGraph,
     bodies,
     identity,
-    is_inexact,
     is_real,
     is_zero,
 )

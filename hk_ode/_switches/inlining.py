@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core
 
 from .._jax.graph import Graph, Var, types, variables
-from .._tracing.inspection import equations
+from .._tracing.inspection import equations, is_inexact
 
 Eqn = core.JaxprEqn
 
@@ -50,10 +50,6 @@ _LAYERS = ("dot_general", "conv_general_dilated")
 
 def is_real(atom: Any) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.floating)
-
-
-def is_inexact(atom: Any) -> bool:
-    return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
 
 def is_zero(atom: Any) -> bool:

@@ -62,7 +62,7 @@ def _rounds_to(eqn: core.JaxprEqn) -> int:
     if eqn.primitive is _P.reduce_precision_p:
         return eqn.params["mantissa_bits"]
     if eqn.primitive is _P.convert_element_type_p:
-        if _is_inexact(eqn.invars[0]) and _is_inexact(eqn.outvars[0]):
+        if is_inexact(eqn.invars[0]) and is_inexact(eqn.outvars[0]):
             return jnp.finfo(eqn.params["new_dtype"]).nmant
     elif eqn.primitive in (_P.dot_general_p, _P.conv_general_dilated_p):
         precision = eqn.params["precision"] or (lax.Precision.DEFAULT,)
@@ -80,7 +80,7 @@ def compares(graph: Graph, sources: Iterable[Var]) -> bool:
         # The derivative of a maximum asks which operand equals the result.
         picks = eqn.primitive is _P.eq_p and all(operands)
         orders = eqn.primitive in (_P.lt_p, _P.le_p, _P.gt_p, _P.ge_p)
-        return (picks or orders or eqn.primitive is _P.sort_p) and _is_inexact(eqn.invars[0])
+        return (picks or orders or eqn.primitive is _P.sort_p) and is_inexact(eqn.invars[0])
 
     # What is held fixed by `stop_gradient`, as the level of a switch is, does not count.
     used = graph.cut(graph.inputs, graph.outputs).eqns
@@ -88,5 +88,5 @@ def compares(graph: Graph, sources: Iterable[Var]) -> bool:
     return any(is_comparison(*found) for found in _dependent(graph, sources))
 
 
-def _is_inexact(atom: Any) -> bool:
+def is_inexact(atom: Any) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.inexact)
