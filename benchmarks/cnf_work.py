@@ -54,7 +54,7 @@ def our_lane(work: Work, **options: Any) -> Callable[..., jax.Array]:
         return (
             cnf(x, context=context, reverse=True)
             if work.sampling
-            else cnf.log_prob(x, context=context)
+            else cnf.log_prob(x, context=context, is_training=True)
         )
 
     return lambda params, inputs: lane.apply(params, inputs.keys, inputs.x, inputs.context)
@@ -171,7 +171,12 @@ def trained_weights(work: Work, folder: Path) -> Any:
     """Weights fitted by likelihood to synthetic shapes, since a fresh field is too easy."""
     clouds, codes = _training_set()
     model = hk.transform(
-        lambda x, c: -make_cnf(work.width, rtol=1e-3, atol=1e-3).log_prob(x, context=c).mean() / 3
+        lambda x, c: (
+            -make_cnf(work.width, rtol=1e-3, atol=1e-3)
+            .log_prob(x, context=c, is_training=True)
+            .mean()
+            / 3
+        )
     )
     params = model.init(jax.random.key(0), clouds[:, :1], codes)
     path = folder / f"weights-{work.width}-{work.training_steps}.npz"

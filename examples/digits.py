@@ -87,8 +87,13 @@ def main(argv: list[str] | None = None) -> None:
     of_logits = gaussian(logits, logit(test / LEVELS)) + log_det
     print(f"a full-covariance Gaussian: {bits(gaussian(seen, test)):.3f}")
     print(f"the same on the logits: {bits(of_logits):.3f}")
-    # Hutchinson's estimate is unbiased, and its noise averages out over the images.
-    both = hk.transform(lambda x: [(f := flow(moments)).log_prob(x), f.sample((24, 8, 8, 1))])
+
+    @hk.transform
+    def both(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        model = flow(moments)
+        # The estimate is quicker and unbiased, and its noise averages out over the images.
+        return model.log_prob(x, divergence="hutchinson"), model.sample((24, 8, 8, 1))
+
     log_density, samples = jax.jit(both.apply)(params, jax.random.key(args.steps), test)
     print(f"held-out bits a dimension: {bits(log_density):.3f}")
 

@@ -1,5 +1,6 @@
 """What all flows share: the call protocol, densities and sampling."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._backends.base import Solver
+from . import overrides
 from .checks import (
+    check_choice,
     check_count,
+    context_with_stand_ins,
+    in_row,
     infer_event_ndims,
+    nan_in,
     promoting,
     read_rows,
     row_sum,
     wide_dtype,
     with_stand_ins,
 )
+from .divergence import DIVERGENCES
 from .noise import Noise, is_distribution
 
 
@@ -40,6 +47,8 @@ class Flow(hk.Module):
             or a function from the context to such a thing. It may hold Haiku parameters.
         name: the module's name.
     """
+
+    _skips_nan = False  # Whether `transform` itself keeps NaN from harming other rows.
 
     def __init__(self, event_ndims: int | None = 1, *, base: Any = None, name: str | None = None):
         super().__init__(name=name)
@@ -94,26 +103,32 @@ class Flow(hk.Module):
             is_training: norms update their statistics.
             divergence: `"hutchinson"` or `"exact"`, in place of each `ODEfunc`'s choice.
             solver: in place of each `CNF`'s own.
-            rtol: likewise.
-            atol: likewise.
+            rtol: in place of each `CNF`'s own.
+            atol: in place of each `CNF`'s own.
 
         Raises:
-            SolveError: if the solve of a `CNF` failed, as `odeint` does.
+            SolveError: if a `CNF` could solve no row, and that is known at once, as in `odeint`.
         """
-        options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
-        z, logpz = self._map_with_density(
-            x, logpx, context=context, reverse=reverse, is_training=is_training, **options
-        )
+        check_choice("divergence", divergence, (None, *DIVERGENCES))
+        with overrides.added(divergence=divergence, solver=solver, rtol=rtol, atol=atol):
+            z, logpz = self._map_with_density(
+                x, logpx, context=context, reverse=reverse, is_training=is_training
+            )
         return z if logpx is None else (z, logpz)
 
     def _map_with_density(
-        self, x: Any, logpx: Any, *, context: Any, reverse: bool, is_training: bool, **options: Any
+        self, x: Any, logpx: Any, *, context: Any, **options: Any
     ) -> tuple[jax.Array, Any]:
-        """Returns `z` and `logpz`, which is `None` if `logpx` is. `options` are for solves."""
+        """Returns `z` and `logpz`, which is `None` if `logpx` is."""
         ndims = self._ndims_of(x, logpx)
         x, logpx, rows = read_rows(x, logpx, ndims)
         self._init_base(x, context)
-        result = self.transform(x, context=context, reverse=reverse, is_training=is_training)
+        # A row that is NaN would spoil the gradient of the parameters, even if the loss masks it.
+        lost = in_row(jnp.isnan(x), ndims)
+        lost &= ~lost.all() & (not self._skips_nan)
+        result = self.transform(
+            with_stand_ins(x, lost), context=context_with_stand_ins(context, lost), **options
+        )
         shapes = tuple(map(np.shape, result)) if isinstance(result, tuple | list) else None
         if shapes not in [(x.shape, shape) for shape in (rows, x.shape, ())]:
             raise ValueError(
@@ -123,9 +138,44 @@ class Flow(hk.Module):
             )
         z, log_det = result
         if logpx is None:
-            return z, None
+            return nan_in(lost, z), None
+        if np.shape(log_det) == x.shape:
+            log_det = row_sum(log_det, ndims)
+        elif np.ndim(log_det) and any(n != 1 and n in x.shape[len(rows) :] for n in rows):
+            self._check_follows_rows(x, rows, context, options)
         with promoting():
-            return z, logpx - (row_sum(log_det, ndims) if np.shape(log_det) == x.shape else log_det)
+            return nan_in(lost, z), nan_in(lost, logpx - log_det)
+
+    def _check_follows_rows(
+        self, x: jax.Array, rows: tuple[int, ...], context: Any, options: dict[str, Any]
+    ) -> None:
+        """Tells a log-determinant for each of `d` rows from one for each of `d` columns.
+
+        It traces `transform` with more rows: under the same context, or else one that grows too.
+        """
+
+        def grown(leaf: Any) -> Any:
+            pairs = zip(getattr(leaf, "shape", ()), rows, strict=False)
+            for axis, _ in enumerate(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)):
+                leaf = jnp.repeat(leaf, 2, axis)
+            return leaf
+
+        for adapt in lambda leaf: leaf, grown:
+            try:
+                _, log_det = hk.eval_shape(
+                    lambda adapt=adapt: self.transform(
+                        grown(x), context=jax.tree.map(adapt, context), **options
+                    )
+                )
+            except Exception:  # The flow or its context is tied to this number of rows.
+                continue
+            if log_det.shape == tuple(2 * n for n in rows):
+                return
+            raise ValueError(
+                f"{type(self).__name__}.transform returns a log-determinant whose shape, {rows}, "
+                f"follows the event of x, {x.shape}, and matches the rows only by chance. Return "
+                "its sum, or broadcast it to the shape of x."
+            )
 
     def log_prob(
         self,
@@ -138,17 +188,30 @@ class Flow(hk.Module):
         rtol: Any = None,
         atol: Any = None,
     ) -> jax.Array:
-        """The log-density of each row of `x`: an estimate, unless the divergence is exact."""
+        """The log-density of each row of `x`. The arguments are those of a call.
+
+        It is exact, unless `is_training` is set or a `divergence` was chosen, here or on an
+        `ODEfunc`. In training it is Hutchinson's estimate unless one was chosen. A row that holds a
+        NaN or cannot be solved gets NaN, and one that holds an infinity gets minus infinity.
+
+        Raises:
+            ValueError: for an event of over 256 entries, if that choice is left open.
+        """
         x, _, rows = read_rows(x, None, self._ndims)
         options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
-        zeros = jnp.zeros(rows, wide_dtype(x))
-        z, change = self(x, zeros, context=context, is_training=is_training, **options)
+        zeros, is_number = jnp.zeros(rows, wide_dtype(x)), ~in_row(jnp.isnan(x), self._ndims)
+        infinite = in_row(jnp.isinf(x), self._ndims)
+        x = jnp.where(jnp.isinf(x) & ~infinite.all(), jnp.nan, x)
+        with overrides.added(exact_by_default=not is_training):
+            z, change = self(x, zeros, context=context, is_training=is_training, **options)
         # A lost row has no noise, and must not spoil a gradient. A failed solve, all NaN, must.
-        outside, undefined = change == jnp.inf, jnp.isnan(change)
+        outside, undefined = (change == jnp.inf) | (infinite & is_number), jnp.isnan(change)
+        undefined |= in_row(jnp.isnan(z), self._ndims)
         lost = outside | (undefined & ~undefined.all())
-        density = self._base_at(context).log_prob(with_stand_ins(z, lost))
+        base = self._base_at(context_with_stand_ins(context, lost))
+        density = base.log_prob(with_stand_ins(z, lost))
         with promoting():
-            return jnp.where(outside, -jnp.inf, jnp.where(lost, 0, density) - change)
+            return jnp.where(outside, -jnp.inf, nan_in(lost, density - change))
 
     def sample(
         self,
@@ -170,16 +233,24 @@ class Flow(hk.Module):
         *,
         context: Any = None,
         dtype: Any = float,
+        is_training: bool = False,
         divergence: str | None = None,
         solver: Solver | None = None,
         rtol: Any = None,
         atol: Any = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """Samples, as `sample` draws them, and their log-densities, from one pass."""
+        """Samples, as `sample` draws them, and their log-densities, from one pass.
+
+        The density is exact or estimated as that of `log_prob` is.
+        """
         options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
         base = self._base_at(context)
         noise = base.sample(shape, dtype)
-        return self(noise, base.log_prob(noise), context=context, reverse=True, **options)
+        logp = base.log_prob(noise)
+        with overrides.added(exact_by_default=not is_training):
+            return self(
+                noise, logp, context=context, reverse=True, is_training=is_training, **options
+            )
 
     def _ndims_of(self, x: Any, logpx: Any) -> int:
         if self.event_ndims is not None:
@@ -201,7 +272,7 @@ class Flow(hk.Module):
 class SolvingFlow(Flow):
     """A flow that may solve an ODE, and so defines `_map_with_density` in place of `transform`.
 
-    It needs a call's options for the solve, and skips the divergence if no density is asked for.
+    That lets it skip the divergence if no density is asked for.
     """
 
     def __init__(self, event_ndims: int | None, *, base: Any, name: str | None):

@@ -13,7 +13,7 @@ from .._backends.base import Solver
 from .._solution import Solution
 from . import matching
 from .base import Flow, SolvingFlow
-from .checks import align_left, read_rows, row_sum, wide_dtype, with_stand_ins
+from .checks import in_row, nan_in, read_fractions, read_rows, wide_dtype, with_stand_ins
 from .cnf import CNF, FlowSolution
 from .norm import MovingBatchNorm
 from .penalties import Penalty
@@ -84,10 +84,13 @@ class SequentialFlow(SolvingFlow):
 
         Penalties and counts are sums over the `CNF`s, and the status is that of the first to fail.
         Their paths are joined, each mapped by the later parts that are no `CNF`. So a path from
-        the noise is in the data's units, and ends at `x`.
+        the noise is in the data's units, and ends at `x`. `times` must span the whole way.
         """
         options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
         options |= {"context": context, "reverse": reverse}
+        if times is not None:
+            dtype = wide_dtype(read_rows(x, None, self._ndims)[0])
+            times = read_fractions(times, dtype, "rise from 0 to 1")
         results: list[FlowSolution] = []
         paths: list[jax.Array] = []
 
@@ -110,8 +113,7 @@ class SequentialFlow(SolvingFlow):
         totals = tuple(jnp.where(lost, jnp.nan, sum(each)) for each in integrals)
 
         def join(*pieces: jax.Array) -> jax.Array:
-            whole = jnp.concatenate(pieces)
-            return jnp.where(align_left(lost[None], whole), jnp.nan, whole)
+            return nan_in(lost[None], jnp.concatenate(pieces))
 
         ys = [(path, *r.solution.ys[1:]) for path, r in zip(paths, results, strict=True)]
         solution = _joined([result.solution for result in results])
@@ -127,12 +129,13 @@ class SequentialFlow(SolvingFlow):
         noise: Any = None,
         times: Any = 8,
         per_row: bool = False,
-        is_training: bool = False,
+        is_training: bool | None = None,
     ) -> jax.Array:
         """As `CNF.matching_loss`, for a chain with one `CNF`, which alone gets a gradient.
 
         `x` goes forward through the parts before it, and `noise` backward through those after it.
         With a gradient, those could lower the loss by shrinking both, and spoil the density.
+        If a `MovingBatchNorm` comes before the `CNF`, `is_training` must be given.
         """
         parts = self._flows
         cnfs = [(i, part) for i, part in enumerate(parts) if isinstance(part, CNF)]
@@ -169,8 +172,8 @@ class SequentialFlow(SolvingFlow):
     ) -> tuple[jax.Array, Any, jax.Array]:
         """Applies `step(part, x, logp)` for each part, and also returns which rows were lost.
 
-        A row that a part makes NaN or infinite, as `Logit` does outside its box, would fail the
-        solve of all rows. So it gets a stand-in, except in a norm, whose statistics skip NaN.
+        A row that a part makes NaN or infinite, as `Logit` does outside its box, is no failure of
+        a solve. So it gets a stand-in, except in a norm, whose statistics skip NaN.
         """
         ndims = self._ndims_of(x, logp)
         x, logp, rows = read_rows(x, logp, ndims)
@@ -183,10 +186,10 @@ class SequentialFlow(SolvingFlow):
             if may_have_lost and logp is not None:  # What a stand-in adds is not the row's.
                 stepped = jnp.where(lost, logp, stepped)
             logp = stepped
-            if not isinstance(part, CNF | MovingBatchNorm):  # Their NaN is a failure, and spreads.
-                lost |= (row_sum(~jnp.isfinite(z), ndims) > 0) & (row_sum(jnp.isnan(x), ndims) == 0)
+            if not isinstance(part, CNF | MovingBatchNorm):  # Their NaN is a failure, and stays.
+                lost |= in_row(~jnp.isfinite(z), ndims) & ~in_row(jnp.isnan(x), ndims)
                 may_have_lost = True
-            x = jnp.where(align_left(lost, z), jnp.nan, z) if may_have_lost else z
+            x = nan_in(lost, z) if may_have_lost else z
         if may_have_lost and logp is not None:
             logp = jnp.where(lost & (logp != jnp.inf), jnp.nan, logp)
         return x, logp, lost

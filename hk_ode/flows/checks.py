@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Literal, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +51,41 @@ def align_left(flags: jax.Array, x: jax.Array) -> jax.Array:
     return flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
 
 
+def in_row(flags: jax.Array, event_ndims: int) -> jax.Array:
+    """Whether any of each row's flags is set."""
+    return flags.any(tuple(range(flags.ndim - event_ndims, flags.ndim)))
+
+
+def nan_in(lost: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(align_left(lost, x), jnp.nan, x)
+
+
+def may_spoil_rows(leaf: Any, rows: tuple[int, ...]) -> bool:
+    """Whether this leaf of a context has an axis for the rows, and is not known to be finite."""
+    if not isinstance(leaf, jax.Array | np.ndarray) or not rows or leaf.shape[:1] != rows[:1]:
+        return False
+    is_real = jnp.issubdtype(leaf.dtype, jnp.floating)
+    return is_real and (isinstance(leaf, jax.core.Tracer) or not np.isfinite(leaf).all())
+
+
+def context_with_stand_ins(context: Any, lost: jax.Array) -> Any:
+    """`context`, with stand-ins for its non-finite parts that belong only to `lost` rows.
+
+    A leaf belongs to the rows that its leading axes match. Finite values stay, since a leaf that
+    all rows share may have such axes by chance.
+    """
+
+    def spared(leaf: Any) -> Any:
+        if not may_spoil_rows(leaf, lost.shape):
+            return leaf
+        shared = max(n for n in range(lost.ndim + 1) if leaf.shape[:n] == lost.shape[:n])
+        leaf = jnp.asarray(leaf)
+        bad = in_row(~jnp.isfinite(leaf), leaf.ndim - shared)
+        return with_stand_ins(leaf, bad & ~in_row(~lost, lost.ndim - shared))
+
+    return jax.tree.map(spared, context)
+
+
 def with_stand_ins(x: jax.Array, lost: jax.Array) -> jax.Array:
     """`x`, with a copy of another row in place of each lost one, so that no gradient meets a NaN.
 
@@ -60,6 +96,17 @@ def with_stand_ins(x: jax.Array, lost: jax.Array) -> jax.Array:
     other = x.reshape(lost.size, *x.shape[lost.ndim :])[jnp.argmin(lost)]
     other = jax.lax.stop_gradient(jnp.where(lost.all(), 0.5, other))
     return jnp.where(align_left(lost, x), jnp.broadcast_to(other, x.shape), x)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def without_derivative(x: Any, message: str) -> Any:
+    """`x`, which raises a `ValueError` with this message if it is differentiated."""
+    return x
+
+
+@without_derivative.defjvp
+def _refuse(message: str, primals: Any, tangents: Any) -> NoReturn:
+    raise ValueError(message)
 
 
 def infer_event_ndims(y: tuple[int, ...], logp: tuple[int, ...]) -> int:
@@ -99,22 +146,33 @@ def read_rows(x: Any, logpx: Any, event_ndims: int) -> tuple[jax.Array, Any, tup
     return x, logpx.reshape(rows), rows
 
 
-def read_shares(times: Any, dtype: Any, whole_way: bool, rows: tuple[int, ...] = ()) -> jax.Array:
-    """Checks shares of the way, `(times, *rows)` or 1 for any of the rows' axes.
+def read_fractions(
+    times: Any,
+    dtype: Any,
+    rule: Literal["lie between 0 and 1", "rise between 0 and 1", "rise from 0 to 1"],
+    rows: tuple[int, ...] = (),
+) -> jax.Array:
+    """Checks fractions of `T`, `(times, *rows)` or 1 for any of the rows' axes.
 
     Bad ones raise, or become NaN if traced.
     """
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(times))
     xp: Any = jnp if traced else np
-    shares = xp.asarray(times, dtype)
-    fits = all(n in (1, m) for n, m in zip(shares.shape[1:], rows, strict=False))
-    if shares.ndim != 1 + len(rows) or not fits or not len(shares):
+    fractions = xp.asarray(times, dtype)
+    fits = all(n in (1, m) for n, m in zip(fractions.shape[1:], rows, strict=False))
+    if fractions.ndim != 1 + len(rows) or not fits or not len(fractions):
         axes = f"one axis before the rows {rows}," if rows else "one axis"
-        raise ValueError(f"times must have {axes} and some entries, not shape {shares.shape}.")
-    valid = ((shares >= 0) & (shares <= 1 + 1e-6)).all()
-    if whole_way:
-        valid &= (shares[0] == 0) & (shares[-1] >= 1 - 1e-6) & (xp.diff(shares) >= 0).all()
+        raise ValueError(f"times must have {axes} and some entries, not shape {fractions.shape}.")
+    valid = ((fractions >= 0) & (fractions <= 1 + 1e-6)).all()
+    if rule != "lie between 0 and 1":
+        if len(fractions) < 2:
+            raise ValueError("times must hold the start and the end, as [0, 0.5] does.")
+        valid &= (xp.diff(fractions) >= 0).all()
+    if rule == "rise from 0 to 1":
+        valid &= (fractions[0] == 0) & (fractions[-1] >= 1 - 1e-6)
     if not traced and not valid:
-        rule = "rise from 0 to 1" if whole_way else "lie between 0 and 1"
-        raise ValueError(f"times are shares of the way, whatever T is, and must {rule}: {shares}.")
-    return jnp.where(valid, shares, jnp.nan) if traced else jnp.asarray(shares)
+        raise ValueError(
+            f"times are fractions of T, and must {rule}, also with reverse=True: {fractions}. "
+            "A CNF can solve a part of the way, but a chain cannot."
+        )
+    return jnp.where(valid, fractions, jnp.nan) if traced else jnp.asarray(fractions)

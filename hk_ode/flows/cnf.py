@@ -1,25 +1,49 @@
 """The continuous normalizing flow."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, get_args
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._backends.base import Solver
+from .._backends.jax_ode import JaxDopri5
 from .._odeint import solve
-from .._solution import Solution
+from .._solution import Solution, Status
 from .._solvers import Dopri5
 from .._switches.policy import SwitchPolicy
-from .._tracing.lifting import StateUpdates
-from . import matching
+from .._tracing.lifting import StateUpdates, lift
+from . import matching, overrides, retry
 from .base import SolvingFlow
-from .checks import check_choice, check_count, promoting, read_rows, read_shares, wide_dtype
-from .odefunc import DIVERGENCES, ODEfunc
+from .checks import (
+    align_left,
+    check_choice,
+    check_count,
+    context_with_stand_ins,
+    in_row,
+    nan_in,
+    promoting,
+    read_fractions,
+    read_rows,
+    wide_dtype,
+    with_stand_ins,
+    without_derivative,
+)
+from .divergence import DIVERGENCES
+from .odefunc import ODEfunc
 from .penalties import Penalty
+
+_JUMP_ERROR = (
+    "The derivative of this density would be biased: the field or its divergence jumps, as the "
+    "divergence does at every kink of ReLU, and fixed steps miss the terms for the jumps. Take a "
+    "smooth activation such as tanh or softplus, train by matching_loss, or leave solver out. To "
+    'accept the bias, give the CNF switches="ignore".'
+)
 
 
 def _default_tolerance(of_odeint: float) -> float:
@@ -33,7 +57,8 @@ class FlowSolution(NamedTuple):
         x: the rows at the far end of the flow.
         logp: their log-densities there, or `None` if none were given.
         penalties: each penalty's integral, for each row.
-        solution: the status and counts. `solution.ys[0]` is the path of `x`.
+        solution: the status and counts. `solution.ys[0]` is the path of `x`. If any row failed, the
+            status gives the cause.
     """
 
     x: jax.Array
@@ -46,7 +71,8 @@ class CNF(SolvingFlow):
     """Carries data at time 0 to noise at time `T` (Chen et al. 2018; Grathwohl et al. 2019).
 
     `log p(x) = log base(z) + integral of div f dt`. One call is one solve over all rows of `x`;
-    `vmap` the call to give each shape or point its own steps.
+    `vmap` the call to give each shape or point its own steps. A row that is not finite, or that
+    cannot be solved, becomes NaN and leaves the others unharmed.
 
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
     >>> @hk.transform
@@ -62,7 +88,10 @@ class CNF(SolvingFlow):
         train_T: learn the end time, as the square of the parameter `sqrt_end_time`.
         solver: `Dopri5()` unless given. The next seven options are those of `odeint` too.
         rtol: 1e-5 unless given, or `odeint`'s default if the field's precision makes that looser.
-        atol: likewise. A tuple has one for `x`, and one for the log-density and the penalties.
+        atol: has the same default. A tuple has one for `x`, and one for the log-density and the
+            penalties.
+        isolate_rows: if the solve fails, find the rows at fault and solve again without them.
+            Otherwise all rows fail together, which takes less time.
         event_ndims: how many trailing axes of `x` make one row; 3 for images.
         base: the distribution of the noise, as for `Flow`.
         name: the module's name.
@@ -82,6 +111,7 @@ class CNF(SolvingFlow):
         switches: SwitchPolicy = "locate",
         state_updates: StateUpdates = "error",
         solve_at_init: bool = False,
+        isolate_rows: bool = True,
         event_ndims: int = 1,
         base: Any = None,
         name: str | None = None,
@@ -96,7 +126,8 @@ class CNF(SolvingFlow):
         self._func, self._T, self._train_T = func, T, train_T
         check_choice("state_updates", state_updates, get_args(StateUpdates))
         check_choice("switches", switches, get_args(SwitchPolicy))
-        self._state_updates = state_updates
+        self._state_updates, self._switches = state_updates, switches
+        self._isolate_rows = isolate_rows
         self._accuracy = {
             "solver": Dopri5() if solver is None else solver,
             "rtol": rtol,
@@ -115,7 +146,8 @@ class CNF(SolvingFlow):
         self, x: Any, logpx: Any, *, is_training: bool, **options: Any
     ) -> tuple[jax.Array, Any]:
         result = self.solve(x, logpx, **options)
-        result.solution.check()
+        solution, all_failed = result.solution, jnp.isnan(result.x).all()
+        dataclasses.replace(solution, status=jnp.where(all_failed, solution.status, 0)).check()
         return result.x, result.logp
 
     def solve(
@@ -136,7 +168,9 @@ class CNF(SolvingFlow):
 
         Args:
             penalties: functions such as `kinetic_energy`, to integrate along the way.
-            times: where to record the path, as shares of the way that rise from 0 to 1.
+            times: where to record the path, as rising fractions of the way, which leads from the
+                noise if `reverse` is set. `x` is the state at the first, and the result is that at
+                the last, so `[0.5, 1]` solves the second half.
         """
         x, logpx, rows = read_rows(x, logpx, self._ndims)
         self._init_base(x, context)
@@ -147,28 +181,116 @@ class CNF(SolvingFlow):
                 f"not {penalties!r}."
             )
         dtype = wide_dtype(x)
-        shares = read_shares([0, 1] if times is None else times, dtype, whole_way=True)
-        t = self._end_time(dtype) * (1 - shares if reverse else shares)
+        way = read_fractions([0, 1] if times is None else times, dtype, "rise between 0 and 1")
+        t = self._end_time(dtype) * (1 - way if reverse else way)
         # The integrals start at 0, so that their tolerance does not depend on logpx.
         zeros = jnp.zeros(rows, dtype) if logpx is not None or penalties else None
-        given = {"solver": solver, "rtol": rtol, "atol": atol}
-        accuracy = self._accuracy | {name: x for name, x in given.items() if x is not None}
-        integrals, atol = [zeros] * (1 + len(penalties)), accuracy.pop("atol")
+        with overrides.added(solver=solver, rtol=rtol, atol=atol):
+            accuracy = {k: overrides.current().get(k, own) for k, own in self._accuracy.items()}
+        integrals, atol = [zeros] * (1 + len(penalties)), accuracy["atol"]
         if isinstance(atol, tuple) and len(atol) == 2:
-            atol = (atol[0], *[None if zeros is None else atol[1]] * len(integrals))
-        solution = self._solve(
-            partial(self._func, divergence=divergence, penalties=tuple(penalties)),
-            (x, *integrals),
-            t,
-            *(() if context is None else (context,)),
-            atol=atol,
-            **accuracy,
+            accuracy["atol"] = (atol[0], *[None if zeros is None else atol[1]] * len(integrals))
+        func = partial(
+            self._func, divergence=divergence, penalties=tuple(penalties), event_ndims=self._ndims
         )
+
+        def solve_rows(func: Callable[..., Any], x: jax.Array, context: Any) -> Solution:
+            return self._solve(func, (x, *integrals), t, *_as_args(context), **accuracy)
+
+        if self._isolate_rows and math.prod(rows) not in (0, 1) and not hk.running_init():
+            solution = self._solve_isolated(solve_rows, func, x, t, context)
+        else:
+            solution = solve_rows(func, x, context)
+        if zeros is not None and self._misses_jumps(
+            accuracy["solver"], func, x, integrals, context
+        ):
+            solution = dataclasses.replace(
+                solution, ys=without_derivative(solution.ys, _JUMP_ERROR)
+            )
         z, change, *totals = jax.tree.map(lambda path: path[-1], solution.ys)
         totals = [-total if reverse else total for total in totals]
         with promoting():
             logp = None if logpx is None else logpx + change
         return FlowSolution(z, logp, tuple(totals), solution)
+
+    def _solve_isolated(
+        self,
+        solve_rows: Callable[..., Solution],
+        func: Callable[..., Any],
+        x: jax.Array,
+        t: jax.Array,
+        context: Any,
+    ) -> Solution:
+        """`solve_rows(func, x, context)`, with NaN in only those rows that fail."""
+
+        def attempt(moved: jax.Array) -> tuple[Solution, jax.Array]:
+            def held(*args: Any) -> Any:
+                return jax.tree.map(lambda dy: jnp.where(align_left(moved, dy), dy, 0), func(*args))
+
+            spared = with_stand_ins(x, ~moved), context_with_stand_ins(context, ~moved)
+            solution = solve_rows(held, *spared)
+            return solution, solution.status
+
+        def field(y: jax.Array, t: jax.Array) -> jax.Array:
+            return self._func((y, None), t, *_as_args(context))[0]
+
+        finite = ~in_row(~jnp.isfinite(x), self._ndims)
+        lifted = lift(attempt, finite, state_updates="start")
+        rows = retry.Rows(lift(field, x, t[0], state_updates="discard"), x, t, finite)
+        solution, moved, status = retry.without_failing_rows(lifted, rows)
+        return dataclasses.replace(
+            solution,
+            ys=jax.tree.map(partial(nan_in, ~moved[None]), solution.ys),
+            status=jnp.where(finite.all() | (status != 0), status, Status.NON_FINITE.value),
+        )
+
+    def _misses_jumps(
+        self, solver: Solver, func: Callable[..., Any], x: jax.Array, integrals: Any, context: Any
+    ) -> bool:
+        """Whether `solver` takes fixed steps, and so would differentiate over jumps unrefused."""
+        if hk.running_init() or self._switches == "ignore" or solver._controls_error:
+            return False
+
+        def start(x: jax.Array, t: jax.Array) -> Any:
+            # Jumps at fixed times bias nothing, so the field is shown a time that stands still.
+            def still(state: Any, _: Any) -> Any:
+                return func(state, t, *_as_args(context))
+
+            options: Any = {"solver": JaxDopri5(), "state_updates": "discard"}
+            return solve(still, (x, *integrals), [0.0], **options).ys
+
+        with hk.with_rng(jax.random.key(0)):
+            pure = lift(start, x, jnp.zeros((), wide_dtype(x)))
+        try:  # This solver refuses the derivative of a field that jumps, even over no time.
+            jax.eval_shape(lambda x: jax.linearize(lambda x: pure(x, 0.0), x)[0], x)
+        except ValueError:
+            return True
+        return False
+
+    def velocity(self, x: Any, t: Any, *, context: Any = None) -> jax.Array:
+        """The rate at which `x` moves towards the noise: `T * field(x, T * t, context)`.
+
+        Integrating it over `t` from 1 to 0 carries noise to data, whatever `T` is.
+
+        Args:
+            x: `(*rows, *event)`.
+            t: a fraction of `T`, from 0 at the data to 1 at the noise. It is one number, or one
+                for each row, in which case the field's `t` broadcasts against `y`.
+            context: any pytree, for the field.
+        """
+        x, _, rows = read_rows(x, None, self._ndims)
+        self._init_base(x, context)
+        if not isinstance(t, jax.core.Tracer) and not np.all(np.abs(np.subtract(t, 0.5)) <= 0.5):
+            raise ValueError(f"t is a fraction of T, and must lie between 0 and 1, not {t}.")
+        t = jnp.asarray(t, wide_dtype(x))
+        if t.shape not in ((), rows, rows + (1,) * self._ndims):
+            raise ValueError(f"t must be a number or have the rows' shape, {rows}, not {t.shape}.")
+        end = self._end_time(t.dtype)
+        return self._velocity(x, align_left(t, x) if t.ndim else t, end, context).astype(x.dtype)
+
+    def _velocity(self, y: jax.Array, t: jax.Array, end: jax.Array, context: Any) -> jax.Array:
+        dy, _ = self._func((y, None), end * t, *_as_args(context), event_ndims=self._ndims)
+        return end * dy.astype(end.dtype)
 
     def matching_loss(
         self,
@@ -190,7 +312,7 @@ class CNF(SolvingFlow):
             context: any pytree, for the field.
             noise: of the shape of `x`, or with one more leading axis for the times. Drawn from
                 the base unless given.
-            times: how many to draw, evenly spread, or an array of shares of the way from data (0)
+            times: how many to draw, evenly spread, or an array of fractions of `T`, from data (0)
                 to noise (1). Every row is evaluated at each.
             per_row: each row draws its own times, or `times` is `(times, *rows)`, with 1 for an
                 axis whose rows share them. The field's `t` then broadcasts against `y`.
@@ -200,16 +322,22 @@ class CNF(SolvingFlow):
         shares = matching.read_times(times, rows if per_row else (), wide_dtype(x))
         if noise is None:
             noise = self._base_at(context).draws(len(shares), x.shape, x.dtype)
-        args = () if context is None else (context,)
-        end = jax.lax.stop_gradient(self._end_time(wide_dtype(x)))
-
-        def velocity(y: jax.Array, share: jax.Array) -> jax.Array:
-            return end * self._func((y, None), end * share, *args)[0].astype(end.dtype)
-
-        return matching.loss(velocity, x, noise, shares, self._ndims, self._state_updates)
+        velocity = partial(self._velocity, end=jax.lax.stop_gradient(self._end_time(wide_dtype(x))))
+        lost = matching.lost_rows(partial(velocity, context=context), x, context, self._ndims)
+        lost &= ~lost.all()
+        x, noise = with_stand_ins(x, lost), matching.read_noise(noise, len(shares), x)
+        noise = jnp.where(align_left(lost, x)[None], 0, noise)
+        velocity = partial(velocity, context=context_with_stand_ins(context, lost))
+        return nan_in(
+            lost, matching.loss(velocity, x, noise, shares, self._ndims, self._state_updates)
+        )
 
     def _end_time(self, dtype: Any) -> jax.Array:
         if not self._train_T:
             return jnp.asarray(self._T, dtype)
         init = hk.initializers.Constant(self._T**0.5)
         return hk.get_parameter("sqrt_end_time", (), dtype, init).astype(dtype) ** 2
+
+
+def _as_args(context: Any) -> tuple[Any, ...]:
+    return () if context is None else (context,)

@@ -1,21 +1,41 @@
 """The divergence of a field that treats rows independently, from products with its Jacobian."""
 
 import math
-import warnings
 from collections.abc import Callable
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend import core
 
-from .checks import row_sum, wide_dtype
+from . import overrides
+from .checks import check_choice, row_sum, wide_dtype
 
 Product = Callable[[jax.Array], jax.Array]
 
-_AT_ONCE = 16  # Most products held in memory together.
+DIVERGENCES = ("hutchinson", "exact")
+
+_LARGEST_EXACT_EVENT = 256  # By default. The exact divergence takes a product for each entry.
+_MOST_PRODUCTS, _MOST_ENTRIES = 16, 2**18  # Of the probes that are held in memory together.
+
+
+def choose(of_call: str | None, of_func: str | None, event_size: int) -> str:
+    """The divergence that the user chose, or else the one that the enclosing call needs."""
+    enclosing = overrides.current()
+    if chosen := enclosing.get("divergence") or of_call or of_func:
+        check_choice("divergence", chosen, DIVERGENCES)
+        return chosen
+    if not enclosing.get("exact_by_default"):
+        return "hutchinson"
+    if event_size > _LARGEST_EXACT_EVENT:
+        raise ValueError(
+            f"The exact density of an event of {event_size} entries costs {event_size} Jacobian "
+            f"products per evaluation, so above {_LARGEST_EXACT_EVENT} you must choose. Pass "
+            'divergence="exact" for the density, or divergence="hutchinson" for an unbiased '
+            "estimate of its logarithm, which is_training=True also gives."
+        )
+    return "exact"
 
 
 def linearize(field: Product, y: jax.Array) -> tuple[jax.Array, Product]:
@@ -37,33 +57,13 @@ def _has_custom_vjp(jaxpr: core.Jaxpr) -> bool:
     return here or any(map(_has_custom_vjp, core.subjaxprs(jaxpr)))
 
 
-def warn_of_coupled_rows(product: Product, dy: jax.Array, event_ndims: int) -> None:
-    """Moves the first row and then the last, and warns if another follows. It needs values."""
-    rows = dy.shape[: dy.ndim - event_ndims]
-    count = math.prod(rows)
-    if count < 2 or dy.size == 0 or isinstance(dy, jax.core.Tracer):
-        return
-    for row in 0, count - 1:
-        probe = np.zeros((count, dy.size // count))
-        probe[row] = np.random.default_rng(0).normal(size=probe.shape[1])
-        image = product(jnp.asarray(probe.reshape(dy.shape), dy.dtype) + jnp.zeros_like(dy))
-        if (np.abs(np.delete(np.reshape(image, probe.shape), row, 0)) > 0).any():
-            warnings.warn(
-                f"hk_ode: the field couples the rows of y, {rows} of shape {dy.shape}, so the "
-                "divergence and log-densities are wrong. Make all coupled axes part of the event, "
-                "as event_ndims=3 does for a convolution, and use no statistics of the batch.",
-                stacklevel=2,
-            )
-            return
-
-
 def hutchinson(
     product: Product, y: jax.Array, event_ndims: int, noise: str, num_probes: int
 ) -> tuple[jax.Array, jax.Array]:
     """Unbiased estimates of each row's trace and squared Frobenius norm: `e.Je` and `|Je|^2`."""
     draw = jax.random.rademacher if noise == "rademacher" else jax.random.normal
     probes = draw(hk.next_rng_key(), (num_probes, *y.shape), y.dtype)
-    trace, norm = _sum_over(lambda probe: _measure(product, probe, y, event_ndims), probes)
+    trace, norm = _sum_over(lambda probe: _measure(product, probe, y, event_ndims), probes, y)
     return trace / num_probes, norm / num_probes
 
 
@@ -76,7 +76,7 @@ def exact(product: Product, y: jax.Array, event_ndims: int) -> tuple[jax.Array, 
         unit = jax.nn.one_hot(i, size, dtype=y.dtype).reshape(event)
         return _measure(product, unit, y, event_ndims)
 
-    return _sum_over(measure, jnp.arange(size))
+    return _sum_over(measure, jnp.arange(size), y)
 
 
 def _measure(
@@ -88,8 +88,13 @@ def _measure(
     return row_sum(probe.astype(image.dtype) * image, event_ndims), row_sum(image**2, event_ndims)
 
 
-def _sum_over(measure: Callable, items: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _sum_over(measure: Callable, items: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The memory that this needs does not grow with the number of items, nor does a gradient's."""
     if len(items) == 1:
         return measure(items[0])
-    traces, norms = lax.map(measure, items, batch_size=_AT_ONCE)
+    fitting = 1 if jax.export.is_symbolic_dim(y.size) else _MOST_ENTRIES // max(y.size, 1)
+    at_once = min(max(fitting, 1), _MOST_PRODUCTS)
+    if len(items) > _MOST_PRODUCTS:
+        measure = jax.checkpoint(measure, prevent_cse=False)
+    traces, norms = lax.map(measure, items, batch_size=at_once)
     return traces.sum(0), norms.sum(0)

@@ -123,6 +123,13 @@ def context_features(context: Any, x: jax.Array) -> jax.Array:
     for leaf in jax.tree.leaves(context):
         leaf = jnp.atleast_1d(jnp.asarray(leaf, x.dtype))
         *leading, size = leaf.shape
+        if size != 1 and leaf.shape == x.shape[:-1][: leaf.ndim]:
+            raise ValueError(
+                f"A context of shape {leaf.shape} is ambiguous for the rows {x.shape[:-1]}. For "
+                f"one number in each row, pass (B, 1), here {(*leaf.shape, 1)}; class labels do "
+                f"better as jax.nn.one_hot. For {size} features that rows share, pass (1, C), here "
+                f"{(*leading, 1, size)}."
+            )
         if leaf.ndim > x.ndim or any(
             n not in (1, m) for n, m in zip(leading, x.shape, strict=False)
         ):

@@ -8,14 +8,23 @@ import jax
 import jax.numpy as jnp
 
 from .._tracing.lifting import StateUpdates, lift
-from .checks import align_left, as_floats, check_count, promoting, read_shares
+from .checks import (
+    align_left,
+    as_floats,
+    check_count,
+    in_row,
+    may_spoil_rows,
+    promoting,
+    read_fractions,
+    wide_dtype,
+)
 
 
 def read_times(times: Any, rows: tuple[int, ...], dtype: Any) -> jax.Array:
-    """Shares of the way, `(times, *rows)`: those given, or one drawn in each of so many parts."""
+    """Fractions of `T`, `(times, *rows)`: those given, or one drawn in each of so many parts."""
     ndim = jnp.ndim(jnp.asarray(times))
     if ndim == 1 or (ndim and rows):
-        return read_shares(times, dtype, whole_way=False, rows=rows)
+        return read_fractions(times, dtype, "lie between 0 and 1", rows)
     count = check_count("times, unless it is a 1-D array,", times, 1)
     offsets = jax.random.uniform(hk.next_rng_key(), (count, *rows), dtype)
     return (align_left(jnp.arange(count, dtype=dtype), offsets) + offsets) / count
@@ -27,6 +36,30 @@ def read_noise(noise: Any, count: int, x: jax.Array) -> jax.Array:
     if noise.shape not in (x.shape, shape):
         raise ValueError(f"noise must have shape {x.shape} or {shape}, not {noise.shape}.")
     return jnp.broadcast_to(noise, shape)
+
+
+def lost_rows(
+    velocity: Callable[[jax.Array, jax.Array], jax.Array],
+    x: jax.Array,
+    context: Any,
+    event_ndims: int,
+) -> jax.Array:
+    """The rows that are not finite, or whose context is not and so spoils their velocity.
+
+    A field may give NaN in its context a meaning, so it is evaluated where there is one.
+    """
+    lost = in_row(~jnp.isfinite(x), event_ndims)
+    leaves = [leaf for leaf in jax.tree.leaves(context) if may_spoil_rows(leaf, lost.shape)]
+    if not leaves or hk.running_init():
+        return lost
+
+    def spoiled() -> jax.Array:
+        return in_row(~jnp.isfinite(velocity(x, jnp.asarray(0.5, wide_dtype(x)))), event_ndims)
+
+    with hk.with_rng(jax.random.key(0)):
+        check = lift(spoiled, state_updates="discard")
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+    return lost | jax.lax.cond(finite, lambda: jnp.zeros_like(jax.eval_shape(check)), check)
 
 
 def loss(

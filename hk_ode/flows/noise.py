@@ -1,7 +1,6 @@
 """A flow's base distribution, whose batch axes match the rows from the left, as a context's do."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .checks import row_sum, wide_dtype
+from .checks import row_sum, wide_dtype, without_derivative
+
+_MIXTURE_ERROR = (
+    "Samples from a mixture have no derivative with respect to its weights, so their gradient "
+    "would lack a term. Train the weights by log_prob, or fix them with jax.lax.stop_gradient."
+)
 
 
 def is_distribution(value: Any) -> bool:
@@ -46,7 +50,7 @@ class Noise:
 
     def sample(self, shape: Sequence[int], dtype: Any) -> jax.Array:
         if (weights := _mixture_weights(self._distribution)) is not None:
-            _warn_if_differentiated(weights)
+            without_derivative(weights, _MIXTURE_ERROR)
         return self._sample(shape, dtype)
 
     def _sample(self, shape: Sequence[int], dtype: Any) -> jax.Array:
@@ -97,18 +101,3 @@ def _mixture_weights(distribution: Any) -> Any:
     if hasattr(distribution, "distribution"):
         return _mixture_weights(distribution.distribution)
     return getattr(distribution, "prob_a", None)
-
-
-@jax.custom_jvp
-def _warn_if_differentiated(weights: jax.Array) -> jax.Array:
-    return weights
-
-
-@_warn_if_differentiated.defjvp
-def _warn(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    warnings.warn(
-        "hk_ode: samples from a mixture have no derivative by its weights, so their gradient lacks "
-        "a term. Train the weights by log_prob, or fix them with jax.lax.stop_gradient.",
-        stacklevel=2,
-    )
-    return primals[0], tangents[0]

@@ -33,6 +33,8 @@ class MovingBatchNorm(Flow):
             1. `eps` is then a share of that batch's variance, so the units of `x` do not matter.
     """
 
+    _skips_nan = True
+
     def __init__(
         self,
         decay_rate: float = 0.9,
@@ -56,6 +58,11 @@ class MovingBatchNorm(Flow):
         shape, dtype = x.shape[-1:], wide_dtype(x)
         weight = hk.get_parameter("weight", shape, dtype, jnp.zeros)
         bias = hk.get_parameter("bias", shape, dtype, jnp.zeros)
+        if is_training is None and not reverse:
+            raise ValueError(
+                "A MovingBatchNorm learns its statistics only in training, so say which this is: "
+                "pass is_training=True to train, or is_training=False to leave them as they are."
+            )
         updates = is_training and not reverse
         if updates:
             self._start(x)
@@ -71,7 +78,7 @@ class MovingBatchNorm(Flow):
         log_scale = weight - 0.5 * jnp.log(var + eps)
         if reverse:
             log_scale, mean, bias = -log_scale, bias, mean
-        missing = jnp.isnan(x)  # Such entries must not spoil the gradient of the other rows.
+        missing = ~jnp.isfinite(x)  # Such entries must not spoil the gradient of the other rows.
         z = ((jnp.where(missing, 0, x) - mean) * jnp.exp(log_scale) + bias).astype(x.dtype)
         log_det = log_scale.sum() * math.prod(x.shape[x.ndim - self._ndims : -1])
         return jnp.where(missing, x, z), log_det

@@ -1,5 +1,7 @@
 """A field together with the rate at which it changes a log-density."""
 
+import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,11 +11,12 @@ import jax.numpy as jnp
 
 from .._tracing.lifting import lift
 from . import divergence as divergences
+from . import overrides
 from .checks import as_floats, check_choice, check_count, infer_event_ndims
+from .coupling import refuse_coupled_rows
 from .penalties import Evaluation, Penalty
 
-DIVERGENCES = ("hutchinson", "exact")
-
+_TIME_NAMES = ("t", "time", "_t")
 _HOW_IT_IS_CALLED = (
     "ODEfunc calls field(y, t, *args), with the state first. For a module that takes no time, "
     "pass lambda y, t: module(y)."
@@ -24,6 +27,7 @@ class ODEfunc(hk.Module):
     """`d(y, logp)/dt = (f, -div f)` for `f = field(y, t, *args)` (Grathwohl et al. 2019, FFJORD).
 
     The field must treat the rows of `y`, those that `logp` has an entry for, independently.
+    One that is seen to couple them is refused.
     Probes differ from row to row, and stay the same throughout a solve. Lanes of a plain
     `jax.vmap` share them; `hk.vmap(..., split_rng=True)` gives each lane its own.
 
@@ -38,7 +42,9 @@ class ODEfunc(hk.Module):
     Args:
         field: returns an array of the shape of `y`. It may build Haiku modules.
         divergence: `"hutchinson"` for an unbiased estimate from random probes, or `"exact"`,
-            which costs as much as one probe for each dimension.
+            which costs as much as one probe for each dimension. Unless one is chosen, a flow's
+            `log_prob` and `sample_and_log_prob` are exact outside training, and every other use
+            takes the estimate.
         noise: the probes' distribution, `"rademacher"` or `"gaussian"`.
         num_probes: how many probes to average.
         name: the module's name.
@@ -47,7 +53,7 @@ class ODEfunc(hk.Module):
     def __init__(
         self,
         field: Callable[..., jax.Array],
-        divergence: str = "hutchinson",
+        divergence: str | None = None,
         noise: str = "rademacher",
         num_probes: int = 1,
         name: str | None = None,
@@ -55,7 +61,7 @@ class ODEfunc(hk.Module):
         super().__init__(name=name or "ode_func")
         if not callable(field):
             raise TypeError(f"field must be a function of (y, t, *args), not {field!r}.")
-        check_choice("divergence", divergence, DIVERGENCES)
+        check_choice("divergence", divergence, (None, *divergences.DIVERGENCES))
         check_choice("noise", noise, ("rademacher", "gaussian"))
         self._field, self._divergence, self._noise = field, divergence, noise
         self._num_probes = check_count("num_probes", num_probes, 1)
@@ -67,10 +73,12 @@ class ODEfunc(hk.Module):
         *args: Any,
         divergence: str | None = None,
         penalties: Sequence[Penalty] = (),
+        event_ndims: int | None = None,
     ) -> tuple[Any, ...]:
         """Returns `(dy, -div)` for the state `(y, logp)`, or `(dy, None)` if `logp` is `None`.
 
         The state and the result have one more entry, shaped as `logp`, for each penalty.
+        `event_ndims` says what a row is where there is no `logp` to show it.
         """
         if not isinstance(state, tuple | list) or len(state) != 2 + len(penalties):
             raise TypeError("The state of an ODEfunc is a tuple: y, logp and one entry a penalty.")
@@ -78,9 +86,11 @@ class ODEfunc(hk.Module):
 
         def field(y: jax.Array) -> jax.Array:
             try:
-                dy = self._field(y, t, *args)
+                with overrides.suspended():
+                    dy = self._field(y, t, *args)
             except Exception as error:
-                error.add_note(_HOW_IT_IS_CALLED)
+                if _expects_other_arguments(self._field, len(args)):
+                    error.add_note(_HOW_IT_IS_CALLED)
                 raise
             if getattr(dy, "shape", None) != y.shape:
                 raise ValueError(
@@ -92,13 +102,11 @@ class ODEfunc(hk.Module):
         if logp is None:
             if penalties:
                 raise ValueError("Penalties need a logp in the state. Pass zeros, one a row.")
-            return field(y), None
-        divergence = divergence or self._divergence
-        check_choice("divergence", divergence, DIVERGENCES)
+            return (field if event_ndims is None else _checked(field, y, event_ndims))(y), None
         event_ndims = infer_event_ndims(y.shape, jnp.shape(logp))
-        dy, product = _linearize(field, y)
-        if hk.running_init():
-            divergences.warn_of_coupled_rows(product, dy, event_ndims)
+        size = math.prod(y.shape[y.ndim - event_ndims :])
+        divergence = divergences.choose(divergence, self._divergence, size)
+        dy, product = _linearize(field, y, event_ndims)
         if divergence == "exact":
             trace, norm = divergences.exact(product, y, event_ndims)
         else:
@@ -115,14 +123,40 @@ class ODEfunc(hk.Module):
         return dy, *(jnp.reshape(rate, jnp.shape(logp)) for rate in rates)
 
 
-def _linearize(field: divergences.Product, y: jax.Array) -> tuple[jax.Array, divergences.Product]:
+def _expects_other_arguments(field: Callable[..., Any], extra: int) -> bool:
+    """Whether the signature of `field` suggests that it does not take `(y, t, *args)`."""
+    try:
+        signature = inspect.signature(field)
+        first, second, *_ = *signature.bind(*[None] * (2 + extra)).arguments, None
+    except (TypeError, ValueError) as error:
+        return isinstance(error, TypeError)
+    if first in _TIME_NAMES:
+        return True
+    if not isinstance(field, hk.Module) or second in _TIME_NAMES:
+        return False
+    parameter = signature.parameters[second or first]
+    return parameter.default is not parameter.empty or parameter.kind is parameter.VAR_POSITIONAL
+
+
+def _checked(field: divergences.Product, y: jax.Array, event_ndims: int) -> divergences.Product:
+    """`field` as a pure function, once its rows are seen to be independent."""
+    lifted = lift(field, y, state_updates="start")
+    refuse_coupled_rows(lifted, y, event_ndims)
+    return lifted
+
+
+def _linearize(
+    field: divergences.Product, y: jax.Array, event_ndims: int
+) -> tuple[jax.Array, divergences.Product]:
     """Calls `field` once, and keeps the tracers of its derivative out of Haiku's frame."""
     if not hk.running_init():
-        return divergences.linearize(lift(field, y, state_updates="start"), y)
+        return divergences.linearize(_checked(field, y, event_ndims), y)
 
     def setter(store: Callable, value: Any, context: hk.SetterContext) -> Any:
         return store(jax.lax.stop_gradient(value))
 
     # At init, lifting would take a second call. Haiku cannot know that this one leaks nothing.
     with hk.custom_setter(setter), hk.config.context(check_jax_usage=False):
-        return divergences.linearize(field, y)
+        dy, product = divergences.linearize(field, y)
+    refuse_coupled_rows(product, y, event_ndims)
+    return dy, product

@@ -15,6 +15,8 @@ _TIME_FLOOR = 0.01
 _TIME_FREQUENCIES = (0.5, 1.0, 2.0, 4.0)
 # In many dimensions, sines of the position would only drown out the position itself.
 _MOST_WAVES = 32
+# The field sees each coordinate as it is up to this size, and beyond it up to so much more.
+_REACH, _MARGIN = 8.0, 2.0
 
 
 class ResidualField(hk.Module):
@@ -23,6 +25,8 @@ class ResidualField(hk.Module):
     Each block sees the position, the time on a log scale, and the context, and the first also sines
     of the position. It starts as 0, so its flow starts as the identity. A term `a(t) * y` passes
     the blocks by. So do linear maps of `y` and the context, if `y` is over half of `width`.
+    A coordinate beyond 8 in size saturates smoothly at 10, so the field is bounded in `y`, and no
+    solution blows up.
 
     Its linear modules are `position`, `time`, `context`, `direct` and `out`, and for block `i`,
     `position_i`, `time_i`, `context_i`, `expand_i` and `project_i`. Those for a large `y` are
@@ -51,6 +55,8 @@ class ResidualField(hk.Module):
         size, width, t = y.shape[-1], self._width, jnp.atleast_1d(jnp.asarray(t, y.dtype))
         if t.shape[-1] != 1:
             raise ValueError(f"t has shape {t.shape}. For a time in each row, pass t[..., None].")
+        self._check_context(context)
+        y = _saturated(y)
         time = _with_waves(t, jnp.log(jnp.abs(t) + _TIME_FLOOR), _TIME_FREQUENCIES)
         # These stay apart, so that a solve projects the context once, and not at each stage.
         inputs = {"position": y}
@@ -73,6 +79,29 @@ class ResidualField(hk.Module):
                 gate = _from_zero(time, size, f"{name}_gate")
                 velocity += gate * hk.Linear(size, False, name=f"{name}_bypass")(x)
         return velocity
+
+    def _check_context(self, context: Any) -> None:
+        names = hk.get_params()
+        if f"{self.module_name}/position" not in names:
+            return
+        is_conditional = f"{self.module_name}/context" in names
+        if is_conditional != (context is not None):
+            raise ValueError(
+                f"The parameters of {self.module_name} were made "
+                f"{'with' if is_conditional else 'without'} a context, so every call must pass "
+                f"{'context=' if is_conditional else 'none'}. For a model that serves both ways, "
+                "always pass one, and let a fixed value such as zeros stand for none."
+            )
+
+
+def _saturated(y: jax.Array) -> jax.Array:
+    """`y` within the reach, joined to a `tanh` with two continuous derivatives.
+
+    The pieces are chosen under `stop_gradient`, so a solver sees neither a switch nor a kink.
+    """
+    edge = jax.lax.stop_gradient(jnp.clip(y, -_REACH, _REACH))
+    beyond = jax.lax.stop_gradient((jnp.abs(y) > _REACH).astype(y.dtype))
+    return (1 - beyond) * y + beyond * (edge + _MARGIN * jnp.tanh((y - edge) / _MARGIN))
 
 
 def _from_zero(x: jax.Array, width: int, name: str) -> jax.Array:

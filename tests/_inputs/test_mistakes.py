@@ -1,7 +1,8 @@
-"""Common mistakes get the remedy, and a number that cannot be right gets a warning."""
+"""Common mistakes get the remedy."""
 
 import math
 import re
+import traceback
 
 import diffrax
 import haiku as hk
@@ -79,18 +80,11 @@ def test_a_derivative_that_the_solver_lacks(solver, derivative, message, wrap):
         wrap(derivative(end))(1.0)
 
 
-@pytest.mark.parametrize(
-    "field, shape",
-    [
-        (lambda y, t: y.mean(0, keepdims=True) - y, (64, 2)),
-        (lambda y, t: hk.Conv2D(2, 3)(y), (2, 4, 4, 2)),
-    ],
-    ids=["mean", "convolution"],
-)
-def test_a_field_that_couples_rows_warns_at_init(field, shape):
-    with pytest.warns(UserWarning, match="couples the rows.*event_ndims"):
-        init(lambda: CNF(ODEfunc(field)).log_prob(jnp.ones(shape)))
-    init(lambda: CNF(ODEfunc(field), event_ndims=len(shape)).log_prob(jnp.ones(shape)))
+@pytest.mark.parametrize("field", [lambda: ODEnet([2]), lambda: lambda y, t: hk.Linear(2)(y)])
+def test_a_missing_parameter_gets_no_advice_on_arguments(field):
+    with pytest.raises(ValueError, match="Unable to retrieve parameter") as caught:
+        hk.transform(lambda: CNF(ODEfunc(field())).log_prob(X)).apply({}, KEY)
+    assert "state first" not in "".join(traceback.format_exception_only(caught.value))
 
 
 def branches_on_time(y, t):

@@ -300,7 +300,7 @@ def test_a_field_that_writes_state(use):
 
 
 def test_bad_traced_times_fail():
-    result = run(lambda t: CNF(ODEfunc(linear)).solve(np.ones(3), times=t), np.array([0.5, 1]))
+    result = run(lambda t: CNF(ODEfunc(linear)).solve(np.ones(3), times=t), np.array([0.5, 2]))
     assert result.solution.status == hk_ode.Status.BAD_TIMES and np.isnan(result.x).all()
 
 
@@ -317,9 +317,9 @@ def test_bad_traced_times_fail():
         (lambda f, x: CNF(f)(x, np.ones((5, 4))), ValueError, "context="),
         (lambda f, x: CNF(f)(x.astype("complex64")), TypeError, "real"),
         (lambda f, x: CNF(f).log_prob(x, divergence="trace"), ValueError, "'exact'"),
-        (lambda f, x: CNF(f).solve(x, times=[0, 0.5]), ValueError, "from 0 to 1"),
-        (lambda f, x: CNF(f).solve(x, times=[1, 0]), ValueError, "from 0 to 1"),
-        (lambda f, x: CNF(f).solve(x, times=[0, 0.6, 0.4, 1]), ValueError, "from 0 to 1"),
+        (lambda f, x: CNF(f).solve(x, times=[0.5]), ValueError, "start and the end"),
+        (lambda f, x: CNF(f).solve(x, times=[1, 0]), ValueError, "rise between 0 and 1"),
+        (lambda f, x: CNF(f).solve(x, times=[0, 0.6, 0.4, 1]), ValueError, "rise between"),
         (lambda f, x: CNF(f).solve(x, times=5), ValueError, "one axis"),
     ],
 )

@@ -126,7 +126,7 @@ def test_a_box_holds_samples_of_16_bits():
 
 
 @pytest.mark.unoptimized
-def test_a_gradient_through_samples_warns_of_a_mixtures_weights():
+def test_a_gradient_through_samples_is_refused_for_a_mixtures_weights():
     @hk.transform
     def mean(logits, centres):
         parts = distrax.MultivariateNormalDiag(centres, jnp.ones((2, 1)))
@@ -135,7 +135,7 @@ def test_a_gradient_through_samples_warns_of_a_mixtures_weights():
 
     arguments = {}, KEY, np.zeros(2), np.zeros((2, 1))
     assert_allclose(jax.jit(jax.grad(mean.apply, 3))(*arguments).sum(), 1)
-    with pytest.warns(UserWarning, match="no derivative by its weights"):
+    with pytest.raises(ValueError, match="no derivative with respect to its weights"):
         jax.eval_shape(jax.grad(mean.apply, 2), *arguments)
 
 
@@ -219,7 +219,7 @@ def test_matching_in_a_chain_maps_both_ends_and_trains_the_field_alone():
         rate = hk.get_parameter("rate", (), init=jnp.ones)
         cnf = CNF(ODEfunc(lambda y, t: rate * t * y))
         flow = SequentialFlow([MovingBatchNorm(eps=0), Standardize(1, 2), cnf, Standardize(0, 3)])
-        loss = flow.matching_loss(x, noise=noise, times=times, per_row=True)
+        loss = flow.matching_loss(x, noise=noise, times=times, per_row=True, is_training=False)
         return loss.sum(), loss
 
     params, state = model.init(KEY, x)

@@ -127,6 +127,7 @@ class TrainingConfig(_Checked):
     entropy_weight: float = _option(1.0, "Weight of the encoder's entropy.", zero=True)
     kinetic_weight: float = _option(0.0, "Likelihood: penalty on kinetic energy.", zero=True)
     jacobian_weight: float = _option(0.0, "Likelihood: penalty on the Jacobian's norm.", zero=True)
+    biased_gradient: bool = _option(False, "Likelihood: accept the biased gradient of relu fields.")
     times: int = _option(8, "Matching: times for each shape, which share out its points.")
     time_power: float = _option(2.0, "Matching: above 1, times crowd towards the data.")
     target_points: int = _option(
@@ -163,6 +164,11 @@ class Config(_Checked):
     model: ModelConfig = ModelConfig()
     dataset: DatasetConfig = DatasetConfig()
     training: TrainingConfig = TrainingConfig()
+
+    @property
+    def has_biased_gradient(self) -> bool:
+        """ReLU makes the divergence jump, and the likelihood's gradient lacks the terms for that."""
+        return self.objective == "likelihood" and self.model.activation == "relu"
 
 
 def preset(name: Preset, objective: Objective | None = None) -> Config:

@@ -100,13 +100,19 @@ class Inference:
         check_whole(fit=fit)
         if fit < 0:
             raise UserError(f"`fit=` is {fit}, but must be at least 0.")
+        config = self._trained.config
+        if fit and config.has_biased_gradient and not config.training.biased_gradient:
+            raise UserError(
+                "`fit=` follows the gradient of the likelihood, which is biased with relu. Leave it "
+                "out, or train on from this run with `init=` and `training.biased_gradient=`."
+            )
         seen, units = self._normalised(clouds)
         codes = self._codes("encode", seen)
         if fit:
             assert rng is not None
             points = [fitting.points_of(cloud, rng) for cloud in seen]
             seeds = rng.integers(2**24, size=len(codes))  # which a float32 holds exactly
-            options = (self._trained.config, fit)
+            options = (config, fit)
             codes = self._run.each_row(
                 "fitting", fitting.fit, codes, points, seeds, options=options
             )

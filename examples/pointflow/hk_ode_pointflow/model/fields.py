@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import hk_ode
 
 from ..config import ModelConfig
-from .shapewise import ShapewiseCNF
+from .shapewise import ShapewiseCNF, for_all_rows
 
 # A flow sharpens a shape just before it reaches the data, at t = 0, so time is seen on a log scale.
 _TIME_FLOOR = 0.02
@@ -47,10 +47,9 @@ class FeatureField(hk.Module):
         if config.embedding:
             time = jnp.reshape(t, 1).astype(y.dtype) / config.end_time
             inputs = [time, *_waves(jnp.log(jnp.abs(time) + _TIME_FLOOR), _TIME_FREQUENCIES)]
-            joined = jnp.concatenate(inputs if context is None else [*inputs, context])
-            context = jax.nn.silu(
-                linear(joined, config.embedding, "embedding", RELU_GAIN, precision)
-            )
+            joined = jnp.concatenate(inputs if context is None else [*inputs, context.ravel()])
+            embedding = linear(joined, config.embedding, "embedding", RELU_GAIN, precision)
+            context = for_all_rows(jax.nn.silu(embedding), y)
         x = with_octaves(y, self.octaves)
         for i, width in enumerate([*self.widths, y.shape[-1]]):
             dtype = inner_dtype if 0 < i < len(self.widths) else None
@@ -92,7 +91,7 @@ def make_cnf(config: ModelConfig, field: Any, block: int) -> hk_ode.CNF:
         train_T=config.train_end_time,
         solver=solvers[config.solver],
         mxstep=config.max_steps,
-        # A model with ReLU has too many to locate, and trains as it does in the authors' code.
+        # Only ReLU has any, and too many to locate. See `Config.has_biased_gradient`.
         switches="ignore",
         **tolerances,
     )

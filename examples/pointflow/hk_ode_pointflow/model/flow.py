@@ -137,7 +137,12 @@ class Flow:
         times = times.reshape(1, *times.shape, *[1] * (x.ndim - 3))
         pairs = (x, noise) if among is None else self._mean_pairs(x, noise, times[0], among)
         losses = self._chain.matching_loss(
-            pairs[0], context=Shapes(context), noise=pairs[1], times=times, per_row=True
+            pairs[0],
+            context=Shapes(context),
+            noise=pairs[1],
+            times=times,
+            per_row=True,
+            is_training=False,
         )
         if is_training and self._norms:  # apart, since means have less variance than the data
             self._norms[0](x, is_training=True)

@@ -16,11 +16,19 @@ class Shapes(NamedTuple):
     keys: jax.Array | None = None  # What a shape draws depends on these, not on its neighbours.
 
 
+def for_all_rows(vector: jax.Array | None, x: jax.Array) -> jax.Array | None:
+    """`vector` as a context that the rows of `x` share, even if it has as many entries as they."""
+    return None if vector is None else vector.reshape(*[1] * (x.ndim - 1), -1)
+
+
 class ShapewiseCNF(hk_ode.CNF):
-    """Its field sees one shape, at one time. `block` tells apart the CNFs that share keys."""
+    """Its field sees one shape, at one time. `block` tells apart the CNFs that share keys.
+
+    A shape fails as a whole, so its rows are not isolated.
+    """
 
     def __init__(self, func: hk_ode.ODEfunc, block: int, **options: Any):
-        super().__init__(func, name=f"cnf_{block}", **options)
+        super().__init__(func, name=f"cnf_{block}", isolate_rows=False, **options)
         self._block = block
 
     def solve(self, x: Any, logpx: Any = None, *, context: Any = None, **options: Any) -> Any:
@@ -28,6 +36,7 @@ class ShapewiseCNF(hk_ode.CNF):
         solve = super().solve
 
         def one_shape(x: jax.Array, logpx: Any, code: Any, key: Any) -> hk_ode.FlowSolution:
+            code = for_all_rows(code, x)
             if key is None:
                 return solve(x, logpx, context=code, **options)
             with hk.with_rng(jax.random.fold_in(key, self._block)):
@@ -50,6 +59,7 @@ class ShapewiseCNF(hk_ode.CNF):
         matching_loss = super().matching_loss
 
         def one_group(x: jax.Array, noise: jax.Array, time: jax.Array, code: Any) -> jax.Array:
+            code = for_all_rows(code, x)
             return matching_loss(x, context=code, noise=noise, times=time.reshape(1))
 
         one_shape = hk.vmap(one_group, (0, 0, 0, None), split_rng=False)

@@ -16,9 +16,17 @@ from ..errors import UserError, check_whole
 from ..storage import checkpoints, runs
 
 _UNUSED = {
-    "matching": {"solver", "tolerance", "max_steps", "fixed_steps", "entropy_weight"},
+    "matching": {
+        "solver",
+        "tolerance",
+        "max_steps",
+        "fixed_steps",
+        "entropy_weight",
+        "biased_gradient",
+    },
     "likelihood": {"times", "time_power", "target_points", "kl_weight", "stretch"},
 }
+_BIAS = "the gradient of the likelihood is biased with relu, at whose kinks the divergence jumps."
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +77,13 @@ def new_config(changes: Mapping[str, Any]) -> Config:
         base = preset(changes.get("preset", "small"), objective)
     if changes["model"].get("conditional") and not base.training.closing:
         base = updated(base, {"training": {"closing": CLOSING}})
-    return updated(base, changes)
+    config = updated(base, changes)
+    if config.has_biased_gradient and not config.training.biased_gradient:
+        raise UserError(
+            f'{_BIAS} Choose a smooth `model.activation=`, or `objective="matching"`. To train as '
+            "the authors' code does, accept the bias with `training.biased_gradient=`."
+        )
+    return config
 
 
 def resumed_config(run: Path, stored: runs.Settings, changes: Mapping[str, Any]) -> Config:
@@ -85,6 +99,8 @@ def resumed_config(run: Path, stored: runs.Settings, changes: Mapping[str, Any])
         raise UserError(f"{run} is a run with other settings: {'; '.join(conflicts)}. {advice}")
     if "data" not in changes:
         runs.require_known_data(run, stored)
+    if new.has_biased_gradient and not new.training.biased_gradient:
+        _log.warning("%s goes on as it began, but %s", run, _BIAS)
     return new
 
 
