@@ -67,6 +67,8 @@ nav:
       - how-to/failures.md
       - how-to/stiff.md
       - how-to/devices.md
+      - how-to/guidance.md
+      - how-to/numpyro.md
       - lift.md
       - migrating.md
       - troubleshooting.md

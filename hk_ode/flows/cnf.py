@@ -142,10 +142,8 @@ class CNF(SolvingFlow):
             solve_at_init=solve_at_init,
         )
 
-    def _map_with_density(
-        self, x: Any, logpx: Any, *, is_training: bool, **options: Any
-    ) -> tuple[jax.Array, Any]:
-        result = self.solve(x, logpx, **options)
+    def _map_with_density(self, x: Any, logpx: Any, **options: Any) -> tuple[jax.Array, Any]:
+        result = self.solve(x, logpx, context=options["context"], reverse=options["reverse"])
         solution, all_failed = result.solution, jnp.isnan(result.x).all()
         dataclasses.replace(solution, status=jnp.where(all_failed, solution.status, 0)).check()
         return result.x, result.logp
@@ -235,9 +233,17 @@ class CNF(SolvingFlow):
             return self._func((y, None), t, *_as_args(context))[0]
 
         finite = ~in_row(~jnp.isfinite(x), self._ndims)
-        lifted = lift(attempt, finite, state_updates="start")
-        rows = retry.Rows(lift(field, x, t[0], state_updates="discard"), x, t, finite)
-        solution, moved, status = retry.without_failing_rows(lifted, rows)
+        updates: StateUpdates = "start"
+        moved, failed = finite | ~finite.any(), True
+        # Outside `jit`, a plain solve reuses the compiled code of the last call, and a loop cannot.
+        if not isinstance(jax.lax.neg(0), jax.core.Tracer):
+            solution, status = attempt(moved)
+            failed, updates = retry.in_any_lane(~solution.ok), "discard"
+        if isinstance(failed, jax.core.Tracer) or failed:
+            lifted = lift(attempt, finite, state_updates=updates)
+            with hk.with_rng(jax.random.key(0)):
+                rows = retry.Rows(lift(field, x, t[0], state_updates="discard"), x, t, finite)
+            solution, moved, status = retry.without_failing_rows(lifted, rows)
         return dataclasses.replace(
             solution,
             ys=jax.tree.map(partial(nan_in, ~moved[None]), solution.ys),

@@ -6,6 +6,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import stop_gradient
 
 from .checks import check_count, promoting
 from .layers import context_features
@@ -70,7 +71,7 @@ class ResidualField(hk.Module):
         octaves = 2.0 ** np.arange(min(3, _MOST_WAVES // (2 * size)))
         h = embed(inputs | {"position": _with_waves(y, y, octaves)}, width, "")
         for i in range(self._depth):
-            u = hk.Linear(2 * width, False, name=f"expand_{i}")(jax.nn.standardize(h, epsilon=1e-3))
+            u = hk.Linear(2 * width, False, name=f"expand_{i}")(_standardized(h))
             gate, value = jnp.split(u + embed(inputs, 2 * width, f"_{i}"), 2, -1)
             h += _from_zero(jax.nn.silu(gate) * value, width, f"project_{i}")
         velocity = _from_zero(h, size, "out") + _from_zero(time, size, "direct") * y
@@ -99,9 +100,18 @@ def _saturated(y: jax.Array) -> jax.Array:
 
     The pieces are chosen under `stop_gradient`, so a solver sees neither a switch nor a kink.
     """
-    edge = jax.lax.stop_gradient(jnp.clip(y, -_REACH, _REACH))
-    beyond = jax.lax.stop_gradient((jnp.abs(y) > _REACH).astype(y.dtype))
+    fixed = stop_gradient(y)
+    edge = stop_gradient(jnp.clip(fixed, -_REACH, _REACH))
+    beyond = stop_gradient((jnp.abs(fixed) > _REACH).astype(y.dtype))
     return (1 - beyond) * y + beyond * (edge + _MARGIN * jnp.tanh((y - edge) / _MARGIN))
+
+
+def _standardized(h: jax.Array) -> jax.Array:
+    """As `jax.nn.standardize`, whose guard against rounding would be a switch of the divergence."""
+    mean = h.mean(-1, keepdims=True)
+    variance = jnp.square(h).mean(-1, keepdims=True) - jnp.square(mean)
+    variance -= stop_gradient(jnp.minimum(stop_gradient(variance), 0))
+    return (h - mean) * jax.lax.rsqrt(variance + 1e-3)
 
 
 def _from_zero(x: jax.Array, width: int, name: str) -> jax.Array:

@@ -61,23 +61,18 @@ def without_failing_rows(attempt: Attempt, rows: Rows) -> Outcome:
     rank = jnp.zeros_like(none, jnp.int32)
     search = _Search(Outcome(None, none, zero), rank, none, zero, count, zero, jnp.array(True))
     step = partial(_step, attempt, rows, count)
-
-    # Outside `jit`, a Python loop lets each call use the compiled solve of the one before.
-    while not isinstance(running := _in_any_lane(search.running), jax.core.Tracer):
-        if not running:
-            return search.outcome
-        search = step(search)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, search))
     search = search._replace(outcome=search.outcome._replace(values=blank.outcome.values))
     # Inside `shard_map`, the carry must vary over the same mesh axes as the result of a step.
     search = jax.tree.map(lambda x, y: x if x is y else jnp.where(True, x, y), search, blank)
-    return lax.while_loop(lambda search: _in_any_lane(search.running), step, search).outcome
+    return lax.while_loop(lambda search: in_any_lane(search.running), step, search).outcome
 
 
 @partial(without_failing_rows.defjvp, symbolic_zeros=True)
 def _jvp(primals: tuple[Attempt, Rows], tangents: tuple[Any, Any]) -> tuple[Outcome, Outcome]:
     """Each attempt is linearized, so the derivative of the last needs no further solve."""
     attempt, rows = primals
+    structure: Any
     leaves, structure = jax.tree.flatten(attempt)
     dots = dict(enumerate(jax.tree.leaves(tangents[0])))
     dots = {i: dot for i, dot in dots.items() if not isinstance(dot, SymbolicZero)}
@@ -111,10 +106,9 @@ def _step(attempt: Attempt, rows: Rows, count: jax.Array, search: _Search) -> _S
     size = jnp.clip(jnp.where(ok, 2 * size, size // 2), 1, count - start)
 
     first_failure = was_ok & ~ok
-    if isinstance(needed := _in_any_lane(first_failure), jax.core.Tracer) or needed:
-        ranked, regular = _ranking(rows, jnp.where(needed, _EULER_STEPS, 0))
-        rank = jnp.where(first_failure, ranked, rank)
-        size = jnp.where(first_failure & (regular > 0) & (regular < count), regular, size)
+    ranked, regular = _ranking(rows, jnp.where(in_any_lane(first_failure), _EULER_STEPS, 0))
+    rank = jnp.where(first_failure, ranked, rank)
+    size = jnp.where(first_failure & (regular > 0) & (regular < count), regular, size)
     outcome = Outcome(values, moved, jnp.where(was_ok, status, outcome.status))
     return _Search(outcome, rank, jnp.where(ok, moved, solved), start, size, misses, ~is_last)
 
@@ -145,11 +139,11 @@ def _ranking(rows: Rows, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.custom_batching.custom_vmap
-def _in_any_lane(flag: jax.Array) -> jax.Array:
+def in_any_lane(flag: jax.Array) -> jax.Array:
     """Under `vmap` this is one flag, so a loop on it keeps what the lanes share unmapped."""
     return flag
 
 
-@_in_any_lane.def_vmap
+@in_any_lane.def_vmap
 def _over_lanes(size: int, mapped: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _in_any_lane(flags.any()), False
+    return in_any_lane(flags.any()), False

@@ -57,8 +57,8 @@ def test_repeated_applies_compile_once(solver, transform, compiles):
 @pytest.mark.unoptimized
 @pytest.mark.parametrize("transform", [lambda fn: fn, jax.grad], ids=["plain", "grad"])
 def test_a_flow_with_changing_parameters_compiles_once(transform, compiles):
-    model = hk.transform(lambda x: CNF(ODEfunc(ODEnet([4])), solver=Euler(1)).log_prob(x))
-    x, seen = jnp.ones(2), set()
+    model = hk.transform(lambda x: CNF(ODEfunc(ODEnet([4])), solver=Euler(1)).log_prob(x).sum())
+    x, seen = jnp.ones((3, 2)), set()
     shapes = jax.eval_shape(model.init, jax.random.key(0), x)
     for i in range(3):
         params = jax.tree.map(lambda p, i=i: np.full(p.shape, 0.1 * (i + 1), p.dtype), shapes)

@@ -105,6 +105,21 @@ def test_solve_records_the_path_and_the_counts(reverse):
     assert result.solution.ok and result.solution.num_evals > 6 * result.solution.num_steps > 0
 
 
+@pytest.mark.unoptimized
+def test_partial_solves_and_velocities_are_in_fractions_of_T():
+    def model(x):
+        cnf = CNF(ODEfunc(lambda y, t: t * y), T=2, solver=hk_ode.RK4(16), isolate_rows=False)
+        parts = [cnf.solve(x, jnp.zeros(2), times=[0.5, 1], reverse=r)[:2] for r in (False, True)]
+        return parts, cnf.velocity(x, 0.25), cnf.velocity(x, jnp.array([0.25, 1]))
+
+    x = normal(2, 2)
+    parts, shared, per_row = run(model, x, key=KEY)
+    for (z, logp), growth in zip(parts, [(4 - 1) / 2, -1 / 2], strict=True):
+        assert_allclose(z, x * np.exp(growth), rtol=1e-5)
+        assert_allclose(logp, -2 * growth, rtol=1e-5)
+    assert_allclose([shared, per_row], [x, x * np.array([[1], [4]])], rtol=1e-6)
+
+
 def test_an_event_may_be_an_image():
     scale = normal(1, 4, 5, 1)
 
@@ -321,6 +336,13 @@ def test_bad_traced_times_fail():
         (lambda f, x: CNF(f).solve(x, times=[1, 0]), ValueError, "rise between 0 and 1"),
         (lambda f, x: CNF(f).solve(x, times=[0, 0.6, 0.4, 1]), ValueError, "rise between"),
         (lambda f, x: CNF(f).solve(x, times=5), ValueError, "one axis"),
+        (
+            lambda f, x: hk_ode.SequentialFlow([CNF(f)]).solve(x, times=[0, 0.5]),
+            ValueError,
+            "chain",
+        ),
+        (lambda f, x: CNF(f).velocity(x, 2.0), ValueError, "fraction of T"),
+        (lambda f, x: CNF(f).velocity(x, np.ones(3)), ValueError, "rows' shape"),
     ],
 )
 @pytest.mark.unoptimized

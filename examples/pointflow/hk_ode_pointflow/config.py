@@ -167,7 +167,7 @@ class Config(_Checked):
 
     @property
     def has_biased_gradient(self) -> bool:
-        """ReLU makes the divergence jump, and the likelihood's gradient lacks the terms for that."""
+        """ReLU makes the divergence jump, and the gradient lacks the terms for those jumps."""
         return self.objective == "likelihood" and self.model.activation == "relu"
 
 

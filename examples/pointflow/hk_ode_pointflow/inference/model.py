@@ -103,8 +103,8 @@ class Inference:
         config = self._trained.config
         if fit and config.has_biased_gradient and not config.training.biased_gradient:
             raise UserError(
-                "`fit=` follows the gradient of the likelihood, which is biased with relu. Leave it "
-                "out, or train on from this run with `init=` and `training.biased_gradient=`."
+                "`fit=` follows the gradient of the likelihood, which is biased with relu. Leave "
+                "it out, or train on from this run with `init=` and `training.biased_gradient=`."
             )
         seen, units = self._normalised(clouds)
         codes = self._codes("encode", seen)
