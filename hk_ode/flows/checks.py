@@ -93,9 +93,12 @@ def with_stand_ins(x: jax.Array, lost: jax.Array) -> jax.Array:
     """
     if not x.size:
         return x
-    other = x.reshape(lost.size, *x.shape[lost.ndim :])[jnp.argmin(lost)]
-    other = jax.lax.stop_gradient(jnp.where(lost.all(), 0.5, other))
-    return jnp.where(align_left(lost, x), jnp.broadcast_to(other, x.shape), x)
+    # A masked sum picks the first row that is left, since indexing cannot cross a sharded axis.
+    places = jnp.zeros_like(lost, int) + jnp.arange(lost.size).reshape(lost.shape)
+    places = jnp.where(lost, lost.size, places)
+    first = jnp.where(align_left(places == places.min(), x), x, 0)
+    other = jnp.where(lost.all(), 0.5, first.sum(tuple(range(lost.ndim)), keepdims=True))
+    return jnp.where(align_left(lost, x), jnp.zeros_like(x) + jax.lax.stop_gradient(other), x)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

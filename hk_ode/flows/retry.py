@@ -128,13 +128,16 @@ def _ranking(rows: Rows, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
         lost = jnp.maximum(difficulty, 1) + 1
         return y + move, move, error, jnp.where(jnp.isfinite(error), error / (1 + error), lost)
 
-    zeros = jnp.zeros(finite.shape, dtype)
+    zeros = jnp.zeros_like(finite, dtype)
     carry = x, jnp.zeros_like(x), zeros, zeros
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(advance, steps, carry))
     *_, difficulty = lax.fori_loop(0, steps, advance, jax.tree.map(jnp.add, carry, blank))
-    difficulty = jnp.where(finite, difficulty, jnp.inf).ravel()
+    difficulty = jnp.where(finite, difficulty, jnp.inf)
+    if any(jax.typeof(difficulty).sharding.spec):  # A sort cannot cross a sharded axis.
+        difficulty = jax.sharding.reshard(difficulty, jax.P())
+    difficulty = difficulty.ravel()
     order, places = jnp.argsort(difficulty), jnp.arange(finite.size, dtype=jnp.int32)
-    rank = places.at[order].set(places).reshape(finite.shape)
+    rank = jnp.zeros_like(finite, jnp.int32) + places.at[order].set(places).reshape(finite.shape)
     return rank, (difficulty <= 1).sum(dtype=jnp.int32)
 
 

@@ -108,6 +108,15 @@ def test_devices_lose_different_rows_and_have_a_second_derivative():
     assert_allclose(second, 2 * (1 + 2 + 3))
 
 
+@pytest.mark.unoptimized
+@pytest.mark.four_devices
+def test_rows_may_be_sharded_along_an_explicit_axis():
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(np.float32([[1], [-1], [4], [9]]), jax.P("rows"))
+        z = run(lambda x: CNF(ODEfunc(lambda y, t: y**0.5), solver=Euler(1))(x), x, params={})
+    assert_allclose(z[:, 0], [2, np.nan, 6, 12])
+
+
 def test_a_residual_field_gives_far_rows_a_finite_density():
     def model(x):
         return CNF(ODEfunc(ResidualField(4, 1))).log_prob(x)
