@@ -6,6 +6,7 @@ from .chain import SequentialFlow
 from .cnf import CNF, FlowSolution
 from .elementwise import Logit, Standardize
 from .layers import ODELayer, ODEnet
+from .manifolds import Sphere, Torus
 from .norm import MovingBatchNorm
 from .odefunc import ODEfunc
 from .penalties import Evaluation, jacobian_norm, kinetic_energy
@@ -23,7 +24,9 @@ __all__ = [
     "ODEnet",
     "ResidualField",
     "SequentialFlow",
+    "Sphere",
     "Standardize",
+    "Torus",
     "as_distrax",
     "jacobian_norm",
     "kinetic_energy",

@@ -25,6 +25,7 @@ from .checks import (
     with_stand_ins,
 )
 from .divergence import DIVERGENCES
+from .manifolds import FLAT
 from .noise import Noise, is_distribution
 
 
@@ -48,6 +49,7 @@ class Flow(hk.Module):
         name: the module's name.
     """
 
+    _manifold = FLAT
     _skips_nan = False  # Whether `transform` itself keeps NaN from harming other rows.
 
     def __init__(self, event_ndims: int | None = 1, *, base: Any = None, name: str | None = None):
@@ -266,7 +268,7 @@ class Flow(hk.Module):
     def _base_at(self, context: Any) -> Noise:
         """One method calls a `base` function, so its modules have the same names for every use."""
         is_fixed = self._base is None or is_distribution(self._base)
-        return Noise(self._base if is_fixed else self._base(context), self._ndims)
+        return Noise(self._base if is_fixed else self._base(context), self._ndims, self._manifold)
 
 
 class SolvingFlow(Flow):

@@ -15,6 +15,7 @@ from . import matching
 from .base import Flow, SolvingFlow
 from .checks import in_row, nan_in, read_fractions, read_rows, wide_dtype, with_stand_ins
 from .cnf import CNF, FlowSolution
+from .manifolds import FLAT, check_base
 from .norm import MovingBatchNorm
 from .penalties import Penalty
 
@@ -48,12 +49,21 @@ class SequentialFlow(SolvingFlow):
         ndims = {flow.event_ndims for flow in flows if flow.event_ndims is not None}
         if len(ndims) > 1:
             raise ValueError(f"All flows need the same event_ndims, but they have {sorted(ndims)}.")
+        manifolds = {flow._manifold for flow in flows} or {FLAT}
+        if len(manifolds) > 1:
+            raise ValueError(
+                "All flows of a chain must be on the same manifold, so a CNF on a sphere or a "
+                "torus goes only with others of its kind. Leave out the rest."
+            )
+        (manifold,) = manifolds
+        check_base(manifold, base)
         bases = [flow._base is not None for flow in flows]
         if any(bases if base is not None else bases[:-1]):
             raise ValueError(
                 "A chain has one base. Give it to SequentialFlow, and not to its parts."
             )
         super().__init__(next(iter(ndims), None) if flows else 1, base=base, name=name)
+        self._manifold = manifold
         self._base_owner = flows[-1] if any(bases) else None
         self._base = flows[-1]._base if any(bases) else base
         self._flows: list[Flow] = []

@@ -35,6 +35,7 @@ from .checks import (
     without_derivative,
 )
 from .divergence import DIVERGENCES
+from .manifolds import FLAT, Manifold, check_base
 from .odefunc import ODEfunc
 from .penalties import Penalty
 
@@ -94,6 +95,7 @@ class CNF(SolvingFlow):
             Otherwise all rows fail together, which takes less time.
         event_ndims: how many trailing axes of `x` make one row; 3 for images.
         base: the distribution of the noise, as for `Flow`.
+        manifold: `Sphere()` or `Torus()`, whose base, divergence and shortest paths the flow takes.
         name: the module's name.
     """
 
@@ -114,6 +116,7 @@ class CNF(SolvingFlow):
         isolate_rows: bool = True,
         event_ndims: int = 1,
         base: Any = None,
+        manifold: Manifold | None = None,
         name: str | None = None,
     ):
         super().__init__(check_count("event_ndims", event_ndims, 0), base=base, name=name)
@@ -123,7 +126,17 @@ class CNF(SolvingFlow):
             raise ValueError(
                 f"T must be positive and finite, not {T}. A call can set reverse=True."
             )
-        self._func, self._T, self._train_T = func, T, train_T
+        if not (manifold is None or isinstance(manifold, Manifold)):
+            raise TypeError(
+                f"manifold must be hk_ode.Sphere() or hk_ode.Torus(), not {manifold!r}."
+            )
+        self._manifold = manifold or FLAT
+        check_base(self._manifold, base)
+        if manifold and not event_ndims:
+            raise ValueError(
+                f"{manifold} acts on the last axis, so event_ndims must be at least 1."
+            )
+        self._func, self._T, self._train_T = partial(func, manifold=self._manifold), T, train_T
         check_choice("state_updates", state_updates, get_args(StateUpdates))
         check_choice("switches", switches, get_args(SwitchPolicy))
         self._state_updates, self._switches = state_updates, switches
@@ -170,8 +183,7 @@ class CNF(SolvingFlow):
                 noise if `reverse` is set. `x` is the state at the first, and the result is that at
                 the last, so `[0.5, 1]` solves the second half.
         """
-        x, logpx, rows = read_rows(x, logpx, self._ndims)
-        self._init_base(x, context)
+        x, logpx, rows = self._read(x, logpx, context)
         check_choice("divergence", divergence, (None, *DIVERGENCES))
         if not isinstance(penalties, Sequence) or not all(map(callable, penalties)):
             raise TypeError(
@@ -205,6 +217,8 @@ class CNF(SolvingFlow):
             solution = dataclasses.replace(
                 solution, ys=without_derivative(solution.ys, _JUMP_ERROR)
             )
+        path, *integrals = solution.ys
+        solution = dataclasses.replace(solution, ys=(self._manifold.project(path), *integrals))
         z, change, *totals = jax.tree.map(lambda path: path[-1], solution.ys)
         totals = [-total if reverse else total for total in totals]
         with promoting():
@@ -284,8 +298,7 @@ class CNF(SolvingFlow):
                 for each row, in which case the field's `t` broadcasts against `y`.
             context: any pytree, for the field.
         """
-        x, _, rows = read_rows(x, None, self._ndims)
-        self._init_base(x, context)
+        x, _, rows = self._read(x, None, context)
         if not isinstance(t, jax.core.Tracer) and not np.all(np.abs(np.subtract(t, 0.5)) <= 0.5):
             raise ValueError(f"t is a fraction of T, and must lie between 0 and 1, not {t}.")
         t = jnp.asarray(t, wide_dtype(x))
@@ -309,8 +322,8 @@ class CNF(SolvingFlow):
     ) -> jax.Array:
         """The flow-matching loss of each row (Lipman et al. 2023). It needs no solve.
 
-        It is the mean square difference between the field and the velocity of a straight line from
-        the row to its noise. It trains the parameters that `log_prob` and `sample` use, apart from
+        It is the mean square difference between the field and the velocity of the shortest path
+        from the row to its noise. It trains the parameters that `log_prob` and `sample` use, except
         the end time. With `state_updates="start"`, the field's writes at the first time are kept.
 
         Args:
@@ -323,20 +336,29 @@ class CNF(SolvingFlow):
             per_row: each row draws its own times, or `times` is `(times, *rows)`, with 1 for an
                 axis whose rows share them. The field's `t` then broadcasts against `y`.
         """
-        x, _, rows = read_rows(x, None, self._ndims)
-        self._init_base(x, context)
+        x, _, rows = self._read(x, None, context)
         shares = matching.read_times(times, rows if per_row else (), wide_dtype(x))
         if noise is None:
             noise = self._base_at(context).draws(len(shares), x.shape, x.dtype)
         velocity = partial(self._velocity, end=jax.lax.stop_gradient(self._end_time(wide_dtype(x))))
         lost = matching.lost_rows(partial(velocity, context=context), x, context, self._ndims)
         lost &= ~lost.all()
-        x, noise = with_stand_ins(x, lost), matching.read_noise(noise, len(shares), x)
+        noise = self._manifold.read(matching.read_noise(noise, len(shares), x))
+        x = with_stand_ins(x, lost)
         noise = jnp.where(align_left(lost, x)[None], 0, noise)
         velocity = partial(velocity, context=context_with_stand_ins(context, lost))
         return nan_in(
-            lost, matching.loss(velocity, x, noise, shares, self._ndims, self._state_updates)
+            lost,
+            matching.loss(
+                velocity, x, noise, shares, self._ndims, self._state_updates, self._manifold
+            ),
         )
+
+    @hk.transparent
+    def _read(self, x: Any, logpx: Any, context: Any) -> tuple[jax.Array, Any, tuple[int, ...]]:
+        x, logpx, rows = read_rows(x, logpx, self._ndims)
+        self._init_base(x, context)
+        return self._manifold.read(x), logpx, rows
 
     def _end_time(self, dtype: Any) -> jax.Array:
         if not self._train_T:

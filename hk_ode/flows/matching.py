@@ -1,4 +1,4 @@
-"""Flow matching along straight lines from data to noise."""
+"""Flow matching along shortest paths from data to noise."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +18,7 @@ from .checks import (
     read_fractions,
     wide_dtype,
 )
+from .manifolds import Manifold
 
 
 def read_times(times: Any, rows: tuple[int, ...], dtype: Any) -> jax.Array:
@@ -69,15 +70,16 @@ def loss(
     shares: jax.Array,
     event_ndims: int,
     state_updates: StateUpdates,
+    manifold: Manifold,
 ) -> jax.Array:
-    """The mean of `(velocity(x + s (z - x), s) - (z - x))^2` over times `s` and row entries."""
+    """The mean square of `velocity` less that of the path from `x` to `noise`, for each row."""
     noise = read_noise(noise, len(shares), x)
     shares = align_left(shares, noise) if shares.ndim > 1 else shares
 
     def error(z: jax.Array, share: jax.Array) -> jax.Array:
         with promoting():
-            y, target = (x + share * (z - x)).astype(x.dtype), z - x
-        field = velocity(y, share)
+            y, target = manifold.path(x, z, share)
+        field = velocity(y.astype(x.dtype), share)
         with promoting():
             return field - target
 

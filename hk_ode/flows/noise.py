@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .checks import row_sum, wide_dtype, without_derivative
+from .manifolds import Manifold
 
 _MIXTURE_ERROR = (
     "Samples from a mixture have no derivative with respect to its weights, so their gradient "
@@ -22,20 +23,20 @@ def is_distribution(value: Any) -> bool:
 
 
 class Noise:
-    """Draws and scores rows. A `distribution` of `None` is the standard normal."""
+    """Draws and scores rows. A `distribution` of `None` is the base of the `manifold`."""
 
-    def __init__(self, distribution: Any, event_ndims: int):
+    def __init__(self, distribution: Any, event_ndims: int, manifold: Manifold):
         if distribution is not None and not is_distribution(distribution):
             raise TypeError(
                 "A base function must return a distribution with log_prob(z) and "
                 f"sample(seed=, sample_shape=), not {distribution!r}."
             )
-        self._distribution, self._event_ndims = distribution, event_ndims
+        self._distribution, self._event_ndims, self._manifold = distribution, event_ndims, manifold
 
     def log_prob(self, z: jax.Array) -> jax.Array:
         z = z.astype(wide_dtype(z))
         if self._distribution is None:
-            return row_sum(-0.5 * (z**2 + math.log(2 * math.pi)), self._event_ndims)
+            return row_sum(self._manifold.log_density(z), self._event_ndims)
         rows, batch = self._rows_and_batch(z.shape)
         # Distributions broadcast from the right, so their axes go last among the rows'.
         left, right = tuple(range(len(batch))), tuple(range(len(rows) - len(batch), len(rows)))
@@ -60,7 +61,7 @@ class Noise:
                 f"for rows of size d, write sample(({shape}, d))."
             )
         if self._distribution is None:
-            return jax.random.normal(hk.next_rng_key(), tuple(shape), dtype)
+            return self._manifold.sample(hk.next_rng_key(), tuple(shape), dtype)
         rows, batch = self._rows_and_batch(tuple(shape))
         batch += (1,) * (len(rows) - len(batch))
         counts = tuple(n if given == 1 else 1 for n, given in zip(rows, batch, strict=True))

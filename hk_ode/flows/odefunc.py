@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import haiku as hk
@@ -14,6 +15,7 @@ from . import divergence as divergences
 from . import overrides
 from .checks import as_floats, check_choice, check_count, infer_event_ndims
 from .coupling import refuse_coupled_rows
+from .manifolds import FLAT, Manifold
 from .penalties import Evaluation, Penalty
 
 _TIME_NAMES = ("t", "time", "_t")
@@ -74,17 +76,19 @@ class ODEfunc(hk.Module):
         divergence: str | None = None,
         penalties: Sequence[Penalty] = (),
         event_ndims: int | None = None,
+        manifold: Manifold = FLAT,
     ) -> tuple[Any, ...]:
         """Returns `(dy, -div)` for the state `(y, logp)`, or `(dy, None)` if `logp` is `None`.
 
         The state and the result have one more entry, shaped as `logp`, for each penalty.
-        `event_ndims` says what a row is where there is no `logp` to show it.
+        `event_ndims` says what a row is where there is no `logp` to show it. On a `manifold`, the
+        field is made tangent first.
         """
         if not isinstance(state, tuple | list) or len(state) != 2 + len(penalties):
             raise TypeError("The state of an ODEfunc is a tuple: y, logp and one entry a penalty.")
         y, logp = as_floats(state[0]), state[1]
 
-        def field(y: jax.Array) -> jax.Array:
+        def ambient(y: jax.Array) -> jax.Array:
             try:
                 with overrides.suspended():
                     dy = self._field(y, t, *args)
@@ -99,6 +103,7 @@ class ODEfunc(hk.Module):
                 )
             return dy.astype(y.dtype)
 
+        field = partial(manifold.tangent, ambient)
         if logp is None:
             if penalties:
                 raise ValueError("Penalties need a logp in the state. Pass zeros, one a row.")
