@@ -63,13 +63,14 @@ class JaxDopri5(Solver):
 def _for_sum_of_squares(accuracy: Accuracy) -> Accuracy:
     """Tolerances for the root of the sum of squared errors, which bounds the error of each entry.
 
-    Defaults shrink to those of JAX's function, which bound the mean of the squares. None shrinks
-    so far that the rounding errors of all entries together would exceed it.
+    Defaults shrink to those of JAX's function, which bound the mean of the squares. They stop at
+    the rounding of the state, since shorter steps would only add more roundings. No tolerance
+    shrinks so far that the rounding errors of all entries together would exceed it.
     """
     options, root = accuracy.options, math.sqrt(accuracy.options.size)
     wanted = options.rtol
     if options.rtol_is_default and wanted <= 100 * _JAX_TOLERANCE:
-        wanted = _JAX_TOLERANCE
+        wanted = max(_JAX_TOLERANCE, float(jnp.finfo(options.dtype).eps) / 4)
     # A default `atol` is far below `rtol` times the peak, and leaves its half to that.
     floor = root * options.field_eps / (25 if options.atol_is_default else 100)
     factor = min(max(wanted, floor) / options.rtol, root) if wanted else 1.0

@@ -30,6 +30,10 @@ _LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the s
 # The errors of steps add up, and faster in a gradient. So past this many, the tolerance shrinks.
 _LONG_SOLVE, _MOST_TIGHTENING = 100, 4
 
+# A batch in one state meets the kinks of all its rows. Of the steps that only the derivative needs
+# for them, one in so many counts towards the step limit.
+_STEPS_AT_KINKS = 16
+
 
 class _Limits(NamedTuple):
     max_factor: float  # From one step size to the next.
@@ -242,7 +246,9 @@ class Adaptive(Controller):
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
         has_kinks = tangent is not None and tangent.has_kinks
         least = (_LEAST_STEP_AT_KINK if has_kinks else _LEAST_STEP) * precision.eps * start.t
-        suits_state = error_ratio <= 1
+        suits_state, counts = error_ratio <= 1, jnp.ones_like(resolvable)
+        if has_kinks:
+            counts = (8 * error_ratio > 1) | (lax.rem(start.steps, jnp.int32(_STEPS_AT_KINKS)) == 0)
         if tangent is not None and state.tangent is not None:
             ratio, *tangents = self.tangent_tolerance.error_ratio(
                 tangent, change, state.history, state.tangent, tightening
@@ -274,7 +280,8 @@ class Adaptive(Controller):
         underflow = h < jnp.maximum(precision.eps * start.t, precision.tiny)
         underflow &= ~accepted | (length == 0) & ~proposal.lands
         cause = jnp.where(jnp.isfinite(error_ratio), Status.STEP_UNDERFLOW, Status.NON_FINITE)
-        return Decision(accepted, state._replace(h=h), jnp.where(underflow, cause, RUNNING))
+        status = jnp.where(underflow, cause, RUNNING)
+        return Decision(accepted, state._replace(h=h), status, counts)
 
     def _bound_if_steady(self, h: jax.Array, rate: jax.Array) -> jax.Array:
         """Bounds `h` where the state strays from rest or a straight line at a negligible `rate`."""

@@ -51,6 +51,7 @@ class Decision(NamedTuple):
     accepted: jax.Array
     state: Any  # The controller's own, for the next attempt.
     status: jax.Array  # `RUNNING`, or the failure if no further attempt can succeed.
+    counts: Any = True  # Whether the attempt counts towards the step limit.
 
 
 class Controller(abc.ABC):

@@ -89,15 +89,14 @@ class Hybrid:
         since = jnp.where(broke, t, old.hybrid.since)
         # Searched switches count against the step limit, which thereby ends any that pile up.
         own = end.cause - self.problem.num_events
-        counts_anew = passed_output | end.resets & (
-            (own <= JUMP) | (own == TIMED_SWITCH) & (t > start.t)
-        )
+        counts_anew = end.resets & ((own <= JUMP) | (own == TIMED_SWITCH) & (t > start.t))
+        attempts = jnp.where(end.resets, old.attempts + 1, new.attempts)
         new = State(
             position=position,
             y=select(end.resets, y, new.y),
             memory=new.memory,
             controller=select(broke, resumed, new.controller),
-            attempts=zero_unless(~counts_anew, old.attempts + 1),
+            attempts=zero_unless(~counts_anew, attempts),
             evals=new.evals,
             status=self._blaming_sliding(
                 jnp.where(accepted & (status == RUNNING), stop, status), old

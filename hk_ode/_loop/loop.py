@@ -157,12 +157,13 @@ class Loop:
         else:
             outputs = count_up_to(self.controller.times, proposal.end)
         t = _moving_as(proposal.end, start.t + h)
+        attempts = jnp.where(decision.counts, old.attempts + 1, old.attempts)
         new = old._replace(
             position=start._replace(t=t, outputs=outputs, steps=start.steps + 1),
             y=result.y,
             memory=result.memory,
             controller=decision.state,
-            attempts=zero_unless(~accepted | (outputs == start.outputs), old.attempts + 1),
+            attempts=attempts,
             evals=old.evals + self.method.traits.evals,
             status=decision.status,
         )
@@ -170,6 +171,8 @@ class Loop:
         if self.hybrid:
             new, reset = self.hybrid.amend(field, old, new, proposal, segment, accepted, goal)
         if self.problem.max_attempts:
+            passed = accepted & (new.position.outputs > start.outputs)
+            new = new._replace(attempts=zero_unless(~passed, new.attempts))
             stuck = (new.status == RUNNING) & (new.attempts >= self.problem.max_attempts)
             new = new._replace(status=jnp.where(stuck, Status.STEP_LIMIT, new.status))
 

@@ -109,15 +109,18 @@ def first_switch(
     side = jnp.where(touches, -1, jnp.where(of_fired(at_rest & ~is_linear), 1, 0)).astype(end.dtype)
     t = jnp.clip(crossing.t * (1 + _CLEAR_OF_REST * jnp.finfo(end.dtype).eps * side), path.t, end)
     crossing = crossing._replace(t=t)
-    # The time of a kink has no term in the gradient, which would show only the interpolant's error.
-    is_root = of_fired((jnp.where(at_rest, after, before) < 0) & ~np.array([switches.is_kink]))
+    # The time of a kink matters to the gradient only if a switch can follow at once. Otherwise its
+    # term would show nothing but the interpolant's error.
+    is_root = of_fired(jnp.where(at_rest, after, before) < 0) & (not all(switches.is_kink))
     # A state that starts on a switch, or rests on it, leaves at a time that no root defines.
     sets_off = (first.slope != 0) & (floor == 0) & (was_reset | (path.t == 0))[:, None]
     leaves = at_rest & (is_linear | sets_off) | (path.t == 0)[:, None] & due
     rested = of_fired(at_bound & leaves) & ~slides
     at_root = is_root & ~rested & ~of_fired(sliding & due)
     early = jnp.where(at_root & (side == 0), 0, 1)
-    enters = (is_root | rested) & ~of_fired(sliding) & ~slides & ~touches
+    enters = (
+        (is_root | rested) & ~of_fired(sliding | np.array([switches.is_kink])) & ~slides & ~touches
+    )
     kind = jnp.where(slides, SLIDES, jnp.where(touches, TOUCHES, 0)).astype(jnp.int32)
     stride = jnp.where(may_dip.any(1), crossing.watch.stride, known.stride)
     return SwitchCrossing(

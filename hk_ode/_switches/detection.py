@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -46,7 +47,7 @@ class Switch:
         shape: of the levels. It is `()` if all entries of the argument are copies of one.
         is_linear: whether the argument is, in the state and the time, while the levels are fixed.
         is_timed: whether it is, and in the time alone. Its crossings are then known beforehand.
-        is_kink: whether the field is continuous there. It is located only to miss no pulse.
+        is_kink: whether the field is continuous there. It is never the cause of a refusal.
         is_nested: whether it depends on the level of another switch.
     """
 
@@ -82,7 +83,23 @@ def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
     y, time = graph.inputs[-2:]
     if not (_may_jump(graph) or any(time in variables(eqn.invars) for eqn in graph.eqns)):
         return None
-    flat = FlatGraph(graph, [y, time], time, _hides_switch)
+    flatten = partial(FlatGraph, graph, [y, time], time, _hides_switch)
+    flat = flatten()
+    if flat.reads_angle():
+        flatten = partial(flatten, angles=True)
+        flat = flatten()
+    found = _find(flat, graph, consts)
+    if not found or found.obstacle or all(s.is_kink or s.is_timed for s in found.switches):
+        return found
+    # A kink can set off a state that rests on a switch. The time of that crossing has a derivative
+    # only if a step starts at the kink.
+    more = _find(flatten(all_kinks=True), graph, consts)
+    has_more = more and not more.obstacle and len(more.switches) > len(found.switches)
+    return more if has_more else found
+
+
+def _find(flat: FlatGraph, graph: Graph, consts: Sequence[Any]) -> Findings | None:
+    y, time = graph.inputs[-2:]
     switches, obstacles = _classify(flat)
     if not switches and not obstacles:
         return None
@@ -126,7 +143,16 @@ def _kind(eqn: Eqn) -> str | None:
 
 def _may_jump(graph: Graph) -> bool:
     """A quick look, which spares most fields the rest."""
-    names = ("abs", "eq", "rem", "bitcast_convert_type", *_BY_RANK, *_POOLING_DERIVATIVES)
+    names = (
+        "abs",
+        "atan2",
+        "eq",
+        "ne",
+        "rem",
+        "bitcast_convert_type",
+        *_BY_RANK,
+        *_POOLING_DERIVATIVES,
+    )
     return any(
         _kind(eqn) or eqn.primitive.name in names or any(map(_may_jump, bodies(eqn)))
         for eqn in graph.eqns
@@ -134,7 +160,10 @@ def _may_jump(graph: Graph) -> bool:
 
 
 def _hides_switch(body: Graph, sources: list[Var]) -> bool:
-    return _may_jump(body) and any(_classify(FlatGraph(body, sources, None, _hides_switch)))
+    if not _may_jump(body):
+        return False
+    flat = FlatGraph(body, sources, None, _hides_switch)
+    return flat.reads_angle() or any(_classify(flat))
 
 
 def _classify(flat: FlatGraph) -> tuple[list[Switch], list[str]]:
@@ -168,7 +197,7 @@ def _classify(flat: FlatGraph) -> tuple[list[Switch], list[str]]:
             obstacles.append(f"inside the {eqn.primitive.name} at {place_of(eqn)}")
     for switch in groups.values():
         switch.is_kink = switch not in jumping
-    return [s for s in groups.values() if not s.is_kink or flat.is_forced(s.first)], obstacles
+    return [s for s in groups.values() if not s.is_kink or flat.locates_kink(s.first)], obstacles
 
 
 def _operands(flat: FlatGraph, eqn: Eqn) -> tuple[Hashable, ...]:

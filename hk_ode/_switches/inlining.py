@@ -6,7 +6,7 @@ repeat an earlier one are dropped, so that the two `y[0]` in `where(y[0] > 0, y[
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,7 @@ _AS_COMPARISON: dict[str, Callable[..., Any]] = {
     "relu": lambda x: jnp.where(x <= 0, 0, x),
 }
 _NOT_MONOTONIC = ("sin", "cos", "abs", "square", "integer_pow", "jit")  # The last is `interp`.
+_KEEP_TURNS = ("add", "sub", "neg", "broadcast_in_dim", "reshape", "squeeze", "slice", "transpose")
 _LAYERS = ("dot_general", "conv_general_dilated")
 
 
@@ -105,6 +106,8 @@ class FlatGraph:
         sources: the inputs that change during a solve.
         time: which of them is the time, if that is known.
         hides_switch: says whether a body has a switch, given the inputs of it that change.
+        all_kinks: whether to locate every kink outside a network, and not only forced ones.
+        angles: whether to put the jump of `arctan2` in view.
 
     Attributes:
         consts: values that the bodies had captured.
@@ -120,6 +123,8 @@ class FlatGraph:
         sources: Iterable[Var],
         time: Var | None,
         hides_switch: Callable[[Graph, list[Var]], bool],
+        all_kinks: bool = False,
+        angles: bool = False,
     ):
         self.eqns: list[Eqn] = []
         self.consts: dict[Var, Any] = {}
@@ -129,17 +134,39 @@ class FlatGraph:
         self.moving, self._hides_switch = set(sources), hides_switch
         self._dependent = set(self.moving)  # Also those that change only in jumps.
         self._of_state, self._of_layer = self.moving - {time}, set[Var]()
-        self._forced: set[Var] = set()
+        self._forced: set[Var] = set(self.moving) if all_kinks else set()
+        self._angles = angles
         self._computed: dict[Hashable, Sequence[Var]] = {}
         self.outputs = self._splice(graph, [], graph.inputs, None)
 
     def moves(self, atom: Any) -> bool:
         return isinstance(atom, Var) and atom in self.moving
 
-    def is_forced(self, eqn: Eqn) -> bool:
-        """Whether `eqn` reads a function of the time that rises and falls, and is in no network."""
+    def locates_kink(self, eqn: Eqn) -> bool:
+        """Whether a kink at `eqn` is to be located. One in a network never is.
+
+        A *forced* one always is: it reads a function of the time that rises and falls.
+        """
         operands = variables(eqn.invars)
         return not self._forced.isdisjoint(operands) and self._of_layer.isdisjoint(operands)
+
+    def reads_angle(self) -> bool:
+        """Whether the jump of some `arctan2` by a whole turn can reach the results."""
+        turning: set[Var] = set()
+        for eqn in self.eqns:
+            name = eqn.primitive.name
+            literals = [atom.val for atom in eqn.invars if not isinstance(atom, Var)]
+            if not turning.isdisjoint(variables(eqn.invars)) and name not in ("sin", "cos"):
+                is_multiple = (
+                    name == "mul" and literals and np.all(literals[0] == np.round(literals[0]))
+                )
+                if not (is_multiple or name in _KEEP_TURNS):
+                    return True
+                turning.update(eqn.outvars)
+            elif name == "atan2" and any(map(self.moves, eqn.invars)):
+                x = eqn.invars[1]
+                turning.update(eqn.outvars if isinstance(x, Var) or np.any(x.val <= 0) else ())
+        return not turning.isdisjoint(variables(self.outputs))
 
     def producer(self, atom: Any, *names: str) -> Eqn | None:
         """The equation that computes `atom`, if its primitive has one of these names."""
@@ -224,8 +251,10 @@ class FlatGraph:
             return None
         if name == "custom_jvp_call" and _is_jaxs_relu(eqn):
             name = "relu"
-        if name in _AS_COMPARISON and self.is_forced(eqn):
+        if name in _AS_COMPARISON and self.locates_kink(eqn):
             return partial(_promoting, _AS_COMPARISON[name]), operands
+        if name == "atan2" and self._angles:
+            return partial(_promoting, _held_turn), [*self._append(eqn), operands[0]]
         if name == "rem":
             return lambda x, p: x - p * (x / p).astype(jnp.int32).astype(x.dtype), operands
         if _file_in_jax(eqn) and (fn := _PLAINER.get(eqn.params["name"])):
@@ -233,12 +262,12 @@ class FlatGraph:
             with jax.numpy_dtype_promotion("standard"), contextlib.suppress(TypeError):
                 if len(jax.tree.leaves(jax.eval_shape(fn, *types(operands)))) == len(eqn.outvars):
                     return partial(_promoting, fn), operands
-        if name == "eq" and (extremum := self.producer(operands[1], "max", "min")):
-            # The derivative of a maximum asks whether an operand equals the result.
-            compare = lax.ge if extremum.primitive.name == "max" else lax.le
-            for a, b in extremum.invars, extremum.invars[::-1]:
-                if identity(a) == identity(operands[0]):
-                    return compare, [a, b]
+        if name in ("eq", "ne"):
+            # `clip(x) == x` asks whether each bound is slack, as the derivative of a maximum does.
+            for x, clipped in operands, operands[::-1]:
+                if bounds := self._bounds(x, clipped):
+                    tests, limits = zip(*bounds, strict=True)
+                    return partial(_within, tests, name == "eq"), [x, *limits]
         if name == "div":
             for x, size in operands, operands[::-1]:
                 if (absolute := self.producer(size, "abs")) and absolute.invars[0] is x:
@@ -248,6 +277,17 @@ class FlatGraph:
             plain = [self._before_equality_tests(atom) for atom in operands]
             if any(a is not b for a, b in zip(plain, operands, strict=True)):
                 return eqn.primitive.bind, plain
+        return None
+
+    def _bounds(self, x: Any, clipped: Any) -> list[tuple[Callable[..., Any], Any]] | None:
+        """If maxima and minima make `clipped` of `x`: the comparisons under which they keep it."""
+        if identity(x) == identity(clipped):
+            return []
+        if extremum := self.producer(clipped, "max", "min"):
+            compare = lax.ge if extremum.primitive.name == "max" else lax.le
+            for inner, limit in extremum.invars, extremum.invars[::-1]:
+                if (earlier := self._bounds(x, inner)) is not None:
+                    return [*earlier, (compare, limit)]
         return None
 
     def _before_equality_tests(self, atom: Any) -> Any:
@@ -285,6 +325,18 @@ class FlatGraph:
 def _promoting(fn: Callable[..., Any], *args: Any) -> Any:
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return fn(*args)
+
+
+def _held_turn(angle: jax.Array, y: jax.Array) -> jax.Array:
+    """`angle`, which is `arctan2(y, x)`. While `y < 0` is held, it goes on smoothly past ±π."""
+    turn = jnp.full_like(angle, 2 * np.pi)
+    down, up = jnp.where(angle > np.pi / 2, -turn, 0), jnp.where(angle < -np.pi / 2, turn, 0)
+    return angle + jnp.where(y < 0, *lax.stop_gradient((down, up)))
+
+
+def _within(tests: Sequence[Callable[..., Any]], inside: bool, x: Any, *limits: Any) -> Any:
+    passed = reduce(lax.bitwise_and, (t(x, at) for t, at in zip(tests, limits, strict=True)))
+    return passed if inside else ~passed
 
 
 def _all_branches(branches: Sequence[core.ClosedJaxpr], index: jax.Array, *args: Any) -> list[Any]:

@@ -94,7 +94,7 @@ def test_the_gradient_of_a_long_solve():
         func = lambda y, t: jnp.stack([y[0] * (1 - y[1]), y[1] * (y[0] - 1)])  # noqa: E731
         return odeint(func, jnp.stack([u, 0.6]), np.arange(801)).sum()
 
-    assert_allclose(jax.jit(jax.grad(total))(0.5), -81.831, rtol=2e-3)
+    assert_allclose(jax.jit(jax.grad(total))(0.5), -81.831, rtol=1.5e-3)
 
 
 def test_many_outputs_do_not_add_up_their_roundings():

@@ -92,10 +92,10 @@ def exact_gradient(y, first, last):
     return jacobian.sum(1)
 
 
-def network_gradient(solver):
+def network_gradient(solver, **options):
     def loss(y0, first, last):
         func = lambda y, t: jax.nn.relu(y @ first) @ last  # noqa: E731
-        return odeint(func, y0, [0, 3], solver=solver)[-1].sum()
+        return odeint(func, y0, [0, 3], solver=solver, **options)[-1].sum()
 
     return jax.jit(lambda *x: jax.grad(loss, (0, 1, 2))(*x)[0])
 
@@ -108,7 +108,8 @@ def networks():
 
 @pytest.mark.parametrize("solver", [Dopri5(), Tsit5()], ids=name_of)
 def test_relu_networks_have_the_right_gradient(solver, networks):
-    gradient = network_gradient(solver)
+    """The step limit would suffice for the value, but not for every step that the kinks need."""
+    gradient = network_gradient(solver, mxstep=250)
     assert max(tolerances(gradient(*x)[0], exact) for x, exact in networks) < PROMISE
 
 

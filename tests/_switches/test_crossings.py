@@ -396,3 +396,32 @@ def test_a_continuous_field_compiles_to_the_same_program():
 def test_a_bad_policy_is_refused():
     with pytest.raises(ValueError, match='switches must be "locate" or "ignore", not False'):
         solve(two_rates(1), 0.0, [0, 1], switches=False)
+
+
+SET_OFF = {
+    "a ramp in time": lambda y, t, start: jnp.maximum(t - start, 0),
+    "a ramp in the state": lambda y, t, start: jax.nn.relu(y[2] - start),
+}
+
+
+@pytest.mark.parametrize("name", SET_OFF)
+def test_a_state_that_rests_on_a_switch_leaves_it_when_a_kink_sets_it_off(name):
+    def time_above_zero(start):
+        func = lambda y, t: (SET_OFF[name](y, t, start), jnp.where(y[0] > 0, 1.0, 0), 1.0)  # noqa: E731
+        return odeint(func, (0.0, 0.0, 0.0), [0, 3])[1][-1]
+
+    close(with_gradient(time_above_zero, 1.3), (1.7, -1))
+
+
+def test_the_jumps_of_an_angle_and_of_a_test_for_saturation_are_located():
+    def integral(rate):
+        def func(y, t):
+            saturated = y[0] != jnp.clip(y[0], -1, 1)
+            return rate, jnp.arctan2(jnp.sin(y[0]), jnp.cos(y[0])) + jnp.where(saturated, 1, 0.0)
+
+        return odeint(func, (0.0, 0.0), [0, 3])[1][-1]
+
+    def exact(rate):
+        return ((3 * rate - 2 * np.pi) ** 2 / 2 + 3 * rate - 1) / rate
+
+    close(with_gradient(integral, 1.5), with_gradient(exact, 1.5))

@@ -142,6 +142,8 @@ CONTINUOUS = {
     "score": lambda y, t: jax.grad(lambda y: special.logsumexp(y, b=KNOTS[1:5]))(y),
     "forces": lambda y, t: jax.grad(lambda y: jnp.linalg.norm(y) + jnp.hypot(y[0], y[1]))(y),
     "iteration": newton,
+    "polar coordinates": lambda y, t: jnp.cos(2 * jnp.arctan2(y[1], y[0]) - t),
+    "an angle far from its cut": lambda y, t: jnp.arctan2(y, 2.0),
     "long loop": lambda y, t: lax.fori_loop(0, 10**4, lambda _, x: jax.nn.leaky_relu(x), y),
 }
 
@@ -161,6 +163,8 @@ SWITCHED = {
     "one difference": (lambda y, t: jnp.sign(y[0] - y[1]) + where(y[1] >= y[0]), 1, 0),
     "copysign": (lambda y, t: jnp.copysign(2, y[0]), 1, 0),
     "slope of a 1-norm": (lambda y, t: jax.grad(lambda y: jnp.linalg.norm(y, 1))(y), 4, 0),
+    "an angle": (lambda y, t: jnp.sin(jnp.arctan2(y[1], y[0]) / 2), 1, 0),
+    "not saturated": (lambda y, t: where(jnp.clip(y[0], -1, 1) == y[0]), 2, 0),
     "heaviside": (lambda y, t: jnp.heaviside(y[0], 0.5), 1, 0),
     "a tiny jump": (lambda y, t: jnp.where(y[0] > 0, 1e-12 - y[0], -y[0]), 1, 0),
     "at one of two roots": (lambda y, t: jnp.where(jnp.abs(y[0]) < 1, y[0], 1), 1, 0),
