@@ -90,7 +90,8 @@ def atols(
     size *= jnp.where(_flags(accuracy, Sizing.ENTRY) & ~sizes.unknown, _DEPTH, 1).astype(size.dtype)
     size = jnp.maximum(size, least_size)
     noise = _SHORT * length * sizes.noise
-    noise = jnp.where(strained, noise, jnp.minimum(noise, given))
+    # Where terms cancel, a nudge changes the slope by just one rounding, however far it goes.
+    noise = jnp.where(strained, _NUDGE * noise, jnp.minimum(noise, given))
     return jnp.where(_flags(accuracy, Sizing.GIVEN), given, jnp.maximum(given * size, noise))
 
 

@@ -13,6 +13,7 @@ from .._jax.arrays import column, select
 from .._jax.manual_axes import while_loop
 from .._methods.base import Start, Traits
 from .._solution import Status
+from .._switches.sliding import is_sliding
 from .base import RUNNING, Attempt, Controller, Decision, Position, Proposal
 from .noise import Change, Noise, Step
 from .sizes import History, Sizes
@@ -25,6 +26,9 @@ _AT_REST = 100.0
 _SHRINKAGE = 1 / 128  # Of the state, in the probe that shows the terms of its slopes.
 _LEAST_STEP = 50  # The shortest that the time resolves well, in roundings of the time.
 _LEAST_STEP_AT_KINK = 2  # The shortest that the derivative can ask for, if the field has kinks.
+# The same while the state slides, as a fraction of the span. It may slide along a kink, on which
+# the slope of the derivative jumps with every rounding.
+_LEAST_SLIDING_STEP = 1 / 2048
 _LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the span.
 
 # The errors of steps add up, and faster in a gradient. So past this many, the tolerance shrinks.
@@ -246,6 +250,10 @@ class Adaptive(Controller):
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
         has_kinks = tangent is not None and tangent.has_kinks
         least = (_LEAST_STEP_AT_KINK if has_kinks else _LEAST_STEP) * precision.eps * start.t
+        switches = self.options.resets and self.options.resets.switches
+        if has_kinks and switches and switches.follows_sliding:
+            slides = is_sliding(y0[:, -switches.size :].real).any(1)
+            least = jnp.where(slides, _LEAST_SLIDING_STEP * self.span, least)
         suits_state, counts = error_ratio <= 1, jnp.ones_like(resolvable)
         if has_kinks:
             counts = (8 * error_ratio > 1) | (lax.rem(start.steps, jnp.int32(_STEPS_AT_KINKS)) == 0)

@@ -287,4 +287,6 @@ def _leaves_doubt(a: Sample, b: Sample, band: jax.Array) -> jax.Array:
     turns = (side * rise_a < 0) & (side * rise_b > 0)
     dips = (side * b.value > 0) & (from_a & from_b | (from_a | from_b) & turns)
     nearest = jnp.maximum(jnp.minimum(jnp.abs(a.value), jnp.abs(b.value)), band)
-    return (size > 0) & ((reach > 8 * size) | (reach > nearest) & (no_parabola | dips))
+    # A state that settles on the root stops moving once its steps are lost in rounding.
+    settled = (a.value == b.value) & (jnp.sign(a.slope) == jnp.sign(b.slope))
+    return ~settled & (size > 0) & ((reach > 8 * size) | (reach > nearest) & (no_parabola | dips))

@@ -92,8 +92,9 @@ def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
     if not found or found.obstacle or all(s.is_kink or s.is_timed for s in found.switches):
         return found
     # A kink can set off a state that rests on a switch. The time of that crossing has a derivative
-    # only if a step starts at the kink.
-    more = _find(flatten(all_kinks=True), graph, consts)
+    # only if a step starts at the kink. But a state may slide along a kink of its own, which then
+    # cannot be located.
+    more = _find(flatten(kinks="timed" if found.may_slide else "all"), graph, consts)
     has_more = more and not more.obstacle and len(more.switches) > len(found.switches)
     return more if has_more else found
 

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +96,8 @@ def _is_continuous_in_jax(eqn: Eqn) -> bool:
         return False
     plain_interp = eqn.params["name"] == "_interp" and len(eqn.invars) + len(eqn.outvars) == 4
     is_norm = "norm" in eqn.params["name"]  # The slope of some norms jumps.
-    return plain_interp or (file.name in ("linalg.py", "special.py") and not is_norm)
+    is_guard = eqn.params["name"] == "standardize"  # It clips a variance against rounding.
+    return plain_interp or is_guard or (file.name in ("linalg.py", "special.py") and not is_norm)
 
 
 class FlatGraph:
@@ -106,7 +107,7 @@ class FlatGraph:
         sources: the inputs that change during a solve.
         time: which of them is the time, if that is known.
         hides_switch: says whether a body has a switch, given the inputs of it that change.
-        all_kinks: whether to locate every kink outside a network, and not only forced ones.
+        kinks: which to locate besides forced ones: "timed" for those of the time alone, or "all".
         angles: whether to put the jump of `arctan2` in view.
 
     Attributes:
@@ -123,7 +124,7 @@ class FlatGraph:
         sources: Iterable[Var],
         time: Var | None,
         hides_switch: Callable[[Graph, list[Var]], bool],
-        all_kinks: bool = False,
+        kinks: Literal["forced", "timed", "all"] = "forced",
         angles: bool = False,
     ):
         self.eqns: list[Eqn] = []
@@ -134,8 +135,9 @@ class FlatGraph:
         self.moving, self._hides_switch = set(sources), hides_switch
         self._dependent = set(self.moving)  # Also those that change only in jumps.
         self._of_state, self._of_layer = self.moving - {time}, set[Var]()
-        self._forced: set[Var] = set(self.moving) if all_kinks else set()
-        self._angles = angles
+        self._forced: set[Var] = set()
+        self._kinks, self._angles = kinks, angles
+        self._extrema: dict[Hashable, Eqn] = {}  # The maximum or minimum behind a value.
         self._computed: dict[Hashable, Sequence[Var]] = {}
         self.outputs = self._splice(graph, [], graph.inputs, None)
 
@@ -148,7 +150,9 @@ class FlatGraph:
         A *forced* one always is: it reads a function of the time that rises and falls.
         """
         operands = variables(eqn.invars)
-        return not self._forced.isdisjoint(operands) and self._of_layer.isdisjoint(operands)
+        is_timed = self._kinks == "timed" and self._of_state.isdisjoint(operands)
+        is_wanted = is_timed or self._kinks == "all" or not self._forced.isdisjoint(operands)
+        return is_wanted and self._of_layer.isdisjoint(operands)
 
     def reads_angle(self) -> bool:
         """Whether the jump of some `arctan2` by a whole turn can reach the results."""
@@ -165,7 +169,10 @@ class FlatGraph:
                 turning.update(eqn.outvars)
             elif name == "atan2" and any(map(self.moves, eqn.invars)):
                 x = eqn.invars[1]
-                turning.update(eqn.outvars if isinstance(x, Var) or np.any(x.val <= 0) else ())
+                never_negative = self.producer(x, "sqrt", "abs", "exp") or (
+                    not isinstance(x, Var) and np.all(x.val >= 0)
+                )
+                turning.update(() if never_negative else eqn.outvars)
         return not turning.isdisjoint(variables(self.outputs))
 
     def producer(self, atom: Any, *names: str) -> Eqn | None:
@@ -183,9 +190,10 @@ class FlatGraph:
             return [atoms[atom] if isinstance(atom, Var) else atom for atom in operands]
 
         for eqn in graph.eqns:
-            results = self._add(
-                eqn.replace(invars=read(eqn.invars), source_info=place or eqn.source_info), place
-            )
+            own = eqn.replace(invars=read(eqn.invars), source_info=place or eqn.source_info)
+            results = self._add(own, place)
+            if eqn.primitive.name in ("max", "min"):
+                self._extrema[identity(results[0])] = own
             atoms.update(zip(eqn.outvars, results, strict=True))
         return read(graph.outputs)
 
@@ -283,7 +291,7 @@ class FlatGraph:
         """If maxima and minima make `clipped` of `x`: the comparisons under which they keep it."""
         if identity(x) == identity(clipped):
             return []
-        if extremum := self.producer(clipped, "max", "min"):
+        if extremum := self._extrema.get(identity(clipped)):
             compare = lax.ge if extremum.primitive.name == "max" else lax.le
             for inner, limit in extremum.invars, extremum.invars[::-1]:
                 if (earlier := self._bounds(x, inner)) is not None:

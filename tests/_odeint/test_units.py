@@ -105,6 +105,12 @@ HARD = {
     "born late": (lambda y, t, xp: [1e-9 * xp.maximum(t - 3.6, 0) - y[0], y[0]], [0, 0], 4, 0),
     "large, born late": (lambda y, t, xp: [1e9 * xp.maximum(t - 3.6, 0) - y[0]], [0], 4, 0),
     "all noise": (cancelling, [1, 0, 0], 10, 1),
+    "all noise, from rest": (
+        lambda y, t, xp: [y[1], 1 - y[0], cancelling(y, t, xp)[2]],
+        [0, 0, 0],
+        10,
+        1,
+    ),
     "sinks into noise": (lambda y, t, xp: [1 - xp.exp(y[0])], [1], 100, 1e-2),
     "settles": (functools.partial(pendulum, damping=0.3), [0, 0], 300, 1e-2),
     "nearly at rest": (pendulum, [np.pi / 6 + 1e-5, 0], 100, 1e-1),

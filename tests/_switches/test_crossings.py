@@ -425,3 +425,10 @@ def test_the_jumps_of_an_angle_and_of_a_test_for_saturation_are_located():
         return ((3 * rate - 2 * np.pi) ** 2 / 2 + 3 * rate - 1) / rate
 
     close(with_gradient(integral, 1.5), with_gradient(exact, 1.5))
+
+
+def test_a_state_may_settle_on_a_switch():
+    def func(y, t):
+        return 3 * (1 - y[0]), jnp.where(y[0] > 1, 1e-9, 0) + jnp.where(y[0] > 0.5, 1.0, 0)
+
+    close(jax.jit(lambda: odeint(func, (0.0, 0.0), [0, 25])[1][-1])(), 25 - np.log(2) / 3)

@@ -20,7 +20,7 @@ log_sigmoid log_softmax log1mexp logsumexp mish relu relu6 selu sigmoid silu sof
 softplus sparse_plus sparse_sigmoid squareplus standardize swish tanh""".split()  # noqa: SIM905
 # The slopes of these are continuous too, so a flow's divergence is.
 SMOOTH = """celu elu gelu glu log_sigmoid log_softmax logsumexp mish sigmoid silu soft_sign softmax
-softplus sparse_plus squareplus tanh""".split()  # noqa: SIM905
+softplus sparse_plus squareplus standardize tanh""".split()  # noqa: SIM905
 
 
 def findings(field, size=4):
@@ -143,7 +143,7 @@ CONTINUOUS = {
     "forces": lambda y, t: jax.grad(lambda y: jnp.linalg.norm(y) + jnp.hypot(y[0], y[1]))(y),
     "iteration": newton,
     "polar coordinates": lambda y, t: jnp.cos(2 * jnp.arctan2(y[1], y[0]) - t),
-    "an angle far from its cut": lambda y, t: jnp.arctan2(y, 2.0),
+    "an angle far from its cut": lambda y, t: jnp.arctan2(y, 2.0) + jnp.arctan2(t, jnp.exp(y)),
     "long loop": lambda y, t: lax.fori_loop(0, 10**4, lambda _, x: jax.nn.leaky_relu(x), y),
 }
 
@@ -165,6 +165,7 @@ SWITCHED = {
     "slope of a 1-norm": (lambda y, t: jax.grad(lambda y: jnp.linalg.norm(y, 1))(y), 4, 0),
     "an angle": (lambda y, t: jnp.sin(jnp.arctan2(y[1], y[0]) / 2), 1, 0),
     "not saturated": (lambda y, t: where(jnp.clip(y[0], -1, 1) == y[0]), 2, 0),
+    "saturated by a wave": (lambda y, t: where(jnp.minimum(jnp.sin(t), 0.5) != jnp.sin(t)), 1, 0),
     "heaviside": (lambda y, t: jnp.heaviside(y[0], 0.5), 1, 0),
     "a tiny jump": (lambda y, t: jnp.where(y[0] > 0, 1e-12 - y[0], -y[0]), 1, 0),
     "at one of two roots": (lambda y, t: jnp.where(jnp.abs(y[0]) < 1, y[0], 1), 1, 0),

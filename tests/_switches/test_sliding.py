@@ -118,3 +118,18 @@ def test_sliding_that_cannot_be_followed_says_so(name):
     assert solution.status == Status.SLIDING
     with pytest.raises(SolveError, match="sliding along a switch"):
         solution.check()
+
+
+def test_a_controller_with_anti_windup_slides_along_the_kink_of_its_saturation():
+    """The values are from small fixed steps in float64, and their central differences."""
+
+    def end(gain):
+        def field(y, t):
+            demand = gain * (1 - y[0]) + y[1]
+            supply = jnp.clip(demand, -1.2, 1.2)
+            return jnp.stack([supply - y[0], jnp.where(supply == demand, 3 * (1 - y[0]), 0)])
+
+        return odeint(field, jnp.zeros(2), [0, 5], mxstep=1000)[-1].sum()
+
+    results = jax.jit(jax.value_and_grad(end))(1.0)
+    assert_allclose(results, (1.9893, 0.0133), atol=1e-4)
