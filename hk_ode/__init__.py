@@ -8,6 +8,7 @@ from ._odeint import odeint, solve
 from ._solution import Solution, SolveError, Status
 from ._solvers import RK4, Adams, Bosh3, Dopri5, Dopri8, Euler, Midpoint, Tsit5
 from ._tracing.lifting import lift
+from .density import Density
 from .flows import (
     CNF,
     Evaluation,
@@ -33,6 +34,7 @@ __all__ = [
     "RK4",
     "Adams",
     "Bosh3",
+    "Density",
     "Diffrax",
     "Dopri5",
     "Dopri8",

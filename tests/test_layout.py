@@ -27,6 +27,7 @@ LOWEST_FIRST = [
     "_run",
     "_odeint",
     "flows",
+    "density",
     "__init__",
 ]
 
@@ -61,6 +62,6 @@ def test_flows_take_only_public_names():
     taken = {
         name.rpartition(".")[2]
         for file, name in imports()
-        if file.parts[0] == "flows" and name.startswith("hk_ode._")
+        if file.parts[0] in ("flows", "density") and name.startswith("hk_ode._")
     }
     assert "solve" in taken and taken <= {*hk_ode.__all__, "StateUpdates", "SwitchPolicy"}

@@ -1,6 +1,6 @@
 """Fixed maps of single entries, which bring data to the scale and the support of a `CNF`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from .checks import promoting, wide_dtype
 class Logit(Flow):
     """`z = log(x - low) - log(high - x)`, from a box to the whole space.
 
+    An infinite bound's term is left out, so `Logit(0, inf)` is the logarithm. An entry with no
+    finite bound stays as it is.
+
     Outside the box `z` is NaN and the log-density minus infinity, and a `SequentialFlow` keeps
     such a row from harming the others. A point on a face counts as one rounding inside it.
 
@@ -22,8 +25,8 @@ class Logit(Flow):
     [-0.919   -inf]
 
     Args:
-        low: a number, or an array that broadcasts to the event.
-        high: likewise.
+        low: a number, or an array that broadcasts to the event. `None` is minus infinity.
+        high: the upper bound, in the same form. `None` is infinity.
         event_ndims: as for `Flow`.
         name: the module's name.
     """
@@ -32,8 +35,9 @@ class Logit(Flow):
         self, low: Any, high: Any, *, event_ndims: int | None = None, name: str | None = None
     ):
         super().__init__(event_ndims, name=name)
-        if _is_concrete(low, high) and not _is_positive(np.subtract(high, low, dtype=float)):
-            raise ValueError(f"Logit needs finite bounds with low < high, not {low} and {high}.")
+        low, high = -np.inf if low is None else low, np.inf if high is None else high
+        if _is_concrete(low, high) and not np.all(np.less(low, high)):
+            raise ValueError(f"Logit needs bounds with low < high, not {low} and {high}.")
         self._bounds = low, high
 
     @promoting()
@@ -41,29 +45,60 @@ class Logit(Flow):
         self, x: jax.Array, *, context: Any = None, reverse: bool = False, is_training: bool = False
     ) -> tuple[jax.Array, jax.Array]:
         wide, low, high = _like(x, *self._bounds)
-        width = high - low
+        box = _Box.of(low, high)
         if reverse:
-            # Measured from the nearer face, a point keeps its precision and cannot leave the box.
-            gap = width * jax.nn.sigmoid(jnp.where(wide < 0, wide, -wide))
-            log_det = jnp.log(width) + jax.nn.log_sigmoid(wide) + jax.nn.log_sigmoid(-wide)
-            z = jnp.where(wide < 0, low + gap, high - gap).astype(x.dtype)
+            z, log_det = box.close(wide)
+            z = z.astype(x.dtype)
             if x.dtype != wide.dtype:  # Rounding to 16 bits could cross a face.
-                inward = jnp.nextafter(
-                    *jax.lax.stop_gradient((z, (low + high).astype(z.dtype) / 2))
-                )
+                inward = jnp.where(z < low, jnp.inf, -jnp.inf).astype(z.dtype)
+                inward = jnp.nextafter(jax.lax.stop_gradient(z), inward)
                 z = jnp.where((z < low) | (z > high), inward, z)
             return z, log_det
+        z, log_det = box.open(wide)
+        outside = (wide < low) | (wide > high) | jnp.isinf(wide)
+        return jnp.where(outside, jnp.nan, z).astype(x.dtype), jnp.where(outside, -jnp.inf, log_det)
 
-        def log_of(gap: jax.Array) -> jax.Array:
-            return jnp.log(jnp.where(gap <= 0, jnp.finfo(gap.dtype).epsneg * width, gap))
 
-        outside, below, above = (
-            (wide < low) | (wide > high),
-            log_of(wide - low),
-            log_of(high - wide),
+class _Box(NamedTuple):
+    """Bounds with finite stand-ins for the infinite ones, so that no gradient meets an infinity."""
+
+    low: jax.Array
+    high: jax.Array
+    width: jax.Array
+    has_low: jax.Array
+    has_high: jax.Array
+
+    @classmethod
+    def of(cls, low: jax.Array, high: jax.Array) -> "_Box":
+        has_low, has_high = low != -jnp.inf, high != jnp.inf
+        low, high = jnp.where(has_low, low, 0), jnp.where(has_high, high, 0)
+        return cls(low, high, jnp.where(has_low & has_high, high - low, 1), has_low, has_high)
+
+    def open(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The image of `x` in the whole space, and each entry's log-determinant."""
+        scale = jnp.where(
+            self.has_low & self.has_high, self.width, jnp.abs(self.low) + jnp.abs(self.high)
         )
-        z = jnp.where(outside, jnp.nan, below - above).astype(x.dtype)
-        return z, jnp.where(outside, -jnp.inf, jnp.log(width) - below - above)
+        rounding = jnp.maximum(jnp.finfo(x.dtype).epsneg * scale, jnp.finfo(x.dtype).tiny)
+
+        def log_of(gap: jax.Array, exists: jax.Array) -> jax.Array:
+            return jnp.log(jnp.where(exists, jnp.where(gap <= 0, rounding, gap), 1))
+
+        below, above = log_of(x - self.low, self.has_low), log_of(self.high - x, self.has_high)
+        z = jnp.where(self.has_low | self.has_high, below - above, x)
+        return z, jnp.log(self.width) - below - above
+
+    def close(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The inverse of `open`."""
+        both, one = self.has_low & self.has_high, self.has_low ^ self.has_high
+        # Measured from the nearer face, a point keeps its precision and cannot leave the box.
+        from_low = jnp.where(both, z < 0, self.has_low)
+        depth = jnp.where(from_low, z, -z)
+        log_gap = jnp.where(one, depth, 0)
+        gap = jnp.where(both, self.width * jax.nn.sigmoid(depth), jnp.exp(log_gap))
+        x = jnp.where(both | one, jnp.where(from_low, self.low + gap, self.high - gap), z)
+        log_det = jnp.log(self.width) + jax.nn.log_sigmoid(z) + jax.nn.log_sigmoid(-z)
+        return x, jnp.where(both, log_det, log_gap)
 
 
 class Standardize(Flow):

@@ -1,0 +1,60 @@
+"""The flow that models the scaled rows, and its compiled functions."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import haiku as hk
+import jax
+import numpy as np
+
+from ..flows import CNF, ODEfunc, ResidualField
+from .blocks import in_blocks
+
+_TOLERANCE = 1e-3
+
+
+class Network(NamedTuple):
+    """The size of the `ResidualField`."""
+
+    width: int
+    depth: int
+
+    def cnf(self) -> CNF:
+        learned = ResidualField(self.width, self.depth, name="field")
+
+        def field(y: jax.Array, t: jax.Array, context: jax.Array) -> jax.Array:
+            # Matching would learn this term from standard normal data, and its flow is the
+            # identity. So the network starts at the best normal fit, and learns what that lacks.
+            normal = (2 * t - 1) / (t**2 + (1 - t) ** 2) * y
+            return normal + learned(y, t, context if context.size else None)
+
+        return CNF(ODEfunc(field, divergence="exact"), rtol=_TOLERANCE, atol=_TOLERANCE)
+
+
+def log_prob(network: Network, params: hk.Params, z: np.ndarray, context: np.ndarray) -> np.ndarray:
+    """With no parameters, the flow is the identity."""
+    if not params:
+        return -np.sum(z**2 + np.log(2 * np.pi), 1) / 2
+    return _solve(partial(_log_prob, network, jax.device_put(params)), z, context)
+
+
+def from_noise(network: Network, params: hk.Params, z: np.ndarray, context: np.ndarray) -> Any:
+    if not params:
+        return z
+    return _solve(partial(_from_noise, network, jax.device_put(params)), z, context)
+
+
+def _solve(fn: Any, z: np.ndarray, context: np.ndarray) -> np.ndarray:
+    rows = int(np.clip(1024 // z.shape[1], 8, 256))  # Their Jacobians stay in a CPU's cache.
+    with jax.enable_x64(False):
+        return in_blocks(fn, rows, z.astype(np.float32), context.astype(np.float32)).astype(float)
+
+
+@partial(jax.jit, static_argnums=0)
+def _log_prob(network: Network, params: hk.Params, z: jax.Array, context: jax.Array) -> jax.Array:
+    return hk.transform(lambda: network.cnf().log_prob(z, context=context)).apply(params, None)
+
+
+@partial(jax.jit, static_argnums=0)
+def _from_noise(network: Network, params: hk.Params, z: jax.Array, context: jax.Array) -> jax.Array:
+    return hk.transform(lambda: network.cnf()(z, context=context, reverse=True)).apply(params, None)

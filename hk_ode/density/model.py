@@ -1,0 +1,209 @@
+"""The public class."""
+
+import math
+import numbers
+import os
+import sys
+import time
+import warnings
+from collections.abc import Hashable, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from ..flows.checks import check_count
+from . import storage, tables, training
+from .fitted import Fitted
+from .preparation import prepare
+from .support import find_support, read_bounds
+
+
+class Density:
+    """A distribution over the rows of a table, fitted in one call. It needs the `fit` extra.
+
+    It scales the columns and trains a `CNF` on them by flow matching. Use it outside any Haiku or
+    JAX transform. A table is a pandas data frame, whose columns are matched by name, or an array.
+
+    >>> import hk_ode, numpy as np
+    >>> table = np.random.default_rng(0).lognormal(size=(1000, 2))
+    >>> model = hk_ode.Density(bounds={0: (0, None)}).fit(table)  # doctest: +SKIP
+    >>> model.log_prob(model.sample(5)).shape  # doctest: +SKIP
+    (5,)
+
+    Args:
+        bounds: `(low, high)` for any of the columns, by name or, in an array, by number. `None`
+            stands for no bound. The density is 0 outside the bounds, and samples lie within them.
+    """
+
+    def __init__(self, bounds: Mapping[Any, tuple[float | None, float | None]] | None = None):
+        if missing := [name for name in ("optax", "pandas", "tqdm") if not find_spec(name)]:
+            raise ImportError(
+                f"hk_ode.Density needs {', '.join(missing)}. In the hk_ode source folder, run: "
+                'pip install ".[fit]"'
+            )
+        self._bounds = read_bounds({} if bounds is None else bounds)
+        self._fitted: Fitted | None = None
+
+    def fit(
+        self,
+        table: Any,
+        context: Any = None,
+        minutes: float | None = None,
+        *,
+        steps: int | None = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Self:
+        """Fits the model afresh, and returns it. It ends early once held-out rows stop improving.
+
+        If it fails or is interrupted, a model that was fitted before stays as it was. An
+        interrupted first fit keeps the best model so far.
+
+        Args:
+            table: `(rows, columns)` of real numbers. A vector is one column.
+            context: a table with as many rows, on which the distribution is conditioned.
+            minutes: the most wall-clock time, with compilation. It is 2 unless `steps` is given.
+            steps: the most training steps. Without `minutes`, the result is reproducible.
+            seed: for the held-out rows, the initial parameters and the batches.
+            progress: show a progress bar, and notes on the columns, on standard error.
+        """
+        from tqdm.auto import tqdm
+
+        budget = _read_budget(minutes, steps)
+        rng = np.random.default_rng(check_count("seed", seed, 0))
+        data = tables.read_for_fit(table, "table")
+        given = _no_context(len(data.values))
+        if context is not None:
+            given = tables.read_for_fit(context, "context")
+            tables.check_pairing(data, given)
+        support, notes = find_support(data, self._bounds)
+        rows, held_out, scaling, scaling_of_all = prepare(data, given.values, support, rng)
+        for note in notes if progress else ():
+            print(note, file=sys.stderr)
+
+        network = training.choose_network(len(data.columns.names))
+        best = plain = Fitted(data.columns, given.columns, support, scaling_of_all, network, {})
+        layout, report = "{desc} {bar} {elapsed}", None
+        try:
+            with (
+                jax.enable_x64(False),
+                tqdm(desc="Compiling", total=1, bar_format=layout, disable=not progress) as bar,
+            ):
+                for report in training.train(network, rows, held_out, budget, rng):
+                    if report.params:
+                        best = plain._replace(scaling=scaling, params=report.params)
+                    status = f"Step {report.step:,}, held-out loss {report.loss:.4f}"
+                    bar.set_description_str(status, refresh=False)
+                    bar.update(report.fraction - bar.n)
+                bar.update(1 - bar.n)
+        except KeyboardInterrupt:
+            self._fitted = self._fitted or best
+            raise
+        self._fitted = best
+        if report is None:
+            warnings.warn(
+                "hk_ode: the time ran out before training began, so the model is only a normal "
+                "distribution of the scaled columns. Give fit more minutes.",
+                stacklevel=2,
+            )
+        return self
+
+    def log_prob(self, table: Any, *, context: Any = None) -> Any:
+        """The log-density of each row in the data's units: a series for a frame, else an array.
+
+        It is minus infinity for a row outside the bounds, and NaN for one with a missing cell.
+
+        Args:
+            table: has the fitted columns. A frame may have them in any order, and others too.
+            context: if the model has one, a row for each row of the table, or one row for all.
+        """
+        import pandas as pd
+
+        fitted = self._require_fit()
+        data, given = tables.read(table, fitted.columns, "table"), self._read_context(context)
+        if len(given.values) != 1:
+            tables.check_pairing(data, given)
+        result = fitted.log_prob(data.values, _repeated(given, len(data.values)))
+        return result if data.index is None else pd.Series(result, data.index, name="log_prob")
+
+    def sample(self, n: int, seed: int = 0, *, context: Any = None) -> Any:
+        """Draws `n` rows: a frame if the model was fitted to one, and else an array.
+
+        Args:
+            n: how many rows to draw.
+            seed: the same seed gives the same rows.
+            context: if the model has one, `n` rows, or one row for all. Samples take the index of
+                a frame of `n` rows.
+        """
+        import pandas as pd
+
+        fitted, n = self._require_fit(), check_count("n", n, 0)
+        names, given = fitted.columns.names, self._read_context(context)
+        if len(given.values) not in (1, n):
+            raise ValueError(
+                f"The context has {len(given.values):,} rows. Give one row for all {n:,} samples, "
+                "or one for each."
+            )
+        if (bad := ~np.isfinite(given.values).all(0)).any():
+            raise ValueError(
+                f"Column {given.columns.names[bad.argmax()]!r} of the context has a missing or "
+                "infinite cell. Drop that row, or fill it in."
+            )
+        noise = np.random.default_rng(check_count("seed", seed, 0)).normal(size=(n, len(names)))
+        x = fitted.from_noise(noise, _repeated(given, n))
+        index = given.index if len(given.values) == n else None
+        return pd.DataFrame(x, index, pd.Index(list(names))) if fitted.columns.of_frame else x
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model to one file, which every later release opens. It holds no pickle."""
+        storage.write(self._require_fit(), Path(path))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a model that `save` wrote."""
+        fitted = storage.read(Path(path))
+        pairs = zip(fitted.columns.names, fitted.support.low, fitted.support.high, strict=True)
+        bounds: dict[Hashable, Any] = {
+            name: (low, high) for name, low, high in pairs if np.isfinite([low, high]).any()
+        }
+        model = cls(bounds)
+        model._fitted = fitted
+        return model
+
+    def _require_fit(self) -> Fitted:
+        if self._fitted is None:
+            raise RuntimeError("This Density is not fitted. Call fit(table), or Density.load(path).")
+        return self._fitted
+
+    def _read_context(self, context: Any) -> tables.Table:
+        columns = self._require_fit().context_columns
+        if context is None and columns.names:
+            raise ValueError(
+                f"The model was fitted with a context of the columns {list(columns.names)}. "
+                "Pass context=."
+            )
+        if context is not None and not columns.names:
+            raise ValueError(
+                "The model was fitted without a context. Leave context= out, or fit it with one."
+            )
+        return _no_context(1) if context is None else tables.read(context, columns, "context")
+
+
+def _no_context(rows: int) -> tables.Table:
+    return tables.Table(np.empty((rows, 0)), tables.Columns((), False), None)
+
+
+def _repeated(context: tables.Table, rows: int) -> np.ndarray:
+    return np.broadcast_to(context.values, (rows, context.values.shape[1]))
+
+
+def _read_budget(minutes: Any, steps: Any) -> training.Budget:
+    if minutes is None:
+        minutes = 2 if steps is None else math.inf
+    elif not (isinstance(minutes, numbers.Real) and 0 < float(minutes) < math.inf):
+        raise ValueError(f"minutes must be a positive number, not {minutes!r}.")
+    steps = math.inf if steps is None else check_count("steps", steps, 1)
+    return training.Budget(steps, time.monotonic() + 60 * minutes)

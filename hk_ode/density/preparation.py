@@ -1,0 +1,66 @@
+"""Turns a table into scaled rows to train on and to hold out."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .fitted import CHUNK
+from .scaling import REACH, Scaling, check_independent, fit_scaling
+from .support import Support
+from .tables import Table
+from .training import Rows
+
+_MOST_HELD_OUT = 4096
+
+
+class Prepared(NamedTuple):
+    """The rows for the flow, and two scalings.
+
+    Attributes:
+        rows: to train on.
+        held_out: to judge the training by.
+        scaling: what made both. It has not seen the held-out rows.
+        scaling_of_all: fitted to the held-out rows too, for a model that needs no flow.
+    """
+
+    rows: Rows
+    held_out: Rows
+    scaling: Scaling
+    scaling_of_all: Scaling
+
+
+@np.errstate(all="ignore")
+def prepare(
+    table: Table, context: np.ndarray, support: Support, rng: np.random.Generator
+) -> Prepared:
+    x, names = table.values, table.columns.names
+    if len(x) < (least := 20 + 2 * (x.shape[1] + context.shape[1])):
+        raise ValueError(
+            f"The table has {len(x)} rows, but its columns and the context's need at least "
+            f"{least}. Give more rows or fewer columns."
+        )
+    order, held = rng.permutation(len(x)), min(len(x) // 10, _MOST_HELD_OUT)
+
+    def unbounded(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return support.unbound(support.spread(x[rows], rng))[0], context[rows]
+
+    sample = order[: held + CHUNK]
+    check_independent(x[sample], context[sample], names)
+    free, given = unbounded(sample)
+    check_independent(free, given, names)  # A product of positive columns is now a sum.
+    scaling = fit_scaling(free[held:], given[held:])
+
+    def scaled(rows: np.ndarray) -> Rows:
+        """Leaves out the outliers that the field cannot see, which would swamp the loss."""
+        result = Rows(*(np.empty((len(rows), a.shape[1]), np.float32) for a in (x, context)))
+        count = 0
+        for start in range(0, len(rows), CHUNK):
+            free, given = unbounded(rows[start : start + CHUNK])
+            z = scaling.forward(free, given)[0]
+            kept = (np.abs(z) < REACH).all(1)
+            place = slice(count, count := count + kept.sum())
+            result.z[place], result.context[place] = z[kept], scaling.features.forward(given[kept])
+        return Rows(result.z[:count], result.context[:count])
+
+    of_all = scaling if len(x) > len(sample) else fit_scaling(free, given)
+    return Prepared(scaled(order[held:]), scaled(order[:held]), scaling, of_all)

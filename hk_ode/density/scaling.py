@@ -1,0 +1,181 @@
+"""An invertible map, fitted and applied in float64, that brings rows close to standard normal."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+REACH = 8.0  # `ResidualField` sees positions within this many deviations.
+_QUANTILES = (np.arange(64) + 0.5) / 64
+_STRAIGHT = 1e9  # Over a column's range, a warp this many times as wide is linear in float64.
+
+
+class Warp(NamedTuple):
+    """`(asinh((x - centre) / width) - mean) / std` for each column: Johnson's S_U transform.
+
+    It is linear within `width` of the centre and logarithmic beyond. So it draws in both tails, or
+    with the centre at one end of the data, removes skew.
+    """
+
+    centre: np.ndarray
+    width: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        return (np.arcsinh(_finite((x - self.centre) / self.width)) - self.mean) / self.std
+
+    def inverse(self, z: np.ndarray) -> np.ndarray:
+        return _finite(np.sinh(z * self.std + self.mean) * self.width + self.centre)
+
+    def log_det(self, z: np.ndarray) -> np.ndarray:
+        """The log-determinant of `forward` for each row, from its result `z`."""
+        angle = z * self.std + self.mean
+        return -np.sum(np.logaddexp(angle, -angle) + np.log(self.width * self.std / 2), 1)
+
+
+class Scaling(NamedTuple):
+    """Warps the columns, removes their regression on the context, decorrelates, and warps again.
+
+    Attributes:
+        first: the warp of the columns.
+        regressors: the warp of the context for the regression.
+        slopes: the regression's coefficients, with the intercept first.
+        whitening: the triangular matrix that decorrelates the residuals.
+        last: the warp of the result.
+        features: the warp of the context for the field.
+    """
+
+    first: Warp
+    regressors: Warp
+    slopes: np.ndarray
+    whitening: np.ndarray
+    last: Warp
+    features: Warp
+
+    def forward(self, x: np.ndarray, context: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mapped rows and their log-determinants."""
+        warped = self.first.forward(x)
+        z = self.last.forward((warped - self._expected(context)) @ self.whitening)
+        log_det = np.log(np.abs(np.diag(self.whitening))).sum()
+        return z, self.first.log_det(warped) + log_det + self.last.log_det(z)
+
+    def inverse(self, z: np.ndarray, context: np.ndarray) -> np.ndarray:
+        residuals = self.last.inverse(z) @ np.linalg.inv(self.whitening)
+        return self.first.inverse(residuals + self._expected(context))
+
+    def _expected(self, context: np.ndarray) -> np.ndarray:
+        return self.slopes[0] + self.regressors.forward(context) @ self.slopes[1:]
+
+
+def fit_scaling(x: np.ndarray, context: np.ndarray) -> Scaling:
+    """Fits the map with and without warps before the regression, and returns the likeliest.
+
+    Those warps keep heavy tails from leaking into other columns, but bend linear relations.
+    """
+    features = _plain_warp(context, 1)
+    choices = [_plain_warp(context, _STRAIGHT), features] if context.size else [features]
+    candidates = [
+        _complete(first, regressors, features, x, context)
+        for first in (_plain_warp(x, _STRAIGHT), _fit_warp(x))
+        for regressors in choices
+    ]
+
+    def likelihood(scaling: Scaling) -> float:
+        z, log_det = scaling.forward(x, context)
+        return np.mean(log_det - np.sum(np.minimum(z**2, REACH**2), 1) / 2)
+
+    return max(candidates, key=likelihood)
+
+
+def check_independent(x: np.ndarray, context: np.ndarray, names: Sequence[Hashable]) -> None:
+    """Refuses a column that the context and the columns before it fix, to within its rounding."""
+    both = np.hstack([context, x])
+    centre, scale = _centre_and_scale(both)
+    is_single = (both == both.astype(np.float32)).all(0)
+    precision = np.where(is_single, np.finfo(np.float32).eps, 100 * np.finfo(float).eps)
+    # Weighting the rows keeps every linear relation, and stops an outlier from feigning one.
+    weights = _weights(both)
+    rounding = np.linalg.norm(weights * both / scale, axis=0) * precision
+    design, rest = np.split(weights * _with_ones((both - centre) / scale), [-x.shape[1]], 1)
+    residuals = rest - design @ np.linalg.lstsq(design, rest)[0]
+    unexplained = np.abs(np.diag(np.linalg.qr(residuals, "r")))
+    if (fixed := unexplained <= rounding[-x.shape[1] :]).any():
+        raise ValueError(
+            f"Column {names[fixed.argmax()]!r} is collinear with the columns before it"
+            f"{' and the context' if context.size else ''}: they fix its value, so the table has "
+            "no density. Leave it out, and compute it from the others."
+        )
+
+
+def _complete(
+    first: Warp, regressors: Warp, features: Warp, x: np.ndarray, context: np.ndarray
+) -> Scaling:
+    """Fits the rest of the map by least squares, reweighted so that outliers count for little."""
+    warped, design = first.forward(x), _with_ones(regressors.forward(context))
+    weights = initial = _weights(np.hstack([warped, design]))
+    for _ in range(3):
+        slopes = np.linalg.lstsq(weights * design, weights * warped)[0]
+        residuals = warped - design @ slopes
+        root = np.linalg.qr(weights * residuals, "r") / np.linalg.norm(weights)
+        whitening = np.triu(np.linalg.inv(root))
+        weights = np.minimum(initial, _weights(residuals @ whitening))
+    last = _fit_warp(residuals @ whitening)
+    # A regression with k coefficients leaves wider residuals on new rows than on its own n.
+    n, k = len(x), design.shape[1] + np.arange(x.shape[1])
+    last = last._replace(std=last.std * n / (n - k))
+    return Scaling(first, regressors, slopes, whitening, last, features)
+
+
+def _fit_warp(x: np.ndarray) -> Warp:
+    return Warp(*np.array([_fit_column(column) for column in x.T]).T)
+
+
+def _fit_column(x: np.ndarray) -> tuple[float, float, float, float]:
+    """Searches for the warp whose result has the most entropy at unit variance, as a normal has.
+
+    The entropy is estimated from the spacings of quantiles (Vasicek 1976), which outliers do not
+    move. Even the widest warp draws in far outliers. It is kept unless another gains more than
+    the Bayesian information criterion charges for two parameters.
+    """
+    points = np.quantile(x, _QUANTILES)
+    inner = np.quantile(x, np.array([4, 3, 5, 2, 6, 1, 7]) / 8)
+    span = np.ptp(points) or np.ptp(x)
+    widths, centres = np.meshgrid(2 * span / 2.0 ** np.arange(48), [*inner, x.min(), x.max()])
+    widths, centres = widths.reshape(-1, 1), centres.reshape(-1, 1)
+    z = np.arcsinh((points - centres) / widths)
+    spacings = np.diff(z)[:, np.diff(points) > 0] / z.std(1, keepdims=True)
+    entropy = np.nan_to_num(np.log(spacings).sum(1), nan=-np.inf) / len(points)
+    # The quantiles cannot judge a bend that is narrower than the gap that it lies in.
+    gaps = np.abs(points - centres)
+    entropy[widths[:, 0] < np.where(gaps > 0, gaps, np.inf).min(1)] = -np.inf
+    best = entropy.argmax() if entropy.max() > entropy[0] + np.log(len(x)) / len(x) else 0
+    return centres[best, 0], widths[best, 0], z[best].mean(), z[best].std()
+
+
+def _plain_warp(x: np.ndarray, width: float) -> Warp:
+    """Standardises robustly, and bends at `width` deviations."""
+    centre, scale = _centre_and_scale(x)
+    return Warp(centre, width * scale, np.zeros_like(scale), np.full_like(scale, 1 / width))
+
+
+def _centre_and_scale(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Medians, and deviations from the median distance of the values that are off the median."""
+    centre = np.median(x, 0)
+    distances = [column[column > 0] for column in np.abs(x - centre).T]
+    return centre, np.array([1.4826 * np.median(d) if d.size else 1.0 for d in distances])
+
+
+def _weights(x: np.ndarray) -> np.ndarray:
+    """A factor for each row, which is 1 unless one of its entries is far out in its column."""
+    centre, scale = _centre_and_scale(x)
+    distance = np.abs((x - centre) / scale).max(1, keepdims=True)
+    return np.maximum(2 * distance / REACH, 1) ** -2
+
+
+def _with_ones(x: np.ndarray) -> np.ndarray:
+    return np.hstack([np.ones((len(x), 1)), x])
+
+
+def _finite(x: np.ndarray) -> np.ndarray:
+    return np.clip(x, np.finfo(float).min, np.finfo(float).max)

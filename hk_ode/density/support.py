@@ -1,0 +1,135 @@
+"""Where each column's values can lie: between its bounds, and perhaps on a grid."""
+
+import numbers
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import haiku as hk
+import jax
+import numpy as np
+
+from ..flows import Logit
+from .blocks import in_blocks
+from .tables import Table
+
+Bounds = dict[Hashable, tuple[float, float]]
+
+
+def read_bounds(bounds: Any) -> Bounds:
+    """Checks a user's bounds, and puts infinities in place of `None`."""
+    if not isinstance(bounds, Mapping):
+        raise TypeError(
+            "bounds must map columns' names, or an array's column numbers, to pairs, as in "
+            f"{{'price': (0, None)}}. It is {bounds!r}."
+        )
+    result: Bounds = {}
+    for name, pair in bounds.items():
+        ends = list(pair) if np.iterable(pair) else []
+        if len(ends) == 2:
+            ends = [-np.inf if ends[0] is None else ends[0], np.inf if ends[1] is None else ends[1]]
+        real = len(ends) == 2 and all(isinstance(end, numbers.Real) for end in ends)
+        if not real or not ends[0] < ends[1]:
+            raise ValueError(
+                f"The bounds of column {name!r} must be a pair of numbers (low, high) with "
+                f"low < high, and None for no bound. They are {pair!r}."
+            )
+        result[name] = float(ends[0]), float(ends[1])
+    return result
+
+
+class Support(NamedTuple):
+    """Each field has one entry for each column.
+
+    Attributes:
+        low: the lower bound.
+        high: the upper bound.
+        step: the step of the grid, or 0.
+        low_cell: how far inwards a value on the lower bound is spread.
+        high_cell: how far inwards a value on the upper bound is spread.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    step: np.ndarray
+    low_cell: np.ndarray
+    high_cell: np.ndarray
+
+    def spread(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Moves each value to a random place in the part of its cell that is within the bounds."""
+        start = np.where(x == self.high, x - self.high_cell, np.maximum(x - self.step / 2, self.low))
+        end = np.where(x == self.low, x + self.low_cell, np.minimum(x + self.step / 2, self.high))
+        return start + (end - start) * rng.random(x.shape)
+
+    def unbound(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Maps rows to the whole space, and returns the log-determinants too.
+
+        A bound has no image, so a value on it stands for the middle of its cell.
+        """
+        x = x + ((x == self.low) * self.low_cell - (x == self.high) * self.high_cell) / 2
+        return self._through_logit(x, reverse=False)
+
+    def bound(self, z: np.ndarray) -> np.ndarray:
+        return self._through_logit(z, reverse=True)[0]
+
+    def _through_logit(self, x: np.ndarray, reverse: bool) -> tuple[np.ndarray, np.ndarray]:
+        if np.isinf([self.low, self.high]).all():
+            return x, np.zeros(len(x))
+        with jax.enable_x64():
+            z, log_det = in_blocks(partial(_logit, self.low, self.high, reverse=reverse), 1024, x)
+        return z, log_det.sum(1)
+
+
+@partial(jax.jit, static_argnames="reverse")
+def _logit(low: jax.Array, high: jax.Array, x: jax.Array, reverse: bool) -> Any:
+    return hk.transform(lambda: Logit(low, high).transform(x, reverse=reverse)).apply({}, None)
+
+
+def find_support(table: Table, bounds: Bounds) -> tuple[Support, list[str]]:
+    """Also returns a sentence for the user on each column that is spread."""
+    names = table.columns.names
+    if unknown := [name for name in bounds if name not in names]:
+        raise ValueError(
+            f"There are bounds for {unknown}, but the table's columns are {list(names)}. Correct "
+            "or remove those bounds. A context takes none."
+        )
+    entries, notes = [], []
+    for name, column in zip(names, table.values.T, strict=True):
+        low, high = bounds.get(name, (-np.inf, np.inf))
+        values, counts = np.unique(column, return_counts=True)
+        if (outside := (values < low) | (values > high)).any():
+            raise ValueError(
+                f"Column {name!r} is outside its bounds, {low} to {high}, in "
+                f"{counts[outside].sum():,} row(s), as at {values[outside][0]}. Drop those rows, "
+                "or widen the bounds."
+            )
+        step = _grid_step(values, counts)
+        if step:
+            notes.append(
+                f"Column {name!r} is taken to lie on a grid of step {step:.4g}, so each value is "
+                "spread over its cell."
+            )
+        cells = []
+        for bound, end, inner in (low, 0, 1), (high, -1, -2):
+            on_bound = not step and values[end] == bound
+            cells.append((abs(values[inner] - bound) if on_bound else step) / 2)
+            if on_bound:
+                notes.append(
+                    f"Column {name!r} is on its bound, {bound}, in {counts[end]:,} row(s). Those "
+                    f"are spread over a cell of width {cells[-1]:.4g}."
+                )
+        entries.append((low, high, step, *cells))
+    return Support(*np.array(entries).T), notes
+
+
+def _grid_step(values: np.ndarray, counts: np.ndarray) -> float:
+    """The commonest gap between distinct values if most rows share their value, and else 0.
+
+    Unlike a common divisor, that is unmoved by rounding errors and by a few values off the grid.
+    """
+    if 2 * np.sum(counts == 1) >= counts.sum():
+        return 0.0
+    gaps = np.diff(values)
+    classes = np.round(100 * np.log(gaps))  # Gaps within 1% of each other count as equal.
+    kinds, sizes = np.unique(classes, return_counts=True)
+    return float(np.median(gaps[classes == kinds[sizes.argmax()]]))
