@@ -125,7 +125,7 @@ class _State(NamedTuple):
 @hk.without_apply_rng
 @hk.transform
 def _losses(network: Network, z: Any, context: Any, noise: Any, times: Any) -> jax.Array:
-    cnf = network.cnf()
+    cnf = network.for_matching()
     return cnf.matching_loss(z, context=context, noise=noise, times=times[None], per_row=True)
 
 
