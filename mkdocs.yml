@@ -75,6 +75,7 @@ nav:
       - solvers.md
       - switches.md
       - events.md
+      - density.md
       - flows.md
   - PointFlow:
       - pointflow.md

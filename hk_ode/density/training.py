@@ -21,6 +21,7 @@ _WARM_UP = 100  # The learning rate rises over this many steps.
 _PATIENCE = 500  # The fewest steps without progress that end the training.
 _HELD_OUT_DRAWS = 32 * _BATCH
 _POWER = 2
+_DECAY = 0.0
 
 
 class Rows(NamedTuple):
@@ -54,7 +55,7 @@ class Progress(NamedTuple):
 
 
 def choose_network(columns: int) -> Network:
-    return Network(64 if columns <= 32 else 128, 6)
+    return Network(48 if columns <= 24 else 128, 5)
 
 
 def train(
@@ -132,7 +133,7 @@ def _losses(network: Network, z: Any, context: Any, noise: Any, times: Any) -> j
 def _optimizer() -> Any:
     import optax
 
-    return optax.contrib.muon(1.0, consistent_rms=0.2)
+    return optax.contrib.muon(1.0, consistent_rms=0.2, weight_decay=_DECAY)
 
 
 @partial(jax.jit, static_argnums=0)
