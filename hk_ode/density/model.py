@@ -1,10 +1,7 @@
 """The public class."""
 
-import math
-import numbers
 import os
 import sys
-import time
 import warnings
 from collections.abc import Hashable, Mapping
 from importlib.util import find_spec
@@ -72,7 +69,7 @@ class Density:
         """
         from tqdm.auto import tqdm
 
-        budget = _read_budget(minutes, steps)
+        budget = training.Budget.from_now(minutes, steps)
         rng = np.random.default_rng(check_count("seed", seed, 0))
         data = tables.read_for_fit(table, "table")
         given = _no_context(len(data.values))
@@ -198,12 +195,3 @@ def _no_context(rows: int) -> tables.Table:
 
 def _repeated(context: tables.Table, rows: int) -> np.ndarray:
     return np.broadcast_to(context.values, (rows, context.values.shape[1]))
-
-
-def _read_budget(minutes: Any, steps: Any) -> training.Budget:
-    if minutes is None:
-        minutes = 2 if steps is None else math.inf
-    elif not (isinstance(minutes, numbers.Real) and 0 < float(minutes) < math.inf):
-        raise ValueError(f"minutes must be a positive number, not {minutes!r}.")
-    steps = math.inf if steps is None else check_count("steps", steps, 1)
-    return training.Budget(steps, time.monotonic() + 60 * minutes)

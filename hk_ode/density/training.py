@@ -2,26 +2,26 @@
 
 import itertools
 import math
-import time
-from collections.abc import Iterator
+import numbers
+from collections.abc import Callable, Iterator
 from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple
 
 import haiku as hk
 import jax
 import numpy as np
 
-from ..flows.checks import promoting
+from ..flows.checks import check_count
 from .blocks import in_blocks
 from .flow import Network
+from .step import compile_within
 
 _BATCH = 512
 _RATE = 1e-2
 _WARM_UP = 100  # The learning rate rises over this many steps.
 _PATIENCE = 500  # The fewest steps without progress that end the training.
 _HELD_OUT_DRAWS = 32 * _BATCH
-_POWER = 2
-_DECAY = 0.0
 
 
 class Rows(NamedTuple):
@@ -36,6 +36,15 @@ class Budget(NamedTuple):
 
     steps: float
     deadline: float
+
+    @classmethod
+    def from_now(cls, minutes: Any, steps: Any) -> "Budget":
+        if minutes is None:
+            minutes = 2 if steps is None else math.inf
+        elif not (isinstance(minutes, numbers.Real) and 0 < float(minutes) < math.inf):
+            raise ValueError(f"minutes must be a positive number, not {minutes!r}.")
+        steps = math.inf if steps is None else check_count("steps", steps, 1)
+        return cls(steps, monotonic() + 60 * float(minutes))
 
 
 class Progress(NamedTuple):
@@ -55,54 +64,70 @@ class Progress(NamedTuple):
 
 
 def choose_network(columns: int) -> Network:
+    """On a CPU a narrow field learns fastest, but it must be wide enough to carry the columns."""
     return Network(48 if columns <= 24 else 128, 5)
 
 
 def train(
     network: Network, rows: Rows, held_out: Rows, budget: Budget, rng: np.random.Generator
 ) -> Iterator[Progress]:
-    """Reports at each check. It ends with the budget, or when the held-out loss stops falling."""
-    if time.monotonic() >= budget.deadline:
-        return
-    owners = np.arange(_HELD_OUT_DRAWS // 2) % len(held_out.z)
-    draws, owners = _draw(held_out, owners, rng), np.tile(owners, 2)
+    """Reports at each check of the held-out rows.
 
-    def check(params: hk.Params) -> np.ndarray:
-        losses = in_blocks(partial(_held_out_losses, network, params), _BATCH, *draws)
-        return np.bincount(owners, losses) / np.bincount(owners)
+    The learning rate falls to 0 over the budget. When the held-out loss stalls, training goes back
+    to its best state with a lower rate, and when it stalls again, training ends.
+    """
+    if monotonic() >= budget.deadline:
+        return
 
     def batch() -> tuple[np.ndarray, ...]:
         return _draw(rows, rng.integers(len(rows.z), size=_BATCH // 2), rng)
 
-    state = _start(network, rng.integers(2**31), batch())
-    if time.monotonic() >= budget.deadline:
+    compiled = compile_within(budget.deadline - monotonic(), network, rng.integers(2**31), batch())
+    if compiled is None:
         return
-    identity = check(state.average)
-    best, best_step, next_check = Progress(0, 0, identity.mean(), {}), 0, 10
-    start, reserve = time.monotonic(), 0.0
+    check, state = _held_out_check(compiled.losses, held_out, rng), compiled.start
+    best = state
+    identity = losses = check(state.average)
+    peak, least, params = _RATE, losses.mean(), {}
+    next_check, stall, reserve, start = 10, _PATIENCE, 0.0, monotonic()
     for step in itertools.count(1):
-        now = time.monotonic()
-        if now >= budget.deadline:
+        if (now := monotonic()) >= budget.deadline:
             return
         fraction = max((step - 1) / budget.steps, (now - start) / (budget.deadline - start))
-        rate = _RATE * min(1, step / _WARM_UP) * (1 - fraction)
+        rate = peak * min(1, step / _WARM_UP) * (1 - fraction)
         # The average spans the last tenth of the steps so far.
-        state = jax.block_until_ready(_step(network, state, batch(), rate, 10 / (step + 9)))
-        now = time.monotonic()
+        state = jax.block_until_ready(compiled.step(state, batch(), rate, 10 / (step + 9)))
+        now = monotonic()
         is_last = step >= budget.steps or now + reserve >= budget.deadline
         if step < next_check and not is_last:
             continue
-        losses = check(state.average)
-        if losses.mean() < best.loss:
+        losses, patience = check(state.average), max(_PATIENCE, step // 2)
+        if losses.mean() < least:
+            best, least, stall, gains = state, losses.mean(), step + patience, identity - losses
             # The best of many checks is likely to be a little ahead by chance alone.
-            gains = identity - losses
-            is_real = best.params or gains.mean() > 2 * gains.std() / math.sqrt(len(gains))
-            params = jax.device_get(state.average) if is_real else {}
-            best, best_step = Progress(step, fraction, losses.mean(), params), step
-        reserve, next_check = 3 * (time.monotonic() - now), step + max(10, step // 20)
-        yield best._replace(step=step, fraction=fraction)
-        if is_last or step > best_step + max(_PATIENCE, best_step):
+            if params or gains.mean() > 2 * gains.std() / math.sqrt(len(gains)):
+                params = jax.device_get(state.average)
+        # The last check must fit before the deadline, even if the machine gets busier.
+        reserve, next_check = 3 * (monotonic() - now), step + max(10, step // 20)
+        yield Progress(step, fraction, least, params)
+        if is_last or (step >= stall and peak < _RATE):
             return
+        if step >= stall:
+            state, peak, stall = best._replace(params=best.average), _RATE / 5, step + patience
+
+
+def _held_out_check(
+    losses_of: Callable[..., Any], held_out: Rows, rng: np.random.Generator
+) -> Callable[[hk.Params], np.ndarray]:
+    """Gives each held-out row's loss, always with the same noise, so that checks compare well."""
+    owners = np.arange(_HELD_OUT_DRAWS // 2) % len(held_out.z)
+    draws, owners = _draw(held_out, owners, rng), np.tile(owners, 2)
+
+    def check(params: hk.Params) -> np.ndarray:
+        losses = in_blocks(partial(losses_of, params), _BATCH, *draws)
+        return np.bincount(owners, losses) / np.bincount(owners)
+
+    return check
 
 
 def _draw(rows: Rows, chosen: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
@@ -112,46 +137,6 @@ def _draw(rows: Rows, chosen: np.ndarray, rng: np.random.Generator) -> tuple[np.
     """
     z, context = rows.z[chosen], rows.context[chosen]
     noise = rng.standard_normal(z.shape, np.float32)
-    times = rng.random(len(z), np.float32) ** _POWER
+    times = rng.random(len(z), np.float32) ** 2
     pairs = (z, z), (context, context), (noise, -noise), (times, times)
     return tuple(map(np.concatenate, pairs))
-
-
-class _State(NamedTuple):
-    params: Any
-    average: Any
-    moments: Any
-
-
-@hk.without_apply_rng
-@hk.transform
-def _losses(network: Network, z: Any, context: Any, noise: Any, times: Any) -> jax.Array:
-    cnf = network.for_matching()
-    return cnf.matching_loss(z, context=context, noise=noise, times=times[None], per_row=True)
-
-
-def _optimizer() -> Any:
-    import optax
-
-    return optax.contrib.muon(1.0, consistent_rms=0.2, weight_decay=_DECAY)
-
-
-@partial(jax.jit, static_argnums=0)
-def _start(network: Network, seed: Any, batch: Any) -> _State:
-    params = _losses.init(jax.random.key(seed), network, *batch)
-    return _State(params, params, _optimizer().init(params))
-
-
-@partial(jax.jit, static_argnums=0)
-def _held_out_losses(network: Network, params: hk.Params, *batch: Any) -> jax.Array:
-    return _losses.apply(params, network, *batch)
-
-
-@partial(jax.jit, static_argnums=0)
-@promoting()
-def _step(network: Network, state: _State, batch: Any, rate: float, weight: float) -> _State:
-    gradient = jax.grad(lambda p: _losses.apply(p, network, *batch).mean())(state.params)
-    changes, moments = _optimizer().update(gradient, state.moments, state.params)
-    params = jax.tree.map(lambda p, change: p + rate * change, state.params, changes)
-    average = jax.tree.map(lambda a, p: a + weight * (p - a), state.average, params)
-    return _State(params, average, moments)
