@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from scipy import special, stats
+from sklearn.mixture import GaussianMixture
 
 import hk_ode
 
@@ -89,21 +90,22 @@ def measure_known(names: list[str], budget: dict[str, Any]) -> None:
         print(f"| {name} | {rows:,} | {x.shape[1]} | {lost:.3f} | {plain:.3f} | {seconds:.0f} |")
 
 
-def log_normaliser(model: hk_ode.Density, count: int = 4000) -> tuple[float, float]:
-    """Estimates log Z, which should be 0, and its standard error.
+def log_normaliser(model: hk_ode.Density, count: int = 5000) -> tuple[float, float]:
+    """Estimates the log of the density's integral, which should be 0, and its standard error.
 
-    The model's own samples are weighted by a normalised target over the model's density. The
-    target must be narrower than the model, or a few weights would carry the mean. So it is a
-    normal in the ball of the nearest neighbours of each of some other samples.
+    The model's own samples get importance weights towards a Gaussian mixture, and the mixture's
+    samples towards the model. The weights are those of bridge sampling (Meng and Wong 1996), which
+    are bounded, so no few of them carry the mean.
     """
-    others, x = model.sample(100_000, seed=1), model.sample(count, seed=2)
-    scaled, parts = others / others.std(0), []
-    for centre in scaled[:500]:
-        near = others[np.argsort(np.square(scaled - centre).sum(1))[:200]]
-        cov = stats.Covariance.from_cholesky(np.linalg.cholesky(np.atleast_2d(np.cov(near.T))))
-        parts.append(stats.multivariate_normal(near.mean(0), cov).logpdf(x))
-    weights = np.exp(special.logsumexp(parts, 0) - np.log(len(parts)) - model.log_prob(x))
-    return np.log(weights.mean()), weights.std() / weights.mean() / np.sqrt(count)
+    own, others = np.split(model.sample(5 * count), [count])
+    mixture = GaussianMixture(16, random_state=0).fit(others)
+    foreign = mixture.sample(count)[0]
+    weights = [
+        special.expit(sign * (model.log_prob(x) - mixture.score_samples(x)))
+        for sign, x in ((1, foreign), (-1, own))
+    ]
+    error = np.hypot(*(stats.sem(w) / w.mean() for w in weights))
+    return np.log(weights[0].mean() / weights[1].mean()), error
 
 
 def measure_file(path: Path, positive: bool, split: str, budget: dict[str, Any]) -> None:

@@ -31,12 +31,13 @@ class Fitted(NamedTuple):
         for start in range(0, len(x), CHUNK):
             rows = slice(start, start + CHUNK)
             free, log_det = self.support.unbound(x[rows])
-            z, scaling_log_det = self.scaling.forward(free, context[rows])
+            z = self.scaling.forward(free, context[rows])
+            log_det += self.scaling.log_det(free, z)
             good = ~undefined[rows] & np.isfinite(free).all(1) & np.isfinite(z).all(1)
             if good.any():
                 features = self.scaling.features.forward(context[rows][good])
                 density = flow.log_prob(self.network, self.params, z[good], features)
-                result[rows][good] = density + (log_det + scaling_log_det)[good]
+                result[rows][good] = density + log_det[good]
         return result
 
     @np.errstate(over="ignore")

@@ -77,7 +77,7 @@ class Density:
             given = tables.read_for_fit(context, "context")
             tables.check_pairing(data, given)
         support, notes = find_support(data, self._bounds)
-        rows, held_out, scaling, scaling_of_all = prepare(data, given.values, support, rng)
+        rows, held_out, scaling, scaling_of_all = prepare(data, given.values, support, budget.deadline, rng)
         for note in notes if progress else ():
             print(note, file=sys.stderr)
 

@@ -1,5 +1,6 @@
 """Turns a table into scaled rows to train on and to hold out."""
 
+from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +32,10 @@ class Prepared(NamedTuple):
 
 @np.errstate(all="ignore")
 def prepare(
-    table: Table, context: np.ndarray, support: Support, rng: np.random.Generator
+    table: Table, context: np.ndarray, support: Support, deadline: float, rng: np.random.Generator
 ) -> Prepared:
+    """It scales rows, in random order, for at most half of the time up to the `deadline`."""
+    halfway = (monotonic() + deadline) / 2
     x, names = table.values, table.columns.names
     if len(x) < (least := 20 + 2 * (x.shape[1] + context.shape[1])):
         raise ValueError(
@@ -56,10 +59,12 @@ def prepare(
         count = 0
         for start in range(0, len(rows), CHUNK):
             free, given = unbounded(rows[start : start + CHUNK])
-            z = scaling.forward(free, given)[0]
+            z = scaling.forward(free, given)
             kept = (np.abs(z) < REACH).all(1)
             place = slice(count, count := count + kept.sum())
             result.z[place], result.context[place] = z[kept], scaling.features.forward(given[kept])
+            if monotonic() > halfway:
+                break
         return Rows(result.z[:count], result.context[:count])
 
     of_all = scaling if len(x) > len(sample) else fit_scaling(free, given)

@@ -53,12 +53,13 @@ class Scaling(NamedTuple):
     last: Warp
     features: Warp
 
-    def forward(self, x: np.ndarray, context: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mapped rows and their log-determinants."""
-        warped = self.first.forward(x)
-        z = self.last.forward((warped - self._expected(context)) @ self.whitening)
-        log_det = np.log(np.abs(np.diag(self.whitening))).sum()
-        return z, self.first.log_det(warped) + log_det + self.last.log_det(z)
+    def forward(self, x: np.ndarray, context: np.ndarray) -> np.ndarray:
+        return self.last.forward((self.first.forward(x) - self._expected(context)) @ self.whitening)
+
+    def log_det(self, x: np.ndarray, z: np.ndarray) -> np.ndarray:
+        """The log-determinant of `forward` for each row, from its argument and its result."""
+        linear = np.log(np.abs(np.diag(self.whitening))).sum()
+        return self.first.log_det(self.first.forward(x)) + linear + self.last.log_det(z)
 
     def inverse(self, z: np.ndarray, context: np.ndarray) -> np.ndarray:
         residuals = self.last.inverse(z) @ np.linalg.inv(self.whitening)
@@ -82,8 +83,8 @@ def fit_scaling(x: np.ndarray, context: np.ndarray) -> Scaling:
     ]
 
     def likelihood(scaling: Scaling) -> float:
-        z, log_det = scaling.forward(x, context)
-        return np.mean(log_det - np.sum(np.minimum(z**2, REACH**2), 1) / 2)
+        z = scaling.forward(x, context)
+        return np.mean(scaling.log_det(x, z) - np.sum(np.minimum(z**2, REACH**2), 1) / 2)
 
     return max(candidates, key=likelihood)
 

@@ -73,10 +73,12 @@ class Support(NamedTuple):
         return self._through_logit(z, reverse=True)[0]
 
     def _through_logit(self, x: np.ndarray, reverse: bool) -> tuple[np.ndarray, np.ndarray]:
-        if np.isinf([self.low, self.high]).all():
+        bounded = np.isfinite([self.low, self.high]).any(0)
+        if not bounded.any():
             return x, np.zeros(len(x))
+        z, logit = x.copy(), partial(_logit, self.low[bounded], self.high[bounded], reverse=reverse)
         with jax.enable_x64():
-            z, log_det = in_blocks(partial(_logit, self.low, self.high, reverse=reverse), 1024, x)
+            z[:, bounded], log_det = in_blocks(logit, 1024, x[:, bounded])
         return z, log_det.sum(1)
 
 
