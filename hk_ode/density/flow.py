@@ -11,7 +11,7 @@ import numpy as np
 from ..flows import CNF, ODEfunc, ResidualField
 from .blocks import in_blocks
 
-_TOLERANCE = 2e-3
+_TOLERANCE = 3e-3
 _HEAD_START = 0.25
 
 
@@ -64,9 +64,8 @@ def from_noise(network: Network, params: hk.Params, z: np.ndarray, context: np.n
 
 
 def _solve(fn: Any, z: np.ndarray, context: np.ndarray) -> np.ndarray:
-    rows = int(np.clip(1024 // z.shape[1], 8, 256))  # Their Jacobians stay in a CPU's cache.
-    with jax.enable_x64(False):
-        return in_blocks(fn, rows, z.astype(np.float32), context.astype(np.float32)).astype(float)
+    rows = int(np.clip(512 // z.shape[1], 8, 128))  # Their Jacobians stay in a CPU's cache.
+    return in_blocks(fn, rows, z.astype(np.float32), context.astype(np.float32)).astype(float)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -77,7 +77,11 @@ class Density:
             given = tables.read_for_fit(context, "context")
             tables.check_pairing(data, given)
         support, notes = find_support(data, self._bounds)
-        rows, held_out, scaling, scaling_of_all = prepare(data, given.values, support, budget.deadline, rng)
+        rows, held_out, scaling, scaling_of_all, outliers = prepare(
+            data, given.values, support, budget.deadline, rng
+        )
+        if outliers:
+            notes.append(f"{outliers:,} row(s) lie far from the rest, and are not trained on.")
         for note in notes if progress else ():
             print(note, file=sys.stderr)
 
@@ -172,7 +176,9 @@ class Density:
 
     def _require_fit(self) -> Fitted:
         if self._fitted is None:
-            raise RuntimeError("This Density is not fitted. Call fit(table), or Density.load(path).")
+            raise RuntimeError(
+                "This Density is not fitted. Call fit(table), or Density.load(path)."
+            )
         return self._fitted
 
     def _read_context(self, context: Any) -> tables.Table:

@@ -22,12 +22,14 @@ class Prepared(NamedTuple):
         held_out: to judge the training by.
         scaling: what made both. It has not seen the held-out rows.
         scaling_of_all: fitted to the held-out rows too, for a model that needs no flow.
+        outliers: how many rows were too far out for either use.
     """
 
     rows: Rows
     held_out: Rows
     scaling: Scaling
     scaling_of_all: Scaling
+    outliers: int
 
 
 @np.errstate(all="ignore")
@@ -53,6 +55,8 @@ def prepare(
     check_independent(free, given, names)  # A product of positive columns is now a sum.
     scaling = fit_scaling(free[held:], given[held:])
 
+    outliers: list[int] = []
+
     def scaled(rows: np.ndarray) -> Rows:
         """Leaves out the outliers that the field cannot see, which would swamp the loss."""
         result = Rows(*(np.empty((len(rows), a.shape[1]), np.float32) for a in (x, context)))
@@ -61,6 +65,7 @@ def prepare(
             free, given = unbounded(rows[start : start + CHUNK])
             z = scaling.forward(free, given)
             kept = (np.abs(z) < REACH).all(1)
+            outliers.append(np.sum(~kept))
             place = slice(count, count := count + kept.sum())
             result.z[place], result.context[place] = z[kept], scaling.features.forward(given[kept])
             if monotonic() > halfway:
@@ -68,4 +73,4 @@ def prepare(
         return Rows(result.z[:count], result.context[:count])
 
     of_all = scaling if len(x) > len(sample) else fit_scaling(free, given)
-    return Prepared(scaled(order[held:]), scaled(order[:held]), scaling, of_all)
+    return Prepared(scaled(order[held:]), scaled(order[:held]), scaling, of_all, sum(outliers))

@@ -57,7 +57,9 @@ class Support(NamedTuple):
 
     def spread(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Moves each value to a random place in the part of its cell that is within the bounds."""
-        start = np.where(x == self.high, x - self.high_cell, np.maximum(x - self.step / 2, self.low))
+        start = np.where(
+            x == self.high, x - self.high_cell, np.maximum(x - self.step / 2, self.low)
+        )
         end = np.where(x == self.low, x + self.low_cell, np.minimum(x + self.step / 2, self.high))
         return start + (end - start) * rng.random(x.shape)
 
@@ -77,8 +79,7 @@ class Support(NamedTuple):
         if not bounded.any():
             return x, np.zeros(len(x))
         z, logit = x.copy(), partial(_logit, self.low[bounded], self.high[bounded], reverse=reverse)
-        with jax.enable_x64():
-            z[:, bounded], log_det = in_blocks(logit, 1024, x[:, bounded])
+        z[:, bounded], log_det = in_blocks(logit, 1024, x[:, bounded])
         return z, log_det.sum(1)
 
 

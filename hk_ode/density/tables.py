@@ -55,7 +55,8 @@ def read(data: Any, columns: Columns, role: str) -> Table:
     """Reads the `columns` of a fitted model: by name if both have names, and else by position."""
     count = len(columns.names)
     frame, of_frame = _as_frame(data, role, one_row=count > 1)
-    if (of_frame and columns.of_frame) or set(frame.columns) == set(columns.names):
+    is_named = of_frame and (count > 1 or data.ndim > 1 or data.name is not None)
+    if (is_named and columns.of_frame) or set(frame.columns) == set(columns.names):
         frame = _select(frame, columns, role) if of_frame else frame
     elif frame.shape[1] != count:
         raise ValueError(
@@ -86,7 +87,7 @@ def _as_frame(data: Any, role: str, one_row: bool) -> tuple[Any, bool]:
     if isinstance(data, pd.DataFrame):
         return data, True
     if isinstance(data, pd.Series):
-        return (data.to_frame().T, True) if one_row else (data.to_frame(), True)
+        return (data.to_frame().T if one_row else data.to_frame()), True
     # As an array, another library's frame would lose its names, and be matched by position.
     array = None if hasattr(data, "columns") else np.asanyarray(data)
     if array is None or array.dtype.names or (array.ndim == 0 and array.dtype.kind in "OUS"):

@@ -18,7 +18,7 @@ from .flow import Network
 from .step import compile_within
 
 _BATCH = 512
-_RATE = 5e-3
+_RATE = 1e-2
 _WARM_UP = 100  # The learning rate rises over this many steps.
 _PATIENCE = 500  # The fewest steps without progress that end the training.
 _HELD_OUT_DRAWS = 32 * _BATCH

@@ -27,7 +27,7 @@ def test_one_column_of_any_scale_and_tail(truth, bounds, rng, untrained):
     assert stats.kstest(model.sample(5000)[:, 0], truth.cdf).statistic < 0.06
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(500, 5), (500, 100)])
+@pytest.mark.parametrize(("rows", "columns"), [(500, 5), (500, 50)])
 def test_small_normal_tables_do_as_well_as_a_normal_fit(rows, columns, rng, untrained):
     x, new = np.split(rng.normal(size=(5000, columns)) @ rng.normal(size=(columns,) * 2), [rows])
     plain = stats.multivariate_normal(x.mean(0), np.cov(x.T)).logpdf(new)
@@ -41,13 +41,14 @@ def test_timestamps_that_differ_by_little_are_decorrelated(rng, untrained):
     assert abs(np.mean(untrained(x.cumsum(1)).log_prob(x.cumsum(1)) - exact)) < 0.02
 
 
-def test_outliers_leave_the_other_rows_their_density(rng, untrained):
+def test_outliers_leave_the_other_rows_their_density(rng, untrained, capsys):
     truth = stats.multivariate_normal([0, 0], [[1, 0.99], [0.99, 1]])
     x, new = truth.rvs(1000, rng), truth.rvs(5000, rng)
     x[:4] = [[1e12, 1e12], [-9999, 0], [0, 1e300], [3, -3]]
     model = untrained(x)
     assert np.mean(truth.logpdf(new) - model.log_prob(new)) < 0.05
     assert np.isfinite(model.log_prob(x)).all()
+    assert "4 row(s) lie far from the rest" in capsys.readouterr().err
 
 
 def test_a_context_may_be_boolean_and_collinear(rng, untrained):

@@ -116,6 +116,11 @@ def test_a_vector_is_one_column(rng, untrained):
     assert isinstance(model.sample(4), np.ndarray) and model.sample(4).shape == (4, 1)
 
 
+def test_a_series_without_a_name_fits_any_column(frame, untrained):
+    model = untrained(frame.a)
+    assert model.log_prob(frame.a.rename(None)).equals(model.log_prob(frame))
+
+
 def test_one_row_of_context_serves_all(frame, untrained):
     model = untrained(frame.a, frame[["b", "c"]])
     each = pd.DataFrame({"c": 2.0, "b": 1.0}, index=list("xyz"))

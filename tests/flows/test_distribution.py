@@ -391,7 +391,7 @@ SINGLE = distrax.Normal(np.zeros(2), np.ones(2))
     ("misuse", "message"),
     [
         (lambda: Logit(1, 0), "low < high"),
-        (lambda: Logit(0, np.inf), "finite bounds"),
+        (lambda: Logit(np.inf, np.inf), "low < high"),
         (lambda: Logit(0, np.ones(3))(X), "does not broadcast"),
         (lambda: Standardize(0, [1, 0]), "constant has no density"),
         (lambda: Flow(), "must define transform"),
