@@ -99,7 +99,7 @@ class Density:
                     status = f"Step {report.step:,}, held-out loss {report.loss:.4f}"
                     bar.set_description_str(status, refresh=False)
                     bar.update(report.fraction - bar.n)
-                bar.update(1 - bar.n)
+                bar.update(1 - bar.n if report else 0)
         except KeyboardInterrupt:
             self._fitted = self._fitted or best
             raise

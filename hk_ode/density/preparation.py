@@ -53,7 +53,8 @@ def prepare(
     check_independent(x[sample], context[sample], names)
     free, given = unbounded(sample)
     check_independent(free, given, names)  # A product of positive columns is now a sum.
-    scaling = fit_scaling(free[held:], given[held:])
+    is_log = np.isfinite(support.low) != np.isfinite(support.high)
+    scaling = fit_scaling(free[held:], given[held:], is_log)
 
     outliers: list[int] = []
 
@@ -72,5 +73,5 @@ def prepare(
                 break
         return Rows(result.z[:count], result.context[:count])
 
-    of_all = scaling if len(x) > len(sample) else fit_scaling(free, given)
+    of_all = scaling if len(x) > len(sample) else fit_scaling(free, given, is_log)
     return Prepared(scaled(order[held:]), scaled(order[:held]), scaling, of_all, sum(outliers))

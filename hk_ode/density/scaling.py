@@ -69,16 +69,18 @@ class Scaling(NamedTuple):
         return self.slopes[0] + self.regressors.forward(context) @ self.slopes[1:]
 
 
-def fit_scaling(x: np.ndarray, context: np.ndarray) -> Scaling:
+def fit_scaling(x: np.ndarray, context: np.ndarray, is_log: np.ndarray) -> Scaling:
     """Fits the map with and without warps before the regression, and returns the likeliest.
 
     Those warps keep heavy tails from leaking into other columns, but bend linear relations.
+    A column that `is_log` gets only the widest warp: a second logarithm would give it samples
+    of astronomical size.
     """
     features = _plain_warp(context, 1)
     choices = [_plain_warp(context, _STRAIGHT), features] if context.size else [features]
     candidates = [
-        _complete(first, regressors, features, x, context)
-        for first in (_plain_warp(x, _STRAIGHT), _fit_warp(x))
+        _complete(first, regressors, features, x, context, is_log)
+        for first in (_plain_warp(x, _STRAIGHT), _fit_warp(x, is_log))
         for regressors in choices
     ]
 
@@ -110,7 +112,12 @@ def check_independent(x: np.ndarray, context: np.ndarray, names: Sequence[Hashab
 
 
 def _complete(
-    first: Warp, regressors: Warp, features: Warp, x: np.ndarray, context: np.ndarray
+    first: Warp,
+    regressors: Warp,
+    features: Warp,
+    x: np.ndarray,
+    context: np.ndarray,
+    is_log: np.ndarray,
 ) -> Scaling:
     """Fits the rest of the map by least squares, reweighted so that outliers count for little."""
     warped, design = first.forward(x), _with_ones(regressors.forward(context))
@@ -118,21 +125,21 @@ def _complete(
     for _ in range(3):
         slopes = np.linalg.lstsq(weights * design, weights * warped)[0]
         residuals = warped - design @ slopes
-        root = np.linalg.qr(weights * residuals, "r") / np.linalg.norm(weights)
+        root = np.linalg.qr(weights * residuals / np.linalg.norm(weights), "r")
         whitening = np.triu(np.linalg.inv(root))
         weights = np.minimum(initial, _weights(residuals @ whitening))
-    last = _fit_warp(residuals @ whitening)
+    last = _fit_warp(residuals @ whitening, is_log)
     # A regression with k coefficients leaves wider residuals on new rows than on its own n.
     n, k = len(x), design.shape[1] + np.arange(x.shape[1])
     last = last._replace(std=last.std * n / (n - k))
     return Scaling(first, regressors, slopes, whitening, last, features)
 
 
-def _fit_warp(x: np.ndarray) -> Warp:
-    return Warp(*np.array([_fit_column(column) for column in x.T]).T)
+def _fit_warp(x: np.ndarray, is_log: np.ndarray) -> Warp:
+    return Warp(*np.array(list(map(_fit_column, x.T, is_log))).T)
 
 
-def _fit_column(x: np.ndarray) -> tuple[float, float, float, float]:
+def _fit_column(x: np.ndarray, is_log: bool) -> tuple[float, float, float, float]:
     """Searches for the warp whose result has the most entropy at unit variance, as a normal has.
 
     The entropy is estimated from the spacings of quantiles (Vasicek 1976), which outliers do not
@@ -150,7 +157,8 @@ def _fit_column(x: np.ndarray) -> tuple[float, float, float, float]:
     # The quantiles cannot judge a bend that is narrower than the gap that it lies in.
     gaps = np.abs(points - centres)
     entropy[widths[:, 0] < np.where(gaps > 0, gaps, np.inf).min(1)] = -np.inf
-    best = entropy.argmax() if entropy.max() > entropy[0] + np.log(len(x)) / len(x) else 0
+    pays = entropy.max() > entropy[0] + np.log(len(x)) / len(x)
+    best = entropy.argmax() if pays and not is_log else 0
     return centres[best, 0], widths[best, 0], z[best].mean(), z[best].std()
 
 

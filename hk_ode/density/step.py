@@ -51,11 +51,12 @@ def _compile(network: Network, seed: Any, batch: Any) -> Compiled:
         return Compiled(state, losses, _step.lower(network, state, batch, 0.0, 0.0).compile())
 
 
-@hk.without_apply_rng
-@hk.transform
-def _losses(network: Network, z: Any, context: Any, noise: Any, times: Any) -> jax.Array:
+def _matching_losses(network: Network, z: Any, context: Any, noise: Any, times: Any) -> jax.Array:
     cnf = network.for_matching()
     return cnf.matching_loss(z, context=context, noise=noise, times=times[None], per_row=True)
+
+
+_losses = hk.without_apply_rng(hk.transform(_matching_losses))
 
 
 def _optimizer() -> Any:

@@ -88,7 +88,8 @@ def train(
     check, state = _held_out_check(compiled.losses, held_out, rng), compiled.start
     best = state
     identity = losses = check(state.average)
-    peak, least, params = _RATE, losses.mean(), {}
+    params: hk.Params = {}
+    peak, least = _RATE, losses.mean()
     next_check, stall, reserve, start = 10, _PATIENCE, 0.0, monotonic()
     for step in itertools.count(1):
         if (now := monotonic()) >= budget.deadline:

@@ -82,6 +82,11 @@ def test_counts_get_the_probability_of_their_cells(rng, untrained):
     assert_allclose(*model.log_prob([0, 0.25]))
 
 
+def test_many_zeros_give_no_astronomical_samples(rng, untrained):
+    x = rng.lognormal(size=3000) * (rng.random(3000) < 0.3)
+    assert untrained(x, bounds={0: (0, None)}).sample(10_000).max() < 1e7
+
+
 def test_values_on_a_bound_are_spread_inwards(rng, untrained, capsys):
     x = np.r_[0, 1, rng.uniform(size=500)]
     scores = untrained(x, bounds={0: (0, 1)}).log_prob([0, 1, 0.5, -1e-9, 1.1])

@@ -1,7 +1,7 @@
 """Measures `Density` with its defaults: on a table of yours, or on tables with known densities.
 
-python benchmarks/density.py diamonds.npz [--minutes 3] [--positive] [--split val]
-python benchmarks/density.py [--steps 2000] [--only NAME ...]
+python benchmarks/table_density.py diamonds.npz [--minutes 3] [--positive] [--split val]
+python benchmarks/table_density.py [--steps 2000] [--only NAME ...]
 
 The file holds the arrays `train`, `val`, `test` and `rest`, each of shape (rows, columns).
 """
