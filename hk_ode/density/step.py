@@ -56,7 +56,7 @@ def _matching_losses(network: Network, z: Any, context: Any, noise: Any, times: 
     return cnf.matching_loss(z, context=context, noise=noise, times=times[None], per_row=True)
 
 
-_losses = hk.without_apply_rng(hk.transform(_matching_losses))
+_losses: Any = hk.without_apply_rng(hk.transform(_matching_losses))
 
 
 def _optimizer() -> Any:

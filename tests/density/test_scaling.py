@@ -74,11 +74,14 @@ def test_a_grid_is_found_and_reported(frame, untrained, capsys):
 
 
 def test_counts_get_the_probability_of_their_cells(rng, untrained):
+    truth, counts = stats.binom(8, 0.5), np.arange(9)
+    model = untrained(truth.rvs(5000, rng))
+    assert_allclose(np.exp(model.log_prob(counts)), truth.pmf(counts), atol=0.02)
+
+
+def test_a_count_on_its_bound_keeps_the_inner_half_of_its_cell(rng, untrained):
     model = untrained(rng.poisson(3, 5000), bounds={0: (0, None)})
-    samples = model.sample(20_000)
-    assert samples.min() >= 0
-    shares = np.bincount(samples[:, 0].round().astype(int))[:6] / len(samples)
-    assert_allclose(shares, stats.poisson.pmf(range(6), 3), atol=0.04)
+    assert model.sample(5000).min() > 0
     assert_allclose(*model.log_prob([0, 0.25]))
 
 
