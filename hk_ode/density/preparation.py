@@ -53,8 +53,8 @@ def prepare(
     check_independent(x[sample], context[sample], names)
     free, given = unbounded(sample)
     check_independent(free, given, names)  # A product of positive columns is now a sum.
-    is_log = np.isfinite(support.low) != np.isfinite(support.high)
-    scaling = fit_scaling(free[held:], given[held:], is_log)
+    open_end = np.isfinite(support.low).astype(int) - np.isfinite(support.high)
+    scaling = fit_scaling(free[held:], given[held:], open_end)
 
     outliers: list[int] = []
 
@@ -73,5 +73,5 @@ def prepare(
                 break
         return Rows(result.z[:count], result.context[:count])
 
-    of_all = scaling if len(x) > len(sample) else fit_scaling(free, given, is_log)
+    of_all = scaling if len(x) > len(sample) else fit_scaling(free, given, open_end)
     return Prepared(scaled(order[held:]), scaled(order[:held]), scaling, of_all, sum(outliers))

@@ -69,18 +69,18 @@ class Scaling(NamedTuple):
         return self.slopes[0] + self.regressors.forward(context) @ self.slopes[1:]
 
 
-def fit_scaling(x: np.ndarray, context: np.ndarray, is_log: np.ndarray) -> Scaling:
+def fit_scaling(x: np.ndarray, context: np.ndarray, open_end: np.ndarray) -> Scaling:
     """Fits the map with and without warps before the regression, and returns the likeliest.
 
     Those warps keep heavy tails from leaking into other columns, but bend linear relations.
-    A column that `is_log` gets only the widest warp: a second logarithm would give it samples
-    of astronomical size.
+    `open_end` is 1 or -1 for a column that is the logarithm of a half line, by the sign of its
+    unbounded end, and else 0.
     """
     features = _plain_warp(context, 1)
     choices = [_plain_warp(context, _STRAIGHT), features] if context.size else [features]
     candidates = [
-        _complete(first, regressors, features, x, context, is_log)
-        for first in (_plain_warp(x, _STRAIGHT), _fit_warp(x, is_log))
+        _complete(first, regressors, features, x, context, open_end)
+        for first in (_plain_warp(x, _STRAIGHT), _fit_warp(x, open_end))
         for regressors in choices
     ]
 
@@ -117,7 +117,7 @@ def _complete(
     features: Warp,
     x: np.ndarray,
     context: np.ndarray,
-    is_log: np.ndarray,
+    open_end: np.ndarray,
 ) -> Scaling:
     """Fits the rest of the map by least squares, reweighted so that outliers count for little."""
     warped, design = first.forward(x), _with_ones(regressors.forward(context))
@@ -126,20 +126,20 @@ def _complete(
         slopes = np.linalg.lstsq(weights * design, weights * warped)[0]
         residuals = warped - design @ slopes
         root = np.linalg.qr(weights * residuals / np.linalg.norm(weights), "r")
-        whitening = np.triu(np.linalg.inv(root))
+        whitening = np.triu(np.linalg.inv(root)) * np.sign(np.diag(root))
         weights = np.minimum(initial, _weights(residuals @ whitening))
-    last = _fit_warp(residuals @ whitening, is_log)
+    last = _fit_warp(residuals @ whitening, open_end)
     # A regression with k coefficients leaves wider residuals on new rows than on its own n.
     n, k = len(x), design.shape[1] + np.arange(x.shape[1])
     last = last._replace(std=last.std * n / (n - k))
     return Scaling(first, regressors, slopes, whitening, last, features)
 
 
-def _fit_warp(x: np.ndarray, is_log: np.ndarray) -> Warp:
-    return Warp(*np.array(list(map(_fit_column, x.T, is_log))).T)
+def _fit_warp(x: np.ndarray, open_end: np.ndarray) -> Warp:
+    return Warp(*np.array(list(map(_fit_column, x.T, open_end))).T)
 
 
-def _fit_column(x: np.ndarray, is_log: bool) -> tuple[float, float, float, float]:
+def _fit_column(x: np.ndarray, open_end: int) -> tuple[float, float, float, float]:
     """Searches for the warp whose result has the most entropy at unit variance, as a normal has.
 
     The entropy is estimated from the spacings of quantiles (Vasicek 1976), which outliers do not
@@ -157,8 +157,10 @@ def _fit_column(x: np.ndarray, is_log: bool) -> tuple[float, float, float, float
     # The quantiles cannot judge a bend that is narrower than the gap that it lies in.
     gaps = np.abs(points - centres)
     entropy[widths[:, 0] < np.where(gaps > 0, gaps, np.inf).min(1)] = -np.inf
-    pays = entropy.max() > entropy[0] + np.log(len(x)) / len(x)
-    best = entropy.argmax() if pays and not is_log else 0
+    if open_end:  # A second logarithm on that side would give samples of astronomical size.
+        end = x.max() if open_end > 0 else x.min()
+        entropy[1:][((centres != end) | (widths < span / 4))[1:, 0]] = -np.inf
+    best = entropy.argmax() if entropy.max() > entropy[0] + np.log(len(x)) / len(x) else 0
     return centres[best, 0], widths[best, 0], z[best].mean(), z[best].std()
 
 

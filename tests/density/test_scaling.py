@@ -18,6 +18,8 @@ from hk_ode import Density
         (stats.cauchy(), None),
         (stats.lognorm(2), None),
         (stats.lognorm(2), {0: (0, None)}),
+        (stats.expon(), {0: (0, None)}),
+        (stats.weibull_max(1), {0: (None, 0)}),
         (stats.beta(2, 5), {0: (0, 1)}),
     ],
 )
