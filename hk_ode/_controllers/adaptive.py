@@ -13,6 +13,7 @@ from .._jax.arrays import column, select
 from .._jax.manual_axes import while_loop
 from .._methods.base import Start, Traits
 from .._solution import Status
+from .._switches.sliding import is_sliding
 from .base import RUNNING, Attempt, Controller, Decision, Position, Proposal
 from .noise import Change, Noise, Step
 from .sizes import History, Sizes
@@ -25,10 +26,17 @@ _AT_REST = 100.0
 _SHRINKAGE = 1 / 128  # Of the state, in the probe that shows the terms of its slopes.
 _LEAST_STEP = 50  # The shortest that the time resolves well, in roundings of the time.
 _LEAST_STEP_AT_KINK = 2  # The shortest that the derivative can ask for, if the field has kinks.
+# The same while the state slides, as a fraction of the span. It may slide along a kink, on which
+# the slope of the derivative jumps with every rounding.
+_LEAST_SLIDING_STEP = 1 / 2048
 _LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the span.
 
 # The errors of steps add up, and faster in a gradient. So past this many, the tolerance shrinks.
 _LONG_SOLVE, _MOST_TIGHTENING = 100, 4
+
+# A batch in one state meets the kinks of all its rows. Of the steps that only the derivative needs
+# for them, one in so many counts towards the step limit.
+_STEPS_AT_KINKS = 16
 
 
 class _Limits(NamedTuple):
@@ -242,7 +250,13 @@ class Adaptive(Controller):
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
         has_kinks = tangent is not None and tangent.has_kinks
         least = (_LEAST_STEP_AT_KINK if has_kinks else _LEAST_STEP) * precision.eps * start.t
-        suits_state = error_ratio <= 1
+        switches = self.options.resets and self.options.resets.switches
+        if has_kinks and switches and switches.follows_sliding:
+            slides = is_sliding(y0[:, -switches.size :].real).any(1)
+            least = jnp.where(slides, _LEAST_SLIDING_STEP * self.span, least)
+        suits_state, counts = error_ratio <= 1, jnp.ones_like(resolvable)
+        if has_kinks:
+            counts = (8 * error_ratio > 1) | (lax.rem(start.steps, jnp.int32(_STEPS_AT_KINKS)) == 0)
         if tangent is not None and state.tangent is not None:
             ratio, *tangents = self.tangent_tolerance.error_ratio(
                 tangent, change, state.history, state.tangent, tightening
@@ -274,7 +288,8 @@ class Adaptive(Controller):
         underflow = h < jnp.maximum(precision.eps * start.t, precision.tiny)
         underflow &= ~accepted | (length == 0) & ~proposal.lands
         cause = jnp.where(jnp.isfinite(error_ratio), Status.STEP_UNDERFLOW, Status.NON_FINITE)
-        return Decision(accepted, state._replace(h=h), jnp.where(underflow, cause, RUNNING))
+        status = jnp.where(underflow, cause, RUNNING)
+        return Decision(accepted, state._replace(h=h), status, counts)
 
     def _bound_if_steady(self, h: jax.Array, rate: jax.Array) -> jax.Array:
         """Bounds `h` where the state strays from rest or a straight line at a negligible `rate`."""
