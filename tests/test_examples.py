@@ -28,6 +28,7 @@ def main(name):
         ("neural_sde", 20, 0.0, 0.2),  # Staying at 0 scores 0.52.
         ("few_steps", 40, 0.0, 0.45),  # Independent noise scores 1.2, and the noise itself 0.5.
         ("variational", 100, 0.0, 0.1),
+        ("earth", 30, 0.5, 1.5),  # The data's entropy is 0.4; the uniform density scores 2.53.
         ("digits", 60, 1.5, 2.9),  # A full-covariance Gaussian scores 2.97.
     ],
 )
@@ -60,3 +61,25 @@ def test_a_missing_folder_is_refused_before_training(name, tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(name)(["--out", str(tmp_path / "missing" / "picture.png")])
     assert "folder that exists" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("head", "row"),
+    [
+        ("", "10.5,-170"),
+        ("\ufeff# From a catalogue.\r\nLATITUDE,LONGITUDE\r\n", "10.5, -170\r"),
+        ("place,lon,lat\n", '"Off the coast, east",-170,10.5'),
+    ],
+)
+def test_places_are_read_as_people_save_them(head, row, tmp_path):
+    (tmp_path / "places.csv").write_bytes((head + f"{row}\n" * 100 + "\n").encode())
+    places = runpy.run_path(str(EXAMPLES / "earth.py"))["read_places"](tmp_path / "places.csv")
+    assert places.tolist() == [[10.5, -170]] * 100
+
+
+@pytest.mark.parametrize("row", ["-170,10.5", "10.5,", "1,2,3", "10,5;20,1", "nan,3"])
+def test_a_file_that_holds_no_places_is_refused(row, tmp_path, capsys):
+    (tmp_path / "places.csv").write_text(f"{row}\n" * 100)
+    with pytest.raises(SystemExit):
+        main("earth")(["--csv", str(tmp_path / "places.csv")])
+    assert "latitude and longitude in degrees" in capsys.readouterr().err
