@@ -30,7 +30,7 @@ class Fitted(NamedTuple):
         result = np.where(undefined, np.nan, -np.inf)
         for start in range(0, len(x), CHUNK):
             rows = slice(start, start + CHUNK)
-            free, log_det = self.support.unbound(x[rows])
+            free, log_det = self.support.unbound(self.support.off_bounds(x[rows]))
             z = self.scaling.forward(free, context[rows])
             log_det += self.scaling.log_det(free, z)
             good = ~undefined[rows] & np.isfinite(free).all(1) & np.isfinite(z).all(1)

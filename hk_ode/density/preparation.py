@@ -50,7 +50,10 @@ def prepare(
         return support.unbound(support.spread(x[rows], rng))[0], context[rows]
 
     sample = order[: held + CHUNK]
-    check_independent(x[sample], context[sample], names)
+    try:
+        check_independent(x[sample], context[sample], names)
+    except ValueError:  # A column that seldom varies can be constant in the sample.
+        check_independent(x, context, names)
     free, given = unbounded(sample)
     check_independent(free, given, names)  # A product of positive columns is now a sum.
     open_end = np.isfinite(support.low).astype(int) - np.isfinite(support.high)

@@ -14,24 +14,41 @@ class Warp(NamedTuple):
     """`(asinh((x - centre) / width) - mean) / std` for each column: Johnson's S_U transform.
 
     It is linear within `width` of the centre and logarithmic beyond. So it draws in both tails, or
-    with the centre at one end of the data, removes skew.
+    with the centre at one end of the data, removes skew. Below `low` and above `high` it goes on
+    along its tangent.
     """
 
     centre: np.ndarray
     width: np.ndarray
     mean: np.ndarray
     std: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        return (np.arcsinh(_finite((x - self.centre) / self.width)) - self.mean) / self.std
+        u = _finite((x - self.centre) / self.width)
+        inner = np.clip(u, *self._ends())
+        return _finite(
+            (np.arcsinh(inner) + (u - inner) / np.hypot(1, inner) - self.mean) / self.std
+        )
 
     def inverse(self, z: np.ndarray) -> np.ndarray:
-        return _finite(np.sinh(z * self.std + self.mean) * self.width + self.centre)
+        angle, inner = self._angles(z)
+        beyond = np.where(angle == inner, 0, (angle - inner) * _finite(np.cosh(inner)))
+        return _finite((np.sinh(inner) + beyond) * self.width + self.centre)
 
     def log_det(self, z: np.ndarray) -> np.ndarray:
         """The log-determinant of `forward` for each row, from its result `z`."""
-        angle = z * self.std + self.mean
+        _, angle = self._angles(z)
         return -np.sum(np.logaddexp(angle, -angle) + np.log(self.width * self.std / 2), 1)
+
+    def _ends(self) -> np.ndarray:
+        return (np.array([self.low, self.high]) - self.centre) / self.width
+
+    def _angles(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`z` before it was standardised, and the nearest value that `asinh` gave."""
+        angle = z * self.std + self.mean
+        return angle, np.clip(angle, *np.arcsinh(self._ends()))
 
 
 class Scaling(NamedTuple):
@@ -78,9 +95,11 @@ def fit_scaling(x: np.ndarray, context: np.ndarray, open_end: np.ndarray) -> Sca
     """
     features = _plain_warp(context, 1)
     choices = [_plain_warp(context, _STRAIGHT), features] if context.size else [features]
+    # Beyond the data only the last warp is logarithmic. Two would give astronomical samples.
+    bent = _fit_warp(x, open_end)._replace(low=x.min(0), high=x.max(0))
     candidates = [
         _complete(first, regressors, features, x, context, open_end)
-        for first in (_plain_warp(x, _STRAIGHT), _fit_warp(x, open_end))
+        for first in (_plain_warp(x, _STRAIGHT), bent)
         for regressors in choices
     ]
 
@@ -95,7 +114,7 @@ def check_independent(x: np.ndarray, context: np.ndarray, names: Sequence[Hashab
     """Refuses a column that the context and the columns before it fix, to within its rounding."""
     both = np.hstack([context, x])
     centre, scale = _centre_and_scale(both)
-    is_single = (both == both.astype(np.float32)).all(0)
+    is_single = (both == both.astype(np.float32)).all(0) & (both != both.round()).any(0)
     precision = np.where(is_single, np.finfo(np.float32).eps, 100 * np.finfo(float).eps)
     # Weighting the rows keeps every linear relation, and stops an outlier from feigning one.
     weights = _weights(both)
@@ -136,7 +155,8 @@ def _complete(
 
 
 def _fit_warp(x: np.ndarray, open_end: np.ndarray) -> Warp:
-    return Warp(*np.array(list(map(_fit_column, x.T, open_end))).T)
+    fits = [(*_fit_column(*pair), -np.inf, np.inf) for pair in zip(x.T, open_end, strict=True)]
+    return Warp(*np.array(fits).T)
 
 
 def _fit_column(x: np.ndarray, open_end: int) -> tuple[float, float, float, float]:
@@ -167,7 +187,8 @@ def _fit_column(x: np.ndarray, open_end: int) -> tuple[float, float, float, floa
 def _plain_warp(x: np.ndarray, width: float) -> Warp:
     """Standardises robustly, and bends at `width` deviations."""
     centre, scale = _centre_and_scale(x)
-    return Warp(centre, width * scale, np.zeros_like(scale), np.full_like(scale, 1 / width))
+    rest = (np.full_like(scale, value) for value in (0, 1 / width, -np.inf, np.inf))
+    return Warp(centre, width * scale, *rest)
 
 
 def _centre_and_scale(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,7 @@ from .tables import Columns
 
 _KIND = "hk_ode.Density"
 _FORMAT = 1
+_UNREADABLE = zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError
 
 
 def write(fitted: Fitted, path: Path) -> None:
@@ -51,12 +52,14 @@ def read(path: Path) -> Fitted:
     with path.open("rb") as file:
         try:
             arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            if arrays.zip.testzip():  # NumPy may stop reading short of an entry's checksum.
+                raise ValueError("A checksum is wrong.")
             header = json.loads(arrays["header"].item())
             if header["kind"] != _KIND:
                 raise ValueError(f"It holds a {header['kind']}.")
             if header["format"] <= _FORMAT:
                 return _from_format_1(header, arrays)
-        except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError) as error:
+        except _UNREADABLE as error:
             raise ValueError(
                 f"{path} was not written by Density.save, or is truncated or damaged. Check the "
                 "path, or copy the file again."

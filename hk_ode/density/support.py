@@ -45,8 +45,8 @@ class Support(NamedTuple):
         low: the lower bound.
         high: the upper bound.
         step: the step of the grid, or 0.
-        low_cell: how far inwards a value on the lower bound is spread.
-        high_cell: how far inwards a value on the upper bound is spread.
+        low_cell: the width of the cell at the lower bound, over which a value on it is spread.
+        high_cell: the same at the upper bound.
     """
 
     low: np.ndarray
@@ -63,12 +63,16 @@ class Support(NamedTuple):
         end = np.where(x == self.low, x + self.low_cell, np.minimum(x + self.step / 2, self.high))
         return start + (end - start) * rng.random(x.shape)
 
-    def unbound(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Maps rows to the whole space, and returns the log-determinants too.
+    def off_bounds(self, x: np.ndarray) -> np.ndarray:
+        """Moves a value that is nearer to a bound than the middle of its cell to that middle.
 
-        A bound has no image, so a value on it stands for the middle of its cell.
+        A bound has no image, and the data say nothing of the density so near to it.
         """
-        x = x + ((x == self.low) * self.low_cell - (x == self.high) * self.high_cell) / 2
+        inner = np.clip(x, self.low + self.low_cell / 2, self.high - self.high_cell / 2)
+        return np.where((x < self.low) | (x > self.high), x, inner)
+
+    def unbound(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Maps rows to the whole space, and returns the log-determinants too."""
         return self._through_logit(x, reverse=False)
 
     def bound(self, z: np.ndarray) -> np.ndarray:
@@ -115,7 +119,8 @@ def find_support(table: Table, bounds: Bounds) -> tuple[Support, list[str]]:
         cells = []
         for bound, end, inner in (low, 0, 1), (high, -1, -2):
             on_bound = not step and values[end] == bound
-            cells.append((abs(values[inner] - bound) if on_bound else step) / 2)
+            gap = step or abs(values[inner if on_bound else end] - bound)
+            cells.append(gap / 2 if np.isfinite(bound) else 0)
             if on_bound:
                 notes.append(
                     f"Column {name!r} is on its bound, {bound}, in {counts[end]:,} row(s). Those "
@@ -126,7 +131,7 @@ def find_support(table: Table, bounds: Bounds) -> tuple[Support, list[str]]:
 
 
 def _grid_step(values: np.ndarray, counts: np.ndarray) -> float:
-    """The commonest gap between distinct values if most rows share their value, and else 0.
+    """The gap that most rows have to the next value if most rows share theirs, and else 0.
 
     Unlike a common divisor, that is unmoved by rounding errors and by a few values off the grid.
     """
@@ -134,5 +139,6 @@ def _grid_step(values: np.ndarray, counts: np.ndarray) -> float:
         return 0.0
     gaps = np.diff(values)
     classes = np.round(100 * np.log(gaps))  # Gaps within 1% of each other count as equal.
-    kinds, sizes = np.unique(classes, return_counts=True)
-    return float(np.median(gaps[classes == kinds[sizes.argmax()]]))
+    kinds, members = np.unique(classes, return_inverse=True)
+    rows = np.bincount(members, np.minimum(counts[:-1], counts[1:]))
+    return float(np.median(gaps[classes == kinds[rows.argmax()]]))

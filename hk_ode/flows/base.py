@@ -204,7 +204,7 @@ class Flow(hk.Module):
         zeros, is_number = jnp.zeros(rows, wide_dtype(x)), ~in_row(jnp.isnan(x), self._ndims)
         infinite = in_row(jnp.isinf(x), self._ndims)
         x = jnp.where(jnp.isinf(x) & ~infinite.all(), jnp.nan, x)
-        with overrides.added(exact_by_default=not is_training):
+        with overrides.added(exact_by_default=not is_training, base_is_normal=self._base_is_normal):
             z, change = self(x, zeros, context=context, is_training=is_training, **options)
         # A lost row has no noise, and must not spoil a gradient. A failed solve, all NaN, must.
         outside, undefined = (change == jnp.inf) | (infinite & is_number), jnp.isnan(change)
@@ -227,7 +227,8 @@ class Flow(hk.Module):
     ) -> jax.Array:
         """Draws an array of `shape`, event axes included."""
         noise = self._base_at(context).sample(shape, dtype)
-        return self(noise, context=context, reverse=True, solver=solver, rtol=rtol, atol=atol)
+        with overrides.added(base_is_normal=self._base_is_normal):
+            return self(noise, context=context, reverse=True, solver=solver, rtol=rtol, atol=atol)
 
     def sample_and_log_prob(
         self,
@@ -249,10 +250,14 @@ class Flow(hk.Module):
         base = self._base_at(context)
         noise = base.sample(shape, dtype)
         logp = base.log_prob(noise)
-        with overrides.added(exact_by_default=not is_training):
+        with overrides.added(exact_by_default=not is_training, base_is_normal=self._base_is_normal):
             return self(
                 noise, logp, context=context, reverse=True, is_training=is_training, **options
             )
+
+    @property
+    def _base_is_normal(self) -> bool:
+        return self._base is None and self._manifold == FLAT
 
     def _ndims_of(self, x: Any, logpx: Any) -> int:
         if self.event_ndims is not None:

@@ -93,12 +93,18 @@ def with_stand_ins(x: jax.Array, lost: jax.Array) -> jax.Array:
     """
     if not x.size:
         return x
+    other = stand_in_row(jax.lax.stop_gradient(x), lost)
+    return jnp.where(align_left(lost, x), jnp.zeros_like(x) + other, x)
+
+
+@jax.jit
+def stand_in_row(x: jax.Array, lost: jax.Array) -> jax.Array:
+    """The check for coupled rows knows this by its name, since no row that is kept reads it."""
     # A masked sum picks the first row that is left, since indexing cannot cross a sharded axis.
     places = jnp.zeros_like(lost, int) + jnp.arange(lost.size).reshape(lost.shape)
     places = jnp.where(lost, lost.size, places)
     first = jnp.where(align_left(places == places.min(), x), x, 0)
-    other = jnp.where(lost.all(), 0.5, first.sum(tuple(range(lost.ndim)), keepdims=True))
-    return jnp.where(align_left(lost, x), jnp.zeros_like(x) + jax.lax.stop_gradient(other), x)
+    return jnp.where(lost.all(), 0.5, first.sum(tuple(range(lost.ndim)), keepdims=True))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

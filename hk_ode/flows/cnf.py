@@ -358,6 +358,11 @@ class CNF(SolvingFlow):
     def _read(self, x: Any, logpx: Any, context: Any) -> tuple[jax.Array, Any, tuple[int, ...]]:
         x, logpx, rows = read_rows(x, logpx, self._ndims)
         self._init_base(x, context)
+        if self._manifold != FLAT and overrides.current().get("base_is_normal"):
+            raise ValueError(
+                f"A CNF on {self._manifold} is inside a flow whose base is normal. Give that flow "
+                "a base= on the manifold, or call log_prob and sample on the CNF itself."
+            )
         return self._manifold.read(x), logpx, rows
 
     def _end_time(self, dtype: Any) -> jax.Array:

@@ -66,14 +66,13 @@ def lost_rows(
 def loss(
     velocity: Callable[[jax.Array, jax.Array], jax.Array],
     x: jax.Array,
-    noise: Any,
+    noise: jax.Array,
     shares: jax.Array,
     event_ndims: int,
     state_updates: StateUpdates,
     manifold: Manifold,
 ) -> jax.Array:
     """The mean square of `velocity` less that of the path from `x` to `noise`, for each row."""
-    noise = read_noise(noise, len(shares), x)
     shares = align_left(shares, noise) if shares.ndim > 1 else shares
 
     def error(z: jax.Array, share: jax.Array) -> jax.Array:

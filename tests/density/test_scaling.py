@@ -98,3 +98,26 @@ def test_values_on_a_bound_are_spread_inwards(rng, untrained, capsys):
     assert "is on its bound, 1.0, in 1 row(s)" in capsys.readouterr().err
     assert_allclose(scores[:3], 0, atol=5)
     assert_array_equal(scores[3:], -np.inf)
+
+
+@pytest.mark.parametrize(("truth", "high"), [(stats.expon(), None), (stats.uniform(), 1)])
+def test_the_density_stays_moderate_at_a_bound_that_no_row_was_on(truth, high, rng, untrained):
+    scores = untrained(truth.rvs(2000, rng), bounds={0: (0, high)}).log_prob([0, 1e-30, -1e-30])
+    assert scores[0] == scores[1] and abs(scores[0] - truth.logpdf(0)) < 5 and scores[2] == -np.inf
+
+
+def test_two_warps_give_no_astronomical_samples(rng, untrained):
+    labels = rng.choice(3, 4000, p=[0.6, 0.36, 0.04])
+    model = untrained(100 * (labels == 1) + rng.normal(size=4000), labels)
+    assert np.abs(model.sample(4000, context=[2])).max() < 1e9
+
+
+def test_columns_that_vary_seldom_or_little_are_not_taken_for_collinear(rng, untrained):
+    flag = np.arange(300_000) == 7
+    table = np.column_stack([1e7 + rng.integers(3, size=len(flag)), flag])
+    assert_allclose(untrained(table).sample(4000).mean(0), [1e7 + 1, 0], rtol=0, atol=0.1)
+
+
+def test_an_uneven_grid_has_the_step_that_most_rows_have(rng, untrained, capsys):
+    untrained(rng.choice([0, 0.1, 0.5, 10, 20, 30], 2000, p=[0.4, 0.3, 0.2, 0.04, 0.03, 0.03]))
+    assert "step 0.1," in capsys.readouterr().err

@@ -74,3 +74,11 @@ def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         model.save(path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_damage_that_ends_the_reading_of_a_large_array_early_is_noticed(tmp_path, rng, untrained):
+    path = tmp_path / "wide.npz"
+    untrained(rng.normal(size=(200, 40))).save(path)
+    path.write_bytes(path.read_bytes().replace(b"(40, 40)", b"(40, 10)"))
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        Density.load(path)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hk_ode
-from hk_ode import CNF, ODEfunc
+from hk_ode import CNF, ODEfunc, Standardize
 
 from .tools import KEY, shapes_at_init
 
@@ -43,6 +43,7 @@ COUPLED = {
     "branch": lambda y: jax.lax.cond(True, jax.nn.tanh, lambda y: jax.nn.softmax(y, 1), y),
 }
 INDEPENDENT = {
+    "a flow": lambda y: Standardize(0, 2)(y),
     "layer norm": lambda y: hk.LayerNorm(-1, True, True)(y),
     "merged rows": lambda y: hk.BatchApply(hk.nets.MLP([3, 4]))(y),
     "pointwise convolution": lambda y: hk.Conv1D(4, 1)(y),

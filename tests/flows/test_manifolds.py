@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from hk_ode import CNF, ODEfunc, ODEnet, SequentialFlow, Sphere, Standardize, Torus
+from hk_ode import CNF, Flow, ODEfunc, ODEnet, SequentialFlow, Sphere, Standardize, Torus
 
 KEY = jax.random.key(0)
 
@@ -90,12 +90,18 @@ def on(manifold, **options):
     return CNF(ODEfunc(lambda y, t: y), manifold=manifold, **options)
 
 
+class Wrapper(Flow):
+    def transform(self, x, **options):
+        return on(Sphere()).transform(x, **options)
+
+
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda: on(Sphere()).log_prob(jnp.array([[48.1, 11.6]])), ValueError, "latitudes"),
         (lambda: on(Sphere()).log_prob(jnp.ones((3, 1))), ValueError, "Torus"),
+        (lambda: Wrapper().log_prob(jnp.eye(3)[0]), ValueError, "base is normal"),
         (lambda: on(Sphere), TypeError, r"hk_ode\.Sphere\(\)"),
         (lambda: on(Torus(), event_ndims=0), ValueError, "last axis"),
         (lambda: on(Torus(), base=lambda context: None), ValueError, "uniform"),
