@@ -52,7 +52,7 @@ def read(path: Path) -> Fitted:
     with path.open("rb") as file:
         try:
             arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            if arrays.zip.testzip():  # NumPy may stop reading short of an entry's checksum.
+            if zipfile.ZipFile(file).testzip():  # NumPy may stop short of an entry's checksum.
                 raise ValueError("A checksum is wrong.")
             header = json.loads(arrays["header"].item())
             if header["kind"] != _KIND:

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core, source_info_util
 
-from .checks import stand_in_row
-
 
 class _Rows(NamedTuple):
     """Entry `i` along `axis` depends only on the row `first + i // stride % count`."""
@@ -73,7 +71,7 @@ def _through(jaxpr: Any, inputs: Sequence[_Dependence]) -> list[_Dependence]:
 
 def _results(eqn: core.JaxprEqn, operands: list[_Dependence]) -> Sequence[_Dependence]:
     name, bodies = eqn.primitive.name, list(core.jaxprs_in_params(eqn.params))
-    if name in _HARMLESS or eqn.params.get("name") == stand_in_row.__name__:
+    if name in _HARMLESS or eqn.params.get("name") == "stand_in_row":
         return [_UNTRACKED] * len(eqn.outvars)
     if name == "scan":
         return _scanned(eqn, operands)

@@ -107,10 +107,11 @@ class Torus(Manifold):
     many, and the component along each circle is that angle's rate.
     """
 
+    def read(self, x: jax.Array) -> jax.Array:
+        return self.project(x)
+
     def project(self, y: jax.Array) -> jax.Array:
         return y - 2 * math.pi * jnp.round(y / (2 * math.pi))
-
-    read = project
 
     def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
         return jax.random.uniform(key, shape, dtype, -math.pi, math.pi)
