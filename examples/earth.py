@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import itertools
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,11 @@ COLUMN_NAMES = ("lat", "latitude"), ("lon", "lng", "long", "longitude")
 
 def read_places(path: Path) -> np.ndarray:
     """Rows of latitude and longitude in degrees. A header may name them, among other columns."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = [row for row in csv.reader(file) if row and not row[0].startswith("#")]
-    names = [cell.strip().lower() for cell in rows[0]] if rows else []
+    lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(",;\t ")]
+    lines = list(itertools.dropwhile(lambda line: line.startswith("#"), lines))
+    delimiter = csv.Sniffer().sniff("".join(lines[:1]), ",;\t").delimiter
+    rows = list(csv.reader(lines, delimiter=delimiter))
+    names = [cell.strip().lower() for cell in rows[0]]
     columns = [[i for i, name in enumerate(names) if name in known] for known in COLUMN_NAMES]
     if all(len(found) == 1 for found in columns):
         rows = [[row[i] for (i,) in columns] for row in rows[1:]]
@@ -126,7 +129,7 @@ def main(argv: list[str] | None = None) -> None:
     except (OSError, ValueError, IndexError, csv.Error) as error:
         parser.error(
             f"cannot read {args.csv}: {error}. It must be a UTF-8 file of 100 rows or more, with "
-            "latitude and longitude in degrees and a comma between them."
+            "latitude and longitude in degrees, and a point for decimals."
         )
 
     fifth = len(places) // 5
@@ -150,7 +153,9 @@ def main(argv: list[str] | None = None) -> None:
     grid = np.stack(np.meshgrid(np.arange(-88, 90, 4), np.arange(-178, 180, 4)), -1)
     logp = in_batches(unit_vectors(grid).reshape(-1, 3), 0.04).reshape(grid.shape[:2])
     figure = Figure(figsize=(9, 5), layout="constrained")
-    ax = figure.add_subplot(projection="mollweide", title="learned density, and held-out places")
+    ax = figure.add_subplot(
+        projection="mollweide", title="learned density, blurred, and held-out places"
+    )
     image = ax.pcolormesh(*np.radians(grid).T[::-1], logp.T, vmin=-6, shading="gouraud")
     lat, lon = places[:fifth].T
     ax.scatter(np.radians((lon + 180) % 360 - 180), np.radians(lat), s=2, c="red", linewidths=0)

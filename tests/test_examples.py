@@ -68,6 +68,7 @@ def test_a_missing_folder_is_refused_before_training(name, tmp_path, capsys):
     [
         ("", "10.5,-170"),
         ("\ufeff# From a catalogue.\r\nLATITUDE,LONGITUDE\r\n", "10.5, -170\r"),
+        ("name;lat;lon\n;;\n \n", "#1;10.5;-170"),
         ("place,lon,lat\n", '"Off the coast, east",-170,10.5'),
     ],
 )
