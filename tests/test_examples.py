@@ -33,8 +33,9 @@ def main(name):
     ],
 )
 def test_example_learns_and_draws(name, steps, low, high, tmp_path, capsys):
-    # Unoptimised convolutions cost far more than compiling them properly.
-    jax.config.update("jax_disable_most_optimizations", name not in ("classifier", "digits"))
+    # Unoptimised convolutions and kernel sums cost far more than compiling them properly.
+    optimized = name in ("classifier", "digits", "earth")
+    jax.config.update("jax_disable_most_optimizations", not optimized)
     main(name)(["--steps", str(steps), "--out", str(tmp_path / "picture.png")])
     assert low < float(re.search(r"held-out .*: (\S+)", capsys.readouterr().out)[1]) <= high
     assert np.ptp(imread(tmp_path / "picture.png")) > 0.5
