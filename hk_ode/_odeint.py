@@ -28,7 +28,7 @@ from ._tracing import haiku_frame
 from ._tracing.cache import call_cached
 from ._tracing.effects import refuse_collectives
 from ._tracing.haiku_frame import StateUpdates
-from ._tracing.inspection import mantissa_bits
+from ._tracing.inspection import compares, has_kinks, mantissa_bits
 from ._tracing.lifting import pure_functions, trace_calls
 
 Tolerance = float | Callable[[float], float] | None
@@ -219,7 +219,10 @@ def _solve(
         functions, consts = pure_functions(*trace_calls(switched.calls(plain), None, axes))
         resets = Resets.of(listed, jumps, switched.switches)
 
-    static = solver, options._replace(resets=resets), packing
+    # Our own clock clamps the time, so kinks are sought in the field of the user's time.
+    own = in_users_time.graph, in_users_time.graph.inputs[-2:]
+    kinked = has_kinks(*own) or (compares(*own) and not (resets and resets.switches))
+    static = solver, options._replace(resets=resets, has_kinks=kinked), packing
     differentiates = solver._differentiates_field or "margins" in functions
     result = call_cached(run, functions, static, y, consts, times, differentiates=differentiates)
     if findings and (findings.obstacle or not solver._does_resets):

@@ -16,7 +16,7 @@ from ._loop.problem import Arguments, Problem
 from ._methods import tableaux
 from ._methods.adams import PredictorCorrector
 from ._methods.base import Method
-from ._methods.dop853 import Dop853
+from ._methods.dop853 import DOP853, Dop853
 from ._methods.runge_kutta import ExplicitRungeKutta
 from ._primitives import rules
 from ._primitives.primitive import Operands
@@ -132,7 +132,8 @@ class Dopri8(_AdaptiveStep):
     """
 
     def _method(self, functions: Functions, options: Options) -> Method:
-        return Dop853(restarts=options.resets is not None and options.resets.restarts)
+        restarts = options.resets is not None and options.resets.restarts
+        return Dop853(DOP853.rounded(options.dtype), restarts)
 
 
 class Adams(_AdaptiveStep):

@@ -63,14 +63,15 @@ class JaxDopri5(Solver):
 def _for_sum_of_squares(accuracy: Accuracy) -> Accuracy:
     """Tolerances for the root of the sum of squared errors, which bounds the error of each entry.
 
-    Defaults shrink to those of JAX's function, which bound the mean of the squares. They stop at
-    the rounding of the state, since shorter steps would only add more roundings. No tolerance
+    Defaults shrink to those of JAX's function, which bound the mean of the squares. For a smooth
+    field they stop at the state's rounding, since shorter steps would only add roundings. None
     shrinks so far that the rounding errors of all entries together would exceed it.
     """
     options, root = accuracy.options, math.sqrt(accuracy.options.size)
     wanted = options.rtol
     if options.rtol_is_default and wanted <= 100 * _JAX_TOLERANCE:
-        wanted = max(_JAX_TOLERANCE, float(jnp.finfo(options.dtype).eps) / 4)
+        rounding = float(jnp.finfo(options.dtype).eps) / 4
+        wanted = max(_JAX_TOLERANCE, 0 if options.has_kinks else rounding)
     # A default `atol` is far below `rtol` times the peak, and leaves its half to that.
     floor = root * options.field_eps / (25 if options.atol_is_default else 100)
     factor = min(max(wanted, floor) / options.rtol, root) if wanted else 1.0
@@ -80,11 +81,10 @@ def _for_sum_of_squares(accuracy: Accuracy) -> Accuracy:
 @partial(jax.custom_vjp, nondiff_argnames=("functions", "accuracy"))
 def _solve(functions: Functions, accuracy: Accuracy, args: Arguments, setting: Setting) -> Outputs:
     leaves, structure = jax.tree.flatten((args, setting))
+    tight = _for_sum_of_squares(accuracy)
 
     def solve(*leaves: jax.Array) -> Outputs:
-        return solve_in_pieces(
-            functions, _for_sum_of_squares(accuracy), *jax.tree.unflatten(structure, leaves)
-        )
+        return solve_in_pieces(functions, tight, *jax.tree.unflatten(structure, leaves))
 
     return call_with_gathered_lanes(partial(manual_axes.unchecked, solve), *leaves)
 

@@ -31,8 +31,13 @@ _LEAST_STEP_AT_KINK = 2  # The shortest that the derivative can ask for, if the 
 _LEAST_SLIDING_STEP = 1 / 2048
 _LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the span.
 
-# The errors of steps add up, and faster in a gradient. So past this many, the tolerance shrinks.
+# The errors of steps add up, and faster in a gradient. So past this many, the tolerance shrinks:
+# by at most this factor, or twice that for the default tolerance where steps are cheap.
 _LONG_SOLVE, _MOST_TIGHTENING = 100, 4
+
+# The estimate for a step across a kink can be a hundred times too small. So a field with kinks is
+# solved tighter, and most of all over the stretch of a rejected step, where one is likely.
+_WITH_KINKS, _NEAR_KINK = 8, 128
 
 # A batch in one state meets the kinks of all its rows. Of the steps that only the derivative needs
 # for them, one in so many counts towards the step limit.
@@ -57,6 +62,7 @@ class StepSizes(NamedTuple):
     retries: jax.Array  # How many attempts in a row were rejected.
     history: History | None = None  # Under the default `atol`.
     tangent: TangentHistory | None = None  # Under gradient control.
+    rough_until: jax.Array | None = None  # The end of that stretch, if kinks are left to the state.
 
 
 class _Probe(NamedTuple):
@@ -103,6 +109,11 @@ class Adaptive(Controller):
         self.span, self.limits = self.times[:, -1], _MULTISTEP if method.multistep else _ONE_STEP
         self.bounds_rest = differentiated and not gradient_controlled
         self.has_tangent = differentiated and gradient_controlled
+        self.guards_kinks = (
+            options.has_kinks and not self.has_tangent
+        )  # A derivative needs shorter steps.
+        is_smooth_default = options.rtol_is_default and not (options.has_kinks or method.multistep)
+        self.most_tightening = _MOST_TIGHTENING * (2 if is_smooth_default else 1)
         self.probes = 3 if options.atol_is_default else 2
         self.sizes = Sizes(options, method)
         self.tangent_tolerance = TangentTolerance(options, method, norm, self.span)
@@ -117,7 +128,7 @@ class Adaptive(Controller):
         if self.options.atol_is_default:
             history, noise = History.at_start(magnitude, terms), Noise.at_start(blank)
         tangent = TangentHistory(blank, noise) if self.has_tangent else None
-        return StepSizes(zero, zero, zero, history, tangent)
+        return StepSizes(zero, zero, zero, history, tangent, zero if self.guards_kinks else None)
 
     def init(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
@@ -231,8 +242,9 @@ class Adaptive(Controller):
         resolvable = length > _LEAST_STEP * precision.eps * start.t
         step = Step(as_column(length), as_column(state.retries), ~resolvable[:, None])
         change = Change.of(step, (y0, result.y), slopes, error)
-        tightening = jnp.clip(as_column(start.steps) / _LONG_SOLVE, 1, _MOST_TIGHTENING)
-        if self.method.multistep:  # Its steps are so many that their errors add up sooner.
+        tightening = jnp.clip(as_column(start.steps) / _LONG_SOLVE, 1, self.most_tightening)
+        # The steps of a multistep method are so many that their errors add up sooner.
+        if self.method.multistep or self.options.rtol_is_default:
             change = change._replace(error=change.error * tightening)
         if state.history is None:
             scale = self._scale(change.magnitude)
@@ -248,6 +260,15 @@ class Adaptive(Controller):
             # resolve. The step itself is of one order more, so its error is about this much less.
             gain = max(self.options.rtol, float(precision.eps)) ** (1 / (order + 1))
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
+        if state.rough_until is not None:
+            most = max(
+                1, 16 * self.options.rtol / self.options.field_eps
+            )  # Rounding allows no more.
+            near, far = (min(factor, most) for factor in (_NEAR_KINK, _WITH_KINKS))
+            strict = jnp.where(start.t < state.rough_until, near * error_ratio, far * error_ratio)
+            rough_until = jnp.where(error_ratio > 1, proposal.end, state.rough_until)
+            state = state._replace(rough_until=rough_until)
+            error_ratio = jnp.where(resolvable, strict, error_ratio)
         has_kinks = tangent is not None and tangent.has_kinks
         least = (_LEAST_STEP_AT_KINK if has_kinks else _LEAST_STEP) * precision.eps * start.t
         switches = self.options.resets and self.options.resets.switches

@@ -33,6 +33,7 @@ class Options(NamedTuple):
     resets: Resets | None = None
     rtol_is_default: bool = False
     atol_is_default: bool = False  # Then it is a fraction of each entry's size.
+    has_kinks: bool = False  # Whether the slope of the field may jump within a step.
 
     @property
     def size(self) -> int:

@@ -86,8 +86,8 @@ DOP853 = _tableau()
 
 
 class Dop853(ExplicitRungeKutta):
-    def __init__(self, restarts: bool = False):
-        super().__init__(DOP853, restarts)
+    def __init__(self, tableau: Tableau = DOP853, restarts: bool = False):
+        super().__init__(tableau, restarts)
         # At a jump, the published estimate can be far below that of order 5, which the tableau has.
         self.traits = self.traits._replace(jump_ratio=8 * self.traits.jump_ratio)
 

@@ -33,6 +33,30 @@ class Tableau:
         """The stage that is the field at the step's end, if any. Later ones serve dense output."""
         return next((i for i, row in enumerate(self.a) if np.array_equal(row, self.b)), None)
 
+    def rounded(self, dtype: np.dtype) -> "Tableau":
+        """This tableau, with `a` and `b` rounded to `dtype` so as to keep their first moments.
+
+        Plain rounding breaks the conditions of orders 1 to 3 by a rounding of the largest weight.
+        That error is the same in every step, so with large weights it soon outgrows any tolerance.
+        """
+        if dtype == self.a.dtype:
+            return self
+        a = np.array([_rounded(row, self.c, dtype) for row in self.a])
+        return replace(self, a=a, b=_rounded(self.b, self.c, dtype))
+
+
+def _rounded(weights: np.ndarray, nodes: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Rounds the largest weight first. Those that remain make up for its error in the moments."""
+    weights, order = weights.copy(), np.argsort(-np.abs(weights))[: np.count_nonzero(weights)]
+    for done, i in enumerate(order, 1):
+        error, rest = weights[i] - float(weights[i].astype(dtype)), order[done:]
+        weights[i] -= error
+        powers = np.arange(min(len(rest), 3))
+        moments = nodes[rest][None] ** powers[:, None]
+        # Weights at nearly equal nodes could keep the higher moments only by large changes.
+        weights[rest] += np.linalg.lstsq(moments, error * nodes[i] ** powers, 1e-3)[0]
+    return weights
+
 
 def lower_triangle(rows: Sequence[Row]) -> np.ndarray:
     """The square matrix with these rows below its diagonal."""

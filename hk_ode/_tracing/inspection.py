@@ -14,6 +14,9 @@ from .._jax.graph import Graph, Var, types, variables
 
 _P, _PRESET = core.primitives, lax.DotAlgorithmPreset
 
+_KINKS = _P.max_p, _P.min_p, _P.abs_p, _P.clamp_p
+_SMOOTH_DESPITE_KINKS = "softplus", "logaddexp", "standardize"  # Functions of JAX, by name.
+
 # The bits of mantissa to which a product rounds its float32 operands, where that is fewer than 23.
 _BITS_ON_PLATFORM = {
     ("gpu", lax.Precision.DEFAULT): 10,
@@ -82,10 +85,22 @@ def compares(graph: Graph, sources: Iterable[Var]) -> bool:
         orders = eqn.primitive in (_P.lt_p, _P.le_p, _P.gt_p, _P.ge_p)
         return (picks or orders or eqn.primitive is _P.sort_p) and is_inexact(eqn.invars[0])
 
-    # What is held fixed by `stop_gradient`, as the level of a switch is, does not count.
+    return any(is_comparison(*found) for found in _dependent(_differentiable_part(graph), sources))
+
+
+def has_kinks(graph: Graph, sources: Iterable[Var]) -> bool:
+    """Whether a maximum, a minimum or a magnitude is taken of anything that `sources` move."""
+    eqns = [eqn for eqn, _ in _dependent(_differentiable_part(graph), sources)]
+    smooth = [eqn for eqn in eqns if eqn.params.get("name") in _SMOOTH_DESPITE_KINKS]
+    inside = set(map(id, equations(replace(graph, eqns=smooth))))
+    kinks = (eqn for eqn in eqns if eqn.primitive in _KINKS and id(eqn) not in inside)
+    return any(is_inexact(eqn.invars[0]) for eqn in kinks)
+
+
+def _differentiable_part(graph: Graph) -> Graph:
+    """What is held fixed by `stop_gradient`, as the level of a switch is, does not count."""
     used = graph.cut(graph.inputs, graph.outputs).eqns
-    graph = replace(graph, eqns=[eqn for eqn in used if eqn.primitive.name != "stop_gradient"])
-    return any(is_comparison(*found) for found in _dependent(graph, sources))
+    return replace(graph, eqns=[eqn for eqn in used if eqn.primitive.name != "stop_gradient"])
 
 
 def is_inexact(atom: Any) -> bool:

@@ -58,7 +58,8 @@ class ResidualField(hk.Module):
             raise ValueError(f"t has shape {t.shape}. For a time in each row, pass t[..., None].")
         self._check_context(context)
         y = _saturated(y)
-        time = _with_waves(t, jnp.log(jnp.abs(t) + _TIME_FLOOR), _TIME_FREQUENCIES)
+        elapsed = jnp.where(stop_gradient(t) < 0, -t, t)  # A solver would take `abs` for a kink.
+        time = _with_waves(t, jnp.log(elapsed + _TIME_FLOOR), _TIME_FREQUENCIES)
         # These stay apart, so that a solve projects the context once, and not at each stage.
         inputs = {"position": y}
         if context is not None:

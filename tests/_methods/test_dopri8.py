@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.integrate import solve_ivp
 
-from hk_ode import Dopri5, Dopri8, Event, solve
+from hk_ode import Dopri5, Dopri8, Event, odeint, solve
 
 TIMES = np.linspace(0, 10, 201)
 
@@ -49,3 +50,22 @@ def test_the_gradient_passes_through_outputs_and_an_event(x64):
 
     exact = [0, -0.5 * np.exp(-0.5), -3 * np.exp(-1.5)]
     assert_allclose(jax.jit(jax.jacrev(outputs))(1.0), exact, atol=1e-10)
+
+
+def test_its_large_weights_do_not_make_a_long_orbit_drift_in_float32():
+    """Weights that are simply rounded leave these up to 5e-3 off."""
+
+    def func(y, t):
+        return y[0] * (1 - y[1]), y[1] * (y[0] - 1)
+
+    starts = np.float32([[0.4, 0.35], [1.7, 1.9], [0.5, 1.8]])
+    ends = jax.jit(
+        jax.vmap(
+            lambda y: odeint(lambda y, t: jnp.stack(func(y, t)), y, [0, 500], solver=Dopri8())[1]
+        )
+    )(starts)
+    for start, end in zip(starts.astype(float), ends, strict=True):
+        exact = solve_ivp(
+            lambda t, y: func(y, t), (0, 500), start, "DOP853", rtol=1e-11, atol=1e-11
+        )
+        assert_allclose(end, exact.y[:, -1], atol=5e-4)

@@ -67,6 +67,21 @@ def test_values_and_gradients_are_right_through_kinks(solver, exact):
         assert tolerances(result, exact[name]) < PROMISE, name
 
 
+@pytest.mark.parametrize("solver", [Dopri5(), Tsit5()], ids=name_of)
+def test_a_plain_solve_is_right_after_many_contacts(solver):
+    """An elastic ball is back at its height after each period."""
+    heights, gravity, rate = np.linspace(0.5, 2, 16), 9.81, 30.0
+    speeds = np.sqrt(2 * gravity * heights)
+    periods = 2 * speeds / gravity + 2 * (np.pi - np.arctan(speeds * rate / gravity)) / rate
+
+    def end(height, span):
+        func = lambda y, t: (y[1], rate**2 * jnp.maximum(-y[0], 0) - gravity)  # noqa: E731
+        return jnp.stack(odeint(func, (height, 0.0), [0, span], solver=solver))[:, -1]
+
+    ends = jax.jit(jax.vmap(end))(heights, 4 * periods)
+    assert tolerances(ends, np.stack([heights, 0 * heights], 1)) < PROMISE
+
+
 def network(seed, rows, width):
     rng = np.random.default_rng(seed)
     y0, first, last = (rng.normal(size=s) for s in ((rows, 4), (4, width), (width, 4)))
