@@ -36,8 +36,8 @@ _LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the s
 _LONG_SOLVE, _MOST_TIGHTENING = 100, 4
 
 # The estimate for a step across a kink can be a hundred times too small. So a field with kinks is
-# solved tighter, and most of all over the stretch of a rejected step, where one is likely.
-_WITH_KINKS, _NEAR_KINK = 8, 128
+# solved tighter, and most of all over a step that missed the tolerance, where one is likely.
+_WITH_KINKS, _NEAR_KINK = 8.0, 128.0
 
 # A batch in one state meets the kinks of all its rows. Of the steps that only the derivative needs
 # for them, one in so many counts towards the step limit.
@@ -62,7 +62,7 @@ class StepSizes(NamedTuple):
     retries: jax.Array  # How many attempts in a row were rejected.
     history: History | None = None  # Under the default `atol`.
     tangent: TangentHistory | None = None  # Under gradient control.
-    rough_until: jax.Array | None = None  # The end of that stretch, if kinks are left to the state.
+    rough_until: jax.Array | None = None  # With kinks, the end of the last step that missed.
 
 
 class _Probe(NamedTuple):
@@ -109,9 +109,6 @@ class Adaptive(Controller):
         self.span, self.limits = self.times[:, -1], _MULTISTEP if method.multistep else _ONE_STEP
         self.bounds_rest = differentiated and not gradient_controlled
         self.has_tangent = differentiated and gradient_controlled
-        self.guards_kinks = (
-            options.has_kinks and not self.has_tangent
-        )  # A derivative needs shorter steps.
         is_smooth_default = options.rtol_is_default and not (options.has_kinks or method.multistep)
         self.most_tightening = _MOST_TIGHTENING * (2 if is_smooth_default else 1)
         self.probes = 3 if options.atol_is_default else 2
@@ -128,7 +125,8 @@ class Adaptive(Controller):
         if self.options.atol_is_default:
             history, noise = History.at_start(magnitude, terms), Noise.at_start(blank)
         tangent = TangentHistory(blank, noise) if self.has_tangent else None
-        return StepSizes(zero, zero, zero, history, tangent, zero if self.guards_kinks else None)
+        rough_until = zero if self.options.has_kinks else None
+        return StepSizes(zero, zero, zero, history, tangent, rough_until)
 
     def init(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
@@ -260,24 +258,17 @@ class Adaptive(Controller):
             # resolve. The step itself is of one order more, so its error is about this much less.
             gain = max(self.options.rtol, float(precision.eps)) ** (1 / (order + 1))
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
-        if state.rough_until is not None:
-            most = max(
-                1, 16 * self.options.rtol / self.options.field_eps
-            )  # Rounding allows no more.
-            near, far = (min(factor, most) for factor in (_NEAR_KINK, _WITH_KINKS))
-            strict = jnp.where(start.t < state.rough_until, near * error_ratio, far * error_ratio)
-            rough_until = jnp.where(error_ratio > 1, proposal.end, state.rough_until)
-            state = state._replace(rough_until=rough_until)
-            error_ratio = jnp.where(resolvable, strict, error_ratio)
+        # A derivative that sees the kinks asks for far shorter steps at them than the state needs.
         has_kinks = tangent is not None and tangent.has_kinks
-        least = (_LEAST_STEP_AT_KINK if has_kinks else _LEAST_STEP) * precision.eps * start.t
-        switches = self.options.resets and self.options.resets.switches
-        if has_kinks and switches and switches.follows_sliding:
-            slides = is_sliding(y0[:, -switches.size :].real).any(1)
-            least = jnp.where(slides, _LEAST_SLIDING_STEP * self.span, least)
         suits_state, counts = error_ratio <= 1, jnp.ones_like(resolvable)
         if has_kinks:
             counts = (8 * error_ratio > 1) | (lax.rem(start.steps, jnp.int32(_STEPS_AT_KINKS)) == 0)
+        elif state.rough_until is not None:
+            strict = self._strictness_at_kinks(start.t < state.rough_until) * error_ratio
+            rough_until = jnp.where(suits_state, state.rough_until, proposal.end)
+            state = state._replace(rough_until=rough_until)
+            error_ratio = jnp.where(resolvable, strict, error_ratio)
+        least = self._least_step(start.t, y0, has_kinks)
         if tangent is not None and state.tangent is not None:
             ratio, *tangents = self.tangent_tolerance.error_ratio(
                 tangent, change, state.history, state.tangent, tightening
@@ -311,6 +302,21 @@ class Adaptive(Controller):
         cause = jnp.where(jnp.isfinite(error_ratio), Status.STEP_UNDERFLOW, Status.NON_FINITE)
         status = jnp.where(underflow, cause, RUNNING)
         return Decision(accepted, state._replace(h=h), status, counts)
+
+    def _strictness_at_kinks(self, is_rough: jax.Array) -> jax.Array:
+        """What the tolerance is divided by, as far as the rounding of the field allows."""
+        most = max(1.0, 16 * self.options.rtol / self.options.field_eps)
+        factors = jnp.where(is_rough, min(_NEAR_KINK, most), min(_WITH_KINKS, most))
+        return factors.astype(self.span.dtype)
+
+    def _least_step(self, t: jax.Array, y: jax.Array, has_kinks: bool) -> jax.Array:
+        """The shortest step that the derivative can ask for."""
+        least = (_LEAST_STEP_AT_KINK if has_kinks else _LEAST_STEP) * jnp.finfo(t.dtype).eps * t
+        switches = self.options.resets and self.options.resets.switches
+        if not (has_kinks and switches and switches.follows_sliding):
+            return least
+        slides = is_sliding(y[:, -switches.size :].real).any(1)
+        return jnp.where(slides, _LEAST_SLIDING_STEP * self.span, least)
 
     def _bound_if_steady(self, h: jax.Array, rate: jax.Array) -> jax.Array:
         """Bounds `h` where the state strays from rest or a straight line at a negligible `rate`."""

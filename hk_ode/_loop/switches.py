@@ -118,9 +118,8 @@ def first_switch(
     rested = of_fired(at_bound & leaves) & ~slides
     at_root = is_root & ~rested & ~of_fired(sliding & due)
     early = jnp.where(at_root & (side == 0), 0, 1)
-    enters = (
-        (is_root | rested) & ~of_fired(sliding | np.array([switches.is_kink])) & ~slides & ~touches
-    )
+    cannot_return = of_fired(sliding | np.array([switches.is_kink])) | slides | touches
+    enters = (is_root | rested) & ~cannot_return
     kind = jnp.where(slides, SLIDES, jnp.where(touches, TOUCHES, 0)).astype(jnp.int32)
     stride = jnp.where(may_dip.any(1), crossing.watch.stride, known.stride)
     return SwitchCrossing(

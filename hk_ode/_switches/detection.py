@@ -26,6 +26,7 @@ from .inlining import (
 # Each crossing costs a step, and each level an entry of the state.
 MOST_SEARCHED, MOST_TIMED = 1024, 16384
 
+_MAY_HIDE_A_JUMP = ("abs", "atan2", "eq", "ne", "rem", "bitcast_convert_type")
 _BY_RANK = ("argmax", "argmin", "top_k", "approx_top_k", "sort")
 _POOLING_DERIVATIVES = ("select_and_gather_add", "select_and_scatter_add")
 _NO_FORWARD_MODE = ("custom_vjp_call", "pure_callback", "io_callback", "ffi_call")
@@ -144,16 +145,7 @@ def _kind(eqn: Eqn) -> str | None:
 
 def _may_jump(graph: Graph) -> bool:
     """A quick look, which spares most fields the rest."""
-    names = (
-        "abs",
-        "atan2",
-        "eq",
-        "ne",
-        "rem",
-        "bitcast_convert_type",
-        *_BY_RANK,
-        *_POOLING_DERIVATIVES,
-    )
+    names = (*_MAY_HIDE_A_JUMP, *_BY_RANK, *_POOLING_DERIVATIVES)
     return any(
         _kind(eqn) or eqn.primitive.name in names or any(map(_may_jump, bodies(eqn)))
         for eqn in graph.eqns
