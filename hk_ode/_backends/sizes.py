@@ -91,7 +91,8 @@ def atols(
     size = jnp.maximum(size, least_size)
     noise = _SHORT * length * sizes.noise
     # Where terms cancel, a nudge changes the slope by just one rounding, however far it goes.
-    noise = jnp.where(strained, _NUDGE * noise, jnp.minimum(noise, given))
+    noise = jnp.where(strained & (sizes.slope <= 4 * _NUDGE * sizes.noise), _NUDGE * noise, noise)
+    noise = jnp.where(strained, noise, jnp.minimum(noise, given))
     return jnp.where(_flags(accuracy, Sizing.GIVEN), given, jnp.maximum(given * size, noise))
 
 

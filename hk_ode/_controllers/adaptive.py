@@ -35,10 +35,6 @@ _LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the s
 # by at most this factor, or twice that for the default tolerance where steps are cheap.
 _LONG_SOLVE, _MOST_TIGHTENING = 100, 4
 
-# The estimate for a step across a kink can be a hundred times too small. So a field with kinks is
-# solved tighter, and most of all over a step that missed the tolerance, where one is likely.
-_WITH_KINKS, _NEAR_KINK = 8.0, 128.0
-
 # A batch in one state meets the kinks of all its rows. Of the steps that only the derivative needs
 # for them, one in so many counts towards the step limit.
 _STEPS_AT_KINKS = 16
@@ -125,7 +121,7 @@ class Adaptive(Controller):
         if self.options.atol_is_default:
             history, noise = History.at_start(magnitude, terms), Noise.at_start(blank)
         tangent = TangentHistory(blank, noise) if self.has_tangent else None
-        rough_until = zero if self.options.has_kinks else None
+        rough_until = zero if self.options.has_kinks and self.method.kink_ratio > 1 else None
         return StepSizes(zero, zero, zero, history, tangent, rough_until)
 
     def init(
@@ -241,14 +237,20 @@ class Adaptive(Controller):
         step = Step(as_column(length), as_column(state.retries), ~resolvable[:, None])
         change = Change.of(step, (y0, result.y), slopes, error)
         tightening = jnp.clip(as_column(start.steps) / _LONG_SOLVE, 1, self.most_tightening)
-        # The steps of a multistep method are so many that their errors add up sooner.
-        if self.method.multistep or self.options.rtol_is_default:
+        strictness = tightening if self.options.rtol_is_default else jnp.ones_like(tightening)
+        if self.method.multistep:  # Its steps are so many that their errors add up sooner.
             change = change._replace(error=change.error * tightening)
+            strictness = jnp.ones_like(tightening)
+        # A derivative that sees the kinks asks for far shorter steps at them than the state needs.
+        has_kinks = tangent is not None and tangent.has_kinks
+        if state.rough_until is not None and not has_kinks:
+            at_kinks = self._strictness_at_kinks(start.t < state.rough_until)
+            strictness = jnp.maximum(strictness, as_column(jnp.where(resolvable, at_kinks, 1)))
         if state.history is None:
-            scale = self._scale(change.magnitude)
+            scale = self._scale(change.magnitude) / strictness
         else:
-            t = as_column(jnp.maximum(start.t, _LEAST_TIME * self.span))
-            scale, *histories = self.sizes.tolerance(state.history, change, jnp.abs(slopes[0]), t)
+            t, speed = as_column(jnp.maximum(start.t, _LEAST_TIME * self.span)), jnp.abs(slopes[0])
+            scale, *histories = self.sizes.tolerance(state.history, change, speed, t, strictness)
         speed, bend = jnp.abs(slopes[1]) / scale, change.bend / scale
         unsteady = jnp.minimum(speed, bend * as_column(self.span / length))
         needed = [speed, unsteady][: 2 if self.reads_time else self.bounds_rest]
@@ -258,16 +260,12 @@ class Adaptive(Controller):
             # resolve. The step itself is of one order more, so its error is about this much less.
             gain = max(self.options.rtol, float(precision.eps)) ** (1 / (order + 1))
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
-        # A derivative that sees the kinks asks for far shorter steps at them than the state needs.
-        has_kinks = tangent is not None and tangent.has_kinks
         suits_state, counts = error_ratio <= 1, jnp.ones_like(resolvable)
         if has_kinks:
             counts = (8 * error_ratio > 1) | (lax.rem(start.steps, jnp.int32(_STEPS_AT_KINKS)) == 0)
         elif state.rough_until is not None:
-            strict = self._strictness_at_kinks(start.t < state.rough_until) * error_ratio
-            rough_until = jnp.where(suits_state, state.rough_until, proposal.end)
-            state = state._replace(rough_until=rough_until)
-            error_ratio = jnp.where(resolvable, strict, error_ratio)
+            missed = error_ratio > strictness[:, 0].astype(length.dtype)
+            state = state._replace(rough_until=jnp.where(missed, proposal.end, state.rough_until))
         least = self._least_step(start.t, y0, has_kinks)
         if tangent is not None and state.tangent is not None:
             ratio, *tangents = self.tangent_tolerance.error_ratio(
@@ -304,10 +302,14 @@ class Adaptive(Controller):
         return Decision(accepted, state._replace(h=h), status, counts)
 
     def _strictness_at_kinks(self, is_rough: jax.Array) -> jax.Array:
-        """What the tolerance is divided by, as far as the rounding of the field allows."""
+        """What the tolerance is divided by in a field with kinks, as far as rounding allows.
+
+        Over a step that missed the tolerance a kink is likely, so it is the whole factor by which
+        the method can understate one. Elsewhere it is less.
+        """
         most = max(1.0, 16 * self.options.rtol / self.options.field_eps)
-        factors = jnp.where(is_rough, min(_NEAR_KINK, most), min(_WITH_KINKS, most))
-        return factors.astype(self.span.dtype)
+        near = min(self.method.kink_ratio, most)
+        return jnp.where(is_rough, near, max(1.0, near / 6))
 
     def _least_step(self, t: jax.Array, y: jax.Array, has_kinks: bool) -> jax.Array:
         """The shortest step that the derivative can ask for."""

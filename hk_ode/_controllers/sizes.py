@@ -4,7 +4,7 @@ An entry's size is its magnitude, or how far it moves in one time scale of the s
 more. So a trough is resolved as well as a peak, and a passage through 0 costs nothing.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,9 +77,17 @@ class Sizes:
         return jnp.fmin(allowance, ceiling), noise
 
     def tolerance(
-        self, history: History, change: Change, first_speed: jax.Array, t: jax.Array
+        self,
+        history: History,
+        change: Change,
+        first_speed: jax.Array,
+        t: jax.Array,
+        strictness: Any,
     ) -> tuple[jax.Array, History, History]:
-        """Each entry's tolerance in a step from `t`, and the history if it is accepted or not."""
+        """Each entry's tolerance in a step from `t`, and the history if it is accepted or not.
+
+        `strictness` divides what was asked for, but not the room that rounding needs.
+        """
         options, precision = self._options, jnp.finfo(self._options.dtype)
         moved = (history.peak > 0) | (change.speed > 0)
         peak = jnp.where(moved, jnp.maximum(history.peak, change.magnitude), 0)
@@ -90,8 +98,8 @@ class Sizes:
             # A step may follow its branch far past a switch, to sizes that the solution never has.
             most = jnp.where(history.peak > 0, _BEYOND_PEAK * history.peak, jnp.inf)
             size, magnitude = jnp.minimum(size, most), jnp.minimum(magnitude, most)
-        strict = options.least_atol * jnp.maximum(size, floor)
-        strict += options.rtol * magnitude + float(precision.tiny / precision.eps)
+        asked = options.least_atol * jnp.maximum(size, floor) + options.rtol * magnitude
+        strict = asked / strictness + float(precision.tiny / precision.eps)
 
         # No step can place a kink or a jump more finely than the time is rounded. That excuses an
         # entry that has just set off from rest, but not one that is about to blow up.

@@ -126,6 +126,7 @@ class Traits(NamedTuple):
     error_weight: float = 1.0  # The largest coefficient of a slope in the error estimate.
     weight: float = 0.0  # The largest in the step itself, if the method has stages.
     jump_ratio: float = 1.0  # The most by which a step's error at a jump exceeds its estimate.
+    kink_ratio: float = 1.0  # By how much the estimate can understate the error at a kink.
     multistep: bool = False  # Its steps are short, build on earlier ones, and start at order 2.
 
 

@@ -89,7 +89,8 @@ class Dop853(ExplicitRungeKutta):
     def __init__(self, tableau: Tableau = DOP853, restarts: bool = False):
         super().__init__(tableau, restarts)
         # At a jump, the published estimate can be far below that of order 5, which the tableau has.
-        self.traits = self.traits._replace(jump_ratio=8 * self.traits.jump_ratio)
+        # A kink shows in the interpolant's estimate.
+        self.traits = self.traits._replace(jump_ratio=8 * self.traits.jump_ratio, kink_ratio=1.0)
 
     def error_rate(self, k: Stages) -> jax.Array:
         """The larger of the published estimate and that of the interpolant's error.

@@ -62,13 +62,15 @@ class ExplicitRungeKutta(Method):
         self.tableau, self._stages = tableau, partial(stages_of, unroll=unroll)
         self._count, self._end_stage = len(tableau.b), tableau.end_stage
         self._reuses_slope = self._end_stage is not None and not restarts
+        ratio = 1.0 if self._end_stage is None else _jump_ratio(tableau)
         self.traits = Traits(
             order=tableau.order,
             evals=self._count - self._reuses_slope,
             restart_evals=int(self._reuses_slope),
             error_weight=float(abs(tableau.error).max(initial=0)),
             weight=float(abs(tableau.b).max()),
-            jump_ratio=1.0 if self._end_stage is None else _jump_ratio(tableau),
+            jump_ratio=ratio,
+            kink_ratio=ratio,
         )
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
