@@ -6,6 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 REACH = 8.0  # `ResidualField` sees positions within this many deviations.
+_TAIL = (
+    6.0  # Beyond so many deviations, where a normal has next to no mass, scaling is logarithmic.
+)
 _QUANTILES = (np.arange(64) + 0.5) / 64
 _STRAIGHT = 1e9  # Over a column's range, a warp this many times as wide is linear in float64.
 
@@ -54,6 +57,8 @@ class Warp(NamedTuple):
 class Scaling(NamedTuple):
     """Warps the columns, removes their regression on the context, decorrelates, and warps again.
 
+    Last it draws in the far tails, so that one stray row costs tens of nats and not thousands.
+
     Attributes:
         first: the warp of the columns.
         regressors: the warp of the context for the regression.
@@ -71,15 +76,19 @@ class Scaling(NamedTuple):
     features: Warp
 
     def forward(self, x: np.ndarray, context: np.ndarray) -> np.ndarray:
-        return self.last.forward((self.first.forward(x) - self._expected(context)) @ self.whitening)
+        z = self.last.forward((self.first.forward(x) - self._expected(context)) @ self.whitening)
+        return _in_tails(np.arcsinh, z)
 
     def log_det(self, x: np.ndarray, z: np.ndarray) -> np.ndarray:
         """The log-determinant of `forward` for each row, from its argument and its result."""
         linear = np.log(np.abs(np.diag(self.whitening))).sum()
-        return self.first.log_det(self.first.forward(x)) + linear + self.last.log_det(z)
+        beyond = z - np.clip(z, -_TAIL, _TAIL)
+        tails = np.sum(np.log(2) - np.logaddexp(beyond, -beyond), 1)
+        last = self.last.log_det(_in_tails(np.sinh, z))
+        return self.first.log_det(self.first.forward(x)) + linear + last + tails
 
     def inverse(self, z: np.ndarray, context: np.ndarray) -> np.ndarray:
-        residuals = self.last.inverse(z) @ np.linalg.inv(self.whitening)
+        residuals = self.last.inverse(_in_tails(np.sinh, z)) @ np.linalg.inv(self.whitening)
         return self.first.inverse(residuals + self._expected(context))
 
     def _expected(self, context: np.ndarray) -> np.ndarray:
@@ -203,6 +212,11 @@ def _weights(x: np.ndarray) -> np.ndarray:
     centre, scale = _centre_and_scale(x)
     distance = np.abs((x - centre) / scale).max(1, keepdims=True)
     return np.maximum(2 * distance / REACH, 1) ** -2
+
+
+def _in_tails(fn: np.ufunc, z: np.ndarray) -> np.ndarray:
+    inner = np.clip(z, -_TAIL, _TAIL)
+    return inner + _finite(fn(z - inner))
 
 
 def _with_ones(x: np.ndarray) -> np.ndarray:

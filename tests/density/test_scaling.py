@@ -121,3 +121,12 @@ def test_columns_that_vary_seldom_or_little_are_not_taken_for_collinear(rng, unt
 def test_an_uneven_grid_has_the_step_that_most_rows_have(rng, untrained, capsys):
     untrained(rng.choice([0, 0.1, 0.5, 10, 20, 30], 2000, p=[0.4, 0.3, 0.2, 0.04, 0.03, 0.03]))
     assert "step 0.1," in capsys.readouterr().err
+
+
+def test_a_stray_row_costs_tens_of_nats_and_the_tails_keep_the_integral(rng, untrained):
+    model = untrained(rng.normal(size=2000))
+    assert -100 < model.log_prob([200.0])[0] < -30
+    scaling, x = model._fitted.scaling, np.array([[-200.0], [9.0], [0.5]])
+    z, above, below = (scaling.forward(x + step, x[:, :0]) for step in (0, 1e-5, -1e-5))
+    assert_allclose(scaling.log_det(x, z), np.log((above - below)[:, 0] / 2e-5), atol=1e-6)
+    assert_allclose(scaling.inverse(z, x[:, :0]), x)
