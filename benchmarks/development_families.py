@@ -175,4 +175,50 @@ def rectifier(xp: Any, y: Any, t: Any, peak: Any, source: Any, load: Any, capaci
     return (current - y / load) / capacitor
 
 
+@family((-1.5, 1.5, 2, 3), (1, 3), net=layers((3, 10), (10,), (10, 10), (10, 3)))
+def leaky_network(xp: Any, y: Any, t: Any, net: Any) -> Any:
+    """A network with two hidden layers, on a batch of two rows."""
+    first, bias, second, last = net
+    return xp.leaky_relu(xp.leaky_relu(y @ first + bias) @ second) @ last
+
+
+@family(
+    [[(7e6, 8e6), (-1e6, 1e6)], [(-500, 500), (7.6e3, 8.6e3)]],
+    (5e3, 3e4),
+    has_units=True,
+    gravity=3.986e14,
+    thrust=(1e-4, 1e-2),
+)
+def satellite(xp: Any, y: Any, t: Any, gravity: Any, thrust: Any) -> Any:
+    """An orbit under a low thrust. The units are SI."""
+    position, velocity = y
+    distance = jnp.linalg.norm(position)
+    pull = gravity / distance**2 * position / distance
+    return jnp.stack([velocity, thrust * velocity / jnp.linalg.norm(velocity) - pull])
+
+
+@family(
+    [(1e-3, 1e-2), (1e-10, 1e-8), 0],
+    (2e3, 6e3),
+    has_units=True,
+    growth=(0.5, 1.5),
+    breakup=(1e-4, 1e-3),
+    nucleation=(1e-5, 1e-4),
+)
+def fibrils(xp: Any, y: Any, t: Any, growth: Any, breakup: Any, nucleation: Any) -> Any:
+    """A protein aggregates from a trace of seeds, whose ends multiply as they break."""
+    free, ends, mass = y
+    added = 100 * growth * free * ends
+    return jnp.stack([-added, breakup * mass / 10 + nucleation * free**3, added])
+
+
+@family(
+    (-1, 1, 2), (150, 400), outputs=20, force=(0.1, 0.5), damping=(0.05, 0.3), cubic=(0.05, 0.5)
+)
+def resonator(xp: Any, y: Any, t: Any, force: Any, damping: Any, cubic: Any) -> Any:
+    """Duffing's oscillator is driven for dozens of periods."""
+    x, v = y
+    return jnp.stack([v, force * jnp.cos(1.25 * t) - damping * v - x - cubic * x**3])
+
+
 FAMILIES = by_name(globals())

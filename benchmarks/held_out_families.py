@@ -127,11 +127,11 @@ def rocket(xp: Any, y: Any, t: Any, thrust: Any, burn: Any, dry: Any, drag: Any)
 # Kinks
 
 
-@family((-1.5, 1.5, 2, 3), (1, 3), net=layers((3, 10), (10,), (10, 10), (10, 3)))
-def leaky_network(xp: Any, y: Any, t: Any, net: Any) -> Any:
-    """A network with two hidden layers, on a batch of two rows."""
-    first, bias, second, last = net
-    return xp.leaky_relu(xp.leaky_relu(y @ first + bias) @ second) @ last
+@family((-1.5, 1.5, 2, 3), (1, 3), net=layers((3, 8), (3, 8), (8, 8), (8,), (8, 3)))
+def maxout_network(xp: Any, y: Any, t: Any, net: Any) -> Any:
+    """A maxout layer feeds a clipped one, on a batch of two rows."""
+    left, right, second, bias, last = net
+    return xp.clip(xp.maximum(y @ left, y @ right) @ second + bias, -1, 1) @ last
 
 
 @family(
@@ -206,18 +206,18 @@ def receptor(xp: Any, y: Any, t: Any, on: Any, off: Any, clearance: Any) -> Any:
 
 
 @family(
-    [[(7e6, 8e6), (-1e6, 1e6)], [(-500, 500), (7.6e3, 8.6e3)]],
-    (5e3, 3e4),
+    [(-1e-3, 1e-3, 3), (-300, 300, 3)],
+    (1e-5, 4e-5),
     has_units=True,
-    gravity=3.986e14,
-    thrust=(1e-4, 1e-2),
+    cyclotron=(1.5e6, 3e6),
+    axial=(3e5, 8e5),
+    flaw=(1e3, 5e4),
 )
-def satellite(xp: Any, y: Any, t: Any, gravity: Any, thrust: Any) -> Any:
-    """An orbit under a low thrust. The units are SI."""
+def ion_trap(xp: Any, y: Any, t: Any, cyclotron: Any, axial: Any, flaw: Any) -> Any:
+    """An ion circles in a Penning trap with a slightly anharmonic well. The units are SI."""
     position, velocity = y
-    distance = jnp.linalg.norm(position)
-    pull = gravity / distance**2 * position / distance
-    return jnp.stack([velocity, thrust * velocity / jnp.linalg.norm(velocity) - pull])
+    well = axial**2 * position * jnp.array([0.5, 0.5, -1]) * (1 + flaw * position**2)
+    return jnp.stack([velocity, well + cyclotron * jnp.array([velocity[1], -velocity[0], 0])])
 
 
 @family(
@@ -237,30 +237,38 @@ def laser(xp: Any, y: Any, t: Any, pump: Any, gain: Any, lifetime: Any, cavity: 
 
 
 @family(
-    [(1e-3, 1e-2), (1e-10, 1e-8), 0],
-    (2e3, 6e3),
+    [(1e8, 1e10), (5, 50), 0],
+    (3e4, 8e4),
     has_units=True,
-    growth=(0.5, 1.5),
-    breakup=(1e-4, 1e-3),
-    nucleation=(1e-5, 1e-4),
+    growth=(1e-4, 3e-4),
+    half=(2, 10),
+    ration=(1e-14, 1e-13),
+    poison=(10, 40),
 )
-def fibrils(xp: Any, y: Any, t: Any, growth: Any, breakup: Any, nucleation: Any) -> Any:
-    """A protein aggregates from a trace of seeds, whose ends multiply as they break."""
-    free, ends, mass = y
-    added = 100 * growth * free * ends
-    return jnp.stack([-added, breakup * mass / 10 + nucleation * free**3, added])
+def fermenter(xp: Any, y: Any, t: Any, growth: Any, half: Any, ration: Any, poison: Any) -> Any:
+    """Yeast turns sugar into alcohol, which slows it. The state counts cells and kilograms."""
+    cells, sugar, alcohol = y
+    births = growth * cells * sugar / (half + sugar) / (1 + alcohol / poison)
+    return jnp.stack([births, -ration * births, 0.45 * ration * births])
 
 
 # Long runs
 
 
 @family(
-    (-1, 1, 2), (150, 400), outputs=20, force=(0.1, 0.5), damping=(0.05, 0.3), cubic=(0.05, 0.5)
+    (-0.5, 0.5, 2, 2),
+    (150, 400),
+    outputs=20,
+    wind=(0.02, 0.2),
+    tuning=(0.8, 1.1),
+    damping=(0.05, 0.3),
 )
-def resonator(xp: Any, y: Any, t: Any, force: Any, damping: Any, cubic: Any) -> Any:
-    """Duffing's oscillator is driven for dozens of periods."""
-    x, v = y
-    return jnp.stack([v, force * jnp.cos(1.25 * t) - damping * v - x - cubic * x**3])
+def tower(xp: Any, y: Any, t: Any, wind: Any, tuning: Any, damping: Any) -> Any:
+    """Gusts sway a tower with a pendulum damper for dozens of periods."""
+    (sway, angle), (speed, swing) = y
+    pull = tuning * jnp.sin(angle) + damping * swing
+    push = wind * jnp.sin(0.9 * t) - sway - 0.02 * speed + 0.1 * pull
+    return jnp.stack([y[1], jnp.stack([push, -pull - push * jnp.cos(angle)])])
 
 
 @family(

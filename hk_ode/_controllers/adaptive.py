@@ -31,9 +31,9 @@ _LEAST_STEP_AT_KINK = 2  # The shortest that the derivative can ask for, if the 
 _LEAST_SLIDING_STEP = 1 / 2048
 _LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the span.
 
-# The errors of steps add up, and faster in a gradient. So past this many, the tolerance shrinks:
-# by at most this factor, or twice that for the default tolerance where steps are cheap.
-_LONG_SOLVE, _MOST_TIGHTENING = 100, 4
+# The errors of steps add up, so a tolerance shrinks in proportion to their number. The state's
+# default tolerance does so past the first of these counts, and a derivative's past the second.
+_SHORT_SOLVE, _LONG_SOLVE = 25, 100
 
 # A batch in one state meets the kinks of all its rows. Of the steps that only the derivative needs
 # for them, one in so many counts towards the step limit.
@@ -50,6 +50,17 @@ _ONE_STEP = _Limits(max_factor=10, least_steps=10, time_scales=6)
 # A predictor reaches no further than its slopes can tell. Each step takes only one sample of the
 # field, and is stable over a third of a time scale.
 _MULTISTEP = _Limits(max_factor=2, least_steps=40, time_scales=1)
+
+
+def _most_tightening(options: Options, method: Traits) -> int:
+    """The largest factor by which a long solve divides a tolerance.
+
+    The default tolerance shrinks further where no kinks make that costly, and for a method of low
+    order, which has many more errors to add up.
+    """
+    if method.multistep or not options.rtol_is_default:
+        return 4
+    return (4 if options.has_kinks else 8) * (4 if method.order < 5 else 1)
 
 
 class StepSizes(NamedTuple):
@@ -105,8 +116,7 @@ class Adaptive(Controller):
         self.span, self.limits = self.times[:, -1], _MULTISTEP if method.multistep else _ONE_STEP
         self.bounds_rest = differentiated and not gradient_controlled
         self.has_tangent = differentiated and gradient_controlled
-        is_smooth_default = options.rtol_is_default and not (options.has_kinks or method.multistep)
-        self.most_tightening = _MOST_TIGHTENING * (2 if is_smooth_default else 1)
+        self.most_tightening = _most_tightening(options, method)
         self.probes = 3 if options.atol_is_default else 2
         self.sizes = Sizes(options, method)
         self.tangent_tolerance = TangentTolerance(options, method, norm, self.span)
@@ -237,10 +247,9 @@ class Adaptive(Controller):
         step = Step(as_column(length), as_column(state.retries), ~resolvable[:, None])
         change = Change.of(step, (y0, result.y), slopes, error)
         tightening = jnp.clip(as_column(start.steps) / _LONG_SOLVE, 1, self.most_tightening)
-        strictness = tightening if self.options.rtol_is_default else jnp.ones_like(tightening)
+        strictness = self._strictness(start, proposal)
         if self.method.multistep:  # Its steps are so many that their errors add up sooner.
             change = change._replace(error=change.error * tightening)
-            strictness = jnp.ones_like(tightening)
         # A derivative that sees the kinks asks for far shorter steps at them than the state needs.
         has_kinks = tangent is not None and tangent.has_kinks
         if state.rough_until is not None and not has_kinks:
@@ -300,6 +309,16 @@ class Adaptive(Controller):
         cause = jnp.where(jnp.isfinite(error_ratio), Status.STEP_UNDERFLOW, Status.NON_FINITE)
         status = jnp.where(underflow, cause, RUNNING)
         return Decision(accepted, state._replace(h=h), status, counts)
+
+    def _strictness(self, start: Position, proposal: Proposal) -> jax.Array:
+        """What the default tolerance is divided by, for the steps that the solve is on course for.
+
+        It looks ahead because the first errors have the longest to grow, as in an orbit's period.
+        """
+        if self.method.multistep or not self.options.rtol_is_default:
+            return self._as_column(jnp.ones_like(self.span))
+        steps = self._as_column(start.steps + 1) * self._as_column(self.span / proposal.end)
+        return jnp.fmin(jnp.fmax(steps / _SHORT_SOLVE, 1), self.most_tightening)
 
     def _strictness_at_kinks(self, is_rough: jax.Array) -> jax.Array:
         """What the tolerance is divided by in a field with kinks, as far as rounding allows.

@@ -5,6 +5,10 @@ exactly in one step, whose derivative with respect to `a` is far off. So a diffe
 integrates the variational equation `v' = (df/dy) v + (df/dp) dp`, for a random direction
 `(v(0), dp)` in the first state and all that is differentiated. It mixes every entry of the
 gradient, so a step that spoils one of them shows in the error of `v`. It only chooses steps.
+
+A kink shows in one step only, and in proportion to how far the direction crosses it. One random
+direction crosses a hundred times less than usual at about one kink in a hundred, and two both do so
+at one in ten thousand. So for a field with kinks, `v` holds two directions side by side.
 """
 
 from collections.abc import Callable
@@ -78,13 +82,17 @@ class GradientControl(Method):
         self._perturbed = functions.perturbed_by(perturbed)
         self._rtol = tangent_rtol(options)
 
-        graph, self._captured = self._trace(jax.jvp)
+        graph, self._captured = self._trace(jax.jvp, 1)
         self._has_kinks = compares(graph, graph.inputs[-2:])
+        is_real = not jnp.iscomplexobj(graph.inputs[-2].aval)
+        self._directions = 2 if self._has_kinks and is_real else 1
         self._noise = 0.0  # In `v`, as a fraction of `y`.
         # JAX stands `custom_lin` in for the forward derivative that a `custom_vjp` lacks.
         if any(eqn.primitive is core.primitives.custom_lin_p for eqn in equations(graph)):
-            graph, self._captured = self._trace(self._differences)
+            graph, self._captured = self._trace(self._differences, self._directions)
             self._noise = options.field_eps
+        elif self._directions > 1:
+            graph, self._captured = self._trace(jax.jvp, self._directions)
         self._extended = Functions({"field": Function(graph, *graph.split(graph.inputs[-2:]))})
 
     def field(self, functions: Functions, lanes: Lanes, invariants: Arrays) -> Field:
@@ -97,7 +105,7 @@ class GradientControl(Method):
         unit = self._first_unit(y)
         v = self._first_v(y, unit, self._perturbed_y0)
         inner, slope = self._method.start(field, jnp.concatenate([y, v], 1), t)
-        return Start(_Memory(v, inner, unit), _solution_part(slope))
+        return Start(_Memory(v, inner, unit), self._solution_part(slope))
 
     def restart(self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array) -> _Memory:
         """An update can depend on parameters of its own, so `v` starts afresh."""
@@ -112,27 +120,40 @@ class GradientControl(Method):
         start = jnp.concatenate([y, memory.v], 1)
         end, inner, dense, estimate = self._method.step(field, start, memory.inner, t, h)
         assert estimate is not None
-        (y, v), unit = jnp.split(end, 2, 1), memory.unit
-        first, last, error = (x[:, y.shape[1] :] for x in (*estimate.slopes, estimate.error))
-        tangent = Tangent((memory.v, v), (first, last), error, unit, self._has_kinks, self._noise)
+        (y, v), unit = jnp.split(end, [y.shape[1]], 1), memory.unit
+        before, after, first, last, error = (
+            self._joined(x[:, y.shape[1] :]) for x in (start, end, *estimate.slopes, estimate.error)
+        )
+        tangent = Tangent((before, after), (first, last), error, unit, self._has_kinks, self._noise)
         if self._options.atol_is_default:
-            size = lax.stop_gradient(jnp.where(jnp.isfinite(v), jnp.abs(v), 0))
+            size = lax.stop_gradient(jnp.where(jnp.isfinite(after), jnp.abs(after), 0))
             unit = jnp.maximum(unit, jnp.clip(1, _DEPTH * size, size))
         memory = _Memory(self._disturbed(v, unit), inner, unit)
-        estimate = _solution_part(estimate)._replace(tangent=tangent)
-        return StepResult(y, memory, _solution_part(dense), estimate)
+        estimate = self._solution_part(estimate)._replace(tangent=tangent)
+        return StepResult(y, memory, self._solution_part(dense), estimate)
 
     def interpolant(self, segment: Segment) -> Interpolant:
         return self._method.interpolant(segment)
 
     def save(self, memory: _Memory, dense: Any) -> Any:
-        return self._method.save(_solution_part(memory.inner), dense)
+        return self._method.save(self._solution_part(memory.inner), dense)
 
     def blank_saved(self, y: jax.Array, t: jax.Array) -> Any:
         return self._method.blank_saved(y, t)
 
     def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[Any, PullBack]:
         return self._method.linearize(field_vjp, saved)
+
+    def _solution_part(self, tree: Any) -> Any:
+        """What the wrapped method gives for `[y, v]`, as it would for `y` alone."""
+        parts = 1 + self._directions
+        return jax.tree.map(
+            lambda x: x[..., : x.shape[-1] // parts] if jnp.ndim(x) > 1 else x, tree
+        )
+
+    def _joined(self, v: jax.Array) -> jax.Array:
+        """Two directions become one complex one, whose magnitudes are their root mean squares."""
+        return v if self._directions == 1 else lax.complex(*jnp.split(v * 0.5**0.5, 2, 1))
 
     def _first_unit(self, y: jax.Array) -> jax.Array:
         """1, or the size below which a given `atol` governs if that is larger.
@@ -150,7 +171,8 @@ class GradientControl(Method):
 
         It is not 0 even if `y` is not `perturbed`, since it shows which steps are unstable.
         """
-        entries = (1 if perturbed else _weight(y[0])) * random_entries((1, y.shape[1]), 0)
+        unit = jnp.tile(unit, self._directions)
+        entries = (1 if perturbed else _weight(y[0])) * random_entries((1, unit.shape[1]), 0)
         return (unit * entries.astype(unit.dtype)).astype(y.dtype)
 
     def _disturbed(self, v: jax.Array, unit: jax.Array) -> jax.Array:
@@ -159,12 +181,12 @@ class GradientControl(Method):
         Otherwise `y` and `v` can settle on an equilibrium to the last bit. They would then show no
         error in a step that is unstable, and that multiplies the gradient's rounding errors.
         """
-        atol = self._options.atols(v.shape) * (unit if self._options.atol_is_default else 1)
-        tolerance = atol + self._rtol * jnp.abs(v)
+        atol = self._options.atols(unit.shape) * (unit if self._options.atol_is_default else 1)
+        tolerance = jnp.tile(atol, self._directions) + self._rtol * jnp.abs(v)
         moves = _DISTURBANCE * random_entries((1, v.shape[1]), 0).astype(tolerance.dtype)
         return v + (moves * tolerance).astype(v.dtype)
 
-    def _trace(self, pushforward: Pushforward) -> tuple[Graph, list[Any]]:
+    def _trace(self, pushforward: Pushforward, directions: int) -> tuple[Graph, list[Any]]:
         function = self._original["field"]
         rewrite = SketchedProducts(function.in_loop, function.args[0])
 
@@ -173,19 +195,21 @@ class GradientControl(Method):
                 own = self._original.own_invariants("field", merge(perturbed, invariants))
                 return function.in_loop.call_inlined(*own, y, t, rewrite=rewrite)[0]
 
-            perturbed, (y, v) = only(self._perturbed, invariants), jnp.split(state, 2)
-            direction = tuple(
-                None if x is None else _direction(x, seed)
-                for seed, x in enumerate(lax.stop_gradient(perturbed), 1)
-            )
-            slope, v_slope = pushforward(field, (perturbed, y), (direction, lax.stop_gradient(v)))
-            # Where the derivative is undefined, as that of a root is at 0, the solve must go on.
-            finite = jnp.where(jnp.isfinite(v_slope), v_slope, 0)
-            return jnp.concatenate([slope, lax.stop_gradient(finite)])
+            perturbed = only(self._perturbed, invariants)
+            (y, *vs), v_slopes = jnp.split(state, 1 + directions), []
+            for i, v in enumerate(lax.stop_gradient(vs)):
+                direction = tuple(
+                    None if x is None else _direction(x, seed)
+                    for seed, x in enumerate(lax.stop_gradient(perturbed), 1 + i * len(perturbed))
+                )
+                slope, v_slope = pushforward(field, (perturbed, y), (direction, v))
+                # Where the derivative is undefined, as a root's is at 0, the solve must go on.
+                v_slopes.append(jnp.where(jnp.isfinite(v_slope), v_slope, 0))
+            return jnp.concatenate([slope, *lax.stop_gradient(v_slopes)])
 
         y, t = types(function.args)
         invariants = tuple(a for f in self._original.values() for a in types(f.before_loop.outputs))
-        return Graph.trace(extended, invariants, y.update(shape=(2 * y.size,)), t)
+        return Graph.trace(extended, invariants, y.update(shape=((1 + directions) * y.size,)), t)
 
     def _differences(
         self, field: Callable[..., jax.Array], primals: tuple, tangents: tuple
@@ -198,11 +222,6 @@ class GradientControl(Method):
         size = jnp.abs(y) + self._options.atols(y.shape) / self._rtol
         length = jnp.maximum((jnp.abs(v) / size).max() / step, self._rtol).astype(y.dtype)
         return slope, by_parameters + (field(parameters, y + v / length) - slope) * length
-
-
-def _solution_part(tree: Any) -> Any:
-    """What the wrapped method gives for `[y, v]`, as it would for `y` alone."""
-    return jax.tree.map(lambda x: x[..., : x.shape[-1] // 2] if jnp.ndim(x) > 1 else x, tree)
 
 
 def _weight(x: jax.Array) -> float:
