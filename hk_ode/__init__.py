@@ -6,7 +6,7 @@ from ._backends.jax_ode import JaxDopri5
 from ._inputs.events import Event, Jumps
 from ._odeint import odeint, solve
 from ._solution import Solution, SolveError, Status
-from ._solvers import RK4, Adams, Bosh3, Dopri5, Dopri8, Euler, Midpoint, Tsit5
+from ._solvers import RK4, Adams, Auto, Bosh3, Dopri5, Dopri8, Euler, Midpoint, Rodas5P, Tsit5
 from ._tracing.lifting import lift
 from .density import Density
 from .flows import (
@@ -35,6 +35,7 @@ __all__ = [
     "CNF",
     "RK4",
     "Adams",
+    "Auto",
     "Bosh3",
     "Density",
     "Diffrax",
@@ -54,6 +55,7 @@ __all__ = [
     "ODEfunc",
     "ODEnet",
     "ResidualField",
+    "Rodas5P",
     "SequentialFlow",
     "Solution",
     "SolveError",

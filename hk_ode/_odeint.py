@@ -1,6 +1,7 @@
 """`odeint` and `solve`: check the arguments, run `func` at init or lift it, and call a solver."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,18 +10,21 @@ import jax.numpy as jnp
 
 from ._backends.base import Solver
 from ._backends.jax_ode import JaxDopri5
+from ._dense import DenseSolution
 from ._inputs.events import Event, Jumps, Resets, read_events
 from ._inputs.jump_times import read_jump_times
-from ._inputs.options import read_options
+from ._inputs.mass import Mass
+from ._inputs.options import read_dense, read_options
 from ._inputs.resolution import check_resolution
 from ._inputs.state import StateTree
-from ._inputs.times import read_times
+from ._inputs.times import is_endless, read_times
 from ._inputs.user_functions import UserFunctions
+from ._jax.arrays import before
 from ._jax.manual_axes import vary, varying_axes
 from ._jax.packing import Packing
 from ._run import run
 from ._solution import Result, Solution
-from ._solvers import Dopri5
+from ._solvers import Auto
 from ._switches.calls import SwitchedFunctions
 from ._switches.detection import find_switches
 from ._switches.policy import SwitchPolicy, check_switch_policy, split_field, without_derivative
@@ -46,6 +50,7 @@ def odeint(
     solver: Solver | None = None,
     events: Event | Sequence[Event] | None = None,
     jumps: Jumps | None = None,
+    mass: Any = None,
     switches: SwitchPolicy = "locate",
     state_updates: StateUpdates = "error",
     solve_at_init: bool = False,
@@ -63,7 +68,8 @@ def odeint(
     Args:
         func: returns the derivative, with the structure and shapes of the state.
         y0: the first state, any pytree of arrays.
-        t: output times, monotonic in either direction. They may repeat.
+        t: output times, monotonic in either direction. They may repeat. If the last is infinite,
+            the solve ends at a terminal event or once the state has come to rest.
         *args: passed on to `func` as they are.
         rtol: relative error allowed in a step. The default follows the precision of the state and
             of `func`: 1.4e-8 for float64, 1e-6 for float32, and up to 1e-3 for coarser ones. A
@@ -72,9 +78,13 @@ def odeint(
             none is given, it follows the size of each entry, so that units do not matter.
         mxstep: most attempted steps, and most events, from one output time to the next.
         hmax: longest step.
-        solver: unless given, `JaxDopri5()`; or `Dopri5()` with events, jumps or switches.
+        solver: unless given, `JaxDopri5()`; or `Auto()` with events, jumps, switches, a mass matrix
+            or an infinite time.
         events: an `Event`, or a list of them. Of several at one time, the first fires first.
         jumps: `Jumps`, at which the solver lands and starts afresh.
+        mass: the constant `M` of `M dy/dt = func(y, t)`: a matrix on the leaves of the state in
+            one vector, or its diagonal as a pytree like the state. A singular one states a
+            differential-algebraic equation of index 1, whose constraints `y0` must satisfy.
         switches: the places where `func` jumps, as `where(y < 1, 2, 0)` and `sign(y)` do. With
             `"locate"` the solver finds them and stops at each crossing; where it cannot, it refuses
             a derivative. `"ignore"` treats `func` as smooth, so a derivative misses the jumps.
@@ -101,6 +111,7 @@ def odeint(
         solver=solver,
         events=events,
         jumps=jumps,
+        mass=mass,
         switches=switches,
         state_updates=state_updates,
         solve_at_init=solve_at_init,
@@ -121,13 +132,16 @@ def solve(
     solver: Solver | None = None,
     events: Event | Sequence[Event] | None = None,
     jumps: Jumps | None = None,
+    mass: Any = None,
     switches: SwitchPolicy = "locate",
     state_updates: StateUpdates = "error",
     solve_at_init: bool = False,
+    dense: bool | int = False,
 ) -> Solution:
     """Like `odeint`, but returns a `Solution` with status and counts, and a failure does not raise.
 
-    Its default solver is always `Dopri5()`, which counts steps and has every derivative.
+    Its default solver is always `Auto()`, which counts steps and has every derivative. With `dense`
+    it keeps its steps for `Solution.evaluate`: at most so many, or up to 4,096 for `True`.
 
     >>> import hk_ode
     >>> solution = hk_ode.solve(lambda y, t: y**2, 1.0, [0.0, 0.5, 2.0])
@@ -139,7 +153,7 @@ def solve(
         y0,
         t,
         args,
-        if_smooth=Dopri5(),
+        if_smooth=Auto(),
         rtol=rtol,
         atol=atol,
         mxstep=mxstep,
@@ -147,9 +161,11 @@ def solve(
         solver=solver,
         events=events,
         jumps=jumps,
+        mass=mass,
         switches=switches,
         state_updates=state_updates,
         solve_at_init=solve_at_init,
+        dense=dense,
     )
 
 
@@ -167,9 +183,11 @@ def _solve(
     solver: Solver | None,
     events: Event | Sequence[Event] | None,
     jumps: Jumps | None,
+    mass: Any,
     switches: SwitchPolicy,
     state_updates: StateUpdates,
     solve_at_init: bool,
+    dense: bool | int = False,
 ) -> Solution:
     """`if_smooth` is the default solver where nothing interrupts the solve."""
     listed = read_events(events)
@@ -177,11 +195,18 @@ def _solve(
     check_switch_policy(switches)
     haiku_frame.check_state_updates(state_updates)
     state = StateTree(y0)
-    is_default, solver = solver is None, _read_solver(solver, resets, state, if_smooth)
     packing = Packing.of(state.leaves)
-    times = read_times(t, jnp.finfo(packing.dtype).dtype)
+    real = jnp.finfo(packing.dtype).dtype
+    times, kept = read_times(t, real), read_dense(dense, sum(packing.sizes))
+    mass, endless = None if mass is None else Mass(mass, state, real), is_endless(t)
+    is_default, is_plain = solver is None, not (resets or state.is_symbolic or mass or endless)
+    solver = (if_smooth if is_plain else Auto()) if solver is None else solver
+    _check_solver(solver, resets, state, mass, endless, kept)
+    if not solver._takes_infinity:
+        times = times._replace(valid=times.valid & jnp.isfinite(times.end))
     user = UserFunctions(state, packing, times, args)
-    calls = user.field(func, clocked=jumps is not None) | user.events(listed)
+    divides = not solver._is_implicit or mass is None or mass.is_singular is False
+    calls = user.field(func, jumps is not None, mass, divides) | user.events(listed)
     if jumps is not None:
         jump_times = read_jump_times(jumps, t, times)
         calls |= user.jumps(jumps.update, jump_times)
@@ -198,7 +223,9 @@ def _solve(
             ys = [jnp.broadcast_to(y, times.offsets.shape + y.shape) for y in state.leaves]
             counts = jnp.zeros(len(listed), jnp.int32)
             result = solver._without_steps(ys, times.end)._replace(event_counts=counts)
-            return _solution(result, state, events)
+            event_times = jnp.zeros(sum(event.record for event in listed), times.end.dtype)
+            pieces = DenseSolution.constant(user.y0, times, packing) if kept else None
+            return _solution(result._replace(event_times=event_times, pieces=pieces), state, events)
 
     own_axes = varying_axes((user.y0, times))
     traced, axes = trace_calls(calls, None if at_init else state_updates, own_axes)
@@ -212,7 +239,9 @@ def _solve(
 
     looks = switches == "locate" and solver._controls_error and user.y0.size != 0
     findings = find_switches(*in_users_time) if looks else None
-    solver = Dopri5() if findings and is_default else solver
+    solver = Auto() if findings and is_default else solver
+    if findings and not divides:  # Sliding takes the field for the slope.
+        findings = findings._replace(has_forward_mode=False)
     if findings and findings.switches and solver._does_resets:
         switched = SwitchedFunctions(findings, y, times, clocked=jumps is not None)
         plain = {name: traced[name].as_call(call.args) for name, call in calls.items()}
@@ -222,7 +251,9 @@ def _solve(
     # Our own clock clamps the time, so kinks are sought in the field of the user's time.
     own = in_users_time.graph, in_users_time.graph.inputs[-2:]
     kinked = has_kinks(*own) or (compares(*own) and not (resets and resets.switches))
-    static = solver, options._replace(resets=resets, has_kinks=kinked), packing
+    may_be_endless = solver._takes_infinity and endless is not False
+    options = options._replace(has_kinks=kinked, may_be_endless=may_be_endless, dense=kept)
+    static = solver, options._replace(resets=resets), packing
     differentiates = solver._differentiates_field or "margins" in functions
     result = call_cached(run, functions, static, y, consts, times, differentiates=differentiates)
     if findings and (findings.obstacle or not solver._does_resets):
@@ -232,9 +263,14 @@ def _solve(
     return _solution(result, state, events)
 
 
-def _read_solver(solver: Any, resets: Resets | None, state: StateTree, if_smooth: Solver) -> Solver:
-    if solver is None:
-        return Dopri5() if resets or state.is_symbolic else if_smooth
+def _check_solver(
+    solver: Any,
+    resets: Resets | None,
+    state: StateTree,
+    mass: Mass | None,
+    endless: bool | None,
+    dense: int,
+) -> None:
     if type(solver).__module__.startswith("diffrax."):
         name = type(solver).__name__
         raise TypeError(f"Wrap a solver of diffrax: solver=hk_ode.Diffrax(diffrax.{name}()).")
@@ -250,12 +286,40 @@ def _read_solver(solver: Any, resets: Resets | None, state: StateTree, if_smooth
             "JaxDopri5 needs the size of the state, which jax.export has left symbolic. Leave "
             "solver out, pass hk_ode.Dopri5(), or vmap the solve over the symbolic axis."
         )
-    return solver
+    name = type(solver).__name__
+    if dense and not solver._does_resets:
+        raise ValueError(f"{name} cannot keep its steps for dense. Leave solver out.")
+    if mass and mass.is_singular and not solver._is_implicit:
+        raise ValueError(
+            f"mass is singular, so the equation has constraints, which {name} cannot solve. Leave "
+            "solver out, or pass hk_ode.Rodas5P()."
+        )
+    has_end = solver._is_implicit or (resets is not None and any(resets.terminal))
+    if endless and not (solver._takes_infinity and has_end):
+        raise ValueError(
+            f"The last time is infinite, but {name} cannot tell when to end. Give a finite time, "
+            "or leave solver out to solve until an event or until the state is at rest."
+        )
 
 
 def _solution(result: Result, state: StateTree, events: Any) -> Solution:
-    ys, status, num_steps, num_evals, end, counts = result
+    counts, times, listed = result.event_counts, [], read_events(events)
     counts = jnp.zeros(0, jnp.int32) if counts is None else counts
-    shaped = None if events is None else counts[0] if isinstance(events, Event) else counts
-    ys = state.structure.unflatten(ys)
-    return Solution(ys, status, num_steps, num_evals, end_time=end, event_counts=shaped)
+    flat = jnp.zeros(0, result.end.dtype) if result.event_times is None else result.event_times
+    for count, event in zip(counts, listed, strict=True):
+        own, flat = flat[: event.record], flat[event.record :]
+        times.append(jnp.where(before(count, event.record), own, jnp.inf))
+
+    def shaped(each: Any) -> Any:
+        return None if events is None else each[0] if isinstance(events, Event) else each
+
+    return Solution(
+        state.structure.unflatten(result.ys),
+        result.status,
+        result.num_steps,
+        result.num_evals,
+        end_time=result.end,
+        event_counts=shaped(counts),
+        event_times=shaped(times),
+        _dense=result.pieces and dataclasses.replace(result.pieces, structure=state.structure),
+    )

@@ -2,18 +2,22 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ._backends.base import Solver
+from ._dense import DenseSolution, Pieces, nodes_of
 from ._inputs.events import Resets
 from ._inputs.options import Options
 from ._inputs.resolution import is_blurred
-from ._inputs.times import Times
-from ._jax.arrays import nan_where, with_value
+from ._inputs.times import Times, last_finite
+from ._jax.arrays import before, moving_as, nan_where, with_value, zero_unless
 from ._jax.packing import Packing
 from ._loop.problem import Arguments
 from ._solution import Result, Status
 from ._switches.passes import solve_with_switches
 from ._tracing.functions import Arrays, Functions
+
+_FAR = 1e30
 
 
 def run(
@@ -29,9 +33,9 @@ def run(
     # Bad times take the way of any other failure: a solver that is handed NaN stops at once.
     y0 = y0 + jnp.where(times.valid, 0, jnp.nan).astype(y0.dtype)
     offsets, span = times.offsets, times.offsets[-1]
-    if options.resets and y0.size == 0:
-        raise ValueError("Events and jumps need a state with at least one entry, but y0 is empty.")
-    if options.resets and len(offsets) == 1:  # A jump may lie at that one time.
+    if (options.resets or options.dense) and y0.size == 0:
+        raise ValueError("Events, jumps and dense need a state with an entry, but y0 is empty.")
+    if (options.resets or options.dense) and len(offsets) == 1:  # A jump may lie at that one time.
         result = _integrate(
             functions, solver, options, Arguments(y0, offsets.repeat(2), consts), times
         )
@@ -46,6 +50,19 @@ def run(
         blurred = is_blurred(result.ys, times.coarseness)
         result = result._replace(ys=nan_where(blurred, result.ys))
         status = jnp.where(blurred, Status.BAD_TIMES, status)
+    if options.may_be_endless:
+        # Steps that grow without bound end in an overflow.
+        in_vain = (status == Status.STEP_LIMIT) | (status != Status.OK) & (result.end > _FAR)
+        status = jnp.where(
+            in_vain & (result.end >= last_finite(offsets)) & jnp.isinf(span), Status.NO_REST, status
+        )
+    if options.dense:
+        pieces = _with_derivatives(functions, solver, options, y0, consts, times, result)
+        count = jnp.where(status == Status.BAD_TIMES, 0, result.num_steps)
+        given = result.ys[-1], times.start, times.direction, span
+        result = result._replace(pieces=DenseSolution(pieces, count, *given, packing))
+    if result.event_times is not None:
+        result = result._replace(event_times=times.at(result.event_times))
     end = times.at(result.end)
     end_time = jnp.where(result.end < span, jax.lax.stop_gradient(end), times.end)
     if options.resets and any(options.resets.terminal):
@@ -55,6 +72,33 @@ def run(
         status=jnp.where(times.valid, status, Status.BAD_TIMES).astype(jnp.int32),
         end=end_time,
     )
+
+
+def _with_derivatives(
+    functions: Functions,
+    solver: Solver,
+    options: Options,
+    y0: jax.Array,
+    consts: Arrays,
+    times: Times,
+    result: Result,
+) -> Pieces:
+    """The steps of `result`, whose derivatives come from a solve with their nodes as its outputs.
+
+    A derivative computes steps again, and rounding can make those differ. So it can only be asked
+    for at given times. A plain solve does not run the second one.
+    """
+    pieces, count = result.pieces, result.pieces.changes.shape[1]
+    fractions = np.append(0, nodes_of(count)).astype(pieces.start.dtype)[None]
+    nodes = pieces.start[:, None] + (pieces.end - pieces.start)[:, None] * fractions
+    used = before(result.num_steps, options.dense)
+    reached = zero_unless(used, pieces.end).max()
+    nodes = jnp.where(used[:, None], jnp.minimum(nodes, pieces.end[:, None]), reached)
+    again = options._replace(dense=0, may_be_endless=False)
+    args = Arguments(y0, jnp.append(nodes, reached), consts)
+    ys = _integrate(functions, solver._between(count + 1), again, args, times).ys
+    at_nodes = ys[:-1].reshape(options.dense, count + 1, -1)[:, 1:]
+    return pieces._replace(changes=moving_as(pieces.changes, at_nodes))
 
 
 def _integrate(

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ._dense import DenseSolution
+
 
 class Status(enum.IntEnum):
     """Why a solve ended. It compares with the integer array `Solution.status`."""
@@ -18,13 +20,16 @@ class Status(enum.IntEnum):
     BAD_TIMES = 4
     ENDLESS_EVENTS = 5
     SLIDING = 6
+    INCONSISTENT = 7
+    NO_REST = 8
+    DENSE_LIMIT = 9
 
 
 _EXPLANATIONS = {
     Status.STEP_LIMIT: (
         "it hit the step limit before an output time. Raise mxstep or loosen rtol and atol. If the "
-        "problem is stiff, take an implicit solver through hk_ode.Diffrax; if the solution blows "
-        "up, end earlier. If only a differentiated solve fails, its gradient needs the steps. "
+        "problem is stiff, take hk_ode.Rodas5P(), in float64 if need be; if the solution blows up, "
+        "end earlier. If only a differentiated solve fails, its gradient needs the steps. "
         'Each crossing of a switch in func takes a step too, unless you pass switches="ignore".'
     ),
     Status.STEP_UNDERFLOW: (
@@ -52,6 +57,17 @@ _EXPLANATIONS = {
         "jumps do not add up, or in a func with no forward-mode derivative. Smooth the switch, as "
         "tanh(v / width) does for sign(v)."
     ),
+    Status.INCONSISTENT: (
+        "y0 or an update breaks the constraints, which are the equations where mass has no term. "
+        "Make func 0 in those. If it is, they do not determine the remaining entries of the state, "
+        "as in a system of index 2 or more; differentiate them until they do."
+    ),
+    Status.NO_REST: (
+        "the last time is infinite, but no event ended the solve and the state did not come to "
+        "rest. It may oscillate or drift; give a finite time. Only Rodas5P, and Auto where it can "
+        "take the Jacobian, can tell rest. A slow approach may need float64 or a larger mxstep."
+    ),
+    Status.DENSE_LIMIT: "it took more steps than dense keeps. Give more, as in dense=20_000.",
 }
 
 
@@ -68,6 +84,8 @@ class Result(NamedTuple):
     num_evals: jax.Array | None
     end: jax.Array  # How far from the first time it is known to have come.
     event_counts: jax.Array | None = None
+    event_times: Any = None  # The recorded ones of all events, one after another.
+    pieces: Any = None  # The steps, if they are kept. `run` makes a `DenseSolution` of them.
 
 
 @jax.tree_util.register_dataclass
@@ -82,10 +100,12 @@ class Solution:
         status: a `Status`, as an integer array.
         num_steps: accepted steps, or `None` if the solver cannot count them.
         num_evals: evaluations of the function, rejected steps included, or `None`.
-        end_time: `t[-1]`, the time of the event that ended the solve, or the last time that a
-            failed solve is known to have reached.
+        end_time: `t[-1]`, the time at which an event or rest ended the solve, or the last time
+            that a failed solve is known to have reached.
         event_counts: how often each event fired: one count for an `Event`, an array of them for a
             list, and `None` without events.
+        event_times: the first `record` times at which an event fired, padded with infinity: an
+            array for an `Event`, a list of them for a list, and `None` without events.
     """
 
     ys: Any
@@ -94,6 +114,23 @@ class Solution:
     num_evals: jax.Array | None
     end_time: Any = dataclasses.field(default=None, kw_only=True)
     event_counts: Any = dataclasses.field(default=None, kw_only=True)
+    event_times: Any = dataclasses.field(default=None, kw_only=True)
+    _dense: DenseSolution | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    def evaluate(self, times: Any) -> Any:
+        """The state at `times`, of any shape and order, from a solve with `dense`.
+
+        It is NaN outside the span and wherever the solve did not reach. Its axes are those of any
+        lanes, of `times` and of the state.
+
+        >>> import hk_ode
+        >>> solution = hk_ode.solve(lambda y, t: -y, 1.0, [0.0, 2.0], dense=True)
+        >>> print(solution.evaluate([1.0, 0.5, 3.0]).round(4))
+        [0.3679 0.6065    nan]
+        """
+        if self._dense is None:
+            raise ValueError("This solve kept no steps to evaluate. Pass dense=True to solve.")
+        return self._dense(times)
 
     @property
     def ok(self) -> jax.Array:

@@ -1,41 +1,36 @@
 """The native solvers. Each puts a method and a step-size controller on the one loop."""
 
 import abc
-import numbers
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, ClassVar, get_args
+from typing import ClassVar, get_args
 
 from ._backends.base import Solver
 from ._controllers.adaptive import Adaptive
 from ._controllers.fixed import FixedSteps
 from ._controllers.gradient_control import GradientControl
+from ._inputs.numbers import check_count
 from ._inputs.options import Norm, Options
 from ._inputs.times import Times
+from ._jax.shapes import known_or_large
 from ._loop.problem import Arguments, Problem
 from ._methods import tableaux
 from ._methods.adams import PredictorCorrector
 from ._methods.base import Method
 from ._methods.dop853 import DOP853, Dop853
+from ._methods.rosenbrock import Rosenbrock
 from ._methods.runge_kutta import ExplicitRungeKutta
+from ._methods.switching import Switching
 from ._primitives import rules
 from ._primitives.primitive import Operands
 from ._solution import Result
 from ._tracing.functions import Functions
-from ._tracing.inspection import equations
+from ._tracing.inspection import equations, forward_derivatives
 
 _LIGHT_ENTRIES, _LIGHT_OPERATIONS = 8, 48  # The most that a light field has.
 _MOST_STEPS = 2**31 - 1  # Of a whole solve, which counts them in int32.
 _MOST_CHECKPOINTS = 2**20
-
-
-def _check_count(name: str, value: Any, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a Python integer, not {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
-    if int(value) > most:
-        raise ValueError(f"{name} must be at most {most:,}, not {value:,}.")
+_MOST_FOR_JACOBIAN, _MOST_FOR_SWITCHING = 4096, 1024  # Entries of the state.
 
 
 @dataclass(frozen=True)
@@ -45,13 +40,16 @@ class _Native(Solver):
     checkpoints: int = field(default=32, kw_only=True)
 
     def __post_init__(self) -> None:
-        _check_count("checkpoints", self.checkpoints, _MOST_CHECKPOINTS)
+        check_count("checkpoints", self.checkpoints, _MOST_CHECKPOINTS)
 
     @abc.abstractmethod
     def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
         """The parts that the loop runs."""
 
     def _method(self, functions: Functions, options: Options) -> Method:
+        return self._explicit(functions, options)
+
+    def _explicit(self, functions: Functions, options: Options) -> ExplicitRungeKutta:
         if options.resets is None:
             return ExplicitRungeKutta(self._tableau)
         # Unrolling can double the time to compile. It was seen to pay for a gradient only where a
@@ -69,6 +67,7 @@ class _Native(Solver):
 
 @dataclass(frozen=True, kw_only=True)
 class _AdaptiveStep(_Native):
+    _takes_infinity = True
     norm: Norm = "max"
     control_gradient: bool = True
 
@@ -147,9 +146,59 @@ class Adams(_AdaptiveStep):
         return PredictorCorrector()
 
 
+class Rodas5P(_AdaptiveStep):
+    """The adaptive Rosenbrock method of order 5 by Steinebach, for stiff problems and DAEs.
+
+    Each step takes the dense Jacobian of the field and inverts one matrix, so the state may have
+    at most 4,096 entries. Its arguments and its gradient are as for `Dopri5`.
+    """
+
+    _is_implicit = True
+
+    @property
+    def _differentiates_field(self) -> bool:
+        return True
+
+    def _method(self, functions: Functions, options: Options) -> Method:
+        size = options.moving_size
+        if known_or_large(size) > _MOST_FOR_JACOBIAN:
+            raise ValueError(
+                f"Rodas5P takes a dense Jacobian, so the state may have at most "
+                f"{_MOST_FOR_JACOBIAN:,} entries, but it has {size}. For a batch of states, vmap "
+                "the solve. Otherwise take an explicit solver such as hk_ode.Tsit5()."
+            )
+        if not forward_derivatives(functions["field"].in_loop):
+            raise TypeError(
+                "Rodas5P needs the Jacobian of func, which has no forward-mode derivative: it "
+                "calls a custom_vjp function or a callback. Give that a jax.custom_jvp rule instead."
+            )
+        return Rosenbrock(options)
+
+
+class Auto(Rodas5P):
+    """`Tsit5`, and `Rodas5P` in each lane for as long as that lane is stiff.
+
+    It stays explicit if the field has no second derivative, or the Jacobian is too large: for a
+    state of over 1,024 entries, or a wide field in many lanes. With a mass matrix that is singular
+    or traced, all its steps are implicit. Its arguments and its gradient are as for `Dopri5`.
+    """
+
+    _tableau = tableaux.TSIT5
+
+    def _method(self, functions: Functions, options: Options) -> Method:
+        if "mass" in functions:
+            return super()._method(functions, options)
+        explicit = self._explicit(functions, options)
+        is_small = known_or_large(options.moving_size) <= _MOST_FOR_SWITCHING
+        if is_small and forward_derivatives(functions["field"].in_loop) == 2:
+            return Switching(explicit, options, functions.largest_array)
+        return explicit
+
+
 @dataclass(frozen=True)
 class _FixedStep(_Native):
     steps: int = None  # type: ignore[assignment]  # So that leaving it out gets the message below.
+    _stride: int = field(default=1, init=False, repr=False)  # As for `FixedSteps`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -159,23 +208,29 @@ class _FixedStep(_Native):
                 f"{name} needs the number of steps between output times, as in {name}(steps=20). "
                 "For steps that follow a tolerance, take hk_ode.Dopri5()."
             )
-        _check_count("steps", self.steps, _MOST_STEPS)
+        check_count("steps", self.steps, _MOST_STEPS)
 
     @property
     def _controls_error(self) -> bool:
         return False
 
+    def _between(self, stride: int) -> Solver:
+        solver = replace(self, steps=1)
+        object.__setattr__(solver, "_stride", stride)
+        return solver
+
     def _integrate(
         self, functions: Functions, options: Options, args: Arguments, times: Times
     ) -> Result:
         intervals = len(args.times) - 1
-        _check_count(
+        check_count(
             f"For {intervals + 1:,} output times, steps", self.steps, _MOST_STEPS // intervals
         )
         return super()._integrate(functions, options, args, times)
 
     def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
-        controller = partial(FixedSteps, steps=self.steps, hybrid=options.resets is not None)
+        hybrid = options.resets is not None or self._stride > 1
+        controller = partial(FixedSteps, steps=self.steps, hybrid=hybrid, stride=self._stride)
         return Problem(functions, lambda _: method, controller, options, self.checkpoints)
 
 

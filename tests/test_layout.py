@@ -15,6 +15,7 @@ LOWEST_FIRST = [
     "_jax",
     "_tracing",
     "_inputs",
+    "_dense",
     "_solution",
     "_switches",
     "_methods",

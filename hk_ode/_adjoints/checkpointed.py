@@ -78,6 +78,10 @@ def backward(problem: Problem, args: Arguments, record: _Record, outputs_bar: Ou
     # A lane that needs no step may have failed because its arguments are NaN. It computes with
     # the others, and 0 * NaN would reach shared parameters, so it gets another's arguments.
     needed = (outputs.last >= given) & (record.reached > given)
+    if outputs_bar.event_times is not None:  # A solve that failed has those of the events it met.
+        uses_times = (outputs_bar.event_times != 0).any(1)
+        outputs = outputs._replace(last=jnp.where(uses_times, outputs.ys.shape[1], outputs.last))
+        needed |= uses_times
     y0, times = lanes.fill_in(needed, args.y0), lanes.fill_in(needed, args.times)
     consts = tuple(lanes.fill_in_const(needed, i, x) for i, x in enumerate(args.consts))
 
@@ -86,10 +90,10 @@ def backward(problem: Problem, args: Arguments, record: _Record, outputs_bar: Ou
     # Rounding can differ the second time, and cost a solve that just met the limit more steps.
     again = replace(problem, max_attempts=problem.max_attempts and 2 * problem.max_attempts)
     loop = Loop(again, invariants.values, times)
-    reverse = ReverseSteps(loop, invariants, y0, outputs)
+    reverse = ReverseSteps(loop, invariants, y0, outputs, outputs_bar.event_times)
 
     y_bar = outputs.ys[:, -1]
-    if problem.has_terminal_event:
+    if problem.may_end_early:
         held = ~before(record.passed, loop.num_outputs - 1)
         y_bar += zero_unless(held, outputs.ys[:, :-1]).sum(1)
     bars = reverse.last_cotangents(y_bar, outputs_bar.end)
@@ -151,7 +155,7 @@ def _reverse_with_recomputation(
         half = lax.div(gap + capacity, jnp.int32(2 * capacity)) * capacity  # In whole tapes.
         limit = jnp.where((gap > capacity) & (top < _MAX_DEPTH - 1), half, jnp.iinfo(jnp.int32).max)
         state = read(old.checkpoints, top).unstack()
-        state, _, tape = loop.advance(state, old.goal, tape=old.tape, limit=limit)
+        state, _, tape, _ = loop.advance(state, old.goal, tape=old.tape, limit=limit)
         short = loop.is_before(state.position, old.goal)
         push = (short & (state.status == RUNNING)).any()
         # The slot above the top is written whether or not it is pushed, which spares a branch.

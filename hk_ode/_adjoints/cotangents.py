@@ -18,10 +18,13 @@ class Outputs(NamedTuple):
 
     ys: Any
     end: Any  # `None` unless an event can end the solve.
+    event_times: Any  # `None` unless some are recorded.
 
     @classmethod
     def of(cls, problem: Problem, result: Result) -> "Outputs":
-        return cls(result.ys, result.end if problem.has_terminal_event else None)
+        return cls(
+            result.ys, result.end if problem.has_terminal_event else None, result.event_times
+        )
 
 
 class Cotangents(NamedTuple):

@@ -41,7 +41,9 @@ class ReverseSteps:
         invariants: DifferentiatedInvariants,
         y0: jax.Array,
         outputs: OutputCotangent,
+        event_times_bar: jax.Array | None,
     ):
+        self.event_times_bar = event_times_bar
         self.loop, self.y0, self.outputs, problem = loop, y0, outputs, loop.problem
         self.functions = Differentiable(problem, invariants)
         self.blank_saved = loop.method.blank_saved(y0, jnp.zeros_like(loop.times[:, 0]))
@@ -139,6 +141,10 @@ class ReverseSteps:
             used = step.accepted & (step.end.outputs <= self.outputs.last)
             cause = jnp.where(used, step.reset.cause, NO_RESET)
             bars = over_updates(self.functions, step, cause, bars)
+        if self.event_times_bar is not None:
+            slot = step.reset.slot
+            own = jnp.take_along_axis(self.event_times_bar, slot[:, None], 1, mode="clip")[:, 0]
+            bars = bars._replace(t=bars.t + zero_unless((cause != NO_RESET) & (slot >= 0), own))
         if not (loop.num_interpolated or has_roots):
             return bars, jax.tree.map(jnp.zeros_like, segment._replace(data=None)), False
 
@@ -179,15 +185,16 @@ class ReverseSteps:
         self, needed: jax.Array, jumps: Any, fn: Callable[[Field, Any], Any], x: Any
     ) -> Any:
         """A `FieldVjp` for the `needed` lanes, which have passed so many `jumps`."""
+        needs_time = self.through_time or self.loop.method.traits.implicit
 
         def with_field(functions: ResetFunctions, x: Any) -> Any:
             clocked = functions.clocked(partial(functions.call, "field"), jumps)
 
             def field(y: jax.Array, t: jax.Array) -> jax.Array:
                 y = select(needed, y, lax.stop_gradient(y))
-                t = cpu.computed_once(t if self.through_time else lax.stop_gradient(t))
+                t = cpu.computed_once(t if needs_time else lax.stop_gradient(t))
                 return cpu.computed_once(clocked(y, t))
 
-            return fn(field, x)
+            return fn(functions.with_mass(field, jnp.zeros_like(self.loop.times[:, 0])), x)
 
         return self.functions.vjp(with_field, x)

@@ -20,7 +20,9 @@ class Solver(abc.ABC):
     # Equal solvers share compiled programs, so a subclass must compare by all of its settings, as
     # a frozen dataclass does by its fields.
 
-    _does_resets = False  # Whether it obeys `Options.resets`.
+    _does_resets = False  # Whether it obeys `Options.resets` and `Options.dense`.
+    _takes_infinity = False  # Whether the last time may be infinite.
+    _is_implicit = False  # Whether it takes a mass matrix as it is, and can tell rest.
 
     @property
     def _controls_error(self) -> bool:
@@ -45,6 +47,10 @@ class Solver(abc.ABC):
 
         `times` relates the user's times to those of `args`, for options that are given in them.
         """
+
+    def _between(self, stride: int) -> "Solver":
+        """The solver with which to solve again, where every `stride`-th output ended a step."""
+        return self
 
     def _without_steps(self, ys: Any, end: jax.Array) -> Result:
         """The result of a solve that had no step to take."""

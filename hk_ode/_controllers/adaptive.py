@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._inputs.options import Norm, Options
+from .._inputs.times import finite_span
 from .._jax.arrays import column, select
 from .._jax.manual_axes import while_loop
 from .._methods.base import Start, Traits
@@ -113,17 +114,23 @@ class Adaptive(Controller):
     ):
         super().__init__(times, differentiated)
         self.options, self.method, self.norm, self.reads_time = options, method, norm, reads_time
-        self.span, self.limits = self.times[:, -1], _MULTISTEP if method.multistep else _ONE_STEP
+        self.limits = _MULTISTEP if method.multistep else _ONE_STEP
+        self.span = finite_span(self.times) if options.may_be_endless else self.times[:, -1]
         self.bounds_rest = differentiated and not gradient_controlled
         self.has_tangent = differentiated and gradient_controlled
         self.most_tightening = _most_tightening(options, method)
         self.probes = 3 if options.atol_is_default else 2
         self.sizes = Sizes(options, method)
-        self.tangent_tolerance = TangentTolerance(options, method, norm, self.span)
+        self.tangent_tolerance = TangentTolerance(options, method, norm)
 
     def blank_state(self) -> StepSizes:
         zero = jnp.zeros((len(self.span), self.options.size), self.options.dtype)
         return self._first_state(zero, zero)
+
+    def span_at(self, t: jax.Array) -> jax.Array:
+        if not self.options.may_be_endless:
+            return self.span
+        return jnp.where(jnp.isinf(self.times[:, -1]), jnp.maximum(self.span, 16 * t), self.span)
 
     def _first_state(self, magnitude: jax.Array, terms: jax.Array) -> StepSizes:
         zero, blank = jnp.zeros_like(self.span), jnp.zeros_like(terms)
@@ -149,7 +156,7 @@ class Adaptive(Controller):
             guess = time_scale * self.sizes.accuracy ** (1 / order)
         guess = jnp.minimum(guess, 100 * first.h)
         h = jnp.where(guess > 0, guess, 1e-4 * self.span)
-        h = self._bound_if_steady(h, curvature * self.span)
+        h = self._bound_if_steady(h, curvature * self.span, self.span)
 
         # At rest, the second probe was `_AT_REST` tolerances away, which gives the time scale of
         # nearby states. A step is a fraction of some such time scales, or of the span if
@@ -220,6 +227,8 @@ class Adaptive(Controller):
         longest = jnp.minimum(jnp.minimum(state.h, state.h_at_rest), self.options.hmax)
         t, pieces = start.t, jnp.ceil((horizon - start.t) / longest)
         end = jnp.where(pieces > 1, t + (horizon - t) / pieces, horizon)
+        if self.options.may_be_endless:
+            end = jnp.where(jnp.isinf(horizon), t + longest, end)
         if self.method.multistep:
             # A long step follows at `limit`, whose cotangent would magnify the error of a sliver.
             sliver = (end < jnp.minimum(limit, horizon)) & (4 * (limit - end) < end - t)
@@ -227,22 +236,23 @@ class Adaptive(Controller):
         return Proposal.between(t, jnp.minimum(end, limit), horizon)
 
     def resume(
-        self, before: StepSizes, after: StepSizes, length: jax.Array, flight: jax.Array
+        self, before: StepSizes, after: StepSizes, step: Proposal, flight: jax.Array
     ) -> StepSizes:
+        length, span = step.h, self.span_at(step.end)
         # A step that the horizon kept short, and that was easy, says nothing against longer ones.
         h = jnp.where(after.h >= 2 * length, jnp.maximum(after.h, before.h), after.h)
         # A step far longer than the time between events risks rejection, and locates them coarsely.
-        floor = _LEAST_STEP * jnp.finfo(h.dtype).eps * self.span
+        floor = _LEAST_STEP * jnp.finfo(h.dtype).eps * span
         bound = jnp.maximum(jnp.maximum(4 * flight, length / 4), floor)
         h = jnp.where(flight > 0, jnp.minimum(h, bound), h)
-        return after._replace(h=self._bound_if_steady(h, jnp.zeros_like(h)))
+        return after._replace(h=self._bound_if_steady(h, jnp.zeros_like(h), span))
 
     def decide(self, state: StepSizes, attempt: Attempt) -> Decision:
         start, proposal, y0, result = attempt
         assert result.estimate is not None
-        error, order, slopes, tangent = result.estimate
+        error, order, slopes, tangent, _ = result.estimate
         length, precision = proposal.h, jnp.finfo(proposal.h.dtype)
-        as_column = self._as_column
+        as_column, span = self._as_column, self.span_at(start.t)
         resolvable = length > _LEAST_STEP * precision.eps * start.t
         step = Step(as_column(length), as_column(state.retries), ~resolvable[:, None])
         change = Change.of(step, (y0, result.y), slopes, error)
@@ -258,10 +268,10 @@ class Adaptive(Controller):
         if state.history is None:
             scale = self._scale(change.magnitude) / strictness
         else:
-            t, speed = as_column(jnp.maximum(start.t, _LEAST_TIME * self.span)), jnp.abs(slopes[0])
+            t, speed = as_column(jnp.maximum(start.t, _LEAST_TIME * span)), jnp.abs(slopes[0])
             scale, *histories = self.sizes.tolerance(state.history, change, speed, t, strictness)
         speed, bend = jnp.abs(slopes[1]) / scale, change.bend / scale
-        unsteady = jnp.minimum(speed, bend * as_column(self.span / length))
+        unsteady = jnp.minimum(speed, bend * as_column(span / length))
         needed = [speed, unsteady][: 2 if self.reads_time else self.bounds_rest]
         error_ratio, *rates = self._norms(change.error / scale, *needed)
         if self.method.multistep:
@@ -278,7 +288,7 @@ class Adaptive(Controller):
         least = self._least_step(start.t, y0, has_kinks)
         if tangent is not None and state.tangent is not None:
             ratio, *tangents = self.tangent_tolerance.error_ratio(
-                tangent, change, state.history, state.tangent, tightening
+                tangent, change, state.history, state.tangent, tightening, as_column(span)
             )
             # A derivative that is singular at one time must not stop the solve there.
             # The length is rounded, so a step that was asked to be the least may exceed it.
@@ -292,7 +302,7 @@ class Adaptive(Controller):
         if state.tangent is not None:
             state = state._replace(tangent=select(accepted, *tangents))
         if self.bounds_rest:
-            left_rest = accepted & (rates[0] * self.span > _AT_REST)
+            left_rest = accepted & (rates[0] * span > _AT_REST)
             state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
         # `fmax` ignores NaN, so a step that left the field's domain is tried again, shorter.
         factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / order), _MIN_FACTOR)
@@ -302,7 +312,7 @@ class Adaptive(Controller):
             longest = length * self.tangent_tolerance.max_factor(state.tangent).astype(h.dtype)
             h = jnp.where(resolvable, jnp.minimum(h, longest), h)
             h = jnp.where(suits_state, jnp.maximum(h, least), h)
-        h = self._bound_if_steady(h, rates[1]) if self.reads_time else h
+        h = self._bound_if_steady(h, rates[1], span) if self.reads_time else h
 
         underflow = h < jnp.maximum(precision.eps * start.t, precision.tiny)
         underflow &= ~accepted | (length == 0) & ~proposal.lands
@@ -317,7 +327,9 @@ class Adaptive(Controller):
         """
         if self.method.multistep or not self.options.rtol_is_default:
             return self._as_column(jnp.ones_like(self.span))
-        steps = self._as_column(start.steps + 1) * self._as_column(self.span / proposal.end)
+        steps = self._as_column(start.steps + 1) * self._as_column(
+            self.span_at(start.t) / proposal.end
+        )
         return jnp.fmin(jnp.fmax(steps / _SHORT_SOLVE, 1), self.most_tightening)
 
     def _strictness_at_kinks(self, is_rough: jax.Array) -> jax.Array:
@@ -337,15 +349,15 @@ class Adaptive(Controller):
         if not (has_kinks and switches and switches.follows_sliding):
             return least
         slides = is_sliding(y[:, -switches.size :].real).any(1)
-        return jnp.where(slides, _LEAST_SLIDING_STEP * self.span, least)
+        return jnp.where(slides, _LEAST_SLIDING_STEP * self.span_at(t), least)
 
-    def _bound_if_steady(self, h: jax.Array, rate: jax.Array) -> jax.Array:
+    def _bound_if_steady(self, h: jax.Array, rate: jax.Array, span: jax.Array) -> jax.Array:
         """Bounds `h` where the state strays from rest or a straight line at a negligible `rate`."""
         if not self.reads_time:
             return h
         negligible = min(_AT_REST, 1e-2 / max(self.options.rtol, 1e-30))
-        steady = (rate * self.span <= negligible) & (self.span > 0)
-        return jnp.where(steady, jnp.minimum(h, self.span / self.limits.least_steps), h)
+        steady = (rate * span <= negligible) & (span > 0)
+        return jnp.where(steady, jnp.minimum(h, span / self.limits.least_steps), h)
 
     def _as_column(self, x: jax.Array) -> jax.Array:
         """One number per lane, in a form that combines with the magnitudes of entries."""

@@ -97,14 +97,18 @@ class Controller(abc.ABC):
         first = start(y0, jnp.zeros_like(self.times[:, 0]))
         return self.blank_state(), first, int(first.slope is not None)
 
+    def span_at(self, t: jax.Array) -> jax.Array:
+        """The length of the solve; or if that is infinite, a finite one that suits the time `t`."""
+        return self.times[:, -1]
+
     def horizon(self, times: jax.Array, position: Position) -> jax.Array:
         """The next of `times` to land on. A jump before it becomes the horizon in its place."""
         return times[:, -1]
 
-    def resume(self, before: Any, after: Any, length: jax.Array, flight: jax.Array) -> Any:
+    def resume(self, before: Any, after: Any, step: Proposal, flight: jax.Array) -> Any:
         """The state after a step of a hybrid solve reached the horizon, or an event cut it short.
 
-        `before` and `after` are the states around `decide`, and `length` is the step's. `flight` is
-        the time from the last horizon or event to that event, or 0 if there is none.
+        `before` and `after` are the states around the decision on `step`. `flight` is the time from
+        the last horizon or event to that event, or 0 if there is none.
         """
         return after

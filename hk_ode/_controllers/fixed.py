@@ -12,11 +12,14 @@ class FixedSteps(Controller):
     """Takes `steps` steps to each horizon. Its state is how many of those it has taken.
 
     In a `hybrid` solve, jumps and events divide the way as output times do, so the number of steps
-    is not known beforehand.
+    is not known beforehand. There only every `stride`-th output time is a horizon.
     """
 
-    def __init__(self, times: jax.Array, differentiated: bool, *, steps: int, hybrid: bool):
+    def __init__(
+        self, times: jax.Array, differentiated: bool, *, steps: int, hybrid: bool, stride: int = 1
+    ):
         super().__init__(times, differentiated)
+        self.stride = stride
         self.steps, self.num_steps = steps, None if hybrid else steps * (times.shape[1] - 1)
 
     def blank_state(self) -> jax.Array:
@@ -25,7 +28,8 @@ class FixedSteps(Controller):
     def horizon(self, times: jax.Array, position: Position) -> jax.Array:
         if self.num_steps:
             return _entry(times, position.outputs)
-        following = _entry(times, count_up_to(self.times, jax.lax.stop_gradient(position.t)))
+        passed = count_up_to(self.times[:, :: self.stride], jax.lax.stop_gradient(position.t))
+        following = _entry(times, passed * self.stride)
         return jnp.where(following < times[:, -1], following, times[:, -1])
 
     def propose(
@@ -47,7 +51,7 @@ class FixedSteps(Controller):
         return Decision(finite, taken, jnp.where(finite, RUNNING, Status.NON_FINITE))
 
     def resume(
-        self, before: jax.Array, after: jax.Array, length: jax.Array, flight: jax.Array
+        self, before: jax.Array, after: jax.Array, step: Proposal, flight: jax.Array
     ) -> jax.Array:
         return jnp.zeros_like(after)
 

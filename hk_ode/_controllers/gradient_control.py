@@ -20,6 +20,7 @@ from jax import lax
 from jax.extend import core
 
 from .._inputs.options import Options
+from .._jax.arrays import select
 from .._jax.graph import Graph, types
 from .._jax.shapes import known_or_large
 from .._jax.trees import Mask, merge, only
@@ -128,7 +129,9 @@ class GradientControl(Method):
         if self._options.atol_is_default:
             size = lax.stop_gradient(jnp.where(jnp.isfinite(after), jnp.abs(after), 0))
             unit = jnp.maximum(unit, jnp.clip(1, _DEPTH * size, size))
-        memory = _Memory(self._disturbed(v, unit), inner, unit)
+        moved = self._disturbed(v, unit)
+        v = moved if estimate.implicit is None else select(estimate.implicit.taken, v, moved)
+        memory = _Memory(lax.stop_gradient(v), inner, unit)
         estimate = self._solution_part(estimate)._replace(tangent=tangent)
         return StepResult(y, memory, self._solution_part(dense), estimate)
 
@@ -176,7 +179,7 @@ class GradientControl(Method):
         return (unit * entries.astype(unit.dtype)).astype(y.dtype)
 
     def _disturbed(self, v: jax.Array, unit: jax.Array) -> jax.Array:
-        """`v` after a step, moved by a part of its tolerance.
+        """`v` after an explicit step, moved by a part of its tolerance.
 
         Otherwise `y` and `v` can settle on an equilibrium to the last bit. They would then show no
         error in a step that is unstable, and that multiplies the gradient's rounding errors.
@@ -188,7 +191,9 @@ class GradientControl(Method):
 
     def _trace(self, pushforward: Pushforward, directions: int) -> tuple[Graph, list[Any]]:
         function = self._original["field"]
-        rewrite = SketchedProducts(function.in_loop, function.args[0])
+        rewrite = SketchedProducts(function.in_loop, function.args[0], self.traits.implicit)
+        # An implicit method needs the Jacobian of the whole.
+        held = (lambda x: x) if self.traits.implicit else lax.stop_gradient
 
         def extended(invariants: Arrays, state: jax.Array, t: jax.Array) -> jax.Array:
             def field(perturbed: Arrays, y: jax.Array) -> jax.Array:
@@ -205,7 +210,7 @@ class GradientControl(Method):
                 slope, v_slope = pushforward(field, (perturbed, y), (direction, v))
                 # Where the derivative is undefined, as a root's is at 0, the solve must go on.
                 v_slopes.append(jnp.where(jnp.isfinite(v_slope), v_slope, 0))
-            return jnp.concatenate([slope, *lax.stop_gradient(v_slopes)])
+            return jnp.concatenate([slope, *held(v_slopes)])
 
         y, t = types(function.args)
         invariants = tuple(a for f in self._original.values() for a in types(f.before_loop.outputs))

@@ -34,12 +34,13 @@ class SketchedProducts:
     of `dx @ w + x @ dw`, a term `a @ b` may become `(a @ u) (u @ b)`, for a random unit vector `u`.
     That is done to the second term, where it amounts to another random direction. The first decides
     whether steps are stable, and is sketched only if it never returns into the field, as a flow's
-    divergence does not. The values of the products stay exact.
+    divergence does not, and the method is not `implicit`. The values of the products stay exact.
     """
 
-    def __init__(self, field: Graph, y: Var):
+    def __init__(self, field: Graph, y: Var, implicit: bool):
         self._from_state = field.downstream([y])
-        feedback = field.cut(field.inputs, _slopes_of_entries_read(field, y))
+        fed_back = field.outputs if implicit else _slopes_of_entries_read(field, y)
+        feedback = field.cut(field.inputs, fed_back)
         self._fed_back = {var for eqn in feedback.eqns for var in eqn.outvars}
 
     def __call__(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:

@@ -47,12 +47,11 @@ def tangent_rtol(options: Options) -> float:
 
 
 class TangentTolerance:
-    def __init__(self, options: Options, method: Traits, norm: Norm, span: jax.Array):
+    def __init__(self, options: Options, method: Traits, norm: Norm):
         self._options, self._norm, self._rtol = options, norm, tangent_rtol(options)
         self._least_rtol = tangent_rtol(options._replace(rtol=0))
         self._gain = max(1.0, _LEAST_ERROR_WEIGHT / method.error_weight)
-        self._method = method
-        self._sizes, self._span = Sizes(options, method), span[:, None].astype(options.dtype)
+        self._method, self._sizes = method, Sizes(options, method)
 
     def max_factor(self, own: TangentHistory) -> jax.Array:
         """By how much a step may exceed the last, in a field with kinks."""
@@ -65,6 +64,7 @@ class TangentTolerance:
         history: History | None,
         own: TangentHistory,
         tightening: jax.Array,
+        span: jax.Array,
     ) -> tuple[jax.Array, TangentHistory, TangentHistory]:
         """The error of a step in tolerances, and the history if it is accepted or not.
 
@@ -74,6 +74,7 @@ class TangentTolerance:
             history: that of the state, under the default `atol`.
             own: that of the derivative.
             tightening: what the tolerance is divided by, as a column.
+            span: the length of the solve, as a column.
         """
         options, y, strictness = self._options, solution.magnitude, self._gain * tightening
         change = Change.of(solution.step, tangent.ends, tangent.slopes, tangent.error)
@@ -102,7 +103,7 @@ class TangentTolerance:
             at_kink = jnp.fmin(change.h * change.bend / 4, hidden)
             # A jump between stages with large weights costs more than a quarter.
             at_kink = jnp.maximum(at_kink, self._method.weight / self._method.error_weight * error)
-            is_suspect = (change.h > _SHORT_STEP * self._span) | rough & (steps >= 1)
+            is_suspect = (change.h > _SHORT_STEP * span) | rough & (steps >= 1)
             at_kink = jnp.where(is_suspect, at_kink / tolerance, 0)
             quiet = 8 * strictness * error < tolerance
             counted = jnp.where(8 * at_kink < _AT_KINK, steps + 1, jnp.maximum(steps / 2, 1))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .numbers import check_count
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +31,13 @@ class Event:
             0 at both.
         update: `update(y, t, *args)` returns the state with which the solve goes on. Without it
             the solve ends, as a success, and later outputs hold the state at the event.
+        record: how many of its times `Solution.event_times` holds, from the first on.
     """
 
     condition: Callable[..., Any]
     direction: int = 0
     update: Callable[..., Any] | None = None
+    record: int = dataclasses.field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         if not callable(self.condition):
@@ -47,6 +51,8 @@ class Event:
                 "Pass an update by name, as update=."
             )
         _check_update(self.update, "(y, t, *args)")
+        if self.record != 0:
+            check_count("record", self.record, 2**20)
 
 
 @jax.tree_util.register_dataclass
@@ -134,6 +140,7 @@ class Resets(NamedTuple):
     terminal: tuple[bool, ...]  # Likewise.
     jumps: bool
     switches: Switches | None = None
+    records: tuple[int, ...] = ()  # How many times of each event are kept.
 
     @property
     def restarts(self) -> bool:
@@ -148,7 +155,8 @@ class Resets(NamedTuple):
             return None
         directions = tuple(int(event.direction) for event in events)
         terminal = tuple(event.update is None for event in events)
-        return cls(directions, terminal, jumps is not None, switches)
+        records = tuple(int(event.record) for event in events)
+        return cls(directions, terminal, jumps is not None, switches, records)
 
 
 def read_events(events: Any) -> tuple[Event, ...]:

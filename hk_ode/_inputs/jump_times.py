@@ -52,7 +52,7 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
     origin, given, t, resolved = _comparable(jumps.times, t)
     given, t = xp.asarray(given), xp.asarray(t)
     sign = xp.where(t[-1] >= t[0], 1, -1).astype(t.dtype)
-    inside = (sign * given >= sign * t[0]) & (sign * given <= sign * t[-1])
+    inside = (sign * given >= sign * t[0]) & (sign * given <= sign * t[-1]) & xp.isfinite(given)
 
     # One more entry, which is never inside, ends every lane's jumps.
     index = xp.argsort(xp.append(~inside, True), stable=True)
@@ -142,7 +142,7 @@ def _among_outputs(offsets: jax.Array, outputs: jax.Array, following: Any, same:
 def _bounds(time: jax.Array, inside: Any, times: Times) -> jax.Array:
     precision, sign = jnp.finfo(time.dtype), times.direction
     # At a jump at time 0, the margin must survive being added to another time, as in `t + 1 > 1`.
-    margin = _MARGIN * precision.eps * jnp.where(time == 0, times.offsets[-1], jnp.abs(time))
+    margin = _MARGIN * precision.eps * jnp.where(time == 0, times.span, jnp.abs(time))
     before = jnp.where(inside, time - sign * margin, times.end)
     after = jnp.append(times.start, (time + sign * margin)[:-1])
     ends = jnp.minimum(after, before), jnp.maximum(after, before)

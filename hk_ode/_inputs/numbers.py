@@ -1,5 +1,6 @@
 """Arithmetic on the user's numbers in which no integer wraps, as it would in JAX's 32 bits."""
 
+from numbers import Integral
 from typing import Any
 
 import jax.numpy as jnp
@@ -53,3 +54,12 @@ def minus(x: Any, origin: int, dtype: Any) -> Any:
     pivot = x.dtype.type(nearest)
     size = distance(x, pivot).astype(dtype)
     return xp.where(x < pivot, -size, size) + float(nearest - origin)
+
+
+def check_count(name: str, value: Any, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a Python integer, not {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}.")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, not {value:,}.")

@@ -11,13 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jax.packing import Packing
+from .._jax.shapes import known_or_large
 from .events import Resets
+from .numbers import check_count
 from .state import StateTree
 
 Norm = Literal["max", "rms"]
 
 # The default tolerance of a field that keeps at least so many bits of mantissa.
 _DEFAULT_TOLERANCES = {52: 1.4e-8, 21: 1e-6, 15: 1e-5, 10: 1e-4, 0: 1e-3}
+_MOST_DENSE_STEPS = 2**20
 
 
 class Options(NamedTuple):
@@ -34,10 +37,18 @@ class Options(NamedTuple):
     rtol_is_default: bool = False
     atol_is_default: bool = False  # Then it is a fraction of each entry's size.
     has_kinks: bool = False  # Whether the slope of the field may jump within a step.
+    may_be_endless: bool = False  # Whether the last time is infinite, or traced.
+    dense: int = 0  # How many steps are kept for `Solution.evaluate`.
 
     @property
     def size(self) -> int:
         return sum(self.leaf_sizes)
+
+    @property
+    def moving_size(self) -> int:
+        """The size without the levels of any switches."""
+        switches = self.resets and self.resets.switches
+        return self.size - (switches.size if switches else 0)
 
     @property
     def least_atol(self) -> float:
@@ -112,6 +123,14 @@ def read_options(
         rtol_is_default=rtol_is_default,
         atol_is_default=atol_is_default,
     )
+
+
+def read_dense(dense: Any, size: int) -> int:
+    """How many steps are kept. For `True` that is 4096, or fewer for a large state."""
+    if isinstance(dense, bool | np.bool_):
+        return int(np.clip(2**22 // max(known_or_large(size), 1), 128, 4096)) if dense else 0
+    check_count("dense", dense, _MOST_DENSE_STEPS)
+    return int(dense)
 
 
 def _leaf_atols(state: StateTree, atol: Any, given: Callable[[Any], Any]) -> list[np.ndarray]:

@@ -17,10 +17,11 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from .._jax.precision import widest
 from .._jax.trees import is_traced
 from .._tracing.functions import Functions
 from .numbers import as_array, distance, is_integer
-from .times import Times
+from .times import Times, finite_span
 
 Ends = tuple[Any, Any, Any]  # The first and the last time, and the span, as floats.
 
@@ -40,7 +41,8 @@ _READERS = {
 def check_resolution(functions: Functions, t: Any, times: Times) -> Times:
     """Raises for concrete times that are read and too coarse, and marks traced ones as invalid."""
     traced, dtype = is_traced(t), times.offsets.dtype
-    ends = lax.stop_gradient((*times.bounds, times.offsets[-1])) if traced else ends_of(t)
+    last = jnp.where(jnp.isinf(times.end), times.at(times.span), times.end)
+    ends = lax.stop_gradient((times.start, last, times.span)) if traced else ends_of(t)
     spacing, coarseness = _coarseness(ends, dtype)
     if not traced and coarseness <= _COARSE:
         return times
@@ -69,8 +71,10 @@ def ends_of(t: Any) -> Ends:
     t = as_array(t)
     if is_integer(t):
         return t[0].astype(float), t[-1].astype(float), distance(t[0], t[-1]).astype(float)
-    first, last = (t[0], t[-1]) if is_traced(t) else (np.float64(t[0]), np.float64(t[-1]))
-    return first, last, abs(last - first)
+    xp: Any = jnp if is_traced(t) else np
+    t = t.astype(widest(t.dtype) if is_traced(t) else np.float64)
+    span = finite_span(abs(t - t[0]))
+    return t[0], xp.where(xp.isinf(t[-1]), t[0] + xp.sign(t[-1]) * span, t[-1]), span
 
 
 def is_unresolved(ends: Ends, dtype: Any) -> Any:

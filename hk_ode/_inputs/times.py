@@ -25,10 +25,32 @@ class Times(NamedTuple):
     valid: jax.Array  # False for traced times that are not finite and monotonic, or too coarse.
     coarseness: jax.Array | None = None  # The floats' spacing over the span, if that may matter.
 
+    @property
+    def span(self) -> jax.Array:
+        return finite_span(self.offsets)
+
     def at(self, offset: jax.Array) -> jax.Array:
         """The user's time. Its value is held inside the span; its derivative is left alone."""
         time = self.start + self.direction * offset
         return with_value(jnp.clip(time, *self.bounds), time)
+
+
+def last_finite(offsets: Any) -> Any:
+    xp: Any = jnp if isinstance(offsets, jax.Array) else np
+    return xp.where(xp.isinf(offsets), 0, offsets).max(-1)
+
+
+def finite_span(offsets: Any) -> Any:
+    """The last offset. For one that is infinite, the last finite one stands in, or else 1."""
+    xp: Any = jnp if isinstance(offsets, jax.Array) else np
+    last = last_finite(offsets)
+    return xp.where(xp.isinf(offsets[..., -1]) & (last == 0), 1, last)
+
+
+def is_endless(t: Any) -> bool | None:
+    """Whether the last of the checked times `t` is infinite; `None` if that is not known yet."""
+    last = t[-1] if isinstance(t, list | tuple) or not is_traced(t) else t
+    return None if is_traced(last) else bool(np.isinf(as_array(last)))
 
 
 def read_times(t: Any, dtype: np.dtype) -> Times:
@@ -54,9 +76,11 @@ def read_times(t: Any, dtype: np.dtype) -> Times:
         offsets = xp.where(rising, t - t[0], t[0] - t) if is_float(t) else distance(t, t[0])
         offsets = offsets.astype(dtype)
     in_order = xp.where(rising, t[1:] >= t[:-1], t[1:] <= t[:-1])
-    finite = xp.isfinite(offsets).all()
+    finite = (xp.isfinite(offsets) | xp.isinf(t)).all() & xp.isfinite(t[0])
     if not traced and not finite:
-        raise ValueError(f"The times must be finite in {dtype}, but t = {t}. Give a finite span.")
+        raise ValueError(
+            f"The times must be finite in {dtype}, but t = {t}. Only the last may be inf itself."
+        )
     if not traced and not in_order.all():
         i = in_order.argmin()
         raise ValueError(

@@ -13,6 +13,7 @@ from .._tracing.haiku_frame import inside_transform
 from .._tracing.lifting import Call
 from .events import Event
 from .jump_times import JumpTimes
+from .mass import Mass
 from .mistakes import explain_calls
 from .state import StateTree
 from .times import Times
@@ -25,19 +26,31 @@ class UserFunctions:
         self.state, self.packing, self.times, self.args = state, packing, times, args
         self.y0, self.zero = packing.pack(state.leaves), jnp.zeros((), times.offsets.dtype)
 
-    def field(self, func: Callable[..., Any], clocked: bool) -> dict[str, Call]:
+    def field(
+        self, func: Callable[..., Any], clocked: bool, mass: Mass | None, divides: bool
+    ) -> dict[str, Call]:
         """A `clocked` field takes the user's time, and any other the offset from the first.
 
-        It returns the user's time beside the slope, which shows where that is in its graph.
+        It returns the user's time beside the slope, which shows where that is in its graph. Unless
+        the field `divides` by the `mass`, a second call gives the matrix that remains.
         """
+        combine, others = (lambda slope: slope), {}
+        if mass is not None and divides:
+            combine = mass.divided()
+        elif mass is not None:
+            combine, matrix = mass.separated()
+            others = {"mass": Call(lambda _: matrix, (self.zero,))}
         call = explain_calls(func, lambda y, t: self.state.derivative(func(y, t, *self.args)))
 
         def field(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
             tree, time = self._tree(y), t if clocked else self.times.at(t)
             dy = [x * self.times.direction.astype(x.dtype) for x in call(tree, time)]
-            return self.packing.pack(dy), time
+            return combine(self.packing.pack(dy)), time
 
-        return {"field": Call(field, (self.y0, self.times.start if clocked else self.zero))}
+        return {
+            "field": Call(field, (self.y0, self.times.start if clocked else self.zero)),
+            **others,
+        }
 
     def events(self, events: Sequence[Event]) -> dict[str, Call]:
         calls, start = {}, (self.y0, self.zero)

@@ -56,6 +56,15 @@ def with_value(value: jax.Array, x: jax.Array) -> jax.Array:
     return lax.stop_gradient(value) + (x - lax.stop_gradient(x))
 
 
+@jax.custom_jvp
+def moving_as(value: jax.Array, x: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `x`. Only a derivative computes `x`."""
+    return value
+
+
+moving_as.defjvp(lambda primals, tangents: (moving_as(*primals), tangents[1]))
+
+
 def buffer_of(entry: T, length: int) -> T:
     """Zeros with room for `length` pytrees like `entry`, along a new second axis."""
     return jax.tree.map(lambda x: jnp.zeros((len(x), length, *x.shape[1:]), x.dtype), entry)

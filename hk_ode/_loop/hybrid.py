@@ -37,6 +37,7 @@ class Events(NamedTuple):
 class HybridState(NamedTuple):
     since: jax.Array  # The time of the last horizon or event.
     was_reset: jax.Array  # At the end of the last step.
+    was_updated: Any  # Likewise, by a function of the user; if the solve has a mass matrix.
     events: Events | None
     switches: SwitchWatch | None
 
@@ -46,18 +47,20 @@ class Hybrid:
         assert functions.problem.resets is not None
         self.functions, self.method, self.controller = functions, method, controller
         self.problem, self.resets = functions.problem, functions.problem.resets
-        self.span = controller.times[:, -1]
 
     def extend(self, state: State) -> State:
         """The state at the start, with the parts that only a hybrid solve has."""
         zero, count, events = state.position.steps, self.problem.num_events, None
+        span = self.controller.span_at(state.position.t)
         if count:
-            events = Events(Watch.at_start(self.span, count), buffer_of(zero, count), zero)
+            events = Events(Watch.at_start(span, count), buffer_of(zero, count), zero)
         position = state.position._replace(resets=zero, jumps=zero if self.resets.jumps else None)
         if self.problem.has_roots and self.resets.restarts:
             position = position._replace(lag=position.t)
-        switches = SwitchWatch.at_start(self.span) if self.problem.searches_switches else None
-        hybrid = HybridState(position.t, zero > 0, events, switches)
+        switches = SwitchWatch.at_start(span) if self.problem.searches_switches else None
+        hybrid = HybridState(
+            position.t, zero > 0, self._is_update(zero + NO_RESET), events, switches
+        )
         return state._replace(position=position, hybrid=hybrid)
 
     def amend(
@@ -85,7 +88,7 @@ class Hybrid:
         broke = accepted & (proposal.lands | end.resets)
         t = lax.stop_gradient(end.t)
         flight = zero_unless(t < proposal.end, t - old.hybrid.since)
-        resumed = self.controller.resume(old.controller, new.controller, proposal.h, flight)
+        resumed = self.controller.resume(old.controller, new.controller, proposal, flight)
         since = jnp.where(broke, t, old.hybrid.since)
         # Searched switches count against the step limit, which thereby ends any that pile up.
         own = end.cause - self.problem.num_events
@@ -101,10 +104,24 @@ class Hybrid:
             status=self._blaming_sliding(
                 jnp.where(accepted & (status == RUNNING), stop, status), old
             ),
-            hybrid=HybridState(since, end.resets, events, end.switches),
+            hybrid=HybridState(since, end.resets, self._is_update(end.cause), events, end.switches),
         )
-        reset = Reset(end.cause, end.at_root, end.y, old.hybrid.was_reset)
+        reset = Reset(
+            end.cause, end.at_root, end.y, old.hybrid.was_reset, self._slot(old, end.cause)
+        )
         return self._restarted(field, new, end.resets) if self.resets.restarts else new, reset
+
+    def _is_update(self, cause: jax.Array) -> jax.Array | None:
+        if "mass" not in self.problem.functions:
+            return None
+        return jnp.isin(cause, np.array(list(self.problem.updates), np.int32))
+
+    def _slot(self, old: State, cause: jax.Array) -> jax.Array | None:
+        if not self.problem.num_event_times:
+            return None
+        counts, records = old.hybrid.events.counts, np.array([self.resets.records], np.int32)
+        is_kept = self.functions.one_hot(cause) & (counts < records)
+        return jnp.where(is_kept, records.cumsum(1, np.int32) - records + counts, -1).max(1)
 
     def _end_of_step(
         self, old: State, new: State, proposal: Proposal, segment: Segment, may_reset: jax.Array
@@ -130,7 +147,8 @@ class Hybrid:
         if not self.problem.has_roots:
             return end
         path = self.method.interpolant(segment)._replace(lag=start.lag)
-        whole, search = end, (functions, path, self.span, may_reset)
+        span = self.controller.span_at(proposal.end)
+        whole, search = end, (functions, path, span, may_reset)
         if self.problem.searches_switches:
             end = end.at_first_switch(*search, old.hybrid.was_reset)
         return end.at_first_event(*search, whole) if events else end
@@ -159,7 +177,9 @@ class Hybrid:
         self, events: Events | None, end: StepEnd, passed_output: jax.Array
     ) -> tuple[Events | None, jax.Array]:
         """The events after a step that did not fail, and the status that it leaves."""
-        status = jnp.where(~end.resets & (end.t == self.span), Status.OK, RUNNING)
+        status = jnp.where(
+            ~end.resets & (end.t == self.controller.times[:, -1]), Status.OK, RUNNING
+        )
         if not (events and end.watch):
             return None, status
         fired = self.functions.one_hot(end.cause)

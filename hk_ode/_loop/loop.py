@@ -13,30 +13,35 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._controllers.base import RUNNING, Attempt, Position, Proposal
-from .._jax.arrays import before, count_up_to, nan_where, select, zero_unless
+from .._jax.arrays import before, count_up_to, moving_as, nan_where, select, zero_unless
 from .._jax.cpu import any_entry, computed_once
 from .._jax.manual_axes import repeat, vary, varying_axes, while_loop
 from .._jax.stacked import Stacked
-from .._methods.base import Field, Segment
+from .._methods.base import Field, Implicit, Interpolant, Segment
 from .._solution import Result, Status
 from .._tracing.functions import Arrays
 from .dense_output import T, Window, fold_outputs
 from .hybrid import UNLIMITED, Hybrid
 from .problem import Arguments, Problem
-from .resets import Reset, ResetFunctions
+from .records import Records, empty_records, piece_of
+from .resets import NO_RESET, Reset, ResetFunctions
 from .state import State, Step, Tape
+
+_CONSISTENT = 100.0  # A state this many tolerances from its constraints is still moved onto them.
 
 
 class _Carry(NamedTuple):
     state: Stacked[State]
     ys: jax.Array | None
     tape: Tape | None
+    records: Records | None
 
 
 class Progress(NamedTuple):
     state: State
     ys: Any  # The buffer of outputs, if one was given.
     tape: Any  # Likewise.
+    records: Any  # Likewise.
 
 
 class Run(NamedTuple):
@@ -46,15 +51,6 @@ class Run(NamedTuple):
     reached: jax.Array  # How many of its outputs have a value. The others are NaN.
     end: State
     tape: Tape | None
-
-
-@jax.custom_jvp
-def _moving_as(value: jax.Array, x: jax.Array) -> jax.Array:
-    """`value`, with the derivative of `x`. Only a derivative computes `x`."""
-    return value
-
-
-_moving_as.defjvp(lambda primals, tangents: (_moving_as(*primals), tangents[1]))
 
 
 class Loop:
@@ -98,13 +94,14 @@ class Loop:
         """A step with the shapes of those that the tape holds."""
         position, y = state.position, state.y
         t, no = position.t, jnp.zeros_like(position.steps, bool)
-        reset = Reset(state.status, no, y, no) if self.hybrid else None
+        slot = state.status if self.problem.num_event_times else None
+        reset = Reset(state.status, no, y, no, slot) if self.hybrid else None
         return Step(position, position, t, t, y, self.method.blank_saved(y, t), no, reset)
 
     def init(self, y0: jax.Array) -> State:
         state = vary(self.blank_state(y0), varying_axes(y0))
         position, status = state.position, state.status
-        start = partial(self.method.start, self.functions.clocked(self.field(), position.jumps))
+        start = partial(self.method.start, self._field_at(self.field(), position))
         controller, (memory, slope), evals = self.controller.init(start, y0, state.memory)
         if slope is not None:
             broken = any_entry(~jnp.isfinite(lax.stop_gradient(y0 + 0 * slope)))
@@ -146,8 +143,7 @@ class Loop:
         """Tries one step in all lanes. Those that are not active compute it too, and ignore it."""
         start, active = old.position, self.is_active(old, goal)
         proposal, h = self._propose(old, goal)
-        clocked = self.functions.clocked(field, start.jumps)
-        result = self.method.step(clocked, old.y, old.memory, start.t, h)
+        result = self.method.step(self._field_at(field, start), old.y, old.memory, start.t, h)
         attempt = Attempt(start, proposal, old.y, result)
         decision = self.controller.decide(*lax.stop_gradient((old.controller, attempt)))
         accepted = computed_once(decision.accepted & active)
@@ -156,7 +152,7 @@ class Loop:
             outputs = start.outputs + proposal.lands.astype(jnp.int32)
         else:
             outputs = count_up_to(self.controller.times, proposal.end)
-        t = _moving_as(proposal.end, start.t + h)
+        t = moving_as(proposal.end, start.t + h)
         attempts = jnp.where(decision.counts, old.attempts + 1, old.attempts)
         new = old._replace(
             position=start._replace(t=t, outputs=outputs, steps=start.steps + 1),
@@ -170,6 +166,12 @@ class Loop:
         segment, reset = Segment(start.t, h, old.y, result.dense), None
         if self.hybrid:
             new, reset = self.hybrid.amend(field, old, new, proposal, segment, accepted, goal)
+        if result.estimate and result.estimate.implicit:
+            found = lax.stop_gradient(result.estimate.implicit)
+            new = self._after_implicit_step(old, new, found, reset, accepted & jnp.isinf(goal.t))
+        if kept := self.problem.options.dense:
+            full = accepted & (new.position.steps >= kept) & self.is_active(new, goal)
+            new = new._replace(status=jnp.where(full, Status.DENSE_LIMIT, new.status))
         if self.problem.max_attempts:
             passed = accepted & (new.position.outputs > start.outputs)
             new = new._replace(attempts=zero_unless(~passed, new.attempts))
@@ -181,8 +183,37 @@ class Loop:
         # A rejected attempt still counts, and informs the controller.
         counted = "controller", "attempts", "evals", "status"
         parts = zip(State._fields, new, old, strict=True)
-        kept: list[Any] = [select(active if n in counted else accepted, a, b) for n, a, b in parts]
-        return State(*kept), step, segment
+        state: list[Any] = [select(active if n in counted else accepted, a, b) for n, a, b in parts]
+        return State(*state), step, segment
+
+    def _field_at(self, field: Field, position: Position) -> Field:
+        return self.functions.with_mass(self.functions.clocked(field, position.jumps), position.t)
+
+    def _after_implicit_step(
+        self, old: State, new: State, found: Implicit, reset: Reset | None, may_rest: jax.Array
+    ) -> State:
+        """`new`, which stops if the user's state broke its constraints or has come to rest."""
+        status, options, y = new.status, self.problem.options, lax.stop_gradient(old.y)
+        if found.at_rest is not None:
+            position = lax.stop_gradient(new.position)
+            finite = jnp.isfinite(self.controller.times).sum(1, dtype=jnp.int32)
+            rests = may_rest & found.at_rest & (status == RUNNING) & (position.outputs >= finite)
+            if reset is not None:
+                plain = self.functions._replace(invariants=lax.stop_gradient(self.invariants))
+                rests &= jnp.isinf(self.horizon(plain, self.controller.times, position, y))
+                rests &= (reset.cause == NO_RESET) & ~plain.awaits_time(y, position.t)
+            status = jnp.where(rests, Status.OK, status)
+        if found.shift is not None:
+            # A switch or a jump of the field may move the constraints. The state then follows them.
+            is_given = (old.position.steps == 0) | (old.hybrid.was_updated if reset else False)
+            size = jnp.abs(y[:, : options.moving_size]).max(1, keepdims=True)
+            atol = options.atols(y.shape) * (size if options.atol_is_default else 1)
+            allowed = _CONSISTENT * (atol + options.rtol * jnp.abs(y))
+            broken = is_given & (jnp.abs(found.shift) > allowed).any(1)
+            broken |= ~jnp.isfinite(found.shift).all(1)
+            status = jnp.where(broken, Status.INCONSISTENT, status)
+        more = self.method.traits.implicit_evals * found.taken.astype(jnp.int32)
+        return new._replace(status=status, evals=new.evals + more)
 
     def _propose(self, state: State, goal: Position) -> tuple[Proposal, jax.Array]:
         """The controller's proposal, and its length with a derivative."""
@@ -195,12 +226,18 @@ class Loop:
         given = lax.stop_gradient((state.controller, start, horizon, limit))
         proposal = self.controller.propose(*given)
         h = proposal.h if start.lag is None else proposal.h + start.lag
-        return proposal, _moving_as(h, proposal.fraction * (horizon - start.t))
+        return proposal, moving_as(h, proposal.fraction * (horizon - start.t))
 
     def advance(
-        self, state: State, goal: Position, ys: Any = None, tape: Any = None, limit: Any = None
+        self,
+        state: State,
+        goal: Position,
+        ys: Any = None,
+        tape: Any = None,
+        records: Any = None,
+        limit: Any = None,
     ) -> Progress:
-        """Steps until every lane has stopped or reached `goal`, and fills any `ys` and `tape`.
+        """Steps until every lane has stopped or reached `goal`, and fills the buffers it is given.
 
         With a `limit`, it also ends once that many steps were written to the tape. Where the
         number of steps is known, that must be a multiple of the tape's capacity.
@@ -217,13 +254,15 @@ class Loop:
 
         def iterate(carry: _Carry) -> _Carry:
             state, step, segment = self.attempt(field, carry.state.unstack(), goal)
+            path = self._path(step, segment) if self.problem.options.dense else None
             return _Carry(
                 Stacked.of(state),
                 None if carry.ys is None else self._write_outputs(carry.ys, step, segment),
                 None if carry.tape is None else carry.tape.append(step),
+                None if carry.records is None else carry.records.with_step(step, path),
             )
 
-        start = _Carry(Stacked.of(state), ys, tape)
+        start = _Carry(Stacked.of(state), ys, tape, records)
         if self.num_steps is None:
             done = while_loop(unfinished, iterate, start)
         elif limit is None:
@@ -231,23 +270,25 @@ class Loop:
         else:
             fill_tape = partial(repeat, tape.capacity, lambda _, carry: iterate(carry))
             done = while_loop(unfinished, fill_tape, start)
-        return Progress(done.state.unstack(), done.ys, done.tape)
+        return Progress(done.state.unstack(), done.ys, done.tape, done.records)
 
     def run(self, start: State, tape: Tape | None = None) -> Run:
         """Solves from the first output time to the last."""
         count, first, ys = self.num_outputs, start.y[:, None], None
         if self.num_interpolated:
             ys = jnp.pad(first, [(0, 0), (0, count - 1), (0, 0)])
-        end, ys, tape = self.advance(start, self.final_position(), ys, tape)
+        records = self._empty_records(start)
+        end, ys, tape, records = self.advance(start, self.final_position(), ys, tape, records)
         last = end.y[:, None]
         ys = jnp.concatenate([first if ys is None else ys[:, :-1], last], 1)
         status = jnp.where(end.status == RUNNING, Status.OK, end.status)
         reached = end.position.outputs
-        if self.problem.has_terminal_event:
+        if self.problem.may_end_early:
             ys = select(before(reached, count), ys, last)
             reached = jnp.where(status == Status.OK, count, reached)
         ys = nan_where(~before(reached, count), ys)
         result = Result(ys, status, end.position.steps, end.evals, end.position.t)
+        result = result._replace(event_times=records.event_times, pieces=records.pieces)
         if self.problem.num_events:
             return Run(result._replace(event_counts=end.hybrid.events.counts), reached, end, tape)
         return Run(result._replace(end=lax.stop_gradient(result.end)), reached, end, tape)
@@ -257,8 +298,19 @@ class Loop:
         most = 1 if self.num_steps else self.num_interpolated
         return fold_outputs(step, self.num_outputs, most, visit, value)
 
+    def _empty_records(self, start: State) -> Records:
+        t, kept, piece = start.position.t, self.problem.options.dense, None
+        if kept:
+            still = self.functions.with_mass(lambda y, t: jnp.zeros_like(y), t)
+            dense = self.method.step(still, start.y, start.memory, t, t).dense
+            piece = piece_of(self.method.interpolant(Segment(t, t, start.y, dense)), t)
+        return empty_records(piece, kept, t, self.problem.num_event_times)
+
+    def _path(self, step: Step, segment: Segment) -> Interpolant:
+        return self.method.interpolant(segment)._replace(lag=step.start.lag)
+
     def _write_outputs(self, ys: jax.Array, step: Step, segment: Segment) -> jax.Array:
-        interpolant = self.method.interpolant(segment)._replace(lag=step.start.lag)
+        interpolant = self._path(step, segment)
 
         def visit(ys: jax.Array, window: Window) -> jax.Array:
             return window.write(ys, interpolant(window.read(self.times)))

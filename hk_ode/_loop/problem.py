@@ -45,6 +45,15 @@ class Problem:
         return self.resets is not None and any(self.resets.terminal)
 
     @property
+    def may_end_early(self) -> bool:
+        """Whether the solve can succeed before its last outputs, which then hold its last state."""
+        return self.has_terminal_event or self.options.may_be_endless
+
+    @property
+    def num_event_times(self) -> int:
+        return sum(self.resets.records) if self.resets else 0
+
+    @property
     def has_jumps(self) -> bool:
         return self.resets is not None and self.resets.jumps
 

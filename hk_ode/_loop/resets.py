@@ -14,7 +14,7 @@ from jax import lax
 from .._controllers.base import Position
 from .._jax.arrays import select, with_value
 from .._jax.cpu import computed_once
-from .._methods.base import Field, Interpolant
+from .._methods.base import Field, Interpolant, MassField
 from .._tracing.functions import Arrays
 from .problem import Problem
 
@@ -34,6 +34,7 @@ class Reset(NamedTuple):
     )  # False if its time is no root, as for an event that was due and is no longer 0.
     y: jax.Array  # The state before the update.
     follows_reset: jax.Array  # Whether the step before ended with one.
+    slot: Any = None  # Where the time of its event is recorded, or -1.
 
 
 class ResetFunctions(NamedTuple):
@@ -50,6 +51,21 @@ class ResetFunctions(NamedTuple):
     def clocked(self, field: Field, jumps: jax.Array | None) -> Field:
         """`field` as a function of the solver's time, after so many jumps."""
         return field if jumps is None else lambda y, t: field(y, self.call("clock", t, jumps))
+
+    def with_mass(self, field: Field, t: jax.Array) -> Field:
+        """`field`, with the solve's mass matrix if it has one. `t` only shows the lanes."""
+        return MassField(field, self.call("mass", t)) if "mass" in self.problem.functions else field
+
+    def awaits_time(self, y: jax.Array, t: jax.Array) -> jax.Array:
+        """Whether time alone moves a condition or a margin, which may then yet cross."""
+        names = [
+            name for name in self.problem.functions if name.startswith(("condition", "margins"))
+        ]
+        awaits = jnp.zeros_like(t, bool)
+        for name in filter(self.problem.functions.reads_time, names):
+            _, rate = jax.jvp(partial(self.call, name, y), [t], [jnp.ones_like(t)])
+            awaits |= (rate != 0).reshape(len(t), -1).any(1)
+        return awaits
 
     def horizon(self, stop: jax.Array, position: Position, y: jax.Array) -> jax.Array:
         """The earliest of `stop`, the next timed switch and the next jump. A jump wins a tie."""

@@ -22,6 +22,17 @@ from .._tracing.lanes import Lanes
 # (y, t) -> dy/dt
 Field = Callable[[jax.Array, jax.Array], jax.Array]
 
+
+class MassField(NamedTuple):
+    """The field of `mass @ dy/dt = field(y, t)`. Only an implicit method is given one."""
+
+    field: Field
+    mass: jax.Array  # (lanes, entries, entries)
+
+    def __call__(self, y: jax.Array, t: jax.Array) -> jax.Array:
+        return self.field(y, t)
+
+
 # `jax.vjp` for a function `fn(field, x)`. It takes `fn` and `x`, and returns the value and a
 # function `(value_bar, total) -> (x_bar, total)`, which adds the cotangent of the field's
 # parameters to `total`.
@@ -47,6 +58,14 @@ class Tangent:
     rounding: float = dataclasses.field(metadata={"static": True})  # As a fraction of the state.
 
 
+class Implicit(NamedTuple):
+    """What an implicit step has found out."""
+
+    taken: jax.Array  # Whether the step of this lane was one.
+    at_rest: jax.Array | None  # Whether the state has stopped for good, if the solve must know.
+    shift: jax.Array | None  # With a mass matrix, from the first state onto the constraints.
+
+
 class Estimate(NamedTuple):
     """What error control needs of a step. A step that failed reports an `error` of NaN.
 
@@ -57,6 +76,7 @@ class Estimate(NamedTuple):
     order: Any  # The power of the step size in `error`.
     slopes: tuple[jax.Array, jax.Array]  # The field at the step's start and at its end.
     tangent: Tangent | None = None
+    implicit: Implicit | None = None
 
 
 class StepResult(NamedTuple):
@@ -128,6 +148,8 @@ class Traits(NamedTuple):
     jump_ratio: float = 1.0  # The most by which a step's error at a jump exceeds its estimate.
     kink_ratio: float = 1.0  # By how much the estimate can understate the error at a kink.
     multistep: bool = False  # Its steps are short, build on earlier ones, and start at order 2.
+    implicit: bool = False  # Some or all of its steps take the field's Jacobian.
+    implicit_evals: int = 0  # How many more evaluations those steps take.
 
 
 class Method(abc.ABC):
@@ -183,16 +205,23 @@ class Method(abc.ABC):
         def step(field: Field, at: Segment) -> tuple[jax.Array, Any, Any]:
             return self.step(field, at.y, at.data, at.t, at.h)[:3]
 
-        (_, _, dense), vjp = field_vjp(step, saved)
+        return linearize_step(step, field_vjp, saved)
 
-        def pull_back(bar: StepCotangent, total: Any) -> tuple[Segment, Any]:
-            t, h, y, dense_bar = bar.segment
-            dense_bar = jax.tree.map(jnp.zeros_like, dense) if dense_bar is None else dense_bar
-            own, total = vjp((bar.y, bar.memory, dense_bar), total)
-            t, h = (None, None) if t is None else (t + own.t, h + own.h)
-            return Segment(t, h, y + own.y, own.data), total
 
-        return dense, pull_back
+def linearize_step(
+    step: Callable[[Field, Segment], tuple], field_vjp: FieldVjp, saved: Segment
+) -> tuple[Any, PullBack]:
+    """`Method.linearize` by `jax.vjp` of a `step` that returns the state, memory and dense data."""
+    (_, _, dense), vjp = field_vjp(step, saved)
+
+    def pull_back(bar: StepCotangent, total: Any) -> tuple[Segment, Any]:
+        t, h, y, dense_bar = bar.segment
+        dense_bar = jax.tree.map(jnp.zeros_like, dense) if dense_bar is None else dense_bar
+        own, total = vjp((bar.y, bar.memory, dense_bar), total)
+        t, h = (None, None) if t is None else (t + own.t, h + own.h)
+        return Segment(t, h, y + own.y, own.data), total
+
+    return dense, pull_back
 
 
 def compensated_sum(y: jax.Array, increment: jax.Array) -> tuple[jax.Array, jax.Array]:

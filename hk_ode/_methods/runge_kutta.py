@@ -49,6 +49,20 @@ def _jump_ratio(tableau: Tableau) -> float:
     return float(max(ratios))
 
 
+def traits_of(tableau: Tableau) -> Traits:
+    """Those of a method that evaluates every stage."""
+    ratio = 1.0 if tableau.error.size == 0 else _jump_ratio(tableau)
+    return Traits(
+        order=tableau.order,
+        evals=len(tableau.b),
+        restart_evals=0,
+        error_weight=float(abs(tableau.error).max(initial=0)),
+        weight=float(abs(tableau.b).max()),
+        jump_ratio=ratio,
+        kink_ratio=ratio,
+    )
+
+
 class ExplicitRungeKutta(Method):
     """Stages run in a loop, so that the field is compiled once and not once for each.
 
@@ -62,16 +76,8 @@ class ExplicitRungeKutta(Method):
         self.tableau, self._stages = tableau, partial(stages_of, unroll=unroll)
         self._count, self._end_stage = len(tableau.b), tableau.end_stage
         self._reuses_slope = self._end_stage is not None and not restarts
-        ratio = 1.0 if self._end_stage is None else _jump_ratio(tableau)
-        self.traits = Traits(
-            order=tableau.order,
-            evals=self._count - self._reuses_slope,
-            restart_evals=int(self._reuses_slope),
-            error_weight=float(abs(tableau.error).max(initial=0)),
-            weight=float(abs(tableau.b).max()),
-            jump_ratio=ratio,
-            kink_ratio=ratio,
-        )
+        reused = int(self._reuses_slope)
+        self.traits = traits_of(tableau)._replace(evals=self._count - reused, restart_evals=reused)
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
         slope = None if self._end_stage is None else field(y, t)

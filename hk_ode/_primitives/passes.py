@@ -18,6 +18,7 @@ import jax
 
 from .._adjoints import checkpointed
 from .._adjoints.cotangents import Outputs
+from .._dense import Pieces
 from .._jax.manual_axes import vary, varying_axes
 from .._jax.trees import merge, only, present
 from .._loop.loop import integrate
@@ -99,7 +100,12 @@ def _derivative(fn: Callable[[Any], Any], at: Any, tangents: Any) -> Any:
 
 
 def _result(problem: Problem) -> Result:
-    return Result._make(Result._fields)._replace(event_counts=problem.num_events or None)  # type: ignore[arg-type]
+    leaves: Any = {name: name for name in Result._fields} | {
+        "event_counts": problem.num_events or None,
+        "event_times": problem.num_event_times or None,
+        "pieces": Pieces._make(Pieces._fields) if problem.options.dense else None,
+    }
+    return Result(**leaves)
 
 
 def _outputs(problem: Problem) -> Outputs:

@@ -45,7 +45,8 @@ def _flat(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
 
 def _with_tangents(result: Result, dots: Outputs) -> Result:
     zeros = _zero_tangents(result)
-    return zeros._replace(ys=dots.ys, end=zeros.end if dots.end is None else dots.end)
+    end = zeros.end if dots.end is None else dots.end
+    return zeros._replace(ys=dots.ys, end=end, event_times=dots.event_times)
 
 
 def _linearize(params: Params, args: Arguments, dots: Arguments) -> tuple[Result, Any, Outputs]:
@@ -136,7 +137,11 @@ def _linear_type(primitive: Primitive, *avals: Any, params: Params) -> tuple[Any
 
     ys = unsplit(args.y0, *args.times.shape, args.y0.shape[-1])
     end = unsplit(args.times, *args.times.shape[:-1])
-    outputs = Outputs(ys, end if problem.has_terminal_event else None)
+    event_times = unsplit(args.times, *end.shape, problem.num_event_times)
+    outputs = only(
+        Outputs(True, problem.has_terminal_event, problem.num_event_times > 0),
+        Outputs(ys, end, event_times),
+    )
     bars = only(problem.perturbed, args) if primitive is backward_jvp else None
     types = [x.update(weak_type=False) for x in jax.tree.leaves((bars, outputs))]
     return types, effects_of(problem.functions)

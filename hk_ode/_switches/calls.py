@@ -52,7 +52,7 @@ class SwitchedFunctions:
         return calls
 
     def _passing_levels(self, name: str, call: Call) -> Call:
-        if name in ("jump_time", "clock"):
+        if name in ("jump_time", "clock", "mass"):
             return call
 
         def fn(state: jax.Array, when: jax.Array) -> jax.Array:
@@ -126,9 +126,7 @@ class SwitchedFunctions:
         held, (y, levels) = self.held, self._split(state)
         # Just after `t`, a timed switch that crosses at `t` is already on its new side.
         precision, time = jnp.finfo(held.dtype), self.times.at(t)
-        step = (
-            2 * precision.eps * jnp.maximum(jnp.abs(time), precision.eps * self.times.offsets[-1])
-        )
+        step = 2 * precision.eps * jnp.maximum(jnp.abs(time), precision.eps * self.times.span)
         time += self.times.direction * step
         old = held.arguments(before[: self.count], time, lower_levels(held, levels))
         crossed, proposed = self._crossed(state, change, old)

@@ -37,7 +37,10 @@ def solve_with_switches(
     def run(names: dict[str, str], resets: Resets) -> Result:
         chosen, own = functions.renamed(names, consts)
         result = integrate(chosen, resets, state, own)
-        return result._replace(ys=result.ys[:, : len(y0)])
+        pieces = result.pieces and result.pieces._replace(
+            y=result.pieces.y[:, : len(y0)], changes=result.pieces.changes[..., : len(y0)]
+        )
+        return result._replace(ys=result.ys[:, : len(y0)], pieces=pieces)
 
     names = {name: name for name in functions if name not in _SLIDING.values()}
     result = run(names, resets)

@@ -1,6 +1,6 @@
 """What a traced field shows about itself: how precise it is, and whether it may jump."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from .._jax.graph import Graph, Var, types, variables
+from .._jax.trees import merge, only
 
 _P, _PRESET = core.primitives, lax.DotAlgorithmPreset
 
@@ -95,6 +96,31 @@ def has_kinks(graph: Graph, sources: Iterable[Var]) -> bool:
     inside = set(map(id, equations(replace(graph, eqns=smooth))))
     kinks = (eqn for eqn in eqns if eqn.primitive in _KINKS and id(eqn) not in inside)
     return any(is_inexact(eqn.invars[0]) for eqn in kinks)
+
+
+def forward_derivatives(graph: Graph) -> int:
+    """How often, up to twice, the graph can be differentiated in forward mode."""
+    avals = types(graph.inputs)
+    inexact = tuple(map(is_inexact, graph.inputs))
+
+    def differentiated(fn: Callable[..., Any]) -> Callable[..., Any]:
+        def derivative(*args: Any) -> Any:
+            chosen = only(inexact, args)
+            return jax.jvp(lambda chosen: fn(*merge(chosen, args)), [chosen], [chosen])[1]
+
+        return derivative
+
+    fn: Any = graph
+    for order in range(2):
+        fn = differentiated(fn)
+        try:
+            traced, _ = Graph.trace(fn, *avals)
+        except Exception:  # A primitive or a user's rule may refuse with any error.
+            return order
+        # JAX stands `custom_lin` in for the forward derivative that a `custom_vjp` lacks.
+        if any(eqn.primitive is _P.custom_lin_p for eqn in equations(traced)):
+            return order
+    return 2
 
 
 def _differentiable_part(graph: Graph) -> Graph:

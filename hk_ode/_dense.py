@@ -1,0 +1,88 @@
+"""The solution as a function of time: one polynomial for each step, known at a few nodes."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._inputs.numbers import as_array, is_float, is_integer
+from ._inputs.times import Times
+from ._jax.arrays import nan_where, select, with_value, zero_unless
+from ._jax.packing import Packing
+
+
+class Pieces(NamedTuple):
+    """One entry for each step. Times are offsets from the first."""
+
+    start: Any
+    end: Any
+    y: Any  # At the start, with no derivative.
+    changes: Any  # From there to each node. These carry the derivative of the state.
+
+
+def nodes_of(count: int) -> np.ndarray:
+    """Chebyshev's, as fractions of a step. None lies at an end, where the state may jump."""
+    return (1 - np.cos(np.pi * (np.arange(count) + 0.5) / count)) / 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseSolution:
+    pieces: Pieces
+    count: jax.Array  # Of the pieces in use.
+    last: jax.Array  # The last output, which holds once an event or rest has ended the solve.
+    start: jax.Array  # The user's first time, the direction from there, and the span.
+    direction: jax.Array
+    span: jax.Array
+    packing: Packing = dataclasses.field(metadata={"static": True})
+    structure: Any = dataclasses.field(default=None, metadata={"static": True})
+
+    @classmethod
+    def constant(cls, y: jax.Array, times: Times, packing: Packing) -> "DenseSolution":
+        zero = jnp.zeros_like(times.start, shape=1)
+        pieces = Pieces(zero, zero, y[None], jnp.zeros_like(y, shape=(1, 2, len(y))))
+        return cls(
+            pieces, jnp.int32(0), y, times.start, times.direction, times.offsets[-1], packing
+        )
+
+    def __call__(self, times: Any) -> Any:
+        times = as_array(times)
+        if not (is_float(times) or is_integer(times)):
+            raise TypeError(f"evaluate takes real times, not {times.dtype}.")
+        evaluate = DenseSolution._vectors
+        for _ in range(self.count.ndim):  # The solution may have come out of `vmap`.
+            evaluate = jax.vmap(evaluate, (0, None))
+        ys = evaluate(self, jnp.asarray(times.ravel().astype(self.start.dtype)))
+        ys = ys.reshape(*self.count.shape, *times.shape, ys.shape[-1])
+        return self.structure.unflatten(self.packing.unpack(ys))
+
+    @jax.jit
+    def _vectors(self, times: jax.Array) -> jax.Array:
+        pieces, offsets = self.pieces, self.direction * (times - self.start)
+        # Rounding must not take the ends of the span out of it.
+        slack = 2 * jnp.finfo(times.dtype).eps * jnp.maximum(jnp.abs(self.start), jnp.abs(times))
+        inside = (offsets >= -slack) & (offsets <= self.span + slack)
+        reached = pieces.end[jnp.maximum(self.count - 1, 0)]
+        is_solved = inside & jnp.isfinite(offsets) & (offsets <= reached + slack) & (self.count > 0)
+        offsets = zero_unless(is_solved, offsets)
+
+        starts = jnp.where(
+            jnp.arange(len(pieces.start), dtype="i4") < self.count, pieces.start, jnp.inf
+        )
+        index = jnp.maximum(jnp.searchsorted(starts, offsets, side="right") - 1, 0)
+        start, end, y, changes = (x[index] for x in pieces)
+        length = jnp.where(end > start, end - start, 1)
+        fractions = (offsets - start) / length
+        fractions = with_value(jnp.clip(fractions, 0, 1), fractions)
+        weights = _lagrange(fractions, changes.shape[1]).astype(y.dtype)
+        ys = y + (weights[..., None] * changes).sum(1)
+        return select(is_solved, ys, nan_where(~inside, jnp.broadcast_to(self.last, ys.shape)))
+
+
+def _lagrange(x: jax.Array, count: int) -> jax.Array:
+    """The weight of each node in the polynomial through all."""
+    nodes = nodes_of(count).tolist()
+    factors = [[(x - other) / (node - other) for other in nodes if other != node] for node in nodes]
+    return jnp.stack([jnp.stack(own).prod(0) for own in factors], 1)

@@ -1,0 +1,114 @@
+"""The field of an implicit method, as real vectors with their Jacobian.
+
+The loop's state vector has one block for the solution, and one for each direction of gradient
+control. A block may end with the levels of switches, which never move. Here the vectors have the
+shape `(lanes, blocks, entries)` and hold only real entries that move. The Jacobian of the whole is
+block triangular with the solution's own along its diagonal, so one inverse serves all blocks.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._jax.arrays import align_left
+from .._jax.manual_axes import repeat, vary, varying_axes, while_loop
+from .._jax.matrices import inverse, times
+from .base import Field, MassField
+
+_MOST_NEWTON_STEPS = 64
+
+
+class Jacobian(NamedTuple):
+    slope: jax.Array  # The field itself.
+    of_time: jax.Array  # Its derivative with respect to the time.
+    own: jax.Array  # (lanes, entries, entries)
+    coupling: jax.Array  # Of the further blocks with respect to the first, one above the other.
+
+    def coupled(self, first: jax.Array, magnitudes: bool = False) -> jax.Array:
+        """What a change of the `first` block does to the slopes of the others."""
+        product = times(jnp.abs(self.coupling) if magnitudes else self.coupling, first)
+        return product.reshape(len(first), -1, first.shape[-1])
+
+
+class Linearized:
+    """`field` near `state`, each of whose blocks has `size` entries, of which so many are `moving`.
+
+    Attributes:
+        y: the vectors of `state`.
+        mass: the mass matrix, or `None`. Its rows of zeros belong to constraints.
+    """
+
+    def __init__(self, field: Field, state: jax.Array, size: int, moving: int):
+        self._field, self._state, self._size, self._moving = field, state, size, moving
+        self._is_complex = jnp.iscomplexobj(state)
+        self.y, self.mass = self.vectors(state), None
+        if isinstance(field, MassField):
+            pairs = jnp.eye(1 + self._is_complex, dtype=self.y.dtype)[None]
+            self.mass = jnp.kron(pairs, field.mass.astype(self.y.dtype))
+
+    def vectors(self, state: jax.Array) -> jax.Array:
+        blocks = state.reshape(len(state), -1, self._size)[..., : self._moving]
+        return jnp.concatenate([blocks.real, blocks.imag], -1) if self._is_complex else blocks
+
+    def state(self, vectors: jax.Array) -> jax.Array:
+        """The inverse of `vectors`, with zeros for levels. Further leading axes are kept."""
+        blocks = lax.complex(*jnp.split(vectors, 2, -1)) if self._is_complex else vectors
+        padding = [(0, 0)] * (blocks.ndim - 1) + [(0, self._size - self._moving)]
+        return jnp.pad(blocks, padding).reshape(*blocks.shape[:-2], -1)
+
+    def __call__(self, move: jax.Array, t: jax.Array) -> jax.Array:
+        """The slopes after a `move` from the state."""
+        return self.vectors(self._field(self._state + self.state(move), t))
+
+    def times_mass(self, vectors: jax.Array) -> jax.Array:
+        return vectors if self.mass is None else times(self.mass, vectors)
+
+    @property
+    def is_constraint(self) -> Any:
+        """For each entry of the vectors, whether its slope is the residual of a constraint."""
+        return self.mass is not None and (self.mass == 0).all(-1)[:, None]
+
+    def jacobian(self, move: jax.Array, t: jax.Array) -> Jacobian:
+        """A derivative that is not finite, as that of a root is at 0, counts as 0."""
+        _, blocks, entries = self.y.shape
+
+        def along(direction: jax.Array) -> tuple[jax.Array, jax.Array]:
+            tangent = jnp.pad(direction[None, None], [(0, 0), (0, blocks - 1), (0, 0)])
+            tangent = vary(jnp.broadcast_to(tangent, move.shape), varying_axes(move))
+            return jax.jvp(lambda move: self(move, t), [move], [tangent])
+
+        slope, columns = jax.vmap(along, out_axes=(None, -1))(jnp.eye(entries, dtype=move.dtype))
+        _, of_time = jax.jvp(lambda t: self(move, t), [t], [jnp.ones_like(t)])
+        columns, of_time = (jnp.where(jnp.isfinite(x), x, 0) for x in (columns, of_time))
+        coupling = lax.stop_gradient(columns[:, 1:]).reshape(len(move), -1, entries)
+        return Jacobian(slope, of_time, columns[:, 0], coupling)
+
+    def onto_constraints(self, t: jax.Array) -> jax.Array:
+        """The move that satisfies the constraints and leaves `mass @ y` as it is.
+
+        Newton's method finds it. Two more iterations then give it its first two derivatives.
+        """
+        assert self.mass is not None
+        mass, eps = self.mass, float(jnp.finfo(self.y.dtype).eps)
+
+        def correction(matrix: jax.Array, slope: jax.Array) -> jax.Array:
+            return -times(matrix, jnp.where(self.is_constraint, slope, 0))
+
+        def newton(carry: tuple) -> tuple:
+            count, move, _, going = carry
+            slope, _, own, _ = self.jacobian(move, t)
+            matrix = inverse(jnp.where(self.is_constraint.mT, own, mass))
+            change, size = correction(matrix, slope), jnp.abs(self.y + move)[:, :1]
+            small = eps**0.5 * size + 8 * eps * size.max(-1, keepdims=True)
+            move = jnp.where(align_left(going, move), move + change, move)
+            going &= (jnp.abs(change[:, :1]) > small).any((1, 2))
+            return lax.stop_gradient((count + 1, move, matrix, going))
+
+        def unfinished(carry: tuple) -> jax.Array:
+            return carry[-1].any() & (carry[0] < _MOST_NEWTON_STEPS)
+
+        first = 0, jnp.zeros_like(self.y), lax.stop_gradient(mass), jnp.ones_like(t, bool)
+        _, move, matrix, _ = while_loop(unfinished, newton, first)
+        return repeat(2, lambda _, move: move + correction(matrix, self(move, t)), move)

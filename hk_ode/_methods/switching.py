@@ -1,0 +1,186 @@
+"""Explicit steps, and Rosenbrock steps in each lane for as long as that lane is stiff.
+
+The last two stages of the explicit method lie at the same time, so their difference shows the
+fastest rate of the field at no cost (Hairer and Wanner, Solving ODEs II, IV.2). A step is *held
+back* if that rate is near the limit of stability, or far above the rate of the solution itself.
+A lane changes over once it has spent on such steps what a few implicit ones would cost, and
+changes back once those are too short to pay. Each change back doubles its patience.
+
+The dense data are always explicit stages. For an implicit step they are the slopes of its quartic
+at their nodes, from which the explicit interpolant makes the same quartic.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._inputs.options import Options
+from .._jax.arrays import column, select, zero_unless
+from .._jax.manual_axes import when
+from .base import (
+    Field,
+    FieldVjp,
+    Implicit,
+    Interpolant,
+    Method,
+    PullBack,
+    Segment,
+    Start,
+    StepCotangent,
+    StepResult,
+    compensated_sum,
+)
+from .rodas5p import RODAS5P
+from .rosenbrock import Rosenbrock, peak_with
+from .runge_kutta import ExplicitRungeKutta
+
+_NEAR_LIMIT = 2.0  # The step times the fastest rate. The limit of stability is 3.5.
+_FAR_ABOVE = 10.0  # The fastest rate over that of the solution.
+_TRIAL = 6  # So many implicit steps in a row must fail to pay.
+
+# The most entries in an array for the Jacobians of all lanes. Beyond it, all steps are explicit.
+_JACOBIAN_ENTRIES = 2**24
+
+
+class _Memory(NamedTuple):
+    explicit: Any
+    is_stiff: jax.Array
+    evidence: jax.Array  # Steps that spoke for the other method, less those that did not.
+    patience: jax.Array  # The evidence that an explicit lane needs.
+    peak: jax.Array | None  # As in the implicit method.
+
+
+class _Saved(NamedTuple):
+    stages: jax.Array
+    is_stiff: jax.Array
+
+
+class Switching(Method):
+    """`widest` is the number of entries in the largest array of the field."""
+
+    differentiates_memory = False
+
+    def __init__(self, explicit: ExplicitRungeKutta, options: Options, widest: int):
+        self._explicit, self._implicit, self._options = explicit, Rosenbrock(options), options
+        more = self._implicit.traits.evals - explicit.traits.evals
+        self.traits = explicit.traits._replace(implicit=True, implicit_evals=more)
+        size = options.moving_size
+        self._most_lanes = _JACOBIAN_ENTRIES // (size * widest)
+        # About that of an implicit step, in explicit ones: stages, the Jacobian and its inverse.
+        self._cost = 1.5 + size / 6 + (size / 100) ** 3
+        self._patience = round(3 * self._cost)
+        self._at_nodes = np.array([RODAS5P.dense[0], *map(RODAS5P.slope_at, explicit.tableau.c)])
+
+    def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
+        explicit, slope = self._explicit.start(field, y, t)
+        zero, peak = jnp.zeros_like(t, jnp.int32), self._implicit.blank_memory(y, t).peak
+        return Start(_Memory(explicit, zero > 0, zero, zero + self._patience, peak), slope)
+
+    def restart(self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array) -> _Memory:
+        return memory._replace(explicit=self._explicit.restart(field, y, memory.explicit, t))
+
+    def step(
+        self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array, h: jax.Array
+    ) -> StepResult:
+        is_stiff, peak = memory.is_stiff, peak_with(memory.peak, y)
+        result = self._explicit.step(field, y, memory.explicit, t, zero_unless(~is_stiff, h))
+        if len(y) > self._most_lanes:
+            return result._replace(memory=memory._replace(explicit=result.memory))
+        assert result.estimate is not None
+        estimate, no = result.estimate._replace(order=None), jnp.zeros_like(is_stiff)
+        implicit = Implicit(is_stiff, None if peak is None else no, None)
+        result = result._replace(estimate=estimate._replace(implicit=implicit))
+        held_back = self._is_held_back(*lax.stop_gradient((y, result.dense, h)))
+
+        def implicitly(others: tuple[StepResult, jax.Array]) -> tuple[StepResult, jax.Array]:
+            solved = self._implicit.solve(field, y, t, zero_unless(is_stiff, h), checked=True)
+            rates = solved.rates(self._at_nodes)
+            end, residue = compensated_sum(y, column(h, y) * rates[:, 0] + memory.explicit.residue)
+            slope = None if memory.explicit.slope is None else rates[:, -1]
+            own = memory.explicit._replace(residue=residue, slope=slope)
+            estimate = self._implicit.estimate(solved, peak, t, h)._replace(order=None)
+            pays = h * solved.fastest_rate.astype(h.dtype) > _NEAR_LIMIT * min(self._cost, 8)
+            return select(is_stiff, (StepResult(end, own, rates[:, 1:], estimate), pays), others)
+
+        result, suits_implicit = when(is_stiff.any(), implicitly, (result, held_back))
+        assert result.estimate is not None
+        memory = self._decide(memory._replace(explicit=result.memory, peak=peak), suits_implicit)
+        estimate = result.estimate._replace(order=self.traits.order)
+        return result._replace(memory=memory, estimate=estimate)
+
+    def _is_held_back(self, y: jax.Array, stages: jax.Array, h: jax.Array) -> jax.Array:
+        """Each entry counts relative to its size. A state that has stopped is held back too.
+
+        Only an implicit step can tell whether it is at rest for good.
+        """
+        a, k = self._explicit.tableau.a, jnp.unstack(stages, axis=1)
+        apart = sum(w * x for w, x in zip((a[-1] - a[-2]).tolist(), k, strict=True) if w)
+        length, precision = column(h, y.real), jnp.finfo(y.dtype)
+        sizes = jnp.abs(y) + length * jnp.abs(k[0]) + float(precision.tiny)
+        changes = jnp.stack([k[-1] - k[-2], apart, k[-1] - k[0], k[-1]])
+        response, distance, bend, speed = (length[None] * jnp.abs(changes) / sizes[None]).max(-1)
+        reach = response / (distance + self._options.field_eps)
+        held_back = (reach > _NEAR_LIMIT) | (reach * speed > _FAR_ABOVE * bend)
+        return held_back | (speed <= float(precision.eps))
+
+    def _decide(self, memory: _Memory, suits_implicit: jax.Array) -> _Memory:
+        is_stiff = memory.is_stiff
+        evidence = jnp.where(suits_implicit == is_stiff, memory.evidence - 1, memory.evidence + 1)
+        changes = evidence >= jnp.where(is_stiff, _TRIAL, memory.patience)
+        patience = jnp.where(is_stiff & suits_implicit, self._patience // 2, memory.patience)
+        return memory._replace(
+            is_stiff=is_stiff ^ changes,
+            evidence=zero_unless(~changes, jnp.maximum(evidence, 0)),
+            patience=jnp.where(is_stiff & changes, 2 * jnp.minimum(patience, 2**20), patience),
+        )
+
+    def interpolant(self, segment: Segment) -> Interpolant:
+        return self._explicit.interpolant(segment)
+
+    def save(self, memory: _Memory, dense: jax.Array) -> _Saved:
+        return _Saved(dense, memory.is_stiff)
+
+    def blank_saved(self, y: jax.Array, t: jax.Array) -> _Saved:
+        return _Saved(self._explicit.blank_saved(y, t), jnp.zeros_like(t, bool))
+
+    def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[jax.Array, PullBack]:
+        stages, is_stiff = saved.data
+        if len(stages) > self._most_lanes:
+            return self._explicit.linearize(field_vjp, saved._replace(data=stages))
+        return stages, partial(self._pull_back, field_vjp, saved._replace(data=stages), is_stiff)
+
+    def _pull_back(
+        self,
+        field_vjp: FieldVjp,
+        saved: Segment,
+        is_stiff: jax.Array,
+        bar: StepCotangent,
+        total: Any,
+    ) -> tuple[Segment, Any]:
+        """Each method sees a step of length 0 and no cotangent in the lanes of the other."""
+
+        def share(lanes: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+            parts = saved.h, bar.y, bar.segment.data
+            return jax.tree.map(partial(zero_unless, lanes), parts)
+
+        def step(field: Field, at: Segment) -> tuple[jax.Array, jax.Array]:
+            solved = self._implicit.solve(field, at.y, at.t, at.h, checked=False)
+            rates = solved.rates(self._at_nodes)
+            return at.y + column(at.h, at.y) * rates[:, 0], rates[:, 1:]
+
+        def implicitly(so_far: tuple[Segment, Any]) -> tuple[Segment, Any]:
+            (start_bar, total), (h, y_bar, stages_bar) = so_far, share(is_stiff)
+            _, vjp = field_vjp(step, saved._replace(h=h, data=None))
+            stages_bar = jnp.zeros_like(saved.data) if stages_bar is None else stages_bar
+            own, total = vjp((y_bar, stages_bar), total)
+            own = own._replace(t=None, h=None) if start_bar.t is None else own
+            return select(is_stiff, jax.tree.map(jnp.add, start_bar, own), start_bar), total
+
+        h, y_bar, stages_bar = share(~is_stiff)
+        _, pull_back = self._explicit.linearize(field_vjp, saved._replace(h=h))
+        explicit_bar = bar._replace(y=y_bar, segment=bar.segment._replace(data=stages_bar))
+        return when(is_stiff.any(), implicitly, pull_back(explicit_bar, total))
