@@ -170,7 +170,7 @@ class Rodas5P(_AdaptiveStep):
         if not forward_derivatives(functions["field"].in_loop):
             raise TypeError(
                 "Rodas5P needs the Jacobian of func, which has no forward-mode derivative: it "
-                "calls a custom_vjp function or a callback. Give that a jax.custom_jvp rule instead."
+                "calls a custom_vjp function or a callback. Give that a jax.custom_jvp rule."
             )
         return Rosenbrock(options)
 

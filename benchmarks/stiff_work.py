@@ -1,0 +1,202 @@
+"""Stiff workloads in float64: a loss and its gradient, on hk_ode, diffrax and CVODES."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+from contestants import installed
+from measure import Family, Runner, compiled
+
+import hk_ode
+
+LANES = 256
+# The solver and the coefficients of its PID controller.
+DIFFRAX = [(f"Kvaerno{n}", pid) for n in (3, 5) for pid in ((0, 1), (0.3, 0.4))]
+
+
+class Work(NamedTuple):
+    """The loss is the mean square of the outputs over their `sizes`."""
+
+    field: Callable[..., Any]  # (y, params, input) -> a list of slopes, or an array
+    y0: np.ndarray
+    times: np.ndarray
+    sizes: np.ndarray  # Of each entry. They also scale `atol`, for every library.
+    params: Any  # An array has the logarithms of the rates, with a row for each lane.
+    breaks: np.ndarray = np.zeros(0)  # The input is 1 up to the first, 0 up to the next, and so on.
+
+
+def _lanes(rates: list[float], lanes: int) -> np.ndarray:
+    spread = np.random.default_rng(0).uniform(-0.5, 0.5, (lanes, len(rates)))
+    return np.log(rates) + spread * (lanes > 1)
+
+
+def robertson(lanes: int) -> Work:
+    def field(y: Any, k: Any, _: Any) -> Any:
+        slow, fast, back = k[0] * y[0], k[1] * y[1] ** 2, k[2] * y[1] * y[2]
+        return [back - slow, slow - fast - back, fast]
+
+    times, sizes = np.append(0, np.logspace(-1, 5, 7)), np.array([1, 1e-5, 1])
+    return Work(field, np.array([1.0, 0, 0]), times, sizes, _lanes([0.04, 3e7, 1e4], lanes))
+
+
+def hires(lanes: int) -> Work:
+    """Schäfer's model of the response of a plant to light."""
+
+    def field(y: Any, k: Any, _: Any) -> Any:
+        bound, freed = k[6] * y[5] * y[7], (k[4] + 2 * k[7]) * y[6]
+        return [
+            k[1] * y[1] + k[5] * y[2] - k[0] * y[0] + k[8],
+            k[0] * y[0] - (k[1] + k[2]) * y[1],
+            k[1] * y[3] + k[4] * y[4] - (k[0] + k[5]) * y[2],
+            k[2] * y[1] + k[0] * y[2] - (k[1] + k[3]) * y[3],
+            k[1] * (y[5] + y[6]) - (k[0] + k[4]) * y[4],
+            k[3] * y[3] + k[0] * y[4] - k[1] * y[5] + k[7] * y[6] - bound,
+            bound - freed - (k[1] - k[4]) * y[6],
+            freed + (k[1] - k[4]) * y[6] - bound,
+        ]
+
+    rates = _lanes([1.71, 0.43, 8.32, 0.69, 0.035, 8.32, 280, 0.69, 0.0007], lanes)
+    y0, sizes = np.array([1, 0, 0, 0, 0, 0, 0, 0.0057]), np.array([1, 1, 1, 10, 10, 30, 1, 1]) / 100
+    return Work(field, y0, np.linspace(0, 321.8122, 9), sizes, rates)
+
+
+def dosing(lanes: int) -> Work:
+    """A drug binds its target quickly. It is infused for one hour of each of ten days."""
+
+    def field(y: Any, k: Any, infusing: Any) -> Any:
+        binding = k[0] * y[0] * y[1] - k[1] * y[2]
+        return [
+            k[2] * infusing - k[3] * y[0] - binding,
+            k[4] * (1 - y[1]) - binding,
+            binding - k[5] * y[2],
+        ]
+
+    breaks = (24 * np.arange(10)[:, None] + np.array([1.0, 24])).ravel()[:-1]
+    rates, y0 = _lanes([100, 10, 20, 0.1, 0.2, 0.1], lanes), np.array([0.0, 1, 0])
+    return Work(field, y0, np.linspace(0, 240, 21), np.array([10, 0.1, 1]), rates, breaks)
+
+
+def network(lanes: int) -> Work:
+    """A Haiku network gives the slow rate of Robertson's reaction."""
+    net = hk.without_apply_rng(
+        hk.transform(lambda x: hk.nets.MLP([32, 32, 1], activation=jnp.tanh)(x)[0])
+    )
+
+    def field(y: Any, params: Any, _: Any) -> Any:
+        rate = 0.04 * jnp.exp(net.apply(params, y / plain.sizes))
+        return plain.field(y, [rate, 3e7, 1e4], None)
+
+    plain = robertson(lanes)
+    params = jax.tree.map(np.float64, net.init(jax.random.key(0), jnp.zeros(3, jnp.float32)))
+    return plain._replace(field=field, params=params)
+
+
+WORKS = {
+    "robertson": functools.partial(robertson, 1),
+    "robertson_lanes": functools.partial(robertson, LANES),
+    "hires": functools.partial(hires, 1),
+    "hires_lanes": functools.partial(hires, LANES),
+    "dosing_lanes": functools.partial(dosing, LANES),
+    "stiff_network": functools.partial(network, 1),
+}
+
+
+def _field(work: Work, y: jax.Array, t: jax.Array, params: Any) -> jax.Array:
+    is_on = (work.breaks <= t).sum() % 2 == 0 if work.breaks.size else 1
+    return jnp.stack(work.field(y, params, is_on))
+
+
+def _ours(work: Work, solver: Any, tol: float, params: Any) -> jax.Array:
+    field = functools.partial(_field, work)
+    options: Any = {"rtol": tol, "atol": tol * work.sizes, "solver": solver}
+    if work.breaks.size:  # Every library is told of the breaks.
+        options |= {"jumps": hk_ode.Jumps(work.breaks), "switches": "ignore"}
+    return hk_ode.solve(field, work.y0, work.times, params, **options).ys[1:]
+
+
+def _diffrax(work: Work, method: Any, tol: float, params: Any) -> jax.Array:
+    import diffrax
+
+    (name, (p, i)), jumps = method, work.breaks if work.breaks.size else None
+    return diffrax.diffeqsolve(
+        diffrax.ODETerm(lambda t, y, params: _field(work, y, t, params)),
+        getattr(diffrax, name)(),
+        0,
+        work.times[-1],
+        None,
+        jnp.asarray(work.y0),
+        params,
+        saveat=diffrax.SaveAt(ts=work.times[1:]),
+        stepsize_controller=diffrax.PIDController(
+            tol, jnp.asarray(tol * work.sizes), pcoeff=p, icoeff=i, jump_ts=jumps
+        ),
+        throw=False,
+    ).ys
+
+
+def _build(work: Work, solve: Any, solver: Any, tol: float) -> Runner:
+    def loss(params: Any) -> jax.Array:
+        one = functools.partial(solve, work, solver, tol)
+        if isinstance(params, dict):
+            ys = one(params)
+        else:
+            ys = jax.vmap(one)(jnp.exp(params)) if len(params) > 1 else one(jnp.exp(params[0]))
+        return ((ys / work.sizes) ** 2).mean()
+
+    return compiled(jax.value_and_grad(loss), jax.device_put(work.params))
+
+
+def _cvodes(work: Work, mode: str, tol: float) -> Runner:
+    """CasADi's forward or adjoint sensitivities. Time is the grid of all outputs and breaks."""
+    import casadi
+
+    start, (lanes, count) = time.perf_counter(), work.params.shape
+    y, logs, on = (casadi.SX.sym("x", n) for n in (len(work.y0), count, int(work.breaks.size > 0)))
+    slopes = casadi.vertcat(*work.field(y * work.sizes, casadi.exp(logs), on)) / work.sizes
+    grid = np.union1d(work.times, work.breaks)
+    inputs = np.searchsorted(work.breaks, grid[:-1], "right") % 2 == 0
+    options = {"reltol": tol, "abstol": tol, "max_num_steps": 100_000}
+    equation = {"x": y, "p": logs, "u": on, "ode": slopes}
+    solve = casadi.integrator("solve", "cvodes", equation, 0, grid[1:], options)
+
+    logs = casadi.MX.sym("logs", count)
+    ys = solve(x0=work.y0 / work.sizes, p=logs, u=inputs[None][: on.numel()].astype(float))["xf"]
+    ys = ys[:, np.searchsorted(grid[1:], work.times[1:]).tolist()]
+    loss = casadi.sumsqr(ys) / (ys.numel() * lanes)
+    slope = casadi.jtimes(loss, logs, np.eye(count)).T
+    slope = casadi.gradient(loss, logs) if mode == "adjoint" else slope
+    both = casadi.Function("both", [logs], [loss, slope]).map(lanes)
+
+    def call() -> Any:
+        try:
+            losses, gradient = both(work.params.T)
+        except RuntimeError:  # The solve failed at this tolerance.
+            return np.nan, np.nan * work.params
+        return np.sum(losses.full()), gradient.full().T
+
+    return Runner(call, lambda: np.nan, time.perf_counter() - start)
+
+
+def reference(work: Work) -> Any:
+    """The result at 1e-10. That each peer comes close to it shows that it is right."""
+    return jax.device_get(_build(work, _ours, hk_ode.Rodas5P(), 1e-10).call())
+
+
+def ours(work: Work) -> Iterator[Family]:
+    for name, solver in ("hk_ode", hk_ode.Rodas5P()), ("hk_ode, no solver given", hk_ode.Auto()):
+        build = functools.partial(_build, work, _ours, solver)
+        yield Family(name, type(solver).__name__, build, 5e-3)
+
+
+def peers(work: Work) -> Iterator[Family]:
+    for method in DIFFRAX if installed("diffrax") else ():
+        build = functools.partial(_build, work, _diffrax, method)
+        yield Family("diffrax", method[0] + ", PI" * (method[1][0] > 0), build, 1e-4)
+    if installed("casadi") and not isinstance(work.params, dict):
+        for mode in "forward", "adjoint":
+            yield Family("CVODES", mode, functools.partial(_cvodes, work, mode), 1e-4)

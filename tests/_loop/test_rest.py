@@ -1,0 +1,73 @@
+"""Solves whose last time is infinite."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hk_ode
+
+
+def test_a_steady_state_with_a_conserved_total_has_its_gradient_even_from_rest():
+    def rest(x):
+        def field(y, t):
+            flux = x[2] * y[0] - x[3] * y[1]
+            return jnp.stack([-flux, flux])
+
+        return hk_ode.solve(field, x[:2], jnp.array([0, jnp.inf])).ys[-1, 1]
+
+    def exact(x):
+        return (x[0] + x[1]) * x[2] / (x[2] + x[3])
+
+    x = jnp.array([[1, 0, 2, 3], [3, 2, 2, 3], [1e-6, 0, 2e-7, 3e-7], [1e3, 0, 2e6, 3e6]])
+    got, want = (jax.jit(jax.vmap(jax.value_and_grad(f)))(x) for f in (rest, exact))
+    np.testing.assert_allclose(np.column_stack(got), np.column_stack(want), rtol=1e-4)
+
+
+def test_slow_processes_are_no_rest_and_what_never_rests_fails(x64):
+    def solve(matrix, source):
+        field = lambda y, t: matrix @ y + source  # noqa: E731
+        return hk_ode.solve(field, jnp.array([1.0, 2]), [0, 1, np.inf], mxstep=2000)
+
+    cases = [
+        ([[-1e3, 0], [0, -1e-9]], [3e3, 0], [3, 0]),
+        ([[-1e3, 1e3], [1e3, -1e3 - 1e-6]], [0, 0], [0, 0]),  # A leak behind an equilibrium.
+        ([[0, 0], [0, 0]], [0, 0], [1, 2]),
+        ([[-1, 5], [-5, -1]], [0, 0], [0, 0]),
+        ([[0, 1], [-1, 0]], [0, 0], [np.nan] * 2),
+        ([[-1, 0], [0, 0]], [0, 1e-12], [np.nan] * 2),
+    ]
+    matrices, sources, ends = (np.array(x, float) for x in zip(*cases, strict=True))
+    solution = jax.vmap(solve)(matrices, sources)
+    np.testing.assert_allclose(solution.ys[:, -1], ends, atol=1e-9)
+    assert solution.status.tolist() == [0] * 4 + [hk_ode.Status.NO_REST] * 2
+    assert np.isfinite(solution.ys[:, 1]).all() and np.isfinite(solution.end_time).all()
+
+
+def test_rest_waits_for_jumps_switches_and_events_in_time():
+    def field(y, t):
+        return jnp.stack([jnp.where(t > 1e3, 2.0, 1.0) - y[0], 0])
+
+    jumps = hk_ode.Jumps([1e4, np.inf], lambda y, t, i: y + 1)
+    late = hk_ode.Event(lambda y, t: t - 1e5)
+    solution = hk_ode.solve(field, jnp.ones(2), [0, np.inf], jumps=jumps, events=late)
+    assert solution.ok and solution.end_time == pytest.approx(1e5)
+    np.testing.assert_allclose(solution.ys[-1], [2, 2], rtol=1e-5)
+
+
+def test_an_explicit_solver_runs_until_an_event_in_either_direction():
+    def landing(height, direction):
+        ground, t = hk_ode.Event(lambda y, t: y[0]), jnp.array([0, direction * jnp.inf])
+        options = {"events": ground, "solver": hk_ode.Dopri5()}
+        return hk_ode.solve(lambda y, t: [y[1], -2.0], [height, 0.0], t, **options).end_time
+
+    heights, directions = jnp.array([1e8, 4]), jnp.array([1.0, -1])
+    times, slopes = jax.jit(jax.vmap(jax.value_and_grad(landing)))(heights, directions)
+    np.testing.assert_allclose([times, slopes], [[1e4, -2], [5e-5, -0.25]], rtol=1e-5)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("solver", [hk_ode.Dopri5(), hk_ode.RK4(1), hk_ode.JaxDopri5()])
+def test_a_solver_that_cannot_tell_rest_refuses(solver):
+    with pytest.raises(ValueError, match="cannot tell when to end"):
+        hk_ode.solve(lambda y, t: -y, 1.0, [0, np.inf], solver=solver)

@@ -1,0 +1,68 @@
+"""`Auto` changes between explicit and implicit steps in each lane."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+
+import hk_ode
+
+
+def test_each_lane_takes_the_steps_that_suit_it_and_has_its_true_gradient():
+    def loss(a, rates, solver=None):
+        def one(rate):
+            field = lambda y, t: -rate * (y - a * jnp.cos(t)) - a * jnp.sin(t)  # noqa: E731
+            return hk_ode.solve(field, a, jnp.linspace(0, 10, 11), solver=solver)
+
+        solution = jax.vmap(one)(rates)
+        return solution.ys.sum(), solution
+
+    rates, exact = jnp.array([0.3, 1e3, 1e7]), np.cos(np.arange(11))
+    slope, solution = jax.jit(jax.grad(loss, has_aux=True))(1.0, rates)
+    np.testing.assert_allclose(solution.ys, np.tile(exact, (3, 1)), atol=2e-5)
+    assert slope == pytest.approx(3 * exact.sum(), abs=1e-4)
+    assert (solution.num_steps < 300).all()
+    assert solution.num_evals[0] % 6 == 3  # The first lane took explicit steps only.
+
+
+def test_a_lane_changes_back_once_it_is_no_longer_stiff(x64):
+    def field(y, t):
+        return -1e6 * jnp.exp(-10 * t) * (y - jnp.cos(t)) - jnp.sin(t)
+
+    solution = hk_ode.solve(field, 1.0, [0.0, 100.0])
+    assert solution.ys[-1] == pytest.approx(np.cos(100), abs=1e-6)
+    assert solution.num_steps < 1500 and 2 * solution.num_evals < 15 * solution.num_steps
+
+
+def test_a_drug_that_binds_quickly_under_infusions_that_nothing_declares(x64):
+    def field(y, t, rate, xp=jnp):
+        drug, target, bound = y
+        binding = 1e3 * drug * target - 10 * bound
+        infused = xp.where(t % 24 < 1, rate, 0)
+        return xp.stack([infused - 0.1 * drug - binding, 1 - target - binding, binding - bound / 5])
+
+    def end(rate):
+        solution = hk_ode.solve(field, jnp.array([0.0, 1, 0]), [0, 48], rate)
+        return solution.ys[-1, 2], solution.num_steps
+
+    def radau(rate):
+        y = [0, 1, 0]
+        for a, b in (0, 1), (1, 24), (24, 25), (25, 48):
+            slope = lambda t, y, middle=(a + b) / 2: field(y, middle, rate, np)  # noqa: E731
+            y = solve_ivp(slope, (a, b), y, "Radau", rtol=1e-9, atol=1e-12).y[:, -1]
+        return y[2]
+
+    (value, steps), slope = jax.jit(jax.value_and_grad(end, has_aux=True))(50.0)
+    assert value == pytest.approx(radau(50), rel=1e-6) and steps < 2500
+    assert slope == pytest.approx((radau(50.01) - radau(49.99)) / 0.02, rel=1e-4)
+
+
+def test_a_field_with_no_second_derivative_stays_explicit():
+    @jax.custom_jvp
+    def negative(y):
+        return jax.pure_callback(np.negative, y, y, vmap_method="expand_dims")
+
+    negative.defjvp(lambda y, dy: (jax.pure_callback(np.negative, *y, *y), -dy[0]))
+    slope = jax.grad(lambda y: hk_ode.solve(lambda y, t: negative(y), y, [0, 1]).ys[-1])(1.0)
+    assert slope == pytest.approx(np.exp(-1), rel=1e-5)
