@@ -213,6 +213,8 @@ def _solve(
     looks = switches == "locate" and solver._controls_error and user.y0.size != 0
     findings = find_switches(*in_users_time) if looks else None
     solver = Dopri5() if findings and is_default else solver
+    if findings and solver._is_told_of_jumps:
+        solver = solver._with_switches(findings)
     if findings and findings.switches and solver._does_resets:
         switched = SwitchedFunctions(findings, y, times, clocked=jumps is not None)
         plain = {name: traced[name].as_call(call.args) for name, call in calls.items()}

@@ -11,6 +11,7 @@ from .._inputs.times import Times
 from .._jax.arrays import before, zero_unless
 from .._loop.problem import Arguments
 from .._solution import Result
+from .._switches.detection import Findings
 from .._tracing.functions import Functions
 
 
@@ -31,6 +32,10 @@ class Solver(abc.ABC):
     def _is_told_of_jumps(self) -> bool:
         """Whether an option of its own gives it the times at which the field jumps."""
         return False
+
+    def _with_switches(self, findings: Findings) -> "Solver":
+        """The solver for a field with these switches, if it `_is_told_of_jumps`."""
+        return self
 
     @property
     def _differentiates_field(self) -> bool:
