@@ -1,8 +1,9 @@
-"""Any solver of diffrax, held to the same contract on failure as ours."""
+"""The ODE solvers of diffrax, held to the same contract on failure as ours."""
 
+import copy
 from functools import partial
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,16 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from .._adjoints.failure import read_cotangent
 from .._inputs.options import Options
 from .._inputs.times import Times
-from .._jax.arrays import before, nan_where, zero_unless
+from .._jax.arrays import before, nan_where, with_value, zero_unless
 from .._jax.hooks import Hooks, raising
-from .._jax.trees import merge, only
+from .._jax.trees import is_traced, merge, only
 from .._loop.problem import Arguments
 from .._solution import Result, Status
-from .._tracing.functions import Arrays, Functions
+from .._switches.detection import Findings
+from .._switches.policy import jump_motion
+from .._tracing.functions import Functions
 from .base import Solver, last_reached
+from .diffrax_errors import without_throw
 
 _OPTIONS = ("adjoint", "dt0", "max_steps", "stepsize_controller")
 
@@ -43,6 +47,11 @@ class _Outcome(NamedTuple):
     num_steps: jax.Array
 
 
+class _Jumps(NamedTuple):
+    offsets: jax.Array
+    margins: jax.Array  # Rounding may put the field's own jump this far from each offset.
+
+
 def _diffrax() -> ModuleType:
     try:
         import diffrax
@@ -55,29 +64,47 @@ def _diffrax() -> ModuleType:
 
 
 class Diffrax(Solver):
-    """A diffrax solver, for stiff problems and other methods that hk_ode lacks.
+    """A diffrax solver, for a method that hk_ode lacks.
 
-    diffrax sees the state as one vector. It does not count evaluations, it does not control the
-    error of a gradient, and its step limit is for the whole solve: `mxstep` for each interval.
+    diffrax sees the state as one vector and the field as one term, so symplectic, IMEX and SDE
+    solvers are refused. It does not count evaluations, it does not control the error of a gradient,
+    and its step limit is for the whole solve: `mxstep` for each interval. An adaptive implicit
+    solver steps onto every output time, since its interpolant has no error control.
 
     Args:
         solver: for example `diffrax.Kvaerno5()`.
         **options: `adjoint`, `dt0`, `max_steps` or `stepsize_controller`, for `diffeqsolve`. The
             default controller follows `rtol`, `atol` and `hmax`, and holds every entry to them.
-            A default `atol` follows the size of each entry.
+            A default `atol` follows the size of each entry. Your own may have traced `jump_ts` and
+            `step_ts`. The derivative with respect to the time of a switch such as `t > on` is NaN
+            unless that time is among them, and no other switch shares it.
     """
+
+    _findings: Findings | None = None
 
     def __init__(self, solver: Any, **options: Any):
         if not isinstance(solver, _diffrax().AbstractSolver):
             raise TypeError(
                 f"Diffrax takes an instance such as diffrax.Kvaerno5(), not {solver!r}."
             )
+        term = get_origin(solver.term_structure) or solver.term_structure
+        if not (isinstance(term, type) and issubclass(_diffrax().ODETerm, term)):
+            raise TypeError(
+                f"{type(solver).__name__} needs the equation split into several terms, but hk_ode "
+                "has a single func. Take a solver for one ODETerm, such as diffrax.Tsit5() or "
+                "diffrax.Kvaerno5(), or call diffrax.diffeqsolve yourself, with hk_ode.lift "
+                "around each function that uses Haiku."
+            )
         if unknown := sorted(set(options) - set(_OPTIONS)):
             raise TypeError(f"Diffrax takes the options {_OPTIONS}, not {unknown}.")
         self._settings = solver, tuple(sorted(options.items()))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Diffrax) and bool(self._settings == other._settings)
+        return (
+            isinstance(other, Diffrax)
+            and self._findings is other._findings
+            and bool(self._settings == other._settings)
+        )
 
     def __hash__(self) -> int:
         return hash(self._settings)
@@ -94,9 +121,12 @@ class Diffrax(Solver):
 
     @property
     def _is_told_of_jumps(self) -> bool:
-        return any(
-            getattr(self._controller, name, None) is not None for name in ("jump_ts", "step_ts")
-        )
+        return bool(_times_named(self._controller, "jump_ts", "step_ts"))
+
+    def _with_switches(self, findings: Findings) -> "Diffrax":
+        solver = copy.copy(self)
+        solver._findings = findings
+        return solver
 
     @property
     def _differentiates_field(self) -> bool:
@@ -106,30 +136,45 @@ class Diffrax(Solver):
         return super()._without_steps(ys, end)._replace(num_evals=None)
 
     def _call(
-        self, functions: Functions, options: Options, args: Arguments, user_times: Times
+        self,
+        functions: Functions,
+        options: Options,
+        args: Arguments,
+        solver: Any,
+        given: dict[str, Any],
+        jumps: _Jumps | None,
     ) -> tuple[jax.Array, _Outcome]:
         """Calls diffrax. Outputs that it did not reach are as it leaves them."""
-        diffrax, (solver, given) = _diffrax(), self._settings
+        diffrax = _diffrax()
         y0, invariants = args.y0, functions.precompute(args.consts)
         slope = functions.field(invariants, y0, args.times[0])
         finite = jnp.isfinite(y0).all() & jnp.isfinite(slope).all()
         # diffrax would raise on bad times, and retry NaN up to its limit, so it gets an empty span.
         times = zero_unless(finite, args.times)
         # It needs diffrax, which may be missing.
-        from .diffrax_controller import default_controller
+        from .diffrax_controller import BetweenJumps, default_controller, landing
 
         controller = default_controller(solver, functions, options, y0, slope, times[-1])
         settings = {
             "dt0": None,
             "max_steps": min(options.mxstep * (len(times) - 1), 2**30),
             "stepsize_controller": controller,
-            **dict(given),
+            **given,
         }
-        controller = _in_offsets(settings["stepsize_controller"], user_times)
+        controller = settings["stepsize_controller"]
+        if self._controls_error:
+            outputs = times if self._differentiates_field else None
+            controller = landing(controller, jumps.offsets if jumps else None, outputs)
+        bounds = None
+        if jumps:
+            solver = BetweenJumps(solver, *jax.lax.stop_gradient(jumps))
+            bounds = tuple(jnp.array([-jnp.inf, jnp.inf], times.dtype))
         dt0 = None if settings["dt0"] is None else abs(settings["dt0"])
 
-        def field(t: jax.Array, y: jax.Array, invariants: Arrays) -> jax.Array:
-            return functions.field(invariants, y, jnp.asarray(t, times.dtype))
+        def field(t: jax.Array, y: jax.Array, constants: Any) -> jax.Array:
+            (invariants, bounds), t = constants, jnp.asarray(t, times.dtype)
+            t = with_value(jnp.clip(t, *bounds), t) if bounds else t
+            return functions.field(invariants, y, t)
 
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(field),
@@ -137,7 +182,7 @@ class Diffrax(Solver):
             times[0],
             times[-1],
             y0=y0,
-            args=invariants,
+            args=(invariants, bounds),
             saveat=diffrax.SaveAt(ts=times),
             throw=False,
             **settings | {"stepsize_controller": controller, "dt0": dt0},
@@ -155,52 +200,96 @@ class Diffrax(Solver):
         ys = jnp.concatenate([y0[None], solution.ys[1:]])
         return ys, _Outcome(reached, status, steps)
 
+    def _jumps(self, controller: Any, times: Times) -> tuple[_Jumps | None, jax.Array | None]:
+        """The jumps of a `controller` in offsets, and a zero whose derivative may be NaN."""
+        # A field with switches may jump at a time that the controller only steps to.
+        names = ("jump_ts", "step_ts") if self._findings else ("jump_ts",)
+        if not (listed := _times_named(controller, *names)):
+            return None, None
+        offsets = jnp.concatenate(listed)
+        fixed, start = jax.lax.stop_gradient((offsets, times.start))
+        margins = 4 * jnp.finfo(fixed.dtype).eps * (jnp.abs(start) + jnp.abs(fixed))
+        margins = zero_unless(jnp.isfinite(fixed), margins)
+        if not self._findings:
+            return _Jumps(offsets, margins), None
+        motion, missed = jump_motion(self._findings, times, fixed, margins)
+        return _Jumps(fixed + motion, margins), missed
+
     def _integrate(
         self, functions: Functions, options: Options, args: Arguments, times: Times
     ) -> Result:
-        call = partial(self._call, functions, options)
+        given = _in_offsets(dict(self._settings[1]), times)
+        jumps, missed = self._jumps(given.get("stepsize_controller"), times)
+        # A custom derivative cannot close over traced values, so those in the settings are passed.
+        leaves, structure = jax.tree.flatten((self._settings[0], given, jumps))
+        traced = [x if is_traced(x) else None for x in leaves]
+        static = [None if is_traced(x) else x for x in leaves]
+
+        def call(args: Arguments, traced: list[Any]) -> tuple[jax.Array, _Outcome]:
+            settings = jax.tree.unflatten(structure, merge(traced, static))
+            return self._call(functions, options, args, *settings)
 
         def finish(ys: jax.Array, outcome: _Outcome, offsets: jax.Array) -> Result:
             ys = nan_where(~before(outcome.reached, len(ys)), ys)
             end = last_reached(offsets, outcome.reached)
             return Result(ys, outcome.status, outcome.num_steps, None, end)
 
-        def solve(args: Arguments, times: Times) -> Result:
-            return finish(*call(args, times), args.times)
+        def solve(inputs: Any) -> Result:
+            return finish(*call(*inputs), inputs[0].times)
 
-        def forward(primals: Any, times: Any) -> tuple[Result, Any]:
-            args, times = custom_vjp_primal_tree_values((primals, times))
-            chosen = only(jax.tree.map(lambda x: x.perturbed, primals), args)
-            ys, vjp, outcome = jax.vjp(lambda x: call(merge(x, args), times), chosen, has_aux=True)
+        def tangent(primals: Any, tangents: Any) -> tuple[Result, Result]:
+            moves = jax.tree.map(lambda x: not isinstance(x, SymbolicZero), tangents)
+            chosen = only(moves, primals), only(moves, tangents)
+            return without_throw(lambda: jax.jvp(lambda x: solve(merge(x, *primals)), *chosen))
+
+        def forward(primals: Any) -> tuple[Result, Any]:
+            args, _ = inputs = custom_vjp_primal_tree_values(primals)
+            chosen = only(jax.tree.map(lambda x: x.perturbed, primals), inputs)
+            ys, vjp, outcome = jax.vjp(lambda x: call(*merge(x, inputs)), chosen, has_aux=True)
             return finish(ys, outcome, args.times), (vjp, outcome.reached)
 
-        def backward(residuals: Any, result_bar: Result) -> tuple[Arguments | None, None]:
+        def backward(residuals: Any, result_bar: Result) -> tuple[Any]:
             """diffrax's own gradient, under our rules for a solve that failed."""
             vjp, reached = residuals
             if isinstance(result_bar.ys, SymbolicZero):
-                return None, None
+                return (None,)
             outputs = read_cotangent(result_bar.ys, reached)
-            (bars,) = vjp(outputs.ys.at[0].set(0))
-            bars = jax.tree.map(partial(zero_unless, outputs.last > 0), bars)
+            (bars,) = without_throw(lambda: vjp(outputs.ys.at[0].set(0)))
+            bars, others = jax.tree.map(partial(zero_unless, outputs.last > 0), bars)
             if bars.y0 is not None:  # The first output is y0 itself, even if no step succeeded.
                 bars = bars._replace(y0=bars.y0 + outputs.ys[0])
-            return jax.tree.map(partial(nan_where, outputs.undefined), bars), None
+            return (jax.tree.map(partial(nan_where, outputs.undefined), (bars, others)),)
 
-        (_, given), times = self._settings, jax.lax.stop_gradient(times)
-        if isinstance(dict(given).get("adjoint"), _diffrax().ForwardMode):
-            result = solve(args, times)
+        if missed is not None:
+            args = args._replace(y0=args.y0 + missed.astype(args.y0.dtype))
+        if isinstance(given.get("adjoint"), _diffrax().ForwardMode):
+            forward_mode = jax.custom_jvp(solve)
+            forward_mode.defjvp(tangent, symbolic_zeros=True)
+            result = forward_mode((args, traced))
             return result._replace(ys=_NO_REVERSE_MODE.attach(result.ys))
         guarded = jax.custom_vjp(solve)
         guarded.defvjp(forward, backward, symbolic_zeros=True)
-        return guarded(_NO_FORWARD_MODE.attach(args), times)
+        return guarded(_NO_FORWARD_MODE.attach((args, traced)))
 
 
-def _in_offsets(controller: Any, times: Times) -> Any:
-    """`controller`, with the times that it steps to as distances from `t[0]`, as diffrax's are."""
+def _name(path: Any) -> str | None:
+    return getattr(path[-1], "name", None)
+
+
+def _times_named(controller: Any, *names: str) -> list[jax.Array]:
+    """The arrays of these names in `controller` and in those that it wraps, unless empty."""
+    leaves = jax.tree.leaves_with_path(controller)
+    return [leaf for path, leaf in leaves if _name(path) in names and leaf.size]
+
+
+def _in_offsets(options: dict[str, Any], times: Times) -> dict[str, Any]:
+    """`options`, with the times to step to as distances from `t[0]`, as diffrax's are."""
 
     def convert(path: Any, leaf: Any) -> Any:
-        if getattr(path[-1], "name", None) not in ("jump_ts", "step_ts", "ts"):
+        if _name(path) not in ("jump_ts", "step_ts", "ts"):
             return leaf
-        return jnp.sort(times.direction * (leaf.astype(times.start.dtype) - times.start))
+        offsets = jnp.sort(times.direction * (leaf.astype(times.start.dtype) - times.start))
+        # The solution does not depend on where adaptive steps end.
+        return jax.lax.stop_gradient(offsets) if _name(path) == "step_ts" else offsets
 
-    return jax.tree.map_with_path(convert, controller)
+    return jax.tree.map_with_path(convert, options)

@@ -1,7 +1,8 @@
-"""The step size controller that diffrax gets by default. Importing this file needs diffrax."""
+"""What decides the steps that diffrax takes. Importing this file needs diffrax."""
 
 import math
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import diffrax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._inputs.options import Options
+from .._jax.arrays import with_value
 from .._tracing.functions import Functions
 from .sizes import representable, slope_and_noise
 
@@ -45,9 +47,88 @@ def default_controller(
     )
 
 
+def landing(controller: Any, jumps: jax.Array | None, outputs: jax.Array | None) -> Any:
+    """An adaptive `controller` that also steps across `jumps` and onto `outputs`."""
+    if jumps is None and outputs is None:
+        return controller
+    clipped = diffrax.ClipStepSizeController(controller, *lax.stop_gradient((outputs, jumps)))
+    targets = jnp.concatenate([x for x in (jumps, outputs) if x is not None])
+    return _MovingSteps(clipped, targets)  # type: ignore[call-arg]
+
+
 def _worst_entry(tree: Any) -> jax.Array:
     leaves = lax.stop_gradient(jax.tree.leaves(tree))
     return jnp.abs(jnp.concatenate([x.ravel() for x in leaves])).max()
+
+
+def _of(path: str) -> Any:
+    return property(attrgetter(path))
+
+
+class BetweenJumps(diffrax.AbstractWrappedSolver):
+    """Sets the second of the field's `args` to bounds on its time, short of the jumps about a step.
+
+    Rounding can put a stage on the far side of a jump, and Kvaerno5 has one beyond the end of its
+    step. Error control would repair the solution then, but not its derivative.
+    """
+
+    solver: diffrax.AbstractSolver  # type: ignore[misc]
+    jumps: jax.Array
+    margins: jax.Array
+
+    term_structure = _of("solver.term_structure")
+    interpolation_cls = _of("solver.interpolation_cls")
+    scan_kind = _of("solver.scan_kind")
+    root_finder = _of("solver.root_finder")
+
+    def error_order(self, terms: Any) -> Any:
+        return self.solver.error_order(terms)
+
+    def init(self, *args: Any) -> Any:
+        return self.solver.init(*args)
+
+    def func(self, *args: Any) -> Any:
+        return self.solver.func(*args)
+
+    def step(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, *rest: Any) -> Any:
+        middle = jnp.abs(t0 + t1) / 2  # diffrax negates the times of a backward pass.
+        lower = jnp.where(self.jumps <= middle, self.jumps + self.margins, -jnp.inf).max()
+        upper = jnp.where(self.jumps > middle, self.jumps - self.margins, jnp.inf).min()
+        return self.solver.step(terms, t0, t1, y0, (args[0], (lower, upper)), *rest)
+
+
+class _MovingSteps(diffrax.AbstractAdaptiveStepSizeController):
+    """Gives the end of a step the derivative of the first of `targets` that it lies at, or none.
+
+    diffrax would pass the derivative of a clipped step on to all later ones, and multiply it as
+    they grow. After a short step that magnifies their errors without bound.
+    """
+
+    controller: Any
+    targets: jax.Array
+
+    rtol = _of("controller.rtol")
+    atol = _of("controller.atol")
+    norm = _of("controller.norm")
+
+    def wrap(self, direction: Any) -> "_MovingSteps":
+        targets = self.targets * direction.astype(self.targets.dtype)
+        return _MovingSteps(self.controller.wrap(direction), targets)  # type: ignore[call-arg]
+
+    def init(self, *args: Any) -> tuple[Any, Any]:
+        end, state = self.controller.init(*args)
+        return self._moving(end), state
+
+    def adapt_step_size(self, t0: Any, t1: Any, *args: Any) -> tuple[Any, ...]:
+        keep, start, end, *rest = self.controller.adapt_step_size(t0, t1, *args)
+        return keep, with_value(start, jnp.where(keep, t1, t0)), self._moving(end), *rest
+
+    def _moving(self, end: jax.Array) -> jax.Array:
+        # A step ends on the float before a jump.
+        at = (self.targets == end) | (
+            self.targets == jnp.nextafter(lax.stop_gradient(end), jnp.inf)
+        )
+        return with_value(end, jnp.where(at.any(), self.targets[at.argmax()], 0))
 
 
 class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
@@ -78,7 +159,7 @@ class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
         self, t0: Any, t1: Any, y0: Any, y1: Any, args: Any, error: Any, order: Any, state: Any
     ) -> tuple[Any, ...]:
         (state, peak, noise), options = state, self.options
-        start, end, old, new, invariants = lax.stop_gradient((t0, t1, y0, y1, args))
+        start, end, old, new, invariants = lax.stop_gradient((t0, t1, y0, y1, args[0]))
         step, peak = (end - start).astype(peak.dtype), jnp.maximum(peak, jnp.abs(old))
         rate = jnp.where(jnp.abs(new) > 2 * peak, jnp.abs(new - old) / step, 0)
         size = jnp.minimum(jnp.maximum(peak, rate * _OF_SPAN * self.span.astype(peak.dtype)), 1)

@@ -2,11 +2,16 @@
 
 from typing import Any, Literal, get_args
 
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._inputs.times import Times
 from .._jax.graph import variables
 from .._jax.hooks import Hooks, raising
 from .._solution import Result
 from .._tracing.lifting import Traced
-from .detection import Findings, place_of
+from .detection import Findings, Switch, place_of
 
 SwitchPolicy = Literal["locate", "ignore"]
 
@@ -30,7 +35,8 @@ def split_field(field: Traced) -> tuple[Traced, Traced]:
 def without_derivative(result: Result, findings: Findings, solver: str, is_told: bool) -> Result:
     """`result`, which refuses a derivative since a switch was not located.
 
-    A solver that `is_told` the times of the jumps lacks only the derivative by those times.
+    A solver that `is_told` the times of the jumps lacks only the derivative with respect to those
+    that `jump_motion` cannot follow.
     """
     jumps = [switch for switch in findings.switches if not switch.is_kink]
     if not (jumps or findings.obstacle):
@@ -51,7 +57,7 @@ def without_derivative(result: Result, findings: Findings, solver: str, is_told:
     hooks = Hooks(on_derivative=raising(ValueError, message))
     if is_told and not findings.obstacle and all(switch.is_timed for switch in jumps):
         graph = findings.graph
-        operands = [atom for switch in jumps for atom in switch.first.invars]
+        operands = [atom for s in jumps if not _crosses_once(s) for atom in s.first.invars]
         read = {x for eqn in graph.cut(graph.inputs, operands).eqns for x in variables(eqn.invars)}
         read.update(variables(operands))
         hooks.attach(
@@ -59,3 +65,51 @@ def without_derivative(result: Result, findings: Findings, solver: str, is_told:
         )
         return result
     return result._replace(ys=hooks.attach(result.ys), end=hooks.attach(result.end))
+
+
+def jump_motion(
+    findings: Findings, times: Times, jumps: jax.Array, margins: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The derivatives of the offsets `jumps`, taken from the switches within `margins` of them.
+
+    Returns:
+        Zeros that have those derivatives. And one more zero, whose derivative is NaN with respect
+        to all that moves a switch which has no jump to itself.
+    """
+    graph, switches = findings.graph, [s for s in findings.switches if not s.is_kink]
+    inputs = [*graph.inputs[:-2], graph.inputs[-1]]
+
+    def arguments(time: jax.Array) -> jax.Array:
+        parts = [jnp.ones(1, time.dtype)]  # This entry never crosses; there may be no other.
+        for switch in filter(_crosses_once, switches):
+            operands = graph.cut(inputs, switch.first.invars)(*findings.consts, time)
+            a, b, *_ = *(jnp.asarray(x).astype(time.dtype) for x in operands), 0
+            parts.append(jnp.ravel(a - b)[: switch.size])
+        return jnp.concatenate(parts)
+
+    def crosses(start: jax.Array, end: jax.Array) -> jax.Array:
+        return jnp.sign(arguments(times.at(start))) * jnp.sign(arguments(times.at(end))) < 0
+
+    inside = crosses(times.offsets[0], times.offsets[-1])
+    first, rate = jax.jvp(arguments, [times.start], [times.direction])
+    crossings = -jnp.where(inside, first, 0) / jnp.where(inside, rate, 1)
+    found = jax.vmap(crosses)(jumps - margins, jumps + margins)
+    found &= found.sum(1, keepdims=True, dtype=jnp.int32) == 1
+    motion = jnp.where(found, (crossings - lax.stop_gradient(crossings))[None], 0).sum(1)
+    missed = _undefined_where(inside & ~found.any(0), crossings).sum()
+    if not all(map(_crosses_once, switches)):  # Their offsets move with the first time.
+        missed += _undefined_where(True, times.start)
+    return motion, missed
+
+
+def _crosses_once(switch: Switch) -> bool:
+    return switch.kind == "sign" and switch.is_timed and not switch.is_nested
+
+
+@jax.custom_jvp
+def _undefined_where(bad: Any, x: jax.Array) -> jax.Array:
+    """Zeros, whose derivative with respect to `x` is NaN where `bad`."""
+    return jnp.zeros_like(x)
+
+
+_undefined_where.defjvps(None, lambda dx, zeros, bad, _: dx * jnp.where(bad, jnp.nan, zeros))

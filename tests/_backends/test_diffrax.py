@@ -1,6 +1,7 @@
 """The bridge to diffrax: stiff problems, and the same contract on failure."""
 
 import sys
+from functools import partial
 
 import haiku as hk
 import jax
@@ -92,6 +93,9 @@ def test_bad_arguments_and_a_missing_diffrax_are_named(monkeypatch):
         Diffrax(diffrax.Tsit5)
     with pytest.raises(TypeError, match="saveat"):
         Diffrax(diffrax.Tsit5(), saveat=None)
+    for solver in diffrax.SemiImplicitEuler(), diffrax.KenCarp3(), diffrax.ShARK():
+        with pytest.raises(TypeError, match=r"several terms.*diffeqsolve"):
+            Diffrax(solver)
     monkeypatch.setitem(sys.modules, "diffrax", None)
     with pytest.raises(ImportError, match="pip install"):
         Diffrax(None)
@@ -105,17 +109,71 @@ def test_hmax_makes_the_gradient_of_a_state_at_rest_right():
     assert_allclose(jax.jit(jax.grad(end))(1.0), 1 - np.exp(-5), rtol=1e-4)
 
 
-@pytest.mark.parametrize("option", ["jump_ts", "step_ts"])
-def test_the_times_of_a_controller_are_times_and_not_distances_from_the_start(option):
-    edges = jnp.array([112.0, 112.25])
-    controller = diffrax.PIDController(1e-5, 1e-5, **{option: edges})
-    solver = Diffrax(diffrax.Tsit5(), stepsize_controller=controller)
+@pytest.mark.parametrize("own", [False, True])
+def test_an_implicit_solver_controls_every_output_and_its_failed_gradient_is_nan(x64, own):
+    options = dict(stepsize_controller=diffrax.PIDController(1e-3, 1e-3)) if own else {}
+    adjoint = diffrax.ForwardMode() if own else diffrax.RecursiveCheckpointAdjoint()
+    solver = Diffrax(diffrax.Kvaerno3(), adjoint=adjoint, **options)
+
+    def states(t):
+        rate = 1e6 * jnp.sign(t[-1] - t[0])
+
+        def func(y, t):
+            return -rate * (y - jnp.cos(t)) - jnp.sin(t)
+
+        return odeint(func, jnp.cos(t[0]), t, rtol=1e-3, atol=1e-3, solver=solver)
 
     @jax.jit
-    @jax.value_and_grad
-    def dose(rate, t):
-        func = lambda y, t: jnp.where((t > edges[0]) & (t < edges[1]), rate, 0)  # noqa: E731
-        return odeint(func, 0.0, t, solver=solver)[1]
+    def run(t, weights):
+        if own:
+            return jax.jvp(states, [t], [weights])
+        ys, vjp = jax.vjp(states, t)
+        return ys, *vjp(weights)
 
-    assert_allclose(dose(400.0, jnp.array([100.0, 124])), [100, 0.25], rtol=1e-3)
-    assert_allclose(dose(400.0, jnp.array([124.0, 90])), [-100, -0.25], rtol=1e-3)
+    t, ones = np.linspace(0, 10, 101), np.ones(101)
+    for times in t, t[::-1]:
+        assert_allclose(run(times, ones), [np.cos(times), -np.sin(times)], atol=1e-3)
+    assert_allclose(run(t.round(), ones)[0], np.cos(t.round()), atol=1e-3)
+    assert np.isnan(run(t, np.nan * ones)[1]).all()
+
+
+# Kvaerno5 has a stage beyond the end of its step.
+@pytest.mark.parametrize("option, method", [("jump_ts", "Kvaerno5"), ("step_ts", "Bosh3")])
+def test_the_time_of_a_switch_has_a_derivative_if_the_controller_has_that_time(x64, option, method):
+    @jax.jit
+    @jax.vmap
+    @partial(jax.value_and_grad, argnums=(0, 1, 2, 3))
+    def run(on, off, t, told):
+        def func(y, t):
+            return jnp.where((on <= t) & (t < off), 1.0, 0.0) - 0.1 * y
+
+        controller = diffrax.PIDController(1e-8, 1e-8, **{option: told})
+        solver = Diffrax(getattr(diffrax, method)(), stepsize_controller=controller)
+        return odeint(func, 0.0, t, solver=solver)[-1]
+
+    t = np.array([[0, 3, 10], [1000.1, 1005, 1010.1], [10, 5, 0], [0, 5, 10], [0, 5, 10]])
+    on = np.array([3, 1003.1, 3, 3, 3])
+    off = on + np.array([0.5, 0.5, 0.5, 0.5, 0])
+    told = np.stack([on, off], 1)
+    told[3, 1] = np.inf
+    y, (on_bar, off_bar, t_bar, told_bar) = run(on, off, t, told)
+
+    a, b = (np.sign(t[:, -1] - t[:, 0]) * np.exp(0.1 * (x - t[:, -1])) for x in (on, off))
+    assert_allclose(y, 10 * (b - a), atol=1e-5)
+    # The last two lanes have a switch that is not listed, and two that share a time.
+    assert_allclose(on_bar, [*-a[:4], np.nan], atol=1e-5)
+    assert_allclose(off_bar, [*b[:3], np.nan, np.nan], atol=1e-5)
+    assert_allclose(t_bar[:, 0], [0, 0, 0, np.nan, np.nan], atol=1e-5)
+    assert_allclose(t_bar[:, -1], a - b, atol=1e-5)
+    assert_array_equal(told_bar, 0)
+
+
+def test_the_derivative_with_respect_to_the_period_of_a_switch_is_refused():
+    controller = diffrax.PIDController(1e-5, 1e-5, jump_ts=[1.0, 2.0])
+    solver = Diffrax(diffrax.Bosh3(), stepsize_controller=controller)
+
+    def end(period):
+        return odeint(lambda y, t: jnp.floor(t / period), 0.0, [0, 2.5], solver=solver)[1]
+
+    with pytest.raises(ValueError, match="would be wrong"):
+        jax.jit(jax.grad(end)).trace(1.0)
