@@ -242,6 +242,8 @@ def _solve(
     solver = Auto() if findings and is_default else solver
     if findings and not divides:  # Sliding takes the field for the slope.
         findings = findings._replace(has_forward_mode=False)
+    if findings and solver._is_told_of_jumps:
+        solver = solver._with_switches(findings)
     if findings and findings.switches and solver._does_resets:
         switched = SwitchedFunctions(findings, y, times, clocked=jumps is not None)
         plain = {name: traced[name].as_call(call.args) for name, call in calls.items()}
