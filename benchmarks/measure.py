@@ -13,7 +13,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-TOLERANCES = tuple(float(f"{digit}e-{power}") for power in range(2, 7) for digit in (5, 2, 1))
+TOLERANCES = tuple(float(f"{digit}e-{power}") for power in range(2, 9) for digit in (5, 2, 1))
 
 
 class Runner(NamedTuple):
@@ -48,6 +48,13 @@ class Trial:
         settings = {"contestant": self.family.contestant, "solver": self.family.settings}
         errors = {f"{name} error": error for name, error in self.errors.items()}
         return {**settings, "tolerance": self.tolerance, **errors}
+
+
+class Relative(NamedTuple):
+    """A reference whose loss and gradient must both be met to a relative error of `allowed`."""
+
+    result: Any
+    allowed: float
 
 
 def compiled(fn: Any, *args: Any) -> Runner:
@@ -98,6 +105,10 @@ def interleave(
 
 def errors_against(reference: Any, result: Any) -> tuple[float, dict[str, float]]:
     """Allowed: 1e-3 in the loss and 1e-2 of the gradient's norm, or 1e-3 RMS in samples."""
+    if isinstance(reference, Relative):
+        errors = errors_against(reference.result, result)[1]
+        errors["loss"] /= abs(float(reference.result[0]))
+        return float(np.max(list(errors.values()))) / reference.allowed, errors
     if not isinstance(reference, tuple):
         error = float(np.sqrt(np.mean((np.asarray(result) - reference) ** 2)))
         return error / 1e-3, {"sample": error}

@@ -12,6 +12,7 @@ import hybrid_work
 import jax
 import jax.numpy as jnp
 import numpy as np
+import stiff_work
 import tiny_work
 from cnf_work import Inputs, Work, make_inputs, peer_lane, trained_weights, whole
 from contestants import Ours
@@ -35,8 +36,8 @@ WORKS = {
     "paper": Work("paper", 512, 2, 2048, training_steps=250),
     "sampling": Work("sampling", 128, 16, 2048, sampling=True),
 }
-NAMES = (*WORKS, "tiny", *hybrid_work.WORKS)
-LEAST_SECONDS = 20  # Of timing for each comparison.
+NAMES = (*WORKS, "tiny", *hybrid_work.WORKS, *stiff_work.WORKS)
+LEAST_SECONDS = 10  # Of timing for each comparison.
 PER_DEVICE = ", split over devices"
 
 
@@ -73,6 +74,10 @@ class Race:
             ours = [f for who in self.versions for f in tiny_work.ours(who, params)]
             families = self._chosen(ours, tiny_work.peers(params))
             self.trials = sweep(families, tiny_work.reference(params), at_once=self.at_once)
+        elif self.name in stiff_work.WORKS:
+            stiff = stiff_work.WORKS[self.name]()
+            families = self._chosen(stiff_work.ours(stiff), stiff_work.peers(stiff))
+            self.trials = sweep(families, stiff_work.reference(stiff), at_once=self.at_once)
         else:
             work = hybrid_work.WORKS[self.name]()
             families = self._chosen(hybrid_work.ours(work), hybrid_work.peers(work))
@@ -93,7 +98,7 @@ class Race:
         table = [
             trial.row()
             | {"accurate": trial.accurate, "seconds": taken, "over hk_ode": taken / seconds[0]}
-            | {"scratch MB": trial.runner.megabytes()}
+            | {"scratch MB": trial.runner.megabytes(), "compile s": trial.runner.compile_seconds}
             for trial, taken in zip(finalists, seconds, strict=True)
         ]
         tried = [t.row() | {"seconds": t.seconds, "error / allowed": t.error} for t in self.trials]
@@ -101,7 +106,8 @@ class Race:
 
     def _chosen(self, ours: Iterable[Family], peers: Iterable[Family]) -> list[Family]:
         families = [*ours, *(peers if self.peers else ())]
-        return [f for f in families if not self.quick or f.settings in ("Tsit5", "dopri5", "")]
+        usual = "Tsit5", "dopri5", "", "Rodas5P", "Kvaerno5", "forward"
+        return [f for f in families if not self.quick or f.settings in usual]
 
     def _cnf(self, work: Work) -> list[Trial]:
         with FileLock(self.folder / f"weights-{work.width}.lock"):  # Other works share them.

@@ -24,7 +24,7 @@ from cnf_work import make_inputs, trained_weights
 
 from hk_ode_pointflow.cores import usable_cores
 
-PARTS = (*races.NAMES, "compile", "overhead", "growth", "second_order", "switches")
+PARTS = (*races.NAMES, "compile", "overhead", "auto", "growth", "second_order", "switches")
 CORES = usable_cores()
 
 Results = tuple[list[dict[str, Any]], list[dict[str, Any]]]  # A table, and the settings tried.
@@ -55,8 +55,8 @@ def measure(part: str, args: argparse.Namespace) -> Results:
         return list(switch_work.switches(rounds)), []
     small = races.WORKS["small"]
     params = trained_weights(small, args.out)
-    if part == "growth":
-        return list(studies.growth(params, rounds)), []
+    if part in ("auto", "growth"):
+        return list(getattr(studies, part)(params, rounds)), []
     given = small, params, make_inputs(small)
     families = [family for who in versions(args) for family in contestants.ours(who, *given)]
     families += [] if args.no_peers else contestants.peers(*given)

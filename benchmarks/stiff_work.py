@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from contestants import installed
-from measure import Family, Runner, compiled
+from measure import Family, Relative, Runner, compiled
 
 import hk_ode
 
 LANES = 256
 # The solver and the coefficients of its PID controller.
-DIFFRAX = [(f"Kvaerno{n}", pid) for n in (3, 5) for pid in ((0, 1), (0.3, 0.4))]
+DIFFRAX = [*((f"Kvaerno{n}", (0, 1)) for n in (3, 4, 5)), ("Kvaerno5", (0.3, 0.4))]
 
 
 class Work(NamedTuple):
@@ -92,7 +92,7 @@ def network(lanes: int) -> Work:
         return plain.field(y, [rate, 3e7, 1e4], None)
 
     plain = robertson(lanes)
-    params = jax.tree.map(np.float64, net.init(jax.random.key(0), jnp.zeros(3, jnp.float32)))
+    params = jax.tree.map(np.float64, net.init(jax.random.key(0), jnp.zeros(3, "float32")))
     return plain._replace(field=field, params=params)
 
 
@@ -139,16 +139,43 @@ def _diffrax(work: Work, method: Any, tol: float, params: Any) -> jax.Array:
     ).ys
 
 
-def _build(work: Work, solve: Any, solver: Any, tol: float) -> Runner:
-    def loss(params: Any) -> jax.Array:
-        one = functools.partial(solve, work, solver, tol)
-        if isinstance(params, dict):
-            ys = one(params)
-        else:
-            ys = jax.vmap(one)(jnp.exp(params)) if len(params) > 1 else one(jnp.exp(params[0]))
-        return ((ys / work.sizes) ** 2).mean()
+def _loss(work: Work, solve: Any, params: Any, tol: Any) -> jax.Array:
+    one = functools.partial(solve, tol)
+    if isinstance(params, dict):
+        ys = one(params)
+    else:
+        ys = jax.vmap(one)(jnp.exp(params)) if len(params) > 1 else one(jnp.exp(params[0]))
+    return ((ys / work.sizes) ** 2).mean()
 
-    return compiled(jax.value_and_grad(loss), jax.device_put(work.params))
+
+@jax.enable_x64()
+def _build(work: Work, solver: Any, tol: float) -> Runner:
+    loss = functools.partial(_loss, work, functools.partial(_ours, work, solver), tol=tol)
+    runner = compiled(jax.value_and_grad(loss), jax.device_put(work.params))
+    return runner._replace(call=jax.enable_x64()(runner.call))
+
+
+def _diffrax_family(work: Work, method: Any) -> Family:
+    """Its tolerance can be traced, so one program serves for all."""
+    loss, tol = (
+        functools.partial(_loss, work, functools.partial(_diffrax, work, method)),
+        np.ones(()),
+    )
+
+    @functools.cache
+    @jax.enable_x64()
+    def program() -> Runner:
+        return compiled(jax.value_and_grad(loss), jax.device_put(work.params), tol)
+
+    def build(value: float) -> Runner:
+        @jax.enable_x64()
+        def call() -> Any:
+            tol[()] = value
+            return program().call()
+
+        return program()._replace(call=call)
+
+    return Family("diffrax", method[0] + ", PI" * (method[1][0] > 0), build, 5e-4)
 
 
 def _cvodes(work: Work, mode: str, tol: float) -> Runner:
@@ -184,19 +211,18 @@ def _cvodes(work: Work, mode: str, tol: float) -> Runner:
 
 def reference(work: Work) -> Any:
     """The result at 1e-10. That each peer comes close to it shows that it is right."""
-    return jax.device_get(_build(work, _ours, hk_ode.Rodas5P(), 1e-10).call())
+    return Relative(jax.device_get(_build(work, hk_ode.Rodas5P(), 1e-10).call()), 1e-4)
 
 
 def ours(work: Work) -> Iterator[Family]:
     for name, solver in ("hk_ode", hk_ode.Rodas5P()), ("hk_ode, no solver given", hk_ode.Auto()):
-        build = functools.partial(_build, work, _ours, solver)
-        yield Family(name, type(solver).__name__, build, 5e-3)
+        build = functools.partial(_build, work, solver)
+        yield Family(name, type(solver).__name__, build, 2e-3)
 
 
 def peers(work: Work) -> Iterator[Family]:
     for method in DIFFRAX if installed("diffrax") else ():
-        build = functools.partial(_build, work, _diffrax, method)
-        yield Family("diffrax", method[0] + ", PI" * (method[1][0] > 0), build, 1e-4)
+        yield _diffrax_family(work, method)
     if installed("casadi") and not isinstance(work.params, dict):
         for mode in "forward", "adjoint":
-            yield Family("CVODES", mode, functools.partial(_cvodes, work, mode), 1e-4)
+            yield Family("CVODES", mode, functools.partial(_cvodes, work, mode), 1e-5)

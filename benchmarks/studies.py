@@ -1,4 +1,4 @@
-"""Beside the races: overhead, compile time, growth, and second derivatives."""
+"""Beside the races: overhead, compile time, the cost of `Auto`, growth, and second derivatives."""
 
 import functools
 import gc
@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import hybrid_work
 import jax
 import jax.numpy as jnp
 import numpy as np
 import tiny_work
 from cnf_work import Work, make_inputs, our_lane, whole
-from contestants import our_odeint, stock_odeint
-from measure import Family, compiled, interleave, medians
+from contestants import RUNGE_KUTTA, our_odeint, stock_odeint
+from measure import Family, Runner, compiled, interleave, medians
+from races import WORKS
 
 import hk_ode
 
@@ -73,6 +75,36 @@ def compile_times(families: list[Family], rounds: int) -> Iterator[Row]:
             "solver": family.settings,
             "seconds": median,
             "over hk_ode": median / times[0],
+        }
+
+
+def auto(params: Any, rounds: int) -> Iterator[Row]:
+    """`Auto` against each Runge-Kutta method at 1e-4, on workloads that are not stiff."""
+    tol, tiny = 1e-4, tiny_work.trained_weights()
+
+    def flow(work: Work, solver: Any) -> Runner:
+        lane = our_lane(work, solver=solver, rtol=tol, atol=tol)
+        return compiled(whole(work, lane), params, make_inputs(work))
+
+    def hybrid(work: hybrid_work.Work, solver: Any) -> Runner:
+        return compiled(hybrid_work.make(work.ours, solver, tol), work.params, work.data)
+
+    def spiral(solver: Any) -> Runner:
+        return compiled(tiny_work.make(functools.partial(our_odeint, solver, tol)), tiny)
+
+    builds = {name: functools.partial(flow, WORKS[name]) for name in ("lanes", "small")}
+    builds |= {name: functools.partial(hybrid, make()) for name, make in hybrid_work.WORKS.items()}
+    for name, build in (builds | {"tiny": functools.partial(spiral)}).items():
+        runners = [build(getattr(hk_ode, solver)()) for solver in (*RUNGE_KUTTA, "Auto")]
+        *fixed, seconds = interleave([runner.call for runner in runners], 2 * rounds)
+        best = int(np.argmin(fixed))
+        yield {
+            "work": name,
+            "fastest": RUNGE_KUTTA[best],
+            "its ms": 1e3 * fixed[best],
+            "Auto / it": seconds / fixed[best],
+            "Auto / Tsit5": seconds / fixed[0],
+            "compiling: Auto / it": runners[-1].compile_seconds / runners[best].compile_seconds,
         }
 
 

@@ -40,7 +40,11 @@ class _Native(Solver):
     checkpoints: int = field(default=32, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_count("checkpoints", self.checkpoints, _MOST_CHECKPOINTS)
+        if self.checkpoints is not type(self).checkpoints:
+            check_count("checkpoints", self.checkpoints, _MOST_CHECKPOINTS)
+
+    def _steps_to_keep(self, options: Options) -> int:
+        return self.checkpoints
 
     @abc.abstractmethod
     def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
@@ -93,7 +97,8 @@ class _AdaptiveStep(_Native):
             reads_time=functions.reads_time("field"),
             gradient_controlled=self.control_gradient,
         )
-        return Problem(functions, method_for, controller, options, self.checkpoints, options.mxstep)
+        kept = self._steps_to_keep(options)
+        return Problem(functions, method_for, controller, options, kept, options.mxstep)
 
 
 class Dopri5(_AdaptiveStep):
@@ -146,13 +151,7 @@ class Adams(_AdaptiveStep):
         return PredictorCorrector()
 
 
-class Rodas5P(_AdaptiveStep):
-    """The adaptive Rosenbrock method of order 5 by Steinebach, for stiff problems and DAEs.
-
-    Each step takes the dense Jacobian of the field and inverts one matrix, so the state may have
-    at most 4,096 entries. Its arguments and its gradient are as for `Dopri5`.
-    """
-
+class _Implicit(_AdaptiveStep):
     _is_implicit = True
 
     @property
@@ -163,27 +162,45 @@ class Rodas5P(_AdaptiveStep):
         size = options.moving_size
         if known_or_large(size) > _MOST_FOR_JACOBIAN:
             raise ValueError(
-                f"Rodas5P takes a dense Jacobian, so the state may have at most "
+                f"Implicit steps take a dense Jacobian, so the state may have at most "
                 f"{_MOST_FOR_JACOBIAN:,} entries, but it has {size}. For a batch of states, vmap "
                 "the solve. Otherwise take an explicit solver such as hk_ode.Tsit5()."
             )
         if not forward_derivatives(functions["field"].in_loop):
             raise TypeError(
-                "Rodas5P needs the Jacobian of func, which has no forward-mode derivative: it "
-                "calls a custom_vjp function or a callback. Give that a jax.custom_jvp rule."
+                "Implicit steps need the Jacobian of func, which has no forward-mode derivative: "
+                "it calls a custom_vjp function or a callback. Give that a jax.custom_jvp rule."
             )
         return Rosenbrock(options)
 
 
-class Auto(Rodas5P):
+@dataclass(frozen=True, kw_only=True)
+class Rodas5P(_Implicit):
+    """The adaptive Rosenbrock method of order 5 by Steinebach, for stiff problems and DAEs.
+
+    Each step takes the dense Jacobian of the field and inverts one matrix, so the state may have
+    at most 4,096 entries. Its arguments and its gradient are as for `Dopri5`. It keeps more
+    `checkpoints`, since each is only one copy of the state.
+    """
+
+    checkpoints: int = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(_Implicit):
     """`Tsit5`, and `Rodas5P` in each lane for as long as that lane is stiff.
 
     It stays explicit if the field has no second derivative, or the Jacobian is too large: for a
     state of over 1,024 entries, or a wide field in many lanes. With a mass matrix that is singular
-    or traced, all its steps are implicit. Its arguments and its gradient are as for `Dopri5`.
+    or traced, all its steps are implicit. Its arguments and its gradient are as for `Dopri5`, but
+    unless `checkpoints` is given, it keeps 128 steps of a state of up to 16 entries.
     """
 
     _tableau = tableaux.TSIT5
+    checkpoints: int | None = None  # type: ignore[assignment]
+
+    def _steps_to_keep(self, options: Options) -> int:
+        return self.checkpoints or (128 if known_or_large(options.moving_size) <= 16 else 32)
 
     def _method(self, functions: Functions, options: Options) -> Method:
         if "mass" in functions:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .._controllers.base import Position
 from .._jax import cpu
 from .._jax.arrays import select, zero_unless
 from .._jax.manual_axes import repeat, while_loop
@@ -26,6 +27,32 @@ class _Carry(NamedTuple):
     done: jax.Array  # How many steps each lane has gone back, or all lanes have.
     at_start: Any  # Whether a lane goes over the method's start next; `None` if none ever does.
     bars: Cotangents
+
+
+class _FieldVjp(NamedTuple):
+    """A `FieldVjp` for the `needed` lanes, in a step from `start`."""
+
+    functions: Differentiable
+    needed: jax.Array
+    start: Position
+    needs_time: bool  # Whether a derivative with respect to the time is taken.
+
+    @property
+    def field(self) -> Field:
+        return self._field(ResetFunctions(self.functions.problem, self.functions.invariants.values))
+
+    def __call__(self, fn: Callable[[Field, Any], Any], x: Any) -> Any:
+        return self.functions.vjp(lambda functions, x: fn(self._field(functions), x), x)
+
+    def _field(self, functions: ResetFunctions) -> Field:
+        clocked = functions.clocked(partial(functions.call, "field"), self.start.jumps)
+
+        def field(y: jax.Array, t: jax.Array) -> jax.Array:
+            y = select(self.needed, y, lax.stop_gradient(y))
+            t = cpu.computed_once(t if self.needs_time else lax.stop_gradient(t))
+            return cpu.computed_once(clocked(y, t))
+
+        return functions.with_mass(field, self.start.t)
 
 
 class ReverseSteps:
@@ -106,7 +133,8 @@ class ReverseSteps:
         # would reach shared parameters. So they get an empty step at y0, where the field is finite.
         start, h = only_needed((step.start, step.h))
         y, saved = select(needed, (step.y, step.saved), (self.y0, self.blank_saved))
-        field_vjp = partial(self._field_vjp, needed, start.jumps)
+        needs_time = self.through_time or method.traits.implicit
+        field_vjp = _FieldVjp(self.functions, needed, start, needs_time)
         dense, pull_back = method.linearize(field_vjp, Segment(start.t, h, y, saved))
 
         bars = old._replace(
@@ -180,21 +208,3 @@ class ReverseSteps:
             return jax.tree.map(jnp.add, bar, own), times_bar
 
         return self.loop.fold_outputs(step, visit, (bar, times_bar))
-
-    def _field_vjp(
-        self, needed: jax.Array, jumps: Any, fn: Callable[[Field, Any], Any], x: Any
-    ) -> Any:
-        """A `FieldVjp` for the `needed` lanes, which have passed so many `jumps`."""
-        needs_time = self.through_time or self.loop.method.traits.implicit
-
-        def with_field(functions: ResetFunctions, x: Any) -> Any:
-            clocked = functions.clocked(partial(functions.call, "field"), jumps)
-
-            def field(y: jax.Array, t: jax.Array) -> jax.Array:
-                y = select(needed, y, lax.stop_gradient(y))
-                t = cpu.computed_once(t if needs_time else lax.stop_gradient(t))
-                return cpu.computed_once(clocked(y, t))
-
-            return fn(functions.with_mass(field, jnp.zeros_like(self.loop.times[:, 0])), x)
-
-        return self.functions.vjp(with_field, x)

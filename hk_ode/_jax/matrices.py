@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .arrays import read
+from .cpu import computed_once
 from .manual_axes import repeat
 
 # Up to this size, elimination in all lanes at once is faster than a library call for each.
@@ -17,7 +18,12 @@ def times(matrix: jax.Array, vectors: jax.Array) -> jax.Array:
     """The products with `vectors`, of shape `(lanes, count, columns)`, in full precision."""
     if matrix.shape[-1] > _SMALL:
         return jnp.einsum("lij,lkj->lki", matrix, vectors, precision="highest")
-    return (matrix[:, None] * vectors[:, :, None]).sum(-1)
+    # Unlike a reduction, these sums fuse with the operations around them.
+    pairs = zip(
+        jnp.unstack(matrix, axis=-1), jnp.unstack(computed_once(vectors), axis=-1), strict=True
+    )
+    first, *others = (column[:, None] * entry[..., None] for column, entry in pairs)
+    return computed_once(sum(others, first))
 
 
 def identity_like(matrix: jax.Array) -> jax.Array:

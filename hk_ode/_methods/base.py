@@ -10,7 +10,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -33,10 +33,20 @@ class MassField(NamedTuple):
         return self.field(y, t)
 
 
-# `jax.vjp` for a function `fn(field, x)`. It takes `fn` and `x`, and returns the value and a
-# function `(value_bar, total) -> (x_bar, total)`, which adds the cotangent of the field's
-# parameters to `total`.
-FieldVjp = Callable[[Callable[[Field, Any], Any], Any], tuple[Any, Callable[[Any, Any], Any]]]
+class FieldVjp(Protocol):
+    """`jax.vjp` for a function `fn(field, x)`.
+
+    It returns the value and a function `(value_bar, total) -> (x_bar, total)`, which adds the
+    cotangent of the field's parameters to `total`.
+    """
+
+    @property
+    def field(self) -> Field:
+        """The field itself, for work that is not differentiated."""
+
+    def __call__(
+        self, fn: Callable[[Field, Any], Any], x: Any
+    ) -> tuple[Any, Callable[[Any, Any], Any]]: ...
 
 
 class Start(NamedTuple):
@@ -62,6 +72,7 @@ class Implicit(NamedTuple):
     """What an implicit step has found out."""
 
     taken: jax.Array  # Whether the step of this lane was one.
+    fastest_rate: jax.Array  # About the largest magnitude of an eigenvalue of the Jacobian.
     at_rest: jax.Array | None  # Whether the state has stopped for good, if the solve must know.
     shift: jax.Array | None  # With a mass matrix, from the first state onto the constraints.
 
@@ -205,23 +216,16 @@ class Method(abc.ABC):
         def step(field: Field, at: Segment) -> tuple[jax.Array, Any, Any]:
             return self.step(field, at.y, at.data, at.t, at.h)[:3]
 
-        return linearize_step(step, field_vjp, saved)
+        (_, _, dense), vjp = field_vjp(step, saved)
 
+        def pull_back(bar: StepCotangent, total: Any) -> tuple[Segment, Any]:
+            t, h, y, dense_bar = bar.segment
+            dense_bar = jax.tree.map(jnp.zeros_like, dense) if dense_bar is None else dense_bar
+            own, total = vjp((bar.y, bar.memory, dense_bar), total)
+            t, h = (None, None) if t is None else (t + own.t, h + own.h)
+            return Segment(t, h, y + own.y, own.data), total
 
-def linearize_step(
-    step: Callable[[Field, Segment], tuple], field_vjp: FieldVjp, saved: Segment
-) -> tuple[Any, PullBack]:
-    """`Method.linearize` by `jax.vjp` of a `step` that returns the state, memory and dense data."""
-    (_, _, dense), vjp = field_vjp(step, saved)
-
-    def pull_back(bar: StepCotangent, total: Any) -> tuple[Segment, Any]:
-        t, h, y, dense_bar = bar.segment
-        dense_bar = jax.tree.map(jnp.zeros_like, dense) if dense_bar is None else dense_bar
-        own, total = vjp((bar.y, bar.memory, dense_bar), total)
-        t, h = (None, None) if t is None else (t + own.t, h + own.h)
-        return Segment(t, h, y + own.y, own.data), total
-
-    return dense, pull_back
+        return dense, pull_back
 
 
 def compensated_sum(y: jax.Array, increment: jax.Array) -> tuple[jax.Array, jax.Array]:

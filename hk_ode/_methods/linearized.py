@@ -48,6 +48,9 @@ class Linearized:
             pairs = jnp.eye(1 + self._is_complex, dtype=self.y.dtype)[None]
             self.mass = jnp.kron(pairs, field.mass.astype(self.y.dtype))
 
+    def moved(self, field: Field, state: jax.Array) -> "Linearized":
+        return Linearized(field, state, self._size, self._moving)
+
     def vectors(self, state: jax.Array) -> jax.Array:
         blocks = state.reshape(len(state), -1, self._size)[..., : self._moving]
         return jnp.concatenate([blocks.real, blocks.imag], -1) if self._is_complex else blocks
@@ -90,7 +93,8 @@ class Linearized:
 
         Newton's method finds it. Two more iterations then give it its first two derivatives.
         """
-        assert self.mass is not None
+        if self.mass is None:
+            return jnp.zeros_like(self.y)
         mass, eps = self.mass, float(jnp.finfo(self.y.dtype).eps)
 
         def correction(matrix: jax.Array, slope: jax.Array) -> jax.Array:

@@ -73,10 +73,6 @@ class Coefficients(NamedTuple):
     mix: np.ndarray
     dense: np.ndarray  # As in `Tableau`, so its first row gives the end of the step.
 
-    def slope_at(self, fraction: float) -> np.ndarray:
-        """The weights of the interpolant's slope, so far through a step."""
-        return _at(self.dense, fraction)[1]
-
     def without_jacobian(self) -> Tableau:
         """The explicit method that this one is where `J` is 0."""
         count = len(self.c)
@@ -86,11 +82,11 @@ class Coefficients(NamedTuple):
         return Tableau(5, self.a @ stages, dense[0], self.c, GAMMA * stages[-2], dense)
 
 
-def _at(dense: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
-    """The weights of the interpolant's increment over `h`, and of its slope."""
-    increments = [Polynomial([1, -1]) * Polynomial(column) for column in dense.T]
-    values, slopes = np.array([[p(1 - fraction), -p.deriv()(1 - fraction)] for p in increments]).T
-    return values, slopes
+def slope_weights(fraction: float) -> np.ndarray:
+    """Those of the rows of `dense` in the interpolant's slope, so far through a step."""
+    return np.array(
+        [-(Polynomial([1, -1]) * Polynomial.basis(n)).deriv()(1 - fraction) for n in range(4)]
+    )
 
 
 def _coefficients() -> Coefficients:
@@ -103,7 +99,8 @@ def _coefficients() -> Coefficients:
     # These are the bracket's terms (1 - s) q1, (1 - s) s q2 and (1 - s) s^2 q3, in powers of 1 - s.
     powers = np.array([[1, 1, 1], [0, -1, -2], [0, 0, 1]])
     dense = of_deviations(np.vstack([_A[-1] + np.eye(len(_A))[-1], powers @ _H]))
-    increment, slope = _at(dense, _CHECKED)
+    increment = _CHECKED * (1 - _CHECKED) ** np.arange(4) @ dense
+    slope = slope_weights(_CHECKED) @ dense
     a, mix = np.vstack([of_deviations(_A), increment]), np.vstack([of_deviations(_C), -slope])
     lead, mix[:, 0] = mix[:, 0].copy(), 0
     return Coefficients(a, a[:, 0].round(13), lead, mix, dense)

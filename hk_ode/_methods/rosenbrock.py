@@ -1,9 +1,10 @@
 """The Rosenbrock method Rodas5P, for stiff problems and for equations with a mass matrix.
 
 A step inverts one matrix and needs no iteration; see Hairer and Wanner, Solving ODEs II, IV.7 and
-VI.4. `rodas5p.py` has the formulas.
+VI.4. `rosenbrock_stages.py` computes the stages, and this file all that follows from them.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from jax import lax
 
 from .._inputs.options import Options
 from .._jax.arrays import align_left, column
-from .._jax.matrices import identity_like, inverse, times
+from .._jax.matrices import identity_like, times
 from .._jax.stages import Looped
 from .base import (
     Estimate,
@@ -25,14 +26,16 @@ from .base import (
     PullBack,
     Segment,
     Start,
+    StepCotangent,
     StepResult,
     compensated_sum,
-    linearize_step,
 )
 from .linearized import Jacobian, Linearized
-from .rodas5p import GAMMA, RODAS5P
+from .rodas5p import GAMMA, RODAS5P, slope_weights
+from .rosenbrock_stages import COUNT, Solved, combined, over_stages, solve
 from .runge_kutta import traits_of
 
+_END_SLOPES = np.array([slope_weights(0), slope_weights(1)]) @ RODAS5P.dense
 _ROUNDINGS = 4.0  # The noise in a sum, in roundings of its terms.
 
 
@@ -41,29 +44,9 @@ class Memory(NamedTuple):
     peak: jax.Array | None  # Each entry's largest magnitude, if the solve may have to come to rest.
 
 
-class _Dense(NamedTuple):
+class Dense(NamedTuple):
     terms: jax.Array  # Of the interpolant, along the second axis.
     shift: jax.Array | None  # From the state that the step was given onto the constraints.
-
-
-class Solved(NamedTuple):
-    """The stages of a step, and the matrices that gave them."""
-
-    field: Linearized
-    shift: jax.Array
-    jacobian: Jacobian
-    inverse: jax.Array
-    stages: Looped
-
-    def rates(self, weights: np.ndarray) -> jax.Array:
-        """For each row of `weights`, that sum of the stages as a state. They share a new axis."""
-        return self.field.state(jnp.stack([self.stages.combine(row) for row in weights], 1))
-
-    @property
-    def fastest_rate(self) -> jax.Array:
-        """About the largest magnitude of an eigenvalue of the Jacobian, whatever the units are."""
-        own = self.jacobian.own
-        return jnp.sqrt(jnp.abs(own * own.mT).sum(-1).max(-1))
 
 
 class Rosenbrock(Method):
@@ -91,51 +74,12 @@ class Rosenbrock(Method):
     def step(
         self, field: Field, y: jax.Array, memory: Memory, t: jax.Array, h: jax.Array
     ) -> StepResult:
-        solved, peak = self.solve(field, y, t, h, checked=True), peak_with(memory.peak, y)
-        increment, dense = self._results(solved, h)
+        solved, peak = solve(self._near(field, y), t, h, COUNT + 1), peak_with(memory.peak, y)
+        increment, dense = self._results(solved.field, h, solved.shift, solved.stages)
         end, residue = compensated_sum(y, increment + memory.residue)
-        estimate = self.estimate(solved, peak, t, h)
-        return StepResult(end, Memory(residue, peak), dense, estimate)
+        return StepResult(end, Memory(residue, peak), dense, self._estimate(solved, peak, t, h))
 
-    def solve(
-        self, field: Field, y: jax.Array, t: jax.Array, h: jax.Array, checked: bool
-    ) -> Solved:
-        """The stages of a step. Only a `checked` one has the last, which serves its estimate."""
-        near = self._near(field, y)
-        shift = jnp.zeros_like(near.y) if near.mass is None else near.onto_constraints(t)
-        jacobian, length = near.jacobian(shift, t), align_left(h, near.y).astype(near.y.dtype)
-        # The rows of constraints are divided by the step, so that one of length 0 is regular.
-        mass, weight, per_step = identity_like(jacobian.own), GAMMA * length, jnp.ones_like(length)
-        if near.mass is not None:
-            mass, weight = near.mass, jnp.where(near.is_constraint, GAMMA, weight)
-            reciprocal = jnp.where(length > 0, 1 / jnp.where(length > 0, length, 1), 0)
-            per_step = jnp.where(near.is_constraint, reciprocal, 1)
-        matrix = inverse(mass - weight.mT * jacobian.own)
-
-        def divide(x: jax.Array) -> jax.Array:
-            first = times(matrix, x[:, :1])
-            if x.shape[1] == 1:
-                return first
-            others = times(matrix, x[:, 1:] + weight * jacobian.coupled(first))
-            return jnp.concatenate([first, lax.stop_gradient(others)], 1)
-
-        first = divide(per_step * jacobian.slope + weight * jacobian.of_time)
-        excess = near.times_mass(first) - jacobian.slope
-
-        def stage(i: Any, w: Looped) -> Looped:
-            a, lead, mix = (
-                w.row(x, i, first.dtype) for x in (RODAS5P.a, RODAS5P.lead, RODAS5P.mix)
-            )
-            slope = near(shift + length * w.combine(a), t + w.row(RODAS5P.c, i, t.dtype) * h)
-            right = slope - jacobian.slope + lead * excess + near.times_mass(w.combine(mix))
-            return w.set(i, divide(per_step * right))
-
-        count = len(RODAS5P.c)
-        w = Looped(jnp.pad(first[:, None], [(0, 0), (0, count - 1), (0, 0), (0, 0)]))
-        w = w.loop(range(1, count if checked else count - 1), stage, w)
-        return Solved(near, shift, jacobian, matrix, w)
-
-    def estimate(self, solved: Solved, peak: Any, t: jax.Array, h: jax.Array) -> Estimate:
+    def _estimate(self, solved: Solved, peak: Any, t: jax.Array, h: jax.Array) -> Estimate:
         """The larger of the errors at the step's end and inside it, less what rounding explains."""
         near, w = solved.field, solved.stages
         length, noise = align_left(h, near.y).astype(near.y.dtype), self._noise(solved)
@@ -147,12 +91,14 @@ class Rosenbrock(Method):
             diagonal = jnp.abs(jnp.diagonal(solved.inverse, 0, 1, 2))[:, None]
             contraction = jnp.fmax(jnp.abs(1 - last / before), diagonal)
             error /= jnp.clip(4 * contraction, self._options.field_eps, 1)
-        first, last = jnp.unstack(solved.rates(np.array([*map(RODAS5P.slope_at, (0, 1))])), axis=1)
+        first, last = jnp.unstack(near.state(combined(w, _END_SLOPES)), axis=1)
         at_rest = None
         if peak is not None:
             at_rest = self._is_at_rest(solved, near.vectors(peak), noise, t)
         shift = None if near.mass is None else near.state(solved.shift)
-        implicit = Implicit(jnp.ones_like(h, bool), at_rest, shift)
+        implicit = Implicit(
+            jnp.ones_like(h, bool), solved.fastest_rate.astype(h.dtype), at_rest, shift
+        )
         return Estimate(near.state(error), self.traits.order, (first, last), implicit=implicit)
 
     def interpolant(self, segment: Segment) -> Interpolant:
@@ -164,31 +110,39 @@ class Rosenbrock(Method):
 
     differentiates_memory = False
 
-    def save(self, memory: Memory, dense: _Dense) -> None:
+    def save(self, memory: Memory, dense: Dense) -> None:
         return None
 
     def blank_saved(self, y: jax.Array, t: jax.Array) -> None:
         return None
 
     def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[Any, PullBack]:
-        def step(field: Field, at: Segment) -> tuple[jax.Array, None, _Dense]:
-            solved = self.solve(field, at.y, at.t, at.h, checked=False)
-            increment, dense = self._results(solved, at.h)
-            return at.y + increment, None, dense
+        solved = solve(self._near(field_vjp.field, saved.y), saved.t, saved.h, COUNT)
+        results = partial(self._results, solved.field)
+        (_, dense), vjp = jax.vjp(results, saved.h, solved.shift, solved.stages)
 
-        return linearize_step(step, field_vjp, saved)
+        def pull_back(bar: StepCotangent, total: Any) -> tuple[Segment, Any]:
+            t, h, y, dense_bar = bar.segment
+            dense_bar = jax.tree.map(jnp.zeros_like, dense) if dense_bar is None else dense_bar
+            h_bar, shift_bar, stages_bar = vjp((bar.y, dense_bar))
+            own, total = over_stages(field_vjp, solved, saved, (shift_bar, stages_bar), total)
+            t, h = (None, None) if t is None else (t + own.t, h + h_bar + own.h)
+            return Segment(t, h, y + bar.y + own.y, None), total
+
+        return dense, pull_back
 
     def _near(self, field: Field, y: jax.Array) -> Linearized:
         return Linearized(field, y, self._options.size, self._options.moving_size)
 
-    def _results(self, solved: Solved, h: jax.Array) -> tuple[jax.Array, _Dense]:
+    def _results(
+        self, near: Linearized, h: jax.Array, shift: jax.Array, stages: Looped
+    ) -> tuple[jax.Array, Dense]:
         """The increment of the state, and the dense data."""
-        terms = solved.rates(RODAS5P.dense)
+        terms = near.state(combined(stages, RODAS5P.dense))
         increment = column(h, terms) * terms[:, 0]
-        if solved.field.mass is None:
-            return increment, _Dense(terms, None)
-        shift = solved.field.state(solved.shift)
-        return shift + increment, _Dense(terms, shift)
+        if near.mass is None:
+            return increment, Dense(terms, None)
+        return near.state(shift) + increment, Dense(terms, near.state(shift))
 
     def _noise(self, solved: Solved) -> jax.Array:
         """How far rounding moves the stages' increments. No shorter step helps a stiff entry."""

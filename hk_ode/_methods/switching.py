@@ -21,6 +21,7 @@ from jax import lax
 from .._inputs.options import Options
 from .._jax.arrays import column, select, zero_unless
 from .._jax.manual_axes import when
+from .._jax.stages import Looped
 from .base import (
     Field,
     FieldVjp,
@@ -32,10 +33,10 @@ from .base import (
     Start,
     StepCotangent,
     StepResult,
-    compensated_sum,
 )
-from .rodas5p import RODAS5P
-from .rosenbrock import Rosenbrock, peak_with
+from .rodas5p import slope_weights
+from .rosenbrock import Dense, Memory, Rosenbrock, peak_with
+from .rosenbrock_stages import combined
 from .runge_kutta import ExplicitRungeKutta
 
 _NEAR_LIMIT = 2.0  # The step times the fastest rate. The limit of stability is 3.5.
@@ -73,7 +74,6 @@ class Switching(Method):
         # About that of an implicit step, in explicit ones: stages, the Jacobian and its inverse.
         self._cost = 1.5 + size / 6 + (size / 100) ** 3
         self._patience = round(3 * self._cost)
-        self._at_nodes = np.array([RODAS5P.dense[0], *map(RODAS5P.slope_at, explicit.tableau.c)])
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
         explicit, slope = self._explicit.start(field, y, t)
@@ -92,25 +92,32 @@ class Switching(Method):
             return result._replace(memory=memory._replace(explicit=result.memory))
         assert result.estimate is not None
         estimate, no = result.estimate._replace(order=None), jnp.zeros_like(is_stiff)
-        implicit = Implicit(is_stiff, None if peak is None else no, None)
+        implicit = Implicit(is_stiff, jnp.zeros_like(h), None if peak is None else no, None)
         result = result._replace(estimate=estimate._replace(implicit=implicit))
         held_back = self._is_held_back(*lax.stop_gradient((y, result.dense, h)))
 
         def implicitly(others: tuple[StepResult, jax.Array]) -> tuple[StepResult, jax.Array]:
-            solved = self._implicit.solve(field, y, t, zero_unless(is_stiff, h), checked=True)
-            rates = solved.rates(self._at_nodes)
-            end, residue = compensated_sum(y, column(h, y) * rates[:, 0] + memory.explicit.residue)
-            slope = None if memory.explicit.slope is None else rates[:, -1]
-            own = memory.explicit._replace(residue=residue, slope=slope)
-            estimate = self._implicit.estimate(solved, peak, t, h)._replace(order=None)
-            pays = h * solved.fastest_rate.astype(h.dtype) > _NEAR_LIMIT * min(self._cost, 8)
-            return select(is_stiff, (StepResult(end, own, rates[:, 1:], estimate), pays), others)
+            given = Memory(memory.explicit.residue, peak)
+            end, own, dense, estimate = self._implicit.step(
+                field, y, given, t, zero_unless(is_stiff, h)
+            )
+            assert estimate is not None and estimate.implicit is not None
+            slope = None if memory.explicit.slope is None else estimate.slopes[1]
+            explicit = memory.explicit._replace(residue=own.residue, slope=slope)
+            result = StepResult(end, explicit, self._stages(dense), estimate._replace(order=None))
+            pays = h * estimate.implicit.fastest_rate > _NEAR_LIMIT * min(self._cost, 8)
+            return select(is_stiff, (result, pays), others)
 
         result, suits_implicit = when(is_stiff.any(), implicitly, (result, held_back))
         assert result.estimate is not None
         memory = self._decide(memory._replace(explicit=result.memory, peak=peak), suits_implicit)
         estimate = result.estimate._replace(order=self.traits.order)
         return result._replace(memory=memory, estimate=estimate)
+
+    def _stages(self, dense: Dense) -> jax.Array:
+        """The explicit stages that stand for an implicit step."""
+        nodes = self._explicit.tableau.c
+        return combined(Looped(dense.terms), np.array([slope_weights(node) for node in nodes]))
 
     def _is_held_back(self, y: jax.Array, stages: jax.Array, h: jax.Array) -> jax.Array:
         """Each entry counts relative to its size. A state that has stopped is held back too.
@@ -167,18 +174,13 @@ class Switching(Method):
             parts = saved.h, bar.y, bar.segment.data
             return jax.tree.map(partial(zero_unless, lanes), parts)
 
-        def step(field: Field, at: Segment) -> tuple[jax.Array, jax.Array]:
-            solved = self._implicit.solve(field, at.y, at.t, at.h, checked=False)
-            rates = solved.rates(self._at_nodes)
-            return at.y + column(at.h, at.y) * rates[:, 0], rates[:, 1:]
-
         def implicitly(so_far: tuple[Segment, Any]) -> tuple[Segment, Any]:
             (start_bar, total), (h, y_bar, stages_bar) = so_far, share(is_stiff)
-            _, vjp = field_vjp(step, saved._replace(h=h, data=None))
-            stages_bar = jnp.zeros_like(saved.data) if stages_bar is None else stages_bar
-            own, total = vjp((y_bar, stages_bar), total)
-            own = own._replace(t=None, h=None) if start_bar.t is None else own
-            return select(is_stiff, jax.tree.map(jnp.add, start_bar, own), start_bar), total
+            dense, pull_back = self._implicit.linearize(field_vjp, saved._replace(h=h, data=None))
+            if stages_bar is not None:
+                start_bar = start_bar._replace(data=jax.vjp(self._stages, dense)[1](stages_bar)[0])
+            own, total = pull_back(bar._replace(y=y_bar, segment=start_bar), total)
+            return select(is_stiff, own, so_far[0]), total
 
         h, y_bar, stages_bar = share(~is_stiff)
         _, pull_back = self._explicit.linearize(field_vjp, saved._replace(h=h))
