@@ -5,6 +5,7 @@ from itertools import compress
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -56,6 +57,19 @@ def repeat(rounds: int, body: Callable[[Any, T], T], carry: T) -> T:
 def when(flag: jax.Array, fn: Callable[[T], T], value: T) -> T:
     """`fn(value)` if `flag` is set, else `value`. A loop updates in place, and a branch copies."""
     return while_loop(lambda carry: carry[0], lambda c: (~c[0], fn(c[1])), (flag, value))[1]
+
+
+def only_when(flag: jax.Array, fn: Callable[[Any, T], T], operands: Any, value: T) -> T:
+    """As `when`, for `fn(operands, value)`, whose work depends mostly on the `operands`.
+
+    XLA would move that work out of the loop, and so always do it. Here it depends on the flag.
+    """
+
+    def body(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        own = jax.tree.map(lambda x: jnp.where(carry[0], x, jnp.zeros_like(x)), operands)
+        return ~carry[0], fn(own, carry[1])
+
+    return while_loop(lambda carry: carry[0], body, (flag, value))[1]
 
 
 def unchecked(fn: Callable[..., T], *args: Any) -> T:

@@ -20,7 +20,7 @@ from jax import lax
 
 from .._inputs.options import Options
 from .._jax.arrays import column, select, zero_unless
-from .._jax.manual_axes import when
+from .._jax.manual_axes import only_when
 from .._jax.stages import Looped
 from .base import (
     Field,
@@ -73,7 +73,7 @@ class Switching(Method):
         self._most_lanes = _JACOBIAN_ENTRIES // (size * widest)
         # About that of an implicit step, in explicit ones: stages, the Jacobian and its inverse.
         self._cost = 1.5 + size / 6 + (size / 100) ** 3
-        self._patience = round(3 * self._cost)
+        self._patience = round(4 * self._cost)
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
         explicit, slope = self._explicit.start(field, y, t)
@@ -96,11 +96,9 @@ class Switching(Method):
         result = result._replace(estimate=estimate._replace(implicit=implicit))
         held_back = self._is_held_back(*lax.stop_gradient((y, result.dense, h)))
 
-        def implicitly(others: tuple[StepResult, jax.Array]) -> tuple[StepResult, jax.Array]:
+        def implicitly(at: Segment, others: tuple[StepResult, jax.Array]) -> Any:
             given = Memory(memory.explicit.residue, peak)
-            end, own, dense, estimate = self._implicit.step(
-                field, y, given, t, zero_unless(is_stiff, h)
-            )
+            end, own, dense, estimate = self._implicit.step(field, at.y, given, at.t, at.h)
             assert estimate is not None and estimate.implicit is not None
             slope = None if memory.explicit.slope is None else estimate.slopes[1]
             explicit = memory.explicit._replace(residue=own.residue, slope=slope)
@@ -108,7 +106,8 @@ class Switching(Method):
             pays = h * estimate.implicit.fastest_rate > _NEAR_LIMIT * min(self._cost, 8)
             return select(is_stiff, (result, pays), others)
 
-        result, suits_implicit = when(is_stiff.any(), implicitly, (result, held_back))
+        at = Segment(t, zero_unless(is_stiff, h), y, None)
+        result, suits_implicit = only_when(is_stiff.any(), implicitly, at, (result, held_back))
         assert result.estimate is not None
         memory = self._decide(memory._replace(explicit=result.memory, peak=peak), suits_implicit)
         estimate = result.estimate._replace(order=self.traits.order)
@@ -131,7 +130,7 @@ class Switching(Method):
         changes = jnp.stack([k[-1] - k[-2], apart, k[-1] - k[0], k[-1]])
         response, distance, bend, speed = (length[None] * jnp.abs(changes) / sizes[None]).max(-1)
         reach = response / (distance + self._options.field_eps)
-        held_back = (reach > _NEAR_LIMIT) | (reach * speed > _FAR_ABOVE * bend)
+        held_back = (reach > _NEAR_LIMIT) | (reach > _NEAR_LIMIT / 10) & (reach * speed > _FAR_ABOVE * bend)
         return held_back | (speed <= float(precision.eps))
 
     def _decide(self, memory: _Memory, suits_implicit: jax.Array) -> _Memory:
@@ -174,9 +173,9 @@ class Switching(Method):
             parts = saved.h, bar.y, bar.segment.data
             return jax.tree.map(partial(zero_unless, lanes), parts)
 
-        def implicitly(so_far: tuple[Segment, Any]) -> tuple[Segment, Any]:
-            (start_bar, total), (h, y_bar, stages_bar) = so_far, share(is_stiff)
-            dense, pull_back = self._implicit.linearize(field_vjp, saved._replace(h=h, data=None))
+        def implicitly(at: Segment, so_far: tuple[Segment, Any]) -> tuple[Segment, Any]:
+            (start_bar, total), (_, y_bar, stages_bar) = so_far, share(is_stiff)
+            dense, pull_back = self._implicit.linearize(field_vjp, at)
             if stages_bar is not None:
                 start_bar = start_bar._replace(data=jax.vjp(self._stages, dense)[1](stages_bar)[0])
             own, total = pull_back(bar._replace(y=y_bar, segment=start_bar), total)
@@ -185,4 +184,5 @@ class Switching(Method):
         h, y_bar, stages_bar = share(~is_stiff)
         _, pull_back = self._explicit.linearize(field_vjp, saved._replace(h=h))
         explicit_bar = bar._replace(y=y_bar, segment=bar.segment._replace(data=stages_bar))
-        return when(is_stiff.any(), implicitly, pull_back(explicit_bar, total))
+        at = saved._replace(h=zero_unless(is_stiff, saved.h), data=None)
+        return only_when(is_stiff.any(), implicitly, at, pull_back(explicit_bar, total))
