@@ -193,14 +193,14 @@ class Auto(_Implicit):
     It stays explicit if the field has no second derivative, or the Jacobian is too large: for a
     state of over 1,024 entries, or a wide field in many lanes. With a mass matrix that is singular
     or traced, all its steps are implicit. Its arguments and its gradient are as for `Dopri5`, but
-    unless `checkpoints` is given, it keeps 128 steps of a state of up to 16 entries.
+    unless `checkpoints` is given, it keeps 64 steps of a state of up to 16 entries.
     """
 
     _tableau = tableaux.TSIT5
     checkpoints: int | None = None  # type: ignore[assignment]
 
     def _steps_to_keep(self, options: Options) -> int:
-        return self.checkpoints or (128 if known_or_large(options.moving_size) <= 16 else 32)
+        return self.checkpoints or (64 if known_or_large(options.moving_size) <= 16 else 32)
 
     def _method(self, functions: Functions, options: Options) -> Method:
         if "mass" in functions:
