@@ -66,6 +66,7 @@ nav:
       - how-to/batches.md
       - how-to/failures.md
       - how-to/stiff.md
+      - how-to/inputs.md
       - how-to/devices.md
       - how-to/guidance.md
       - how-to/numpyro.md

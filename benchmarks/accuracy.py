@@ -28,6 +28,8 @@ DRAWS = 16  # Of each family with switches, kinks, units or long runs.
 TOLERANCES = (1e-4, 1e-5, 1e-6)
 
 SOLVERS = {
+    "Auto": hk_ode.Auto(),
+    "Rodas5P": hk_ode.Rodas5P(),
     "Dopri5": hk_ode.Dopri5(),
     "Tsit5": hk_ode.Tsit5(),
     "Bosh3": hk_ode.Bosh3(),

@@ -221,4 +221,26 @@ def resonator(xp: Any, y: Any, t: Any, force: Any, damping: Any, cubic: Any) -> 
     return jnp.stack([v, force * jnp.cos(1.25 * t) - damping * v - x - cubic * x**3])
 
 
+# Stiff fields
+
+STIFF: dict[str, Any] = {"has_units": True, "is_stiff": True}
+
+
+@family([1, 0, 0], (1e2, 1e4), **STIFF, slow=(0.01, 0.1), fast=(1e7, 1e8), back=(3e3, 3e4))
+def robertson(xp: Any, y: Any, t: Any, slow: Any, fast: Any, back: Any) -> Any:
+    first, second, third = slow * y[0], fast * y[1] ** 2, back * y[1] * y[2]
+    return jnp.stack([third - first, first - second - third, second])
+
+
+@family([(0.5, 2), (0.5, 2)], (3, 10), **STIFF, rate=(1e3, 1e6), frequency=(0.5, 2))
+def slaved(xp: Any, y: Any, t: Any, rate: Any, frequency: Any) -> Any:
+    return jnp.stack([rate * (jnp.cos(frequency * t) + y[1] - y[0]), -(y[0] ** 3) - y[1] / 5])
+
+
+@family([0, (0.5, 2), 0], (10, 20), **STIFF, on=(30, 1e3), off=(3, 30), dose=(5, 30))
+def fast_binding(xp: Any, y: Any, t: Any, on: Any, off: Any, dose: Any) -> Any:
+    binding, infusion = on * y[0] * y[1] - off * y[2], dose * xp.less(t, 1)
+    return jnp.stack([infusion - y[0] - binding, (1 - y[1]) / 5 - binding, binding - y[2] / 10])
+
+
 FAMILIES = by_name(globals())

@@ -18,6 +18,7 @@ class Family(NamedTuple):
     field: Callable[..., jax.Array]
     draw: Draw  # It returns the first state, the parameters and the output times.
     has_units: bool  # If so, errors are relative to each entry's own size.
+    is_stiff: bool = False  # If so, the reference is implicit.
 
     def problems(self, count: int, seed: int) -> Iterator[Problem]:
         rng = np.random.default_rng([zlib.crc32(self.name.encode()), seed])
@@ -48,7 +49,12 @@ def layers(*shapes: tuple[int, ...]) -> Draw:
 
 
 def family(
-    y0: Any, span: Any, outputs: int = 5, has_units: bool = False, **params: Any
+    y0: Any,
+    span: Any,
+    outputs: int = 5,
+    has_units: bool = False,
+    is_stiff: bool = False,
+    **params: Any,
 ) -> Callable[[Any], Family]:
     """Makes a family of a field. Its outputs are evenly spaced, and the rest is sampled."""
 
@@ -56,7 +62,7 @@ def family(
         drawn = {name: sample(rng, source) for name, source in params.items()}
         return sample(rng, y0), drawn, np.linspace(0, sample(rng, span), outputs + 1)
 
-    return lambda field: Family(field.__name__.replace("_", " "), field, draw, has_units)
+    return lambda field: Family(field.__name__.replace("_", " "), field, draw, has_units, is_stiff)
 
 
 def by_name(namespace: dict[str, Any]) -> dict[str, Family]:

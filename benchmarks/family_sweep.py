@@ -80,7 +80,7 @@ def references(family: Family, problems: list[Problem]) -> list[Reference]:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = cache / "hk_ode" / "references" / key.hexdigest()
     if not path.exists():
-        solver = piecewise.Piecewise(field, entries)
+        solver = piecewise.Piecewise(field, entries, family.is_stiff)
         found = [reference(solver, problem, family.has_units) for problem in problems]
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(f".{os.getpid()}")

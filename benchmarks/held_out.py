@@ -18,7 +18,7 @@ from scoring import WRONG, summary
 
 import hk_ode
 
-SOLVERS = ("default", "Dopri5", "Tsit5", "Bosh3", "Dopri8", "Adams")
+SOLVERS = ("default", "Auto", "Dopri5", "Tsit5", "Bosh3", "Dopri8", "Adams", "Rodas5P")
 
 
 def odeint(solver: str, field: Any, y0: Any, t: Any, params: Any) -> Any:

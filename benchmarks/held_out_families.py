@@ -306,4 +306,35 @@ def lagoon(xp: Any, y: Any, t: Any, tide: Any, sill: Any, weir: Any) -> Any:
     return jnp.stack([weir * xp.maximum(sea - sill, 0) - seepage, seepage - 0.03 * ground])
 
 
+# Stiff fields
+
+STIFF: dict[str, Any] = {"has_units": True, "is_stiff": True}
+
+
+@family(
+    [(1e-4, 1e-3), (1e-7, 1e-6), 0], (20, 200), **STIFF, on=(1e6, 1e8), off=(1e2, 1e4), turn=(3, 30)
+)
+def enzyme(xp: Any, y: Any, t: Any, on: Any, off: Any, turn: Any) -> Any:
+    """An enzyme binds its substrate far faster than it uses that up. The units are molar."""
+    substrate, free, bound = y
+    binding = on * substrate * free - off * bound
+    return jnp.stack([-binding, turn * bound - binding, binding - turn * bound])
+
+
+@family(
+    [(290, 310)] * 3,
+    (100, 1e3),
+    **STIFF,
+    power=(5, 40),
+    off=(20, 90),
+    die=(1e-4, 1e-2),
+    air=(0.2, 1),
+)
+def heat_sink(xp: Any, y: Any, t: Any, power: Any, off: Any, die: Any, air: Any) -> Any:
+    """A tiny chip heats its case and a heavy radiating block, until it is turned off."""
+    inner, outer = 2 * (y[0] - y[1]), y[1] - y[2]
+    loss = air * (y[2] - 295) + 1e-9 * (y[2] ** 4 - 295.0**4)
+    return jnp.stack([(power * xp.less(t, off) - inner) / die, inner - outer, (outer - loss) / 80])
+
+
 FAMILIES = by_name(globals())

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.integrate import DOP853
+from scipy.integrate import DOP853, Radau
 
 PROBES = 16  # A step is searched for the end of a branch at this many points.
 MOST_CROSSINGS = 5000
@@ -99,8 +99,8 @@ class Piecewise:
     first row, and the derivative with respect to each input in the others.
     """
 
-    def __init__(self, field: Callable[..., jax.Array], entries: int) -> None:
-        self.field, self.entries = field, entries
+    def __init__(self, field: Callable[..., jax.Array], entries: int, is_stiff: bool) -> None:
+        self.field, self.entries, self.is_stiff = field, entries, is_stiff
 
     def _piece(self, y: Any, t: Any, inputs: Any, mode: Any) -> tuple[Any, Any, Any]:
         xp = Held(mode)
@@ -133,6 +133,10 @@ class Piecewise:
     def _slope(self, inputs: Any, modes: Any, t: Any, z: Any) -> Any:
         (slope, _), (tangents, _) = self._tangents(z.reshape(-1, self.entries), t, inputs, modes)
         return jnp.append(slope, tangents)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _jacobian(self, inputs: Any, modes: Any, t: Any, z: Any) -> Any:
+        return jax.jacfwd(self._slope, 3)(inputs, modes, t, z)
 
     @functools.partial(jax.jit, static_argnums=0)
     def _guards(self, ys: Any, ts: Any, inputs: Any, modes: Any) -> Any:
@@ -174,7 +178,11 @@ class Piecewise:
         for _ in range(MOST_CROSSINGS):
             slope = functools.partial(self._slope, inputs, modes)
             first = min(step, t[-1] - now)
-            solver = DOP853(slope, now, z, t[-1], longest, rtol, atol, first_step=first)
+            implicit = functools.partial(
+                Radau, jac=functools.partial(self._jacobian, inputs, modes)
+            )
+            method = implicit if self.is_stiff else DOP853
+            solver = method(slope, now, z, t[-1], longest, rtol, atol, first_step=first)
             least, guard = None, None
             while guard is None and now < t[-1]:
                 if failure := solver.step():

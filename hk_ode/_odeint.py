@@ -322,6 +322,6 @@ def _solution(result: Result, state: StateTree, events: Any) -> Solution:
         result.num_evals,
         end_time=result.end,
         event_counts=shaped(counts),
-        event_times=shaped(times),
+        event_times=shaped(times) if any(event.record for event in listed) else None,
         _dense=result.pieces and dataclasses.replace(result.pieces, structure=state.structure),
     )

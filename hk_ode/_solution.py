@@ -105,7 +105,7 @@ class Solution:
         event_counts: how often each event fired: one count for an `Event`, an array of them for a
             list, and `None` without events.
         event_times: the first `record` times at which an event fired, padded with infinity: an
-            array for an `Event`, a list of them for a list, and `None` without events.
+            array for an `Event`, a list of them for a list, and `None` if no event has a `record`.
     """
 
     ys: Any

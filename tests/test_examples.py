@@ -25,6 +25,7 @@ def main(name):
         ("latent_ode", 150, 0.0, 0.7),  # Predicting 0 scores 0.73.
         ("dosing", 60, 0.0, 0.1),  # The noise of a sample.
         ("bouncing_ball", 100, 0.0, 0.1),  # Likewise.
+        ("reaction", 60, 0.0, 0.02),  # Twice the noise of a sample.
         ("neural_sde", 20, 0.0, 0.2),  # Staying at 0 scores 0.52.
         ("few_steps", 40, 0.0, 0.45),  # Independent noise scores 1.2, and the noise itself 0.5.
         ("variational", 100, 0.0, 0.1),

@@ -130,7 +130,9 @@ class Switching(Method):
         changes = jnp.stack([k[-1] - k[-2], apart, k[-1] - k[0], k[-1]])
         response, distance, bend, speed = (length[None] * jnp.abs(changes) / sizes[None]).max(-1)
         reach = response / (distance + self._options.field_eps)
-        held_back = (reach > _NEAR_LIMIT) | (reach > _NEAR_LIMIT / 10) & (reach * speed > _FAR_ABOVE * bend)
+        held_back = (reach > _NEAR_LIMIT) | (reach > _NEAR_LIMIT / 10) & (
+            reach * speed > _FAR_ABOVE * bend
+        )
         return held_back | (speed <= float(precision.eps))
 
     def _decide(self, memory: _Memory, suits_implicit: jax.Array) -> _Memory:
