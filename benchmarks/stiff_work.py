@@ -83,7 +83,7 @@ def dosing(lanes: int) -> Work:
 
 def network(lanes: int) -> Work:
     """A Haiku network gives the slow rate of Robertson's reaction."""
-    net = hk.without_apply_rng(
+    net: Any = hk.without_apply_rng(
         hk.transform(lambda x: hk.nets.MLP([32, 32, 1], activation=jnp.tanh)(x)[0])
     )
 
@@ -106,7 +106,7 @@ WORKS = {
 }
 
 
-def _field(work: Work, y: jax.Array, t: jax.Array, params: Any) -> jax.Array:
+def _field(work: Work, y: Any, t: Any, params: Any) -> jax.Array:
     is_on = (work.breaks <= t).sum() % 2 == 0 if work.breaks.size else 1
     return jnp.stack(work.field(y, params, is_on))
 
@@ -122,7 +122,10 @@ def _ours(work: Work, solver: Any, tol: float, params: Any) -> jax.Array:
 def _diffrax(work: Work, method: Any, tol: float, params: Any) -> jax.Array:
     import diffrax
 
-    (name, (p, i)), jumps = method, work.breaks if work.breaks.size else None
+    name, (p, i) = method
+    controller: Any = diffrax.PIDController(tol, jnp.asarray(tol * work.sizes), pcoeff=p, icoeff=i)
+    if work.breaks.size:
+        controller = diffrax.ClipStepSizeController(controller, jump_ts=jnp.asarray(work.breaks))
     return diffrax.diffeqsolve(
         diffrax.ODETerm(lambda t, y, params: _field(work, y, t, params)),
         getattr(diffrax, name)(),
@@ -131,10 +134,8 @@ def _diffrax(work: Work, method: Any, tol: float, params: Any) -> jax.Array:
         None,
         jnp.asarray(work.y0),
         params,
-        saveat=diffrax.SaveAt(ts=work.times[1:]),
-        stepsize_controller=diffrax.PIDController(
-            tol, jnp.asarray(tol * work.sizes), pcoeff=p, icoeff=i, jump_ts=jumps
-        ),
+        saveat=diffrax.SaveAt(ts=jnp.asarray(work.times[1:])),
+        stepsize_controller=controller,
         throw=False,
     ).ys
 
@@ -183,15 +184,15 @@ def _cvodes(work: Work, mode: str, tol: float) -> Runner:
     import casadi
 
     start, (lanes, count) = time.perf_counter(), work.params.shape
-    y, logs, on = (casadi.SX.sym("x", n) for n in (len(work.y0), count, int(work.breaks.size > 0)))
-    slopes = casadi.vertcat(*work.field(y * work.sizes, casadi.exp(logs), on)) / work.sizes
+    y, rates, on = (casadi.SX.sym("x", n) for n in (len(work.y0), count, int(work.breaks.size > 0)))
+    slopes = casadi.vertcat(*work.field(y * work.sizes, casadi.exp(rates), on)) / work.sizes
     grid = np.union1d(work.times, work.breaks)
     inputs = np.searchsorted(work.breaks, grid[:-1], "right") % 2 == 0
     options = {"reltol": tol, "abstol": tol, "max_num_steps": 100_000}
-    equation = {"x": y, "p": logs, "u": on, "ode": slopes}
+    equation = {"x": y, "p": rates, "u": on, "ode": slopes}
     solve = casadi.integrator("solve", "cvodes", equation, 0, grid[1:], options)
 
-    logs = casadi.MX.sym("logs", count)
+    logs: Any = casadi.MX.sym("logs", count)
     ys = solve(x0=work.y0 / work.sizes, p=logs, u=inputs[None][: on.numel()].astype(float))["xf"]
     ys = ys[:, np.searchsorted(grid[1:], work.times[1:]).tolist()]
     loss = casadi.sumsqr(ys) / (ys.numel() * lanes)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._inputs.numbers import as_array, is_float, is_integer
+from ._inputs.numbers import as_array, in_two_parts, is_float, is_integer
 from ._inputs.times import Times
 from ._jax.arrays import nan_where, select, with_value, zero_unless
 from ._jax.packing import Packing
@@ -33,7 +33,8 @@ class DenseSolution:
     pieces: Pieces
     count: jax.Array  # Of the pieces in use.
     last: jax.Array  # The last output, which holds once an event or rest has ended the solve.
-    start: jax.Array  # The user's first time, the direction from there, and the span.
+    start: jax.Array  # These three are as in `Times`.
+    residue: jax.Array
     direction: jax.Array
     span: jax.Array
     packing: Packing = dataclasses.field(metadata={"static": True})
@@ -44,7 +45,14 @@ class DenseSolution:
         zero = jnp.zeros_like(times.start, shape=1)
         pieces = Pieces(zero, zero, y[None], jnp.zeros_like(y, shape=(1, 2, len(y))))
         return cls(
-            pieces, jnp.int32(0), y, times.start, times.direction, times.offsets[-1], packing
+            pieces,
+            jnp.int32(0),
+            y,
+            times.start,
+            times.residue,
+            times.direction,
+            times.offsets[-1],
+            packing,
         )
 
     def __call__(self, times: Any) -> Any:
@@ -53,16 +61,19 @@ class DenseSolution:
             raise TypeError(f"evaluate takes real times, not {times.dtype}.")
         evaluate = DenseSolution._vectors
         for _ in range(self.count.ndim):  # The solution may have come out of `vmap`.
-            evaluate = jax.vmap(evaluate, (0, None))
-        ys = evaluate(self, jnp.asarray(times.ravel().astype(self.start.dtype)))
+            evaluate = jax.vmap(evaluate, (0, None, None, None))
+        rounding = 0.0 if is_integer(times) else float(jnp.finfo(times.dtype).eps)
+        ys = evaluate(self, *in_two_parts(times.ravel(), self.start.dtype), rounding)
         ys = ys.reshape(*self.count.shape, *times.shape, ys.shape[-1])
         return self.structure.unflatten(self.packing.unpack(ys))
 
     @jax.jit
-    def _vectors(self, times: jax.Array) -> jax.Array:
-        pieces, offsets = self.pieces, self.direction * (times - self.start)
-        # Rounding must not take the ends of the span out of it.
-        slack = 2 * jnp.finfo(times.dtype).eps * jnp.maximum(jnp.abs(self.start), jnp.abs(times))
+    def _vectors(self, times: jax.Array, residues: jax.Array, rounding: float) -> jax.Array:
+        pieces = self.pieces
+        offsets = self.direction * ((times - self.start) + (residues - self.residue))
+        # Rounding must neither take a time out of the span nor put it before a reset.
+        slack = rounding * jnp.abs(times) + 2 * jnp.finfo(times.dtype).eps * jnp.abs(offsets)
+        slack = zero_unless(jnp.isfinite(slack), slack)
         inside = (offsets >= -slack) & (offsets <= self.span + slack)
         reached = pieces.end[jnp.maximum(self.count - 1, 0)]
         is_solved = inside & jnp.isfinite(offsets) & (offsets <= reached + slack) & (self.count > 0)
@@ -71,11 +82,11 @@ class DenseSolution:
         starts = jnp.where(
             jnp.arange(len(pieces.start), dtype="i4") < self.count, pieces.start, jnp.inf
         )
-        index = jnp.maximum(jnp.searchsorted(starts, offsets, side="right") - 1, 0)
+        index = jnp.maximum(jnp.searchsorted(starts, offsets + slack, side="right") - 1, 0)
         start, end, y, changes = (x[index] for x in pieces)
         length = jnp.where(end > start, end - start, 1)
         fractions = (offsets - start) / length
-        fractions = with_value(jnp.clip(fractions, 0, 1), fractions)
+        fractions = with_value(jnp.clip(fractions, -0.25, 1.25), fractions)
         weights = _lagrange(fractions, changes.shape[1]).astype(y.dtype)
         ys = y + (weights[..., None] * changes).sum(1)
         return select(is_solved, ys, nan_where(~inside, jnp.broadcast_to(self.last, ys.shape)))

@@ -20,13 +20,14 @@ from ._inputs.state import StateTree
 from ._inputs.times import is_endless, read_times
 from ._inputs.user_functions import UserFunctions
 from ._jax.arrays import before
+from ._jax.graph import Graph
 from ._jax.manual_axes import vary, varying_axes
 from ._jax.packing import Packing
 from ._run import run
 from ._solution import Result, Solution
 from ._solvers import Auto
 from ._switches.calls import SwitchedFunctions
-from ._switches.detection import find_switches
+from ._switches.detection import Findings, find_switches
 from ._switches.policy import SwitchPolicy, check_switch_policy, split_field, without_derivative
 from ._tracing import haiku_frame
 from ._tracing.cache import call_cached
@@ -202,7 +203,7 @@ def _solve(
     is_default, is_plain = solver is None, not (resets or state.is_symbolic or mass or endless)
     solver = (if_smooth if is_plain else Auto()) if solver is None else solver
     _check_solver(solver, resets, state, mass, endless, kept)
-    if not solver._takes_infinity:
+    if not _can_end(solver, resets):
         times = times._replace(valid=times.valid & jnp.isfinite(times.end))
     user = UserFunctions(state, packing, times, args)
     divides = not solver._is_implicit or mass is None or mass.is_singular is False
@@ -253,8 +254,17 @@ def _solve(
     # Our own clock clamps the time, so kinks are sought in the field of the user's time.
     own = in_users_time.graph, in_users_time.graph.inputs[-2:]
     kinked = has_kinks(*own) or (compares(*own) and not (resets and resets.switches))
-    may_be_endless = solver._takes_infinity and endless is not False
-    options = options._replace(has_kinks=kinked, may_be_endless=may_be_endless, dense=kept)
+    may_be_endless = _can_end(solver, resets) and endless is not False
+    seeks_rest = may_be_endless and not _has_kinks_in_time(in_users_time.graph, findings)
+    if endless and not (seeks_rest or (resets and any(resets.terminal))):
+        raise ValueError(
+            "The last time is infinite, but func has kinks in time, as from interp or clip, so it "
+            "may change after the state seems at rest. Give a finite time. To go on from there "
+            "to rest, solve again with the input held at its last value."
+        )
+    options = options._replace(
+        has_kinks=kinked, may_be_endless=may_be_endless, seeks_rest=seeks_rest, dense=kept
+    )
     static = solver, options._replace(resets=resets), packing
     differentiates = solver._differentiates_field or "margins" in functions
     result = call_cached(run, functions, static, y, consts, times, differentiates=differentiates)
@@ -296,12 +306,26 @@ def _check_solver(
             f"mass is singular, so the equation has constraints, which {name} cannot solve. Leave "
             "solver out, or pass hk_ode.Rodas5P()."
         )
-    has_end = solver._is_implicit or (resets is not None and any(resets.terminal))
-    if endless and not (solver._takes_infinity and has_end):
+    if endless and not _can_end(solver, resets):
         raise ValueError(
             f"The last time is infinite, but {name} cannot tell when to end. Give a finite time, "
             "or leave solver out to solve until an event or until the state is at rest."
         )
+
+
+def _can_end(solver: Solver, resets: Resets | None) -> bool:
+    """Whether a solve with an infinite last time can."""
+    has_end = solver._is_implicit or (resets is not None and any(resets.terminal))
+    return solver._takes_infinity and has_end
+
+
+def _has_kinks_in_time(graph: Graph, findings: Findings | None) -> bool:
+    """Other than at the switches that the solver locates."""
+    if findings:
+        located = {var for switch in findings.switches for var in switch.members}
+        eqns = [eqn for eqn in findings.graph.eqns if located.isdisjoint(eqn.outvars)]
+        graph = dataclasses.replace(findings.graph, eqns=eqns)
+    return has_kinks(graph, graph.inputs[-1:]) or compares(graph, graph.inputs[-1:])
 
 
 def _solution(result: Result, state: StateTree, events: Any) -> Solution:

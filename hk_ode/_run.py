@@ -58,8 +58,9 @@ def run(
         )
     if options.dense:
         pieces = _with_derivatives(functions, solver, options, y0, consts, times, result)
+        assert result.num_steps is not None
         count = jnp.where(status == Status.BAD_TIMES, 0, result.num_steps)
-        given = result.ys[-1], times.start, times.direction, span
+        given = result.ys[-1], times.start, times.residue, times.direction, span
         result = result._replace(pieces=DenseSolution(pieces, count, *given, packing))
     if result.event_times is not None:
         result = result._replace(event_times=times.at(result.event_times))
@@ -91,10 +92,11 @@ def _with_derivatives(
     pieces, count = result.pieces, result.pieces.changes.shape[1]
     fractions = np.append(0, nodes_of(count)).astype(pieces.start.dtype)[None]
     nodes = pieces.start[:, None] + (pieces.end - pieces.start)[:, None] * fractions
+    assert result.num_steps is not None
     used = before(result.num_steps, options.dense)
     reached = zero_unless(used, pieces.end).max()
     nodes = jnp.where(used[:, None], jnp.minimum(nodes, pieces.end[:, None]), reached)
-    again = options._replace(dense=0, may_be_endless=False)
+    again = options._replace(dense=0, may_be_endless=False, seeks_rest=False)
     args = Arguments(y0, jnp.append(nodes, reached), consts)
     ys = _integrate(functions, solver._between(count + 1), again, args, times).ys
     at_nodes = ys[:-1].reshape(options.dense, count + 1, -1)[:, 1:]

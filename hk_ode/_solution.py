@@ -60,7 +60,8 @@ _EXPLANATIONS = {
     Status.INCONSISTENT: (
         "y0 or an update breaks the constraints, which are the equations where mass has no term. "
         "Make func 0 in those. If it is, they do not determine the remaining entries of the state, "
-        "as in a system of index 2 or more; differentiate them until they do."
+        "as in a system of index 2 or more; differentiate them until they do. A mass that is "
+        "nearly singular needs float64."
     ),
     Status.NO_REST: (
         "the last time is infinite, but no event ended the solve and the state did not come to "
@@ -125,8 +126,8 @@ class Solution:
 
         >>> import hk_ode
         >>> solution = hk_ode.solve(lambda y, t: -y, 1.0, [0.0, 2.0], dense=True)
-        >>> print(solution.evaluate([1.0, 0.5, 3.0]).round(4))
-        [0.3679 0.6065    nan]
+        >>> print(*(f"{y:.4f}" for y in solution.evaluate([1.0, 0.5, 3.0])))
+        0.3679 0.6065 nan
         """
         if self._dense is None:
             raise ValueError("This solve kept no steps to evaluate. Pass dense=True to solve.")

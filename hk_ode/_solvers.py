@@ -40,7 +40,7 @@ class _Native(Solver):
     checkpoints: int = field(default=32, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.checkpoints is not type(self).checkpoints:
+        if self.checkpoints is not None or not isinstance(self, Auto):
             check_count("checkpoints", self.checkpoints, _MOST_CHECKPOINTS)
 
     def _steps_to_keep(self, options: Options) -> int:
@@ -188,7 +188,7 @@ class Rodas5P(_Implicit):
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(_Implicit):
-    """`Tsit5`, and `Rodas5P` in each lane for as long as that lane is stiff.
+    """`Dopri5`, and `Rodas5P` in each lane for as long as that lane is stiff.
 
     It stays explicit if the field has no second derivative, or the Jacobian is too large: for a
     state of over 1,024 entries, or a wide field in many lanes. With a mass matrix that is singular
@@ -196,7 +196,7 @@ class Auto(_Implicit):
     unless `checkpoints` is given, it keeps 64 steps of a state of up to 16 entries.
     """
 
-    _tableau = tableaux.TSIT5
+    _tableau = tableaux.DOPRI5
     checkpoints: int | None = None  # type: ignore[assignment]
 
     def _steps_to_keep(self, options: Options) -> int:

@@ -137,7 +137,7 @@ def test_the_sweep_of_random_problems_sees_a_wrong_gradient(run):
 )
 def test_the_reference_for_switches_agrees_with_closed_forms(run, x64, field, c, value, derivative):
     piecewise = importlib.import_module("piecewise")
-    solver = piecewise.Piecewise(lambda xp, y, t, inputs: field(xp, y, t, inputs[1]), 1)
+    solver = piecewise.Piecewise(lambda xp, y, t, inputs: field(xp, y, t, inputs[1]), 1, False)
     z, _ = solver.solve(np.array([0, c]), np.array([0.0, 2.0]), 1e-11, 1e-11)
     np.testing.assert_allclose(z[0, [0, 2], 0], [value, derivative], atol=1e-9)
 

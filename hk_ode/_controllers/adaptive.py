@@ -30,6 +30,7 @@ _LEAST_STEP_AT_KINK = 2  # The shortest that the derivative can ask for, if the 
 # The same while the state slides, as a fraction of the span. It may slide along a kink, on which
 # the slope of the derivative jumps with every rounding.
 _LEAST_SLIDING_STEP = 1 / 2048
+_LEAST_IMPLICIT_STEPS = 16  # Per span, for a field that reads time.
 _LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the span.
 
 # The errors of steps add up, so a tolerance shrinks in proportion to their number. The state's
@@ -250,7 +251,7 @@ class Adaptive(Controller):
     def decide(self, state: StepSizes, attempt: Attempt) -> Decision:
         start, proposal, y0, result = attempt
         assert result.estimate is not None
-        error, order, slopes, tangent, _ = result.estimate
+        error, order, slopes, tangent, implicit = result.estimate
         length, precision = proposal.h, jnp.finfo(proposal.h.dtype)
         as_column, span = self._as_column, self.span_at(start.t)
         resolvable = length > _LEAST_STEP * precision.eps * start.t
@@ -313,6 +314,8 @@ class Adaptive(Controller):
             h = jnp.where(resolvable, jnp.minimum(h, longest), h)
             h = jnp.where(suits_state, jnp.maximum(h, least), h)
         h = self._bound_if_steady(h, rates[1], span) if self.reads_time else h
+        if self.reads_time and implicit is not None:  # No limit of stability keeps these short.
+            h = jnp.where(implicit.taken, jnp.minimum(h, span / _LEAST_IMPLICIT_STEPS), h)
 
         underflow = h < jnp.maximum(precision.eps * start.t, precision.tiny)
         underflow &= ~accepted | (length == 0) & ~proposal.lands

@@ -3,6 +3,7 @@
 from numbers import Integral
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -54,6 +55,18 @@ def minus(x: Any, origin: int, dtype: Any) -> Any:
     pivot = x.dtype.type(nearest)
     size = distance(x, pivot).astype(dtype)
     return xp.where(x < pivot, -size, size) + float(nearest - origin)
+
+
+def in_two_parts(x: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """`x` as a float `dtype`, and what that rounding leaves out."""
+    xp: Any = jnp if is_traced(x) else np
+    if is_integer(x):  # Its last eight bits are split off, so that no conversion can overflow.
+        low = x % 256 if x.dtype.itemsize > 1 else 0 * x
+        rounded, high = x.astype(dtype), (x - low).astype(dtype if xp is jnp else float)
+        return jnp.asarray(rounded), jnp.asarray(high - rounded + low.astype(dtype), dtype)
+    rounded, fixed = x.astype(dtype), xp.where(xp.isfinite(x), x, 0)
+    residue = (fixed - fixed.astype(dtype).astype(x.dtype)).astype(dtype)
+    return jnp.asarray(rounded), jax.lax.stop_gradient(jnp.asarray(residue))
 
 
 def check_count(name: str, value: Any, most: int) -> None:

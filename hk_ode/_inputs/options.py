@@ -38,6 +38,7 @@ class Options(NamedTuple):
     atol_is_default: bool = False  # Then it is a fraction of each entry's size.
     has_kinks: bool = False  # Whether the slope of the field may jump within a step.
     may_be_endless: bool = False  # Whether the last time is infinite, or traced.
+    seeks_rest: bool = False  # Whether such a solve may end once the state is at rest.
     dense: int = 0  # How many steps are kept for `Solution.evaluate`.
 
     @property

@@ -11,7 +11,7 @@ from .._jax.arrays import with_value
 from .._jax.precision import widest
 from .._jax.shapes import require_known_size
 from .._jax.trees import is_traced
-from .numbers import as_array, distance, is_float, is_integer
+from .numbers import as_array, distance, in_two_parts, is_float, is_integer
 
 
 class Times(NamedTuple):
@@ -23,6 +23,7 @@ class Times(NamedTuple):
     bounds: tuple[jax.Array, jax.Array]  # The two again, the lower first, with no derivative.
     direction: jax.Array  # 1 or -1
     valid: jax.Array  # False for traced times that are not finite and monotonic, or too coarse.
+    residue: jax.Array  # What rounding has left out of `start`.
     coarseness: jax.Array | None = None  # The floats' spacing over the span, if that may matter.
 
     @property
@@ -66,6 +67,7 @@ def read_times(t: Any, dtype: np.dtype) -> Times:
             "For times that differ between examples, vmap the call."
         )
     require_known_size(t.size, "output times", "their last time")
+    first = t[0]
     if is_float(t):
         t = t.astype(dtype if traced else np.float64)
     elif not is_integer(t):
@@ -91,4 +93,4 @@ def read_times(t: Any, dtype: np.dtype) -> Times:
     offsets, start, end, direction = (jnp.asarray(part.astype(dtype)) for part in parts)
     valid = jnp.asarray(finite & in_order.all())
     bounds = lax.stop_gradient((jnp.minimum(start, end), jnp.maximum(start, end)))
-    return Times(offsets, start, end, bounds, direction, valid)
+    return Times(offsets, start, end, bounds, direction, valid, in_two_parts(first, dtype)[1])

@@ -54,7 +54,9 @@ class ResetFunctions(NamedTuple):
 
     def with_mass(self, field: Field, t: jax.Array) -> Field:
         """`field`, with the solve's mass matrix if it has one. `t` only shows the lanes."""
-        return MassField(field, self.call("mass", t)) if "mass" in self.problem.functions else field
+        if "mass" not in self.problem.functions:
+            return field
+        return MassField(field, self.call("mass", t))
 
     def awaits_time(self, y: jax.Array, t: jax.Array) -> jax.Array:
         """Whether time alone moves a condition or a margin, which may then yet cross."""

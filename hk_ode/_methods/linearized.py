@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._jax.arrays import align_left
+from .._jax.arrays import select
 from .._jax.manual_axes import repeat, vary, varying_axes, while_loop
 from .._jax.matrices import inverse, times
 from .base import Field, MassField
 
-_MOST_NEWTON_STEPS = 64
+_MOST_NEWTON_STEPS = 128
 
 
 class Jacobian(NamedTuple):
@@ -30,6 +30,19 @@ class Jacobian(NamedTuple):
         """What a change of the `first` block does to the slopes of the others."""
         product = times(jnp.abs(self.coupling) if magnitudes else self.coupling, first)
         return product.reshape(len(first), -1, first.shape[-1])
+
+
+class _Newton(NamedTuple):
+    count: Any
+    move: jax.Array
+    change: jax.Array  # To try next.
+    matrix: jax.Array  # The inverse at `move`.
+    length: jax.Array  # Of the whole change from there.
+    going: jax.Array
+
+
+def _length(vectors: jax.Array) -> jax.Array:
+    return jnp.abs(vectors[:, 0]).max(-1)
 
 
 class Linearized:
@@ -91,7 +104,7 @@ class Linearized:
     def onto_constraints(self, t: jax.Array) -> jax.Array:
         """The move that satisfies the constraints and leaves `mass @ y` as it is.
 
-        Newton's method finds it. Two more iterations then give it its first two derivatives.
+        A damped Newton's method finds it. Two more iterations give it its first two derivatives.
         """
         if self.mass is None:
             return jnp.zeros_like(self.y)
@@ -100,19 +113,25 @@ class Linearized:
         def correction(matrix: jax.Array, slope: jax.Array) -> jax.Array:
             return -times(matrix, jnp.where(self.is_constraint, slope, 0))
 
-        def newton(carry: tuple) -> tuple:
-            count, move, _, going = carry
+        def newton(old: _Newton) -> _Newton:
+            """Tries a change, and halves it unless the old matrix finds a smaller one next."""
+            move = old.move + old.change
             slope, _, own, _ = self.jacobian(move, t)
+            is_better = ~(_length(correction(old.matrix, slope)) > old.length)
+            is_better &= jnp.isfinite(slope).all((1, 2)) | (old.count == 0)
             matrix = inverse(jnp.where(self.is_constraint.mT, own, mass))
             change, size = correction(matrix, slope), jnp.abs(self.y + move)[:, :1]
             small = eps**0.5 * size + 8 * eps * size.max(-1, keepdims=True)
-            move = jnp.where(align_left(going, move), move + change, move)
-            going &= (jnp.abs(change[:, :1]) > small).any((1, 2))
-            return lax.stop_gradient((count + 1, move, matrix, going))
+            going = (jnp.abs(change[:, :1]) > small).any((1, 2))
+            shorter = old.move, old.change / 2, old.matrix, old.length, old.going
+            new = select(is_better, (move, change, matrix, _length(change), going), shorter)
+            return lax.stop_gradient(_Newton(old.count + 1, *select(old.going, new, old[1:])))
 
-        def unfinished(carry: tuple) -> jax.Array:
-            return carry[-1].any() & (carry[0] < _MOST_NEWTON_STEPS)
+        def unfinished(now: _Newton) -> jax.Array:
+            return now.going.any() & (now.count < _MOST_NEWTON_STEPS)
 
-        first = 0, jnp.zeros_like(self.y), lax.stop_gradient(mass), jnp.ones_like(t, bool)
-        _, move, matrix, _ = while_loop(unfinished, newton, first)
+        zero, going = jnp.zeros_like(self.y), jnp.ones_like(t, bool)
+        first = _Newton(0, zero, zero, lax.stop_gradient(mass), _length(zero) + jnp.inf, going)
+        end = while_loop(unfinished, newton, first)
+        move, matrix = end.move + end.change, end.matrix
         return repeat(2, lambda _, move: move + correction(matrix, self(move, t)), move)

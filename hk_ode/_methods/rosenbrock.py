@@ -66,7 +66,7 @@ class Rosenbrock(Method):
 
     def blank_memory(self, y: jax.Array, t: jax.Array) -> Memory:
         zero = jnp.zeros_like(y)
-        return Memory(zero, zero if self._options.may_be_endless else None)
+        return Memory(zero, zero if self._options.seeks_rest else None)
 
     def restart(self, field: Field, y: jax.Array, memory: Memory, t: jax.Array) -> Memory:
         return memory._replace(residue=jnp.zeros_like(y))
@@ -85,11 +85,14 @@ class Rosenbrock(Method):
         length, noise = align_left(h, near.y).astype(near.y.dtype), self._noise(solved)
         before, last, defect = (GAMMA * length * w.get(i) for i in (6, 7, 8))
         error = jnp.maximum(jnp.maximum(jnp.abs(last), jnp.abs(defect)) - noise, 0)
+        kept = jnp.abs(_diagonal(solved.kept))
+        if self._options.rtol_is_default:
+            # That is tightened because errors add up, which those that each step damps do not.
+            error *= jnp.clip(kept, 1 / 8, 1)
         if self._options.has_kinks:
             # The last stages are iterations of Newton's method. Past a kink the Jacobian may be far
             # too large. Then they are all small and alike, and the error is their whole series.
-            diagonal = jnp.abs(jnp.diagonal(solved.inverse, 0, 1, 2))[:, None]
-            contraction = jnp.fmax(jnp.abs(1 - last / before), diagonal)
+            contraction = jnp.fmax(jnp.abs(1 - last / before), kept)
             error /= jnp.clip(4 * contraction, self._options.field_eps, 1)
         first, last = jnp.unstack(near.state(combined(w, _END_SLOPES)), axis=1)
         at_rest = None
@@ -146,13 +149,12 @@ class Rosenbrock(Method):
 
     def _noise(self, solved: Solved) -> jax.Array:
         """How far rounding moves the stages' increments. No shorter step helps a stiff entry."""
-        near, matrix = solved.field, solved.inverse
+        near, kept = solved.field, solved.kept
         size = jnp.abs(near.y + solved.shift)
-        kept = matrix if near.mass is None else times(near.mass.mT, matrix)
         noise = times(jnp.abs(kept - identity_like(kept)), size)
         if near.mass is not None:
             terms = jnp.where(near.is_constraint, _terms(solved.jacobian, size), 0)
-            noise += GAMMA * times(jnp.abs(matrix), terms)
+            noise += GAMMA * times(jnp.abs(solved.inverse), terms)
         return _ROUNDINGS * self._options.field_eps * noise
 
     def _is_at_rest(
@@ -160,19 +162,26 @@ class Rosenbrock(Method):
     ) -> jax.Array:
         """Whether every slope is 0 but for rounding, and the state would stay for as long again.
 
-        A tolerance on the slopes would take a slow process for rest. An entry that decays to 0
-        never gets within its own rounding, so it counts as 0 once it is far below its peak.
+        A tolerance on the slopes would take a slow process for rest. Over a long step the rounding
+        of fast ones averages out, so its mean slope must be smaller still.
+
+        An entry that decays to 0 never gets within its own rounding. It counts as 0 once it is far
+        below its peak, and the step is long enough to take it to wherever it is heading.
         """
         near, jacobian, options = solved.field, solved.jacobian, self._options
         size, rounding = jnp.abs(near.y + solved.shift), 2 * _ROUNDINGS * options.field_eps
         time = align_left(t, size).astype(size.dtype)
-        decays = jnp.diagonal(jacobian.own, 0, 1, 2)[:, None] <= 0
-        is_zero = decays & (size <= max(rounding, 1e-4 * options.rtol) * peak)
-        imbalance = jnp.abs(jacobian.slope) + time * jnp.abs(jacobian.of_time)
-        balanced = imbalance <= _terms(jacobian, jnp.where(is_zero, 2, rounding) * size)
-        drift = time * jnp.abs(solved.stages.combine(RODAS5P.dense[0]))
-        stays = is_zero | (drift <= 100 * options.rtol * size + noise)
-        return (balanced & stays).all((1, 2)) & (t > 0)
+        has_decayed = (_diagonal(jacobian.own) <= 0) & (jnp.abs(_diagonal(solved.kept)) < 0.01)
+        is_zero = has_decayed & (size <= max(rounding, 1e-4 * options.rtol) * peak)
+        terms = _terms(jacobian, jnp.where(is_zero, 2, rounding) * size)
+        balanced = jnp.abs(jacobian.slope) + time * jnp.abs(jacobian.of_time) <= terms
+        drift = jnp.abs(solved.stages.combine(RODAS5P.dense[0]))
+        stays = (time * drift <= 100 * options.rtol * size + noise) & (64 * drift <= terms)
+        return (balanced & (is_zero | near.is_constraint | stays)).all((1, 2)) & (t > 0)
+
+
+def _diagonal(matrix: jax.Array) -> jax.Array:
+    return jnp.diagonal(matrix, 0, 1, 2)[:, None]
 
 
 def peak_with(peak: jax.Array | None, y: jax.Array) -> jax.Array | None:

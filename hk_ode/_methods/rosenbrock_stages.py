@@ -32,6 +32,12 @@ class Solved(NamedTuple):
     stages: Looped
 
     @property
+    def kept(self) -> jax.Array:
+        """About what the step leaves of a small change in the state."""
+        mass = self.field.mass
+        return self.inverse if mass is None else times(mass.mT, self.inverse)
+
+    @property
     def fastest_rate(self) -> jax.Array:
         """About the largest magnitude of an eigenvalue of the Jacobian, whatever the units are."""
         own = self.jacobian.own

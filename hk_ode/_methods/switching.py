@@ -39,7 +39,7 @@ from .rosenbrock import Dense, Memory, Rosenbrock, peak_with
 from .rosenbrock_stages import combined
 from .runge_kutta import ExplicitRungeKutta
 
-_NEAR_LIMIT = 2.0  # The step times the fastest rate. The limit of stability is 3.5.
+_NEAR_LIMIT = 2.0  # The step times the fastest rate. The limit of stability is 3.3.
 _FAR_ABOVE = 10.0  # The fastest rate over that of the solution.
 _TRIAL = 6  # So many implicit steps in a row must fail to pay.
 
@@ -52,6 +52,7 @@ class _Memory(NamedTuple):
     is_stiff: jax.Array
     evidence: jax.Array  # Steps that spoke for the other method, less those that did not.
     patience: jax.Array  # The evidence that an explicit lane needs.
+    reach: jax.Array  # The last explicit step times the fastest rate.
     peak: jax.Array | None  # As in the implicit method.
 
 
@@ -78,7 +79,7 @@ class Switching(Method):
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
         explicit, slope = self._explicit.start(field, y, t)
         zero, peak = jnp.zeros_like(t, jnp.int32), self._implicit.blank_memory(y, t).peak
-        return Start(_Memory(explicit, zero > 0, zero, zero + self._patience, peak), slope)
+        return Start(_Memory(explicit, zero > 0, zero, zero + self._patience, 0 * t, peak), slope)
 
     def restart(self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array) -> _Memory:
         return memory._replace(explicit=self._explicit.restart(field, y, memory.explicit, t))
@@ -94,7 +95,8 @@ class Switching(Method):
         estimate, no = result.estimate._replace(order=None), jnp.zeros_like(is_stiff)
         implicit = Implicit(is_stiff, jnp.zeros_like(h), None if peak is None else no, None)
         result = result._replace(estimate=estimate._replace(implicit=implicit))
-        held_back = self._is_held_back(*lax.stop_gradient((y, result.dense, h)))
+        held_back, reach = self._is_held_back(*lax.stop_gradient((y, result.dense, h)))
+        reach = jnp.where(is_stiff, memory.reach, jnp.fmin(reach.astype(h.dtype), _NEAR_LIMIT))
 
         def implicitly(at: Segment, others: tuple[StepResult, jax.Array]) -> Any:
             given = Memory(memory.explicit.residue, peak)
@@ -103,13 +105,14 @@ class Switching(Method):
             slope = None if memory.explicit.slope is None else estimate.slopes[1]
             explicit = memory.explicit._replace(residue=own.residue, slope=slope)
             result = StepResult(end, explicit, self._stages(dense), estimate._replace(order=None))
-            pays = h * estimate.implicit.fastest_rate > _NEAR_LIMIT * min(self._cost, 8)
+            pays = h * estimate.implicit.fastest_rate > reach * min(self._cost, 8)
             return select(is_stiff, (result, pays), others)
 
         at = Segment(t, zero_unless(is_stiff, h), y, None)
         result, suits_implicit = only_when(is_stiff.any(), implicitly, at, (result, held_back))
         assert result.estimate is not None
-        memory = self._decide(memory._replace(explicit=result.memory, peak=peak), suits_implicit)
+        memory = memory._replace(explicit=result.memory, reach=reach, peak=peak)
+        memory = self._decide(memory, suits_implicit)
         estimate = result.estimate._replace(order=self.traits.order)
         return result._replace(memory=memory, estimate=estimate)
 
@@ -118,10 +121,10 @@ class Switching(Method):
         nodes = self._explicit.tableau.c
         return combined(Looped(dense.terms), np.array([slope_weights(node) for node in nodes]))
 
-    def _is_held_back(self, y: jax.Array, stages: jax.Array, h: jax.Array) -> jax.Array:
-        """Each entry counts relative to its size. A state that has stopped is held back too.
+    def _is_held_back(self, y: jax.Array, stages: jax.Array, h: jax.Array) -> tuple[Any, Any]:
+        """Whether an explicit step was, and its reach. Each entry counts relative to its size.
 
-        Only an implicit step can tell whether it is at rest for good.
+        A state that has stopped is held back too, since only an implicit step can tell rest.
         """
         a, k = self._explicit.tableau.a, jnp.unstack(stages, axis=1)
         apart = sum(w * x for w, x in zip((a[-1] - a[-2]).tolist(), k, strict=True) if w)
@@ -133,7 +136,7 @@ class Switching(Method):
         held_back = (reach > _NEAR_LIMIT) | (reach > _NEAR_LIMIT / 10) & (
             reach * speed > _FAR_ABOVE * bend
         )
-        return held_back | (speed <= float(precision.eps))
+        return held_back | (speed <= float(precision.eps)), jnp.maximum(reach, _NEAR_LIMIT / 10)
 
     def _decide(self, memory: _Memory, suits_implicit: jax.Array) -> _Memory:
         is_stiff = memory.is_stiff

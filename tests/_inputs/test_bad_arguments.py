@@ -19,7 +19,7 @@ def decay(y, t):
     [
         (dict(t=[0, 10, 1]), ValueError, "not monotonic"),
         (dict(t=[0, 1, 0]), ValueError, "not monotonic"),
-        (dict(t=[0, np.inf]), ValueError, "finite"),
+        (dict(t=[-np.inf, 0]), ValueError, "finite"),
         (dict(t=[0, np.nan, 1]), ValueError, "finite"),
         (dict(t=[]), ValueError, "one or more times"),
         (dict(t=1.0), ValueError, "sequence"),

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.linalg import expm
+from scipy.optimize import brentq
 
 import hk_ode
 
@@ -46,9 +47,13 @@ def test_a_constraint_holds_between_steps_and_in_two_derivatives(x64):
     def exact(x):
         return (x[0] ** 2 * jnp.exp(-2 * x[1] * jnp.array([0, 0.3, 1]))).sum()
 
-    x = jnp.array([1.5, 0.7])
-    got, want = (jax.jit(lambda x, f=f: jax.jvp(jax.value_and_grad(f), [x], [x]))(x) for f in (outputs, exact))  # fmt: skip
-    np.testing.assert_allclose(*(np.hstack(jax.tree.leaves(r)) for r in (got, want)), rtol=1e-6)
+    def derivatives(f, x):
+        return jnp.hstack(jax.tree.leaves(jax.jvp(jax.value_and_grad(f), [x], [x])))
+
+    got, want = (
+        jax.jit(derivatives, static_argnums=0)(f, jnp.array([1.5, 0.7])) for f in (outputs, exact)
+    )
+    np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
 def test_a_circuit_in_si_units_follows_a_step_of_its_source():
@@ -106,3 +111,12 @@ def test_index_2_fails():
 def test_a_bad_mass_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         hk_ode.odeint(lambda y, t: -y, jnp.ones(2), [0, 1], **options)
+
+
+def test_a_diode_follows_a_large_step_of_its_source():
+    def field(y, t):
+        return [y[1], jnp.where(t > 1, 5.0, 0.0) - y[1] - 1e-9 * jnp.expm1(y[1] / 0.025)]
+
+    charge, voltage = hk_ode.odeint(field, [0.0, 0.0], [0, 3], mass=[1, 0])
+    exact = brentq(lambda v: 5 - v - 1e-9 * np.expm1(v / 0.025), 0, 1)
+    np.testing.assert_allclose([charge[-1], voltage[-1]], [2 * exact, exact], rtol=1e-5)

@@ -70,7 +70,7 @@ def test_an_event_ends_the_solve_and_later_outputs_hold_its_state():
     "solver, derivative",
     [
         (Dopri5(checkpoints=2), jax.jacrev),
-        (Tsit5(), jax.jacfwd),
+        (None, jax.jacfwd),
         (Adams(checkpoints=8), jax.jacrev),
         (Midpoint(3, checkpoints=2), jax.jacrev),
     ],

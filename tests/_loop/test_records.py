@@ -98,3 +98,13 @@ def test_bad_requests_are_refused():
         solve(dense=10**9)
     with pytest.raises(ValueError, match="record must be at least"):
         hk_ode.Event(lambda y, t: y, record=-1)
+
+
+def test_evaluate_keeps_the_precision_of_timestamps_and_shows_the_state_after_a_jump():
+    start, offsets = 1_700_000_000.1, np.array([0.6, 1.2, 2.3, 3.0, 4.8, 5.2])
+    jumps = hk_ode.Jumps(start + offsets, lambda y, t, i: y + 1)
+    options = {"jumps": jumps, "dense": True, "solver": hk_ode.Dopri5()}
+    solution = hk_ode.solve(lambda y, t: 1.0, 0.0, [start, start + 6], **options)
+    np.testing.assert_allclose(solution.evaluate(jumps.times), offsets + np.arange(1, 7), rtol=1e-5)
+    np.testing.assert_allclose(solution.evaluate([1_700_000_001]), 1.9, rtol=1e-5)
+    assert np.isnan(solution.evaluate([start - 1, np.inf, -np.inf])).all()

@@ -32,6 +32,8 @@ def test_slow_processes_are_no_rest_and_what_never_rests_fails(x64):
     cases = [
         ([[-1e3, 0], [0, -1e-9]], [3e3, 0], [3, 0]),
         ([[-1e3, 1e3], [1e3, -1e3 - 1e-6]], [0, 0], [0, 0]),  # A leak behind an equilibrium.
+        ([[-1e6, 1e6], [1e6, -1e6 - 1e-5]], [0, 0], [0, 0]),
+        ([[-1e3, 0], [0, -1]], [0, 1e-15], [0, 1e-15]),  # It ends far below its peak.
         ([[0, 0], [0, 0]], [0, 0], [1, 2]),
         ([[-1, 5], [-5, -1]], [0, 0], [0, 0]),
         ([[0, 1], [-1, 0]], [0, 0], [np.nan] * 2),
@@ -40,7 +42,8 @@ def test_slow_processes_are_no_rest_and_what_never_rests_fails(x64):
     matrices, sources, ends = (np.array(x, float) for x in zip(*cases, strict=True))
     solution = jax.vmap(solve)(matrices, sources)
     np.testing.assert_allclose(solution.ys[:, -1], ends, atol=1e-9)
-    assert solution.status.tolist() == [0] * 4 + [hk_ode.Status.NO_REST] * 2
+    assert solution.ys[3, -1, 1] == pytest.approx(1e-15, rel=0.01, abs=0)
+    assert solution.status.tolist() == [0] * 6 + [hk_ode.Status.NO_REST] * 2
     assert np.isfinite(solution.ys[:, 1]).all() and np.isfinite(solution.end_time).all()
 
 
@@ -71,3 +74,12 @@ def test_an_explicit_solver_runs_until_an_event_in_either_direction():
 def test_a_solver_that_cannot_tell_rest_refuses(solver):
     with pytest.raises(ValueError, match="cannot tell when to end"):
         hk_ode.solve(lambda y, t: -y, 1.0, [0, np.inf], solver=solver)
+
+
+@pytest.mark.core
+def test_an_input_with_kinks_is_refused():
+    def field(y, t):
+        return jnp.interp(t, np.array([100.0, 101]), np.array([0.0, 1])) - y
+
+    with pytest.raises(ValueError, match="kinks in time"):
+        hk_ode.solve(field, 0.0, [0, np.inf])

@@ -66,3 +66,13 @@ def test_a_field_with_no_second_derivative_stays_explicit():
     negative.defjvp(lambda y, dy: (jax.pure_callback(np.negative, *y, *y), -dy[0]))
     slope = jax.grad(lambda y: hk_ode.solve(lambda y, t: negative(y), y, [0, 1]).ys[-1])(1.0)
     assert slope == pytest.approx(np.exp(-1), rel=1e-5)
+
+
+def test_implicit_steps_do_not_pass_over_a_smooth_pulse():
+    def area(at):
+        def field(y, t):
+            return [300 * (1 + jnp.exp(-(((t - at) / 0.2) ** 2)) - y[0]), y[0] - 1]
+
+        return hk_ode.solve(field, jnp.array([0, 1 / 300]), [0, 10]).ys[-1, 1]
+
+    np.testing.assert_allclose(jax.vmap(area)(jnp.linspace(2, 9, 71)), 0.2 * np.pi**0.5, rtol=1e-3)

@@ -136,10 +136,13 @@ def exact_end(name):
 def test_each_entry_is_right_at_its_own_size(solver):
     branches = [lambda y, t, f=f: jnp.stack(padded(f(y, t, jnp))) for f, *_ in HARD.values()]
 
+    # Long solves on Bosh3 are tightened four times as much, which takes 4^(1/3) times the steps.
+    limit = 8000 if isinstance(solver, Bosh3) else 5000
+
     @jax.jit
     def end(case, y0, span):
         func = functools.partial(jax.lax.switch, case, branches)
-        return odeint(func, y0, [0, span], solver=solver, mxstep=5000)[-1]
+        return odeint(func, y0, [0, span], solver=solver, mxstep=limit)[-1]
 
     for case, (name, (_, y0, span, least)) in enumerate(HARD.items()):
         result = np.array(end(case, np.float32(padded(y0)), float(span)))[: len(y0)]
