@@ -73,6 +73,16 @@ def _strict_promotion(request):
 
 
 @pytest.fixture(autouse=True)
+def _explicit_default(request, monkeypatch):
+    """These tests of resets are not stiff, so the default solver compiles no implicit steps."""
+    if request.path.parent.name == "_switches" or request.path.stem in (
+        "test_events",
+        "test_jumps",
+    ):
+        monkeypatch.setattr("hk_ode._solvers._MOST_FOR_SWITCHING", 0)
+
+
+@pytest.fixture(autouse=True)
 def _quick_collections():
     """Spares the garbage collector JAX's caches, which it would walk through again and again."""
     gc.collect()

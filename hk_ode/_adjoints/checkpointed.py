@@ -19,6 +19,7 @@ from .._jax.arrays import before, buffer_of, nan_where, read, select, write, zer
 from .._jax.manual_axes import require_varying, when, while_loop
 from .._jax.stacked import Stacked
 from .._jax.trees import only
+from .._loop.hybrid import UNLIMITED
 from .._loop.loop import Loop
 from .._loop.problem import Arguments, Problem
 from .._loop.state import State, Step, Tape
@@ -36,7 +37,7 @@ class _Record(NamedTuple):
     slots: Stacked[Step]  # Of the tape.
     written: Any  # The tape's count, repeated for each lane.
     reached: Any  # How many outputs have a value.
-    passed: Any  # How many of those the steps passed. The rest hold the last state.
+    end: Stacked[Position]  # Outputs that the steps did not pass hold the last state.
 
 
 def forward(problem: Problem, args: Arguments) -> tuple[Result, _Record]:
@@ -46,8 +47,8 @@ def forward(problem: Problem, args: Arguments) -> tuple[Result, _Record]:
     run = loop.run(start, _empty_tape(loop, start))
     assert run.tape is not None
     written = jnp.full(len(args.y0), run.tape.written)
-    passed = run.end.position.outputs
-    return run.result, _Record(Stacked.of(start), run.tape.slots, written, run.reached, passed)
+    end = Stacked.of(run.end.position)
+    return run.result, _Record(Stacked.of(start), run.tape.slots, written, run.reached, end)
 
 
 def blank_record(problem: Problem) -> Any:
@@ -56,7 +57,8 @@ def blank_record(problem: Problem) -> Any:
     def blank() -> _Record:
         loop = Loop(problem, (), jnp.zeros((1, 2), problem.options.dtype))
         start = loop.blank_state(jnp.zeros((1, problem.options.size), problem.options.dtype))
-        return _Record(Stacked.of(start), _empty_tape(loop, start).slots, 0, 0, 0)
+        slots = _empty_tape(loop, start).slots
+        return _Record(Stacked.of(start), slots, 0, 0, Stacked.of(start.position))
 
     return jax.eval_shape(blank)
 
@@ -94,7 +96,7 @@ def backward(problem: Problem, args: Arguments, record: _Record, outputs_bar: Ou
 
     y_bar = outputs.ys[:, -1]
     if problem.may_end_early:
-        held = ~before(record.passed, loop.num_outputs - 1)
+        held = ~before(record.end.unstack().outputs, loop.num_outputs - 1)
         y_bar += zero_unless(held, outputs.ys[:, :-1]).sum(1)
     bars = reverse.last_cotangents(y_bar, outputs_bar.end)
     tape = Tape(record.slots, jnp.where(needed.any(), record.written[0], 0))
@@ -102,7 +104,7 @@ def backward(problem: Problem, args: Arguments, record: _Record, outputs_bar: Ou
     if loop.num_steps == tape.capacity:  # No step can have been overwritten.
         bars, _ = reverse.over_tape(bars, tape)
     else:
-        bars, diverged = _reverse_with_recomputation(reverse, bars, tape, record.start, needed)
+        bars, diverged = _reverse_with_recomputation(reverse, bars, tape, record, needed)
         undefined |= diverged
 
     def finish(const: int, bar: jax.Array) -> jax.Array:
@@ -129,10 +131,11 @@ class _Bisection(NamedTuple):
 
 
 def _reverse_with_recomputation(
-    reverse: ReverseSteps, bars: Cotangents, tape: Tape, start: Stacked[State], needed: jax.Array
+    reverse: ReverseSteps, bars: Cotangents, tape: Tape, record: _Record, needed: jax.Array
 ) -> tuple[Cotangents, jax.Array]:
     """Returns the cotangents at the start, and the lanes whose steps could not be recomputed."""
-    loop, capacity, origin = reverse.loop, tape.capacity, start.unstack().position
+    loop, capacity, start = reverse.loop, tape.capacity, record.start
+    origin = start.unstack().position
 
     def use_up_tape(old: _Bisection) -> _Bisection:
         """Goes back over the tape, and drops the top checkpoint if that has been reached."""
@@ -179,6 +182,17 @@ def _reverse_with_recomputation(
         top=bottom,
         diverged=jnp.zeros_like(needed),
     )
+
+    if loop.problem.switches and loop.problem.switches.follows_sliding:
+        # Rounding decides how often a state enters and leaves a switch that it slides along. So
+        # recomputed steps cannot be joined to those on the tape, and all are computed again.
+        end, again = record.end.unstack(), tape.overwritten > 0
+        end = end._replace(resets=jnp.where(end.t == loop.times[:, -1], UNLIMITED, end.resets))
+        first = first._replace(
+            tape=tape._replace(written=jnp.where(again, 0, tape.written)),
+            goal=select(needed, end, origin),
+            gap=jnp.where(again, tape.written, 0),
+        )
 
     def round_(old: _Bisection) -> _Bisection:
         now = use_up_tape(old)

@@ -90,7 +90,7 @@ class Dop853(ExplicitRungeKutta):
         super().__init__(tableau, restarts)
         # At a jump, the published estimate can be far below that of order 5, which the tableau has.
         # A kink shows in the interpolant's estimate.
-        self.traits = self.traits._replace(jump_ratio=8 * self.traits.jump_ratio, kink_ratio=1.0)
+        self.traits = self.traits._replace(jump_ratio=64 * self.traits.jump_ratio, kink_ratio=1.0)
 
     def error_rate(self, k: Stages) -> jax.Array:
         """The larger of the published estimate and that of the interpolant's error.

@@ -139,14 +139,14 @@ def _residuals(near: Linearized, shift: jax.Array, t: jax.Array, h: jax.Array, w
     """The right side of each stage's equation, less its left side."""
     scales, dtype = _Scales.of(near, h), near.y.dtype
     slope, of_time = jax.jvp(lambda t: near(shift, t), [t], [jnp.ones_like(t)])
-    first = w.get(0)
+    excess = near.times_mass(w.get(0)) - slope
 
     def residual(
         own: jax.Array, rate: jax.Array, mixed: jax.Array, c: Any, lead: Any, is_first: Any
     ) -> jax.Array:
         _, product = jax.jvp(lambda move: near(move, t), [shift], [own])
-        right = near(shift + scales.length * rate, t + c * h) - (1 - is_first + lead) * slope
-        right += near.times_mass(mixed + lead * first)
+        right = near(shift + scales.length * rate, t + c * h) - (1 - is_first) * slope
+        right += lead * excess + near.times_mass(mixed)
         linear = scales.of_jacobian * (product + is_first * of_time) - near.times_mass(own)
         return scales.of_slopes * right + linear
 

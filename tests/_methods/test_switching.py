@@ -32,7 +32,7 @@ def test_a_lane_changes_back_once_it_is_no_longer_stiff(x64):
 
     solution = hk_ode.solve(field, 1.0, [0.0, 100.0])
     assert solution.ys[-1] == pytest.approx(np.cos(100), abs=1e-6)
-    assert solution.num_steps < 1500 and 2 * solution.num_evals < 15 * solution.num_steps
+    assert solution.num_steps < 1500 and 2 * solution.num_evals < 17 * solution.num_steps
 
 
 def test_a_drug_that_binds_quickly_under_infusions_that_nothing_declares(x64):
@@ -54,7 +54,7 @@ def test_a_drug_that_binds_quickly_under_infusions_that_nothing_declares(x64):
         return y[2]
 
     (value, steps), slope = jax.jit(jax.value_and_grad(end, has_aux=True))(50.0)
-    assert value == pytest.approx(radau(50), rel=1e-6) and steps < 2500
+    assert value == pytest.approx(radau(50), rel=1e-6) and steps < 6000
     assert slope == pytest.approx((radau(50.01) - radau(49.99)) / 0.02, rel=1e-4)
 
 

@@ -131,5 +131,6 @@ def test_a_controller_with_anti_windup_slides_along_the_kink_of_its_saturation()
 
         return odeint(field, jnp.zeros(2), [0, 5], mxstep=1000)[-1].sum()
 
-    results = jax.jit(jax.value_and_grad(end))(1.0)
-    assert_allclose(results, (1.9893, 0.0133), atol=1e-4)
+    both = jax.jit(jax.value_and_grad(end))
+    for gain in 1.0, 1.0001, 1.001, 0.999:  # Rounding gives each its own number of resets.
+        assert_allclose(both(gain), (1.9893, 0.0133), atol=1e-4)
