@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from ._backends.abilities import can_end, can_tell_rest, check_solver
 from ._backends.base import Solver
 from ._backends.jax_ode import JaxDopri5
 from ._dense import DenseSolution
@@ -20,14 +21,13 @@ from ._inputs.state import StateTree
 from ._inputs.times import is_endless, read_times
 from ._inputs.user_functions import UserFunctions
 from ._jax.arrays import before
-from ._jax.graph import Graph
 from ._jax.manual_axes import vary, varying_axes
 from ._jax.packing import Packing
 from ._run import run
 from ._solution import Result, Solution
 from ._solvers import Auto
 from ._switches.calls import SwitchedFunctions
-from ._switches.detection import Findings, find_switches
+from ._switches.detection import find_switches
 from ._switches.policy import SwitchPolicy, check_switch_policy, split_field, without_derivative
 from ._tracing import haiku_frame
 from ._tracing.cache import call_cached
@@ -202,8 +202,8 @@ def _solve(
     mass, endless = None if mass is None else Mass(mass, state, real), is_endless(t)
     is_default, is_plain = solver is None, not (resets or state.is_symbolic or mass or endless)
     solver = (if_smooth if is_plain else Auto()) if solver is None else solver
-    _check_solver(solver, resets, state, mass, endless, kept)
-    if not _can_end(solver, resets):
+    check_solver(solver, resets, state, mass, endless, kept)
+    if not can_end(solver, resets):
         times = times._replace(valid=times.valid & jnp.isfinite(times.end))
     user = UserFunctions(state, packing, times, args)
     divides = not solver._is_implicit or mass is None or mass.is_singular is False
@@ -254,14 +254,9 @@ def _solve(
     # Our own clock clamps the time, so kinks are sought in the field of the user's time.
     own = in_users_time.graph, in_users_time.graph.inputs[-2:]
     kinked = has_kinks(*own) or (compares(*own) and not (resets and resets.switches))
-    may_be_endless = _can_end(solver, resets) and endless is not False
-    seeks_rest = may_be_endless and not _has_kinks_in_time(in_users_time.graph, findings)
-    if endless and not (seeks_rest or (resets and any(resets.terminal))):
-        raise ValueError(
-            "The last time is infinite, but func has kinks in time, as from interp or clip, so it "
-            "may change after the state seems at rest. Give a finite time. To go on from there "
-            "to rest, solve again with the input held at its last value."
-        )
+    may_be_endless = can_end(solver, resets) and endless is not False
+    seeks_rest = may_be_endless and solver._is_implicit
+    seeks_rest = seeks_rest and can_tell_rest(in_users_time.graph, findings, resets, endless)
     options = options._replace(
         has_kinks=kinked, may_be_endless=may_be_endless, seeks_rest=seeks_rest, dense=kept
     )
@@ -273,59 +268,6 @@ def _solve(
             result, findings, type(solver).__name__, solver._is_told_of_jumps
         )
     return _solution(result, state, events)
-
-
-def _check_solver(
-    solver: Any,
-    resets: Resets | None,
-    state: StateTree,
-    mass: Mass | None,
-    endless: bool | None,
-    dense: int,
-) -> None:
-    if type(solver).__module__.startswith("diffrax."):
-        name = type(solver).__name__
-        raise TypeError(f"Wrap a solver of diffrax: solver=hk_ode.Diffrax(diffrax.{name}()).")
-    if not isinstance(solver, Solver):
-        raise TypeError(f"solver must be an instance such as hk_ode.Dopri5(), not {solver!r}.")
-    if resets and not solver._does_resets:
-        raise ValueError(
-            f"{type(solver).__name__} cannot do events or jumps. Leave solver out, or pass "
-            "another, such as hk_ode.Dopri5() or hk_ode.RK4(steps)."
-        )
-    if state.is_symbolic and isinstance(solver, JaxDopri5):
-        raise ValueError(
-            "JaxDopri5 needs the size of the state, which jax.export has left symbolic. Leave "
-            "solver out, pass hk_ode.Dopri5(), or vmap the solve over the symbolic axis."
-        )
-    name = type(solver).__name__
-    if dense and not solver._does_resets:
-        raise ValueError(f"{name} cannot keep its steps for dense. Leave solver out.")
-    if mass and mass.is_singular and not solver._is_implicit:
-        raise ValueError(
-            f"mass is singular, so the equation has constraints, which {name} cannot solve. Leave "
-            "solver out, or pass hk_ode.Rodas5P()."
-        )
-    if endless and not _can_end(solver, resets):
-        raise ValueError(
-            f"The last time is infinite, but {name} cannot tell when to end. Give a finite time, "
-            "or leave solver out to solve until an event or until the state is at rest."
-        )
-
-
-def _can_end(solver: Solver, resets: Resets | None) -> bool:
-    """Whether a solve with an infinite last time can."""
-    has_end = solver._is_implicit or (resets is not None and any(resets.terminal))
-    return solver._takes_infinity and has_end
-
-
-def _has_kinks_in_time(graph: Graph, findings: Findings | None) -> bool:
-    """Other than at the switches that the solver locates."""
-    if findings:
-        located = {var for switch in findings.switches for var in switch.members}
-        eqns = [eqn for eqn in findings.graph.eqns if located.isdisjoint(eqn.outvars)]
-        graph = dataclasses.replace(findings.graph, eqns=eqns)
-    return has_kinks(graph, graph.inputs[-1:]) or compares(graph, graph.inputs[-1:])
 
 
 def _solution(result: Result, state: StateTree, events: Any) -> Solution:

@@ -22,12 +22,11 @@ from .._solution import Result, Status
 from .._tracing.functions import Arrays
 from .dense_output import T, Window, fold_outputs
 from .hybrid import UNLIMITED, Hybrid
+from .implicit import is_inconsistent, nothing_lies_ahead
 from .problem import Arguments, Problem
 from .records import Records, empty_records, piece_of
-from .resets import NO_RESET, Reset, ResetFunctions
+from .resets import Reset, ResetFunctions
 from .state import State, Step, Tape
-
-_CONSISTENT = 100.0  # A state this many tolerances from its constraints is still moved onto them.
 
 
 class _Carry(NamedTuple):
@@ -168,7 +167,7 @@ class Loop:
             new, reset = self.hybrid.amend(field, old, new, proposal, segment, accepted, goal)
         if result.estimate and result.estimate.implicit:
             found = lax.stop_gradient(result.estimate.implicit)
-            new = self._after_implicit_step(old, new, found, reset, accepted & jnp.isinf(goal.t))
+            new = self._after_implicit_step(old, new, found, accepted & jnp.isinf(goal.t))
         if kept := self.problem.options.dense:
             full = accepted & (new.position.steps >= kept) & self.is_active(new, goal)
             new = new._replace(status=jnp.where(full, Status.DENSE_LIMIT, new.status))
@@ -190,27 +189,16 @@ class Loop:
         return self.functions.with_mass(self.functions.clocked(field, position.jumps), position.t)
 
     def _after_implicit_step(
-        self, old: State, new: State, found: Implicit, reset: Reset | None, may_rest: jax.Array
+        self, old: State, new: State, found: Implicit, may_rest: jax.Array
     ) -> State:
-        """`new`, which stops if the user's state broke its constraints or has come to rest."""
-        status, options, y = new.status, self.problem.options, lax.stop_gradient(old.y)
+        """`new`, which stops if it has come to rest or the user's state broke its constraints."""
+        status = new.status
         if found.at_rest is not None:
-            position = lax.stop_gradient(new.position)
-            finite = jnp.isfinite(self.controller.times).sum(1, dtype=jnp.int32)
-            rests = may_rest & found.at_rest & (status == RUNNING) & (position.outputs >= finite)
-            if reset is not None:
-                plain = self.functions._replace(invariants=lax.stop_gradient(self.invariants))
-                rests &= jnp.isinf(self.horizon(plain, self.controller.times, position, y))
-                rests &= (reset.cause == NO_RESET) & ~plain.awaits_time(y, position.t)
+            rests = may_rest & found.at_rest & (status == RUNNING)
+            rests &= nothing_lies_ahead(self.functions, self.controller.times, new)
             status = jnp.where(rests, Status.OK, status)
         if found.shift is not None:
-            # A switch or a jump of the field may move the constraints. The state then follows them.
-            is_given = (old.position.steps == 0) | (old.hybrid.was_updated if reset else False)
-            size = jnp.abs(y[:, : options.moving_size]).max(1, keepdims=True)
-            atol = options.atols(y.shape) * (size if options.atol_is_default else 1)
-            allowed = _CONSISTENT * (atol + options.rtol * jnp.abs(y))
-            broken = is_given & (jnp.abs(found.shift) > allowed).any(1)
-            broken |= ~jnp.isfinite(found.shift).all(1)
+            broken = is_inconsistent(self.problem.options, old, found.shift)
             status = jnp.where(broken, Status.INCONSISTENT, status)
         more = self.method.traits.implicit_evals * found.taken.astype(jnp.int32)
         return new._replace(status=status, evals=new.evals + more)

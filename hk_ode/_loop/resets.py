@@ -56,18 +56,7 @@ class ResetFunctions(NamedTuple):
         """`field`, with the solve's mass matrix if it has one. `t` only shows the lanes."""
         if "mass" not in self.problem.functions:
             return field
-        return MassField(field, self.call("mass", t))
-
-    def awaits_time(self, y: jax.Array, t: jax.Array) -> jax.Array:
-        """Whether time alone moves a condition or a margin, which may then yet cross."""
-        names = [
-            name for name in self.problem.functions if name.startswith(("condition", "margins"))
-        ]
-        awaits = jnp.zeros_like(t, bool)
-        for name in filter(self.problem.functions.reads_time, names):
-            _, rate = jax.jvp(partial(self.call, name, y), [t], [jnp.ones_like(t)])
-            awaits |= (rate != 0).reshape(len(t), -1).any(1)
-        return awaits
+        return MassField(field, self.call("mass", t))  # type: ignore[return-value]
 
     def horizon(self, stop: jax.Array, position: Position, y: jax.Array) -> jax.Array:
         """The earliest of `stop`, the next timed switch and the next jump. A jump wins a tie."""

@@ -64,7 +64,8 @@ def without_derivative(result: Result, findings: Findings, solver: str, is_told:
             [x for var, x in zip(graph.inputs, findings.consts, strict=False) if var in read]
         )
         return result
-    return result._replace(ys=hooks.attach(result.ys), end=hooks.attach(result.end))
+    moving = "ys", "end", "event_times", "pieces"
+    return result._replace(**{name: hooks.attach(getattr(result, name)) for name in moving})
 
 
 def jump_motion(

@@ -18,7 +18,6 @@ from hk_ode import (
     Midpoint,
     SolveError,
     Status,
-    Tsit5,
     solve,
 )
 

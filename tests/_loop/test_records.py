@@ -108,3 +108,13 @@ def test_evaluate_keeps_the_precision_of_timestamps_and_shows_the_state_after_a_
     np.testing.assert_allclose(solution.evaluate(jumps.times), offsets + np.arange(1, 7), rtol=1e-5)
     np.testing.assert_allclose(solution.evaluate([1_700_000_001]), 1.9, rtol=1e-5)
     assert np.isnan(solution.evaluate([start - 1, np.inf, -np.inf])).all()
+
+
+def test_a_derivative_that_would_miss_a_switch_is_refused_here_too():
+    def value(a):
+        field = lambda y, t: a * jax.nn.one_hot(jnp.argmin(y), 2)  # noqa: E731
+        options = {"dense": 8, "solver": hk_ode.Dopri5()}
+        return hk_ode.solve(field, jnp.array([0.0, 1]), [0, 1], **options).evaluate(0.5)[0]
+
+    with pytest.raises(ValueError, match="would be wrong"):
+        jax.eval_shape(jax.grad(value), 0.5)
