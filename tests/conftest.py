@@ -54,7 +54,7 @@ def _compile_once(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _optimizations(request):
-    """Numbers are tested as users compute them. Under `--all`, marked tests compile faster."""
+    """Accuracy is tested as users compute it. Under `--all`, marked tests compile faster."""
     marked = request.config.getoption("all") and "unoptimized" in request.keywords
     jax.config.update("jax_disable_most_optimizations", marked)
     yield

@@ -46,6 +46,7 @@ def test_a_loose_tolerance_does_not_loosen_the_backward_solve():
     assert_allclose(jax.grad(end)(0.0), np.sin(40) / 40, atol=2e-3)
 
 
+@pytest.mark.unoptimized
 def test_grad_of_grad_on_a_contracting_flow():
     t = np.array([0, 5], np.float32)
     ours, exact = (jax.jit(jax.grad(jax.grad(fn)))(3.0, t) for fn in (relaxed, relaxed_exactly))

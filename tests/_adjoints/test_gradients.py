@@ -78,6 +78,7 @@ def test_fixed_step_gradients_are_exact_for_coarse_steps(solver, x64):
     assert_allclose(ravel_pytree(step(*args)[1])[0], expected, rtol=1e-7, atol=1e-8)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("resets", [False, True])
 def test_the_last_stage_gets_its_cotangent_in_steps_that_are_interpolated(resets, x64):
     """Only outputs and events give it one. The steps are coarse, so that its share is large."""
@@ -128,6 +129,7 @@ def scratch_bytes(solver, **options):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.unoptimized
 def test_memory_follows_the_budget_and_not_the_steps():
     small = scratch_bytes(Dopri5(checkpoints=8), mxstep=100)
     assert scratch_bytes(Dopri5(checkpoints=8), mxstep=10**6) == small
@@ -161,11 +163,13 @@ def test_jvp_works_outside_jit():
     assert_allclose(jax.jvp(end(RK4(20)), [X], [X]), expected, rtol=1e-4)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("solver", [Dopri5(), Adams(), RK4(20, checkpoints=6)], ids=repr)
 def test_hessian_matches_the_closed_form(solver):
     assert_allclose(jax.jit(jax.hessian(end(solver)))(X), jax.hessian(closed_form)(X), atol=1e-3)
 
 
+@pytest.mark.unoptimized
 def test_the_default_solver_has_reverse_over_reverse():
     """With no weight, the first cotangent is 0 and its derivative is not."""
 

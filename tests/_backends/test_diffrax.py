@@ -137,6 +137,7 @@ def test_an_implicit_solver_controls_every_output_and_its_failed_gradient_is_nan
     assert np.isnan(run(t, np.nan * ones)[1]).all()
 
 
+@pytest.mark.unoptimized
 # Kvaerno5 has a stage beyond the end of its step.
 @pytest.mark.parametrize("option, method", [("jump_ts", "Kvaerno5"), ("step_ts", "Bosh3")])
 def test_the_time_of_a_switch_has_a_derivative_if_the_controller_has_that_time(x64, option, method):

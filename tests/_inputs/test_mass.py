@@ -39,10 +39,12 @@ def test_a_known_regular_matrix_serves_any_solver():
     np.testing.assert_allclose(ys[-1], expm(-np.linalg.inv(MATRIX)).sum(1), rtol=1e-5)
 
 
+@pytest.mark.unoptimized
 def test_a_constraint_holds_between_steps_and_in_two_derivatives(x64):
-    def outputs(x):
+    def outputs(x):  # Second derivatives have no error control of their own.
         y0, t = {"x": x[0], "z": x[0] ** 2}, [0, 0.3, 1]
-        return hk_ode.odeint(decay_on_a_parabola, y0, t, x[1], mass=CONSTRAINED)["z"].sum()
+        ys = hk_ode.odeint(decay_on_a_parabola, y0, t, x[1], mass=CONSTRAINED, rtol=1e-10)
+        return ys["z"].sum()
 
     def exact(x):
         return (x[0] ** 2 * jnp.exp(-2 * x[1] * jnp.array([0, 0.3, 1]))).sum()
@@ -53,7 +55,7 @@ def test_a_constraint_holds_between_steps_and_in_two_derivatives(x64):
     got, want = (
         jax.jit(derivatives, static_argnums=0)(f, jnp.array([1.5, 0.7])) for f in (outputs, exact)
     )
-    np.testing.assert_allclose(got, want, rtol=1e-6)
+    np.testing.assert_allclose(got, want, rtol=1e-7)
 
 
 def test_a_circuit_in_si_units_follows_a_step_of_its_source():

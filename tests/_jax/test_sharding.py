@@ -63,6 +63,7 @@ def loops_communicate(hlo):
     return any(re.search(r" (all-|collective-|reduce-scatter)", bodies[name]) for name in seen)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize(
     "solver, lanes", [(JaxDopri5(), False), (Dopri5(), False), (RK4(40), True)], ids=repr
 )
@@ -78,6 +79,7 @@ def test_shard_map_gives_the_values_and_gradients_of_one_device(solver, lanes):
     assert_right(step(PARAMS, X))
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5()], ids=repr)
 def test_a_gradient_taken_inside_shard_map(solver):
     specs = dict(in_specs=(P(), P("data")), out_specs=((P(), P("data")), P("data")))
@@ -106,6 +108,7 @@ def test_shard_map_with_a_replicated_start_and_captured_values(solver):
     assert_allclose([a_bar, *b_bar], [-b @ np.exp(-b), *-np.exp(-b)], rtol=1e-3)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5()], ids=repr)
 @pytest.mark.parametrize(
     "axis_type, lanes",
@@ -121,6 +124,7 @@ def test_sharded_inputs_under_jit(solver, lanes, axis_type):
     assert_right(results)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("solver, lanes", [(JaxDopri5(), True), (RK4(40), False)], ids=repr)
 def test_explicitly_sharded_inputs_with_no_mesh_set(solver, lanes):
     x = jax.device_put(X, NamedSharding(mesh(), P("data")))

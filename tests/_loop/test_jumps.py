@@ -92,6 +92,7 @@ def test_doses_differ_by_lane_and_have_every_gradient(solver):
     jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4, 1e-4), results(solved), results(exact))
 
 
+@pytest.mark.unoptimized
 def test_one_call_is_an_ode_rnn(standard_promotion):
     rng = np.random.default_rng(0)
     times, values = np.sort(rng.uniform(0, 2, (4, 5))), rng.normal(size=(4, 5, 2))
@@ -132,6 +133,7 @@ def test_one_call_is_an_ode_rnn(standard_promotion):
     jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4, 1e-5), got, results(many_calls))
 
 
+@pytest.mark.unoptimized
 @pytest.mark.four_devices
 def test_events_and_jumps_work_together_on_a_mesh():
     """Doses until a level is reached, between doses or never. A dose that passes it is no event."""

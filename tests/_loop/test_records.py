@@ -21,6 +21,7 @@ def test_evaluate_follows_a_solve_backwards_in_time(solver):
     np.testing.assert_allclose(solution.evaluate(times)["x"], exact, rtol=2e-5)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("solver", [hk_ode.Tsit5(checkpoints=2), hk_ode.RK4(32)])
 def test_evaluate_has_derivatives_across_a_jump_in_lanes(solver):
     def value(x):
@@ -56,6 +57,7 @@ def test_lanes_hold_their_last_state_or_fail_past_the_steps_that_are_kept():
     np.testing.assert_allclose(solution.evaluate([0.01, 4])[..., 0], exact, rtol=1e-5)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("derivative", [jax.jacrev, jax.jacfwd])
 def test_the_times_of_spikes_have_derivatives(derivative):
     def times(current):

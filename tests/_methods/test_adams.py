@@ -47,6 +47,7 @@ def derivative(mode, solver, tol, scales, growth):
     return ravel_pytree(grads)[0], solution
 
 
+@pytest.mark.unoptimized
 def test_the_gradient_is_exact_for_coarse_steps(x64):
     """Forward mode differentiates the steps as written. The last lane has no way to go."""
     given = Adams(), 0.03, [0.3, 1, -2, 0], [0.0] * 4
@@ -95,6 +96,7 @@ def derivative_with_resets(mode, solver, tol):
     return ravel_pytree(grads)[0], solution
 
 
+@pytest.mark.unoptimized
 def test_the_gradient_through_restarts_is_exact_for_coarse_steps(x64):
     (reverse, _), (forward, _) = (
         derivative_with_resets(mode, Adams(checkpoints=200), 0.01)

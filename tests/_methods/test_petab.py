@@ -37,6 +37,7 @@ def negative_log_likelihood(problem, log10):
     return total
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("name", ["Boehm_JProteomeRes2014", "Weber_BMC2015", "Brannmark_JBC2010"])
 def test_the_likelihood_and_its_gradient(name, outside_data, x64, standard_promotion):
     problem = json.loads((outside_data / "stiff" / f"{name}.json").read_text())

@@ -186,6 +186,7 @@ def test_non_finite_input_is_reported(solver, y0, a):
     assert np.isnan(solution.ys[1])
 
 
+@pytest.mark.unoptimized
 @each_loop
 def test_args_may_be_integers_booleans_keys_and_python_values(solver):
     def loss(a, n, flag, key):
@@ -203,6 +204,7 @@ def test_args_may_be_integers_booleans_keys_and_python_values(solver):
     assert_allclose(grads, -rate * np.exp(-0.1 * rate), rtol=1e-3)
 
 
+@pytest.mark.unoptimized
 @each_loop
 def test_a_state_may_mix_dtypes_and_have_empty_leaves(solver):
     y0 = {

@@ -56,6 +56,7 @@ class UsersCNF(hk.Module):
         return jax.vmap(lane)(x, logp)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("options", [{}, dict(solver=Dopri5())], ids=str)
 def test_a_users_own_flow_trains_under_plain_vmap(options):
     model = hk.transform_with_state(lambda x, logp: UsersCNF(**options)(x, logp))
@@ -87,6 +88,7 @@ def test_our_flow_around_a_haiku_field_leaks_no_tracer():
     assert (z.shape, logp.shape) == ((128, 3), (128,))
 
 
+@pytest.mark.unoptimized
 @both
 def test_a_field_may_use_batch_norm_and_integrate_a_gradient(solver, standard_promotion):
     frozen = hk.without_apply_rng(hk.transform(lambda x: jnp.tanh(hk.Linear(1)(x))))
@@ -139,6 +141,7 @@ def test_a_field_may_use_batch_norm_and_integrate_a_gradient(solver, standard_pr
         assert_allclose(integrated, theta_bar, rtol=1e-3)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("solver", [JaxDopri5(), RK4(4)], ids=repr)
 def test_two_networks_differentiated_through_each_other(solver, standard_promotion):
     def forward(x, updates):
@@ -217,6 +220,7 @@ class Point:
         return cls(*children)
 
 
+@pytest.mark.unoptimized
 @both
 def test_states_may_be_pytree_classes_with_derived_fields(solver):
     def end(y0, a):

@@ -75,6 +75,7 @@ def scanned_and_rematerialised(f):
     return grad(loss)(0.7)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize(
     "program",
     [nested, gradient_in_each_lane, jacrev, no_lanes],
@@ -141,6 +142,7 @@ def test_each_lane_takes_the_steps_that_it_takes_alone(x64):
     assert together.num_steps[2] > 5 * together.num_steps[0]
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("mapping", ["haiku", "nested"])
 def test_shared_parameters_have_one_accumulator(mapping):
     lanes, width = 64, 256

@@ -39,6 +39,7 @@ def forward_mode_penalty(model, p):
     return (jax.jacfwd(model, 1)(p, 0.2) ** 2).sum()
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize(
     "outer, solver",
     [
@@ -55,6 +56,7 @@ def test_grad_of_a_derivative(outer, solver):
     assert_allclose(np.hstack(got), np.hstack(exact), rtol=2e-4)
 
 
+@pytest.mark.unoptimized
 def test_grad_of_grad_passes_through_the_times_of_jumps_and_events():
     """y decays from 1, gains 1 at a time, and ends the solve at 1/4."""
 

@@ -56,6 +56,7 @@ def test_a_threshold_has_a_gradient_with_no_options(with_sliding):
     close(with_gradient(lambda c: odeint(two_rates(c), 0.0, [0, 2])[-1], 1.0), (1.75, 0.75))
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("solver", [Tsit5(), Bosh3(), Dopri8(), Adams(checkpoints=4)], ids=repr)
 def test_every_adaptive_solver_locates_both_kinds(solver):
     times = np.array([0, 0.5, 1, 2], np.float32)
@@ -91,6 +92,7 @@ def test_each_lane_has_its_own_crossing_in_either_direction_of_time():
         close(actual, desired)
 
 
+@pytest.mark.unoptimized
 def test_forward_mode_and_second_derivatives():
     def solved(p):
         return odeint(decays(p), p[3], [0, 2])[-1]
@@ -304,6 +306,7 @@ def test_a_flag_in_the_state_rests_on_its_switch():
     close(odeint(field, jnp.array([0.0, 1, 0]), [0, 3])[-1, 0], 6)
 
 
+@pytest.mark.unoptimized
 def test_haiku_parameters_and_other_dtypes():
     @hk.without_apply_rng
     @hk.transform
@@ -319,6 +322,7 @@ def test_haiku_parameters_and_other_dtypes():
     close((value, gradient["~"]["c"]), (1.75 + np.sin(0.5), 0.75 + np.cos(0.5) / 2))
 
 
+@pytest.mark.unoptimized
 @pytest.mark.four_devices
 def test_inside_shard_map(with_sliding):
     mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))

@@ -90,6 +90,7 @@ def test_an_epidemic_is_held_at_the_level_that_triggers_a_lockdown():
         assert_allclose(held(alarm, free), alarm, rtol=1e-5)
 
 
+@pytest.mark.unoptimized
 def test_forward_mode_follows_the_sliding():
     def solved(c):
         return odeint(lambda y, t: jnp.where(y < c**2, 1, -1.0), 0.0, [0, 3])[-1]

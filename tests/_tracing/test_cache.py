@@ -28,6 +28,7 @@ def compiles():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("transform", ["plain", "grad", "vmap"])
 @pytest.mark.parametrize("solver", [JaxDopri5, Dopri5])
 def test_repeated_applies_compile_once(solver, transform, compiles):

@@ -287,6 +287,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("solver", [JaxDopri5(), RK4(2)], ids=repr)
 def test_a_solve_works_inside_other_constructs(solver, setting):

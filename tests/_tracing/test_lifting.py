@@ -99,6 +99,7 @@ def no_stack_walk(monkeypatch):
     monkeypatch.setattr("equinox._errors.traceback", SimpleNamespace(walk_stack=lambda _: ()))
 
 
+@pytest.mark.unoptimized
 @pytest.mark.usefixtures("standard_promotion", "no_stack_walk")
 @pytest.mark.parametrize("problem", [sde, cde, fixed_point])
 def test_other_libraries_loop_over_and_differentiate_a_lifted_function(problem):

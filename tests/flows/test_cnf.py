@@ -66,6 +66,7 @@ def test_reverse_undoes_forward_for_the_same_probes():
     assert_allclose(logp_again, logpx, atol=2e-5)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("solver", [hk_ode.Dopri5(), hk_ode.JaxDopri5()], ids=repr)
 def test_gradients_with_the_end_time_match_finite_differences(x64, solver, reverse):

@@ -42,6 +42,7 @@ def test_a_step_averages_weights_and_a_bad_one_changes_nothing():
     jax.tree.map(np.testing.assert_array_equal, new, old)
 
 
+@pytest.mark.unoptimized
 @pytest.mark.four_devices
 @pytest.mark.parametrize(("preset", "objective"), [*RECIPES, ("paper", "matching")])
 def test_four_devices_give_one_devices_loss_gradient_and_statistics(preset, objective, x64):
