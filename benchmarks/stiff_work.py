@@ -172,7 +172,10 @@ def _diffrax_family(work: Work, method: Any) -> Family:
         @jax.enable_x64()
         def call() -> Any:
             tol[()] = value
-            return program().call()
+            try:
+                return jax.block_until_ready(program().call())
+            except (jax.errors.JaxRuntimeError, ValueError):  # A linear solve was not finite.
+                return np.nan, jax.tree.map(lambda x: np.nan * x, work.params)
 
         return program()._replace(call=call)
 
