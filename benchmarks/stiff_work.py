@@ -136,7 +136,7 @@ def _diffrax(work: Work, method: Any, tol: float, params: Any) -> jax.Array:
         params,
         saveat=diffrax.SaveAt(ts=jnp.asarray(work.times[1:])),
         stepsize_controller=controller,
-        max_steps=4096 * (16 if work.breaks.size else 1),  # The doses outgrow its default.
+        max_steps=4096 * (16 if work.breaks.size else 1),  # Each break costs many steps.
         throw=False,
     ).ys
 
