@@ -88,7 +88,7 @@ class _Probing(NamedTuple):
     older: _Probe
     newer: _Probe
     memory: Any  # The method's, from the first probe.
-    terms: jax.Array  # The magnitude of the terms that each slope sums.
+    slopes: jax.Array  # The first of the state and of any tangent; in the end, the last less those.
 
 
 class Adaptive(Controller):
@@ -126,7 +126,7 @@ class Adaptive(Controller):
 
     def blank_state(self) -> StepSizes:
         zero = jnp.zeros((len(self.span), self.options.size), self.options.dtype)
-        return self._first_state(zero, zero)
+        return self._first_state(zero, zero[None])
 
     def span_at(self, t: jax.Array) -> jax.Array:
         if not self.options.may_be_endless:
@@ -134,10 +134,10 @@ class Adaptive(Controller):
         return jnp.where(jnp.isinf(self.times[:, -1]), jnp.maximum(self.span, 16 * t), self.span)
 
     def _first_state(self, magnitude: jax.Array, terms: jax.Array) -> StepSizes:
-        zero, blank = jnp.zeros_like(self.span), jnp.zeros_like(terms)
+        zero, blank = jnp.zeros_like(self.span), jnp.zeros_like(magnitude)
         history, noise = None, None
         if self.options.atol_is_default:
-            history, noise = History.at_start(magnitude, terms), Noise.at_start(blank)
+            history, noise = History.at_start(magnitude, terms[0]), Noise.at_start(terms[-1])
         tangent = TangentHistory(blank, noise) if self.has_tangent else None
         rough_until = zero if self.options.has_kinks and self.method.kink_ratio > 1 else None
         return StepSizes(zero, zero, zero, history, tangent, rough_until)
@@ -146,7 +146,8 @@ class Adaptive(Controller):
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
     ) -> tuple[StepSizes, Start, int]:
         """Hairer's starting step size, aimed at the whole tolerance: his 1% of it wastes a step."""
-        *_, first, second, memory, terms = self._probe(start, y0, blank)
+        *_, first, second, memory, changes = self._probe(start, y0, blank)
+        terms = jnp.where(jnp.isfinite(changes), jnp.abs(changes) / _SHRINKAGE, 0)
         order = 2 if self.method.multistep else self.method.order
         curvature = second.change / first.h
         guess = jnp.fmax(first.change, curvature) ** (-1 / order)
@@ -187,7 +188,7 @@ class Adaptive(Controller):
         pattern = jnp.cos(2.4 * jnp.arange(y.shape[1], dtype=self.options.dtype))[None]
 
         def probe(carry: _Probing) -> _Probing:
-            memory, slope = start(carry.y, jnp.where(carry.count == 1, carry.newer.h, 0))
+            memory, slope, tangent_slope = start(carry.y, jnp.where(carry.count == 1, carry.newer.h, 0))
             assert slope is not None
             memory = jax.tree.map(partial(jnp.where, carry.count == 0), memory, carry.memory)
             first_slope = jnp.where(carry.count == 0, slope, carry.newer.slope)
@@ -205,19 +206,22 @@ class Adaptive(Controller):
                 carry.newer,
                 _Probe(slope, change, h),
                 memory,
-                carry.terms,
+                carry.slopes,
             )
             if self.probes == 2:
                 return new
             shrunk = y * (1 - _SHRINKAGE * (1 + pattern / 2)).astype(y.dtype)
-            terms = jnp.abs(lax.stop_gradient(slope - carry.older.slope)) / _SHRINKAGE
-            last = carry._replace(count=new.count, terms=jnp.where(jnp.isfinite(terms), terms, 0))
-            new = new._replace(y=jnp.where(carry.count == 1, shrunk, new.y))
+            slopes = lax.stop_gradient(jnp.stack([slope, tangent_slope][: 1 + self.has_tangent]))
+            last = carry._replace(count=new.count, slopes=slopes - carry.slopes)
+            new = new._replace(
+                y=jnp.where(carry.count == 1, shrunk, new.y),
+                slopes=jnp.where(carry.count == 0, slopes, carry.slopes),
+            )
             return jax.tree.map(partial(jnp.where, carry.count == 2), last, new)
 
         zero = jnp.zeros_like(self.span)
         none = _Probe(jnp.zeros_like(y0), zero, zero)
-        first = _Probing(0, y0, none, none, blank, jnp.abs(none.slope))
+        first = _Probing(0, y0, none, none, blank, jnp.stack([none.slope] * (1 + self.has_tangent)))
         # As a loop, the evaluations compile the field once.
         return while_loop(lambda carry: carry.count < self.probes, probe, first)
 

@@ -105,8 +105,9 @@ class GradientControl(Method):
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
         unit = self._first_unit(y)
         v = self._first_v(y, unit, self._perturbed_y0)
-        inner, slope = self._method.start(field, jnp.concatenate([y, v], 1), t)
-        return Start(_Memory(v, inner, unit), self._solution_part(slope))
+        inner, slopes, _ = self._method.start(field, jnp.concatenate([y, v], 1), t)
+        assert slopes is not None
+        return Start(_Memory(v, inner, unit), *jnp.split(slopes, 1 + self._directions, 1)[:2])
 
     def restart(self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array) -> _Memory:
         """An update can depend on parameters of its own, so `v` starts afresh."""

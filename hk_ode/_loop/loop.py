@@ -101,7 +101,7 @@ class Loop:
         state = vary(self.blank_state(y0), varying_axes(y0))
         position, status = state.position, state.status
         start = partial(self.method.start, self._field_at(self.field(), position))
-        controller, (memory, slope), evals = self.controller.init(start, y0, state.memory)
+        controller, (memory, slope, _), evals = self.controller.init(start, y0, state.memory)
         if slope is not None:
             broken = any_entry(~jnp.isfinite(lax.stop_gradient(y0 + 0 * slope)))
             status = jnp.where(broken, Status.NON_FINITE, status)

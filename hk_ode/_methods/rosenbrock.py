@@ -82,7 +82,7 @@ class Rosenbrock(Method):
     def _estimate(self, solved: Solved, peak: Any, t: jax.Array, h: jax.Array) -> Estimate:
         """The larger of the errors at the step's end and inside it, less what rounding explains."""
         near, w = solved.field, solved.stages
-        length, noise = align_left(h, near.y).astype(near.y.dtype), self._noise(solved)
+        length, noise = align_left(h, near.y).astype(near.y.dtype), self._noise(solved, h)
         before, last, defect = (GAMMA * length * w.get(i) for i in (6, 7, 8))
         error = jnp.maximum(jnp.maximum(jnp.abs(last), jnp.abs(defect)) - noise, 0)
         kept = jnp.abs(_diagonal(solved.kept))
@@ -147,13 +147,18 @@ class Rosenbrock(Method):
             return increment, Dense(terms, None)
         return near.state(shift) + increment, Dense(terms, near.state(shift))
 
-    def _noise(self, solved: Solved) -> jax.Array:
+    def _noise(self, solved: Solved, h: jax.Array) -> jax.Array:
         """How far rounding moves the stages' increments. No shorter step helps a stiff entry."""
         near, kept = solved.field, solved.kept
         size = jnp.abs(near.y + solved.shift)
         noise = times(jnp.abs(kept - identity_like(kept)), size)
+        terms = None
+        if size.shape[1] > 1:  # The solution's rounding enters the slopes of its derivatives.
+            terms = align_left(h, size).astype(size.dtype) * _coupled_terms(solved.jacobian, size)
         if near.mass is not None:
-            terms = jnp.where(near.is_constraint, _terms(solved.jacobian, size), 0)
+            others = 0 if terms is None else terms
+            terms = jnp.where(near.is_constraint, _terms(solved.jacobian, size), others)
+        if terms is not None:
             noise += GAMMA * times(jnp.abs(solved.inverse), terms)
         return _ROUNDINGS * self._options.field_eps * noise
 
@@ -197,7 +202,9 @@ def peak_with(peak: jax.Array | None, y: jax.Array) -> jax.Array | None:
 def _terms(jacobian: Jacobian, sizes: jax.Array) -> jax.Array:
     """The most by which each slope changes if the entries move by their `sizes`."""
     terms = times(jnp.abs(jacobian.own), sizes)
-    if sizes.shape[1] == 1:
-        return terms
-    coupled = jacobian.coupled(sizes[:, :1], magnitudes=True)
-    return terms + jnp.pad(coupled, [(0, 0), (1, 0), (0, 0)])
+    return terms if sizes.shape[1] == 1 else terms + _coupled_terms(jacobian, sizes)
+
+
+def _coupled_terms(jacobian: Jacobian, sizes: jax.Array) -> jax.Array:
+    """The part of `_terms` by which the first block moves the others."""
+    return jnp.pad(jacobian.coupled(sizes[:, :1], magnitudes=True), [(0, 0), (1, 0), (0, 0)])

@@ -77,7 +77,7 @@ class Switching(Method):
         self._patience = round(4 * self._cost)
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
-        explicit, slope = self._explicit.start(field, y, t)
+        explicit, slope, _ = self._explicit.start(field, y, t)
         zero, peak = jnp.zeros_like(t, jnp.int32), self._implicit.blank_memory(y, t).peak
         return Start(_Memory(explicit, zero > 0, zero, zero + self._patience, 0 * t, peak), slope)
 
