@@ -188,7 +188,9 @@ class Adaptive(Controller):
         pattern = jnp.cos(2.4 * jnp.arange(y.shape[1], dtype=self.options.dtype))[None]
 
         def probe(carry: _Probing) -> _Probing:
-            memory, slope, tangent_slope = start(carry.y, jnp.where(carry.count == 1, carry.newer.h, 0))
+            memory, slope, tangent_slope = start(
+                carry.y, jnp.where(carry.count == 1, carry.newer.h, 0)
+            )
             assert slope is not None
             memory = jax.tree.map(partial(jnp.where, carry.count == 0), memory, carry.memory)
             first_slope = jnp.where(carry.count == 0, slope, carry.newer.slope)

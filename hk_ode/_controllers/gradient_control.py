@@ -21,7 +21,7 @@ from jax.extend import core
 
 from .._inputs.options import Options
 from .._jax.arrays import select
-from .._jax.graph import Graph, types
+from .._jax.graph import Graph, equations, types
 from .._jax.shapes import known_or_large
 from .._jax.trees import Mask, merge, only
 from .._methods.base import (
@@ -36,7 +36,7 @@ from .._methods.base import (
     Tangent,
 )
 from .._tracing.functions import Arrays, Function, Functions
-from .._tracing.inspection import compares, equations
+from .._tracing.inspection import compares
 from .._tracing.lanes import Lanes
 from .sketch import SketchedProducts, random_entries
 from .tangent import tangent_rtol

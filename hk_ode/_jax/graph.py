@@ -1,6 +1,6 @@
 """A traced function as a list of equations that can be cut into pieces."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -129,3 +129,11 @@ class Graph:
                 results = Graph(used, eqn.outvars, [eqn], self.debug_info)(*read(used))
             values.update(zip(eqn.outvars, results, strict=True))
         return read(self.outputs)
+
+
+def equations(graph: Graph) -> Iterator[core.JaxprEqn]:
+    """All equations, those in the bodies of calls and loops too."""
+    for eqn in graph.eqns:
+        yield eqn
+        for body in core.jaxprs_in_params(eqn.params):
+            yield from equations(Graph.of(body))

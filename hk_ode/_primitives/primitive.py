@@ -10,8 +10,10 @@ from jax.extend import core
 from jax.interpreters import ad, mlir
 
 from .._jax import cpu
+from .._jax.graph import Graph
 from .._jax.hooks import Hooks, raising
 from .._jax.precision import full_precision
+from .._jax.single_kernel import call_with_single_kernels
 from .._jax.trees import merge, only
 from .._loop.problem import Arguments, Problem
 
@@ -107,6 +109,8 @@ class Primitive:
     def _lower(self, ctx: Any, *leaves: Any, params: Params, on_cpu: bool) -> Any:
         closed = self._trace(ctx.avals_in, params, on_cpu)
         fn = partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts)
+        if on_cpu and getattr(ctx.module_context.axis_context, "num_devices", None) == 1:
+            fn = partial(call_with_single_kernels, Graph.of(closed.jaxpr), *closed.consts)
         return mlir.lower_fun(fn, multiple_results=True)(ctx, *leaves)
 
     def _jvp(self, primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any]:

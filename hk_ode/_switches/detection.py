@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from .._jax.graph import Graph, Var, type_of, variables
-from .._tracing.inspection import equations, is_inexact
+from .._jax.graph import Graph, Var, equations, type_of, variables
+from .._tracing.inspection import is_inexact
 from .continuity import is_kink, operand_axes
 from .entries import reached, zeros
 from .inlining import (

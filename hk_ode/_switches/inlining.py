@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from .._jax.graph import Graph, Var, types, variables
-from .._tracing.inspection import equations, is_inexact
+from .._jax.graph import Graph, Var, equations, types, variables
+from .._tracing.inspection import is_inexact
 
 Eqn = core.JaxprEqn
 

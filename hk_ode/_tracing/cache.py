@@ -19,10 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .._jax.graph import Graph, Var, types
+from .._jax.graph import Graph, Var, equations, types
 from .._jax.trees import is_traced
 from .functions import Functions
-from .inspection import equations
 
 _CUSTOM_RULES = (core.primitives.custom_jvp_call_p, core.primitives.custom_vjp_call_p)
 _JAX_RULES = ("relu", "relu6", "logaddexp", "logaddexp2", "_softmax", "log1mexp", "logit", "xlogy")

@@ -9,11 +9,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from .._jax.graph import Graph, types, variables
+from .._jax.graph import Graph, equations, types, variables
 from .._jax.manual_axes import Axes
 from .._jax.private import without_refs
 from .functions import Functions
-from .inspection import equations
 
 _WRITES = (
     "The ODE function, a condition or an update writes to a jax.new_ref that it captured. A solver "

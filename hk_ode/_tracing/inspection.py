@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from .._jax.graph import Graph, Var, types, variables
+from .._jax.graph import Graph, Var, equations, types, variables
 from .._jax.trees import merge, only
 
 _P, _PRESET = core.primitives, lax.DotAlgorithmPreset
@@ -33,14 +33,6 @@ _BITS_OF_ALGORITHM = {
     _PRESET.F16_F16_F32: 10,
     _PRESET.TF32_TF32_F32: 10,
 }
-
-
-def equations(graph: Graph) -> Iterator[core.JaxprEqn]:
-    """All equations, those in the bodies of calls and loops too."""
-    for eqn in graph.eqns:
-        yield eqn
-        for body in core.jaxprs_in_params(eqn.params):
-            yield from equations(Graph.of(body))
 
 
 def _dependent(graph: Graph, sources: Iterable[Var]) -> Iterator[tuple[core.JaxprEqn, list[bool]]]:

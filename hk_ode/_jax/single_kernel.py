@@ -1,0 +1,62 @@
+"""Has XLA compile a loop over small arrays as a single kernel for the CPU.
+
+Otherwise each of the hundreds of kernels in a step is dispatched separately, which takes longer
+than its arithmetic. XLA does this by itself, but only for loops that touch less than a kilobyte.
+It marks those with an attribute, which this file sets on larger ones. The attribute is not public,
+so it is set only for tested versions, and only on loops of operations that need no library call.
+That excludes matrix products and scatters.
+"""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import core
+
+from .graph import Graph, equations, types
+from .shapes import known_or_large
+
+_FIRST_UNTESTED_VERSION = 0, 13
+
+# The most elements in an array that is computed, and in one that is only indexed or passed on.
+_SMALL, _SMALL_BUFFER = 1024, 2**16
+
+_PASSING = "cond dynamic_slice dynamic_update_slice jit scan while"
+_COMPUTING = """
+    abs acos add add_any and argmax argmin asin atan atan2 broadcast_in_dim ceil clamp closed_call
+    complex concatenate conj convert_element_type copy cos cosh custom_jvp_call div eq
+    erf erfc exp exp2 expm1 floor gather ge gt imag integer_pow iota is_finite le log log1p logistic
+    lt lt_to max min mul ne neg nextafter not one_minus_square optimization_barrier or pad pow real
+    reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round
+    rsqrt select_n shift_left shift_right_logical sign sin sinh slice split sqrt square squeeze
+    stack stop_gradient sub tan tanh tile transpose unstack xor
+"""
+_LIMITS = dict.fromkeys(_COMPUTING.split(), _SMALL) | dict.fromkeys(_PASSING.split(), _SMALL_BUFFER)
+
+
+def call_with_single_kernels(graph: Graph, *args: Any) -> list[Any]:
+    """Calls `graph` on one CPU device, with each small loop as one kernel."""
+    if jax.__version_info__[:2] >= _FIRST_UNTESTED_VERSION:
+        return graph(*args)
+    return graph.call_inlined(*args, rewrite=_single_kernel)
+
+
+def _single_kernel(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+    if eqn.primitive.name not in ("while", "scan") or eqn.effects:
+        return None
+    bodies = [Graph.of(body) for body in core.jaxprs_in_params(eqn.params)]
+    if not all(_is_small(inner) for body in bodies for inner in equations(body)):
+        return None
+
+    # XLA aborts if such a kernel has an operand that it does not use. So all are returned as well,
+    # and barriers keep XLA from folding a constant one or dropping a result.
+    loop = jax.jit(lambda *operands: (eqn.primitive.bind(*operands, **eqn.params), operands))
+    results, returned = loop(*lax.optimization_barrier(operands))
+    results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+    return lax.optimization_barrier((results, returned))[0]
+
+
+def _is_small(eqn: core.JaxprEqn) -> bool:
+    limit = _LIMITS.get(eqn.primitive.name, -1)
+    return all(known_or_large(x.size) <= limit for x in types([*eqn.invars, *eqn.outvars]))
