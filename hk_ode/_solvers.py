@@ -12,6 +12,7 @@ from ._controllers.gradient_control import GradientControl
 from ._inputs.numbers import check_count
 from ._inputs.options import Norm, Options
 from ._inputs.times import Times
+from ._jax.graph import equations
 from ._jax.shapes import known_or_large
 from ._loop.problem import Arguments, Problem
 from ._methods import tableaux
@@ -25,7 +26,7 @@ from ._primitives import rules
 from ._primitives.primitive import Operands
 from ._solution import Result
 from ._tracing.functions import Functions
-from ._tracing.inspection import equations, forward_derivatives
+from ._tracing.inspection import forward_derivatives
 
 _LIGHT_ENTRIES, _LIGHT_OPERATIONS = 8, 48  # The most that a light field has.
 _MOST_STEPS = 2**31 - 1  # Of a whole solve, which counts them in int32.
@@ -193,14 +194,18 @@ class Auto(_Implicit):
     It stays explicit if the field has no second derivative, or the Jacobian is too large: for a
     state of over 1,024 entries, or a wide field in many lanes. With a mass matrix that is singular
     or traced, all its steps are implicit. Its arguments and its gradient are as for `Dopri5`, but
-    unless `checkpoints` is given, it keeps 64 steps of a state of up to 16 entries.
+    unless `checkpoints` is given, it keeps more steps of a small state: 64 for up to 16 entries,
+    and 256 for up to 8 if the solve has jumps or switches in time.
     """
 
     _tableau = tableaux.DOPRI5
     checkpoints: int | None = None  # type: ignore[assignment]
 
     def _steps_to_keep(self, options: Options) -> int:
-        return self.checkpoints or (64 if known_or_large(options.moving_size) <= 16 else 32)
+        size, resets = known_or_large(options.moving_size), options.resets
+        # A stiff solve takes dozens of steps for the transient after each jump.
+        restarts = resets and (resets.jumps or (resets.switches and resets.switches.timed))
+        return self.checkpoints or (256 if restarts and size <= 8 else 64 if size <= 16 else 32)
 
     def _method(self, functions: Functions, options: Options) -> Method:
         if "mass" in functions:

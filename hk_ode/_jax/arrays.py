@@ -36,6 +36,12 @@ def count_up_to(rows: jax.Array, limit: jax.Array, inclusive: Any = True) -> jax
     return up_to if inclusive is True else jnp.where(inclusive, up_to, below)
 
 
+def row_maxima(arrays: list[jax.Array]) -> list[jax.Array]:
+    """The maxima over the last axis of arrays with no negative entry, in a single kernel."""
+    zeros = [jnp.zeros((), x.dtype) for x in arrays]
+    return lax.reduce(arrays, zeros, lambda a, b: list(map(lax.max, a, b)), [arrays[0].ndim - 1])
+
+
 def select(flags: jax.Array, a: T, b: T) -> T:
     """The pytree `a` in lanes where `flags` is set, and `b` in the others."""
     return jax.tree.map(lambda a, b: jnp.where(align_left(flags, a), a, b), a, b)

@@ -91,13 +91,17 @@ class Linearized:
         _, blocks, entries = self.y.shape
 
         def along(direction: jax.Array) -> tuple[jax.Array, jax.Array]:
-            tangent = jnp.pad(direction[None, None], [(0, 0), (0, blocks - 1), (0, 0)])
-            tangent = vary(jnp.broadcast_to(tangent, move.shape), varying_axes(move))
-            return jax.jvp(lambda move: self(move, t), [move], [tangent])
+            of_move = jnp.pad(direction[None, None, :-1], [(0, 0), (0, blocks - 1), (0, 0)])
+            of_t = jnp.broadcast_to(direction[-1].astype(t.dtype), t.shape)
+            tangents = vary([jnp.broadcast_to(of_move, move.shape), of_t], varying_axes(move))
+            return jax.jvp(self, [move, t], tangents)
 
-        slope, columns = jax.vmap(along, out_axes=(None, -1))(jnp.eye(entries, dtype=move.dtype))
-        _, of_time = jax.jvp(lambda t: self(move, t), [t], [jnp.ones_like(t)])
-        columns, of_time = (jnp.where(jnp.isfinite(x), x, 0) for x in (columns, of_time))
+        directions = jnp.eye(entries + 1, dtype=move.dtype)  # The last is that of the time.
+        # XLA would move work on constant directions out of the branch for implicit steps.
+        directions = jnp.where(jnp.isnan(t).all(), 0, directions)
+        slope, columns = jax.vmap(along, out_axes=(None, -1))(directions)
+        columns = jnp.where(jnp.isfinite(columns), columns, 0)
+        columns, of_time = columns[..., :-1], columns[..., -1]
         coupling = lax.stop_gradient(columns[:, 1:]).reshape(len(move), -1, entries)
         return Jacobian(slope, of_time, columns[:, 0], coupling)
 

@@ -32,7 +32,7 @@ from .base import (
 )
 from .linearized import Jacobian, Linearized
 from .rodas5p import GAMMA, RODAS5P, slope_weights
-from .rosenbrock_stages import COUNT, Solved, combined, over_stages, solve
+from .rosenbrock_stages import COUNT, Solved, combined, solve, solve_with_transpose
 from .runge_kutta import traits_of
 
 _END_SLOPES = np.array([slope_weights(0), slope_weights(1)]) @ RODAS5P.dense
@@ -120,7 +120,8 @@ class Rosenbrock(Method):
         return None
 
     def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[Any, PullBack]:
-        solved = solve(self._near(field_vjp.field, saved.y), saved.t, saved.h, COUNT)
+        near = self._near(field_vjp.field, saved.y)
+        solved, over_stages = solve_with_transpose(field_vjp, near, saved)
         results = partial(self._results, solved.field)
         (_, dense), vjp = jax.vjp(results, saved.h, solved.shift, solved.stages)
 
@@ -128,7 +129,7 @@ class Rosenbrock(Method):
             t, h, y, dense_bar = bar.segment
             dense_bar = jax.tree.map(jnp.zeros_like, dense) if dense_bar is None else dense_bar
             h_bar, shift_bar, stages_bar = vjp((bar.y, dense_bar))
-            own, total = over_stages(field_vjp, solved, saved, (shift_bar, stages_bar), total)
+            own, total = over_stages(shift_bar, stages_bar, total)
             t, h = (None, None) if t is None else (t + own.t, h + h_bar + own.h)
             return Segment(t, h, y + bar.y + own.y, None), total
 

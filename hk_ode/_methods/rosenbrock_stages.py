@@ -1,10 +1,12 @@
 """The stages of a Rosenbrock step, and the transpose of their derivative.
 
 `rodas5p.py` has their equations. The transpose solves the adjoint of those from the last stage to
-the first, and then differentiates all of them at once. So the derivative with respect to the
-field's parameters is taken once per step, and the matrix inverse is never differentiated.
+the first. What they take from the Jacobian is summed and pulled back once per step, and the matrix
+inverse is never differentiated.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +22,13 @@ from .linearized import Jacobian, Linearized
 from .rodas5p import GAMMA, RODAS5P
 
 COUNT = len(RODAS5P.c) - 1  # Without the stage that measures the defect.
+
+# The weights in each stage's equation: of the stages in its state, of the stages that the mass
+# matrix multiplies, and of the evaluations of the field.
+_A = RODAS5P.a[:COUNT, :COUNT]
+_MIX = np.column_stack([RODAS5P.lead, RODAS5P.mix[:, 1:]])[:COUNT, :COUNT]
+_SLOPES = np.eye(COUNT)
+_SLOPES[1:, 0] = -1 - RODAS5P.lead[1:COUNT]
 
 
 class Solved(NamedTuple):
@@ -68,8 +77,14 @@ def combined(stages: Looped, weights: np.ndarray) -> jax.Array:
 
 def solve(near: Linearized, t: jax.Array, h: jax.Array, count: int) -> Solved:
     """The first `count` stages."""
-    shift, scales = near.onto_constraints(t), _Scales.of(near, h)
-    jacobian = near.jacobian(shift, t)
+    shift = near.onto_constraints(t)
+    return _solve(near, shift, near.jacobian(shift, t), t, h, count)
+
+
+def _solve(
+    near: Linearized, shift: jax.Array, jacobian: Jacobian, t: jax.Array, h: jax.Array, count: int
+) -> Solved:
+    scales = _Scales.of(near, h)
     mass = identity_like(jacobian.own) if near.mass is None else near.mass
     matrix = inverse(mass - scales.of_jacobian.mT * jacobian.own)
 
@@ -94,62 +109,78 @@ def solve(near: Linearized, t: jax.Array, h: jax.Array, count: int) -> Solved:
     return Solved(near, shift, jacobian, matrix, w.loop(range(1, count), stage, w))
 
 
-def over_stages(
-    field_vjp: FieldVjp, solved: Solved, at: Segment, bars: tuple[jax.Array, Looped], total: Any
-) -> tuple[Segment, Any]:
-    """From the cotangents of the shift and the stages to that of the step, and the new `total`."""
-    shift_bar, stages_bar = bars
-    multipliers = _multipliers(field_vjp, solved, at, stages_bar, total)
-
-    def equations(field: Field, at: Segment) -> tuple[jax.Array, jax.Array]:
-        near = solved.field.moved(field, at.y)
-        shift = near.onto_constraints(at.t)
-        return shift, _residuals(near, shift, at.t, at.h, solved.stages)
-
-    return field_vjp(equations, at)[1]((shift_bar, multipliers), total)
+class _Backward(NamedTuple):
+    moves_bar: Looped  # For each later stage, the cotangent of the state that it was given.
+    multipliers: Looped  # Likewise, that of its equation.
+    t_bar: jax.Array
+    h_bar: jax.Array
+    total: Any
 
 
-def _multipliers(
+def solve_with_transpose(
+    field_vjp: FieldVjp, near: Linearized, at: Segment
+) -> tuple[Solved, Callable[[jax.Array, Looped, Any], tuple[Segment, Any]]]:
+    """The stages, and a function `(shift_bar, stages_bar, total) -> (at_bar, total)`."""
+
+    def linearized(field: Field, at: Segment) -> tuple[jax.Array, Jacobian, Any]:
+        moved = near.moved(field, at.y)
+        shift = moved.onto_constraints(at.t)
+        # The slope is the first stage's evaluation, and is differentiated as the others are.
+        return shift, moved.jacobian(shift, at.t)._replace(slope=jnp.zeros(())), moved.mass
+
+    (shift, jacobian, mass), linearized_vjp = field_vjp(linearized, at)
+    solved = _solve(near, shift, jacobian._replace(slope=near(shift, at.t)), at.t, at.h, COUNT)
+
+    def pull_back(shift_bar: jax.Array, stages_bar: Looped, total: Any) -> tuple[Segment, Any]:
+        done = _over_evaluations(field_vjp, solved, at, stages_bar, total)
+        _, vjp = jax.vjp(partial(_linear_terms, solved.stages), at.h, jacobian, mass)
+        h_bar, *bars = vjp(done.multipliers.k)
+        moves_bar = done.moves_bar.total()
+        own, total = linearized_vjp((shift_bar + moves_bar, *bars), done.total)
+        if mass is None:
+            # A second derivative that is not finite, as that of y**1.5 is at 0, counts as 0.
+            # Gradient control does the same, so it sees the error. The evaluations keep any NaN.
+            own = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), own)
+        y_bar = own.y + jax.vjp(near.vectors, at.y)[1](moves_bar)[0]
+        return Segment(own.t + done.t_bar, h_bar + done.h_bar, y_bar, None), total
+
+    return solved, pull_back
+
+
+def _over_evaluations(
     field_vjp: FieldVjp, solved: Solved, at: Segment, stages_bar: Looped, total: Any
-) -> jax.Array:
-    """The cotangent of each stage's equation."""
+) -> _Backward:
+    """Finds the multipliers from the last to the first, and pulls each back through the field."""
     near, w, scales = solved.field, solved.stages, _Scales.of(solved.field, at.h)
-    transposed, a = solved.inverse.mT, RODAS5P.a[:COUNT, :COUNT]
-    mix = np.column_stack([RODAS5P.lead, RODAS5P.mix[:, 1:]])[:COUNT, :COUNT]
+    transposed, dtype = solved.inverse.mT, w.k.dtype
 
-    def multiplier(i: Any, later: tuple[Looped, Looped]) -> jax.Array:
-        moves_bar, multipliers = later
-        mixed = scales.of_slopes * multipliers.combine(w.row(mix.T, i, w.k.dtype))
+    def reverse(i: Any, later: _Backward) -> _Backward:
+        mixed = later.multipliers.combine(w.row(_MIX.T, i, dtype))
         mixed = mixed if near.mass is None else times(near.mass.mT, mixed)
-        moved = scales.length * moves_bar.combine(w.row(a.T, i, w.k.dtype))
-        return times(transposed, stages_bar.get(i) + moved + mixed)
+        rate_bar = later.moves_bar.combine(w.row(_A.T, i, dtype))
+        right = stages_bar.get(i) + scales.length * rate_bar + mixed
+        multipliers = later.multipliers.set(i, scales.of_slopes * times(transposed, right))
 
-    def reverse(i: Any, later: tuple[Looped, Looped]) -> tuple[Looped, Looped]:
-        own, t = multiplier(i, later), at.t + w.row(RODAS5P.c, i, at.t.dtype) * at.h
-        move = solved.shift + scales.length * w.combine(w.row(a, i, w.k.dtype))
-        _, vjp = field_vjp(lambda field, move: near.moved(field, at.y)(move, t), move)
-        return later[0].set(i, vjp(scales.of_slopes * own, total)[0]), later[1].set(i, own)
+        node = w.row(RODAS5P.c, i, at.t.dtype)
+        given = solved.shift + scales.length * w.combine(w.row(_A, i, dtype)), at.t + node * at.h
+        _, vjp = field_vjp(lambda field, given: near.moved(field, at.y)(*given), given)
+        slope_bar = multipliers.combine(w.row(_SLOPES.T, i, dtype))
+        (move_bar, t_bar), total = vjp(slope_bar, later.total)
+        h_bar = later.h_bar + node * t_bar + (rate_bar * w.get(i)).sum((1, 2)).astype(at.h.dtype)
+        moves_bar = later.moves_bar.set(i, move_bar)
+        return _Backward(moves_bar, multipliers, later.t_bar + t_bar, h_bar, total)
 
-    blank = Looped(jnp.zeros_like(w.k))
-    later = w.loop(range(COUNT - 1, 0, -1), reverse, (blank, blank))
-    return later[1].set(0, multiplier(0, later)).k
+    blank, zero = Looped(jnp.zeros_like(w.k)), jnp.zeros_like(at.t)
+    return w.loop(range(COUNT - 1, -1, -1), reverse, _Backward(blank, blank, zero, zero, total))
 
 
-def _residuals(near: Linearized, shift: jax.Array, t: jax.Array, h: jax.Array, w: Looped) -> Any:
-    """The right side of each stage's equation, less its left side."""
-    scales, dtype = _Scales.of(near, h), near.y.dtype
-    slope, of_time = jax.jvp(lambda t: near(shift, t), [t], [jnp.ones_like(t)])
-    excess = near.times_mass(w.get(0)) - slope
-
-    def residual(
-        own: jax.Array, rate: jax.Array, mixed: jax.Array, c: Any, lead: Any, is_first: Any
-    ) -> jax.Array:
-        _, product = jax.jvp(lambda move: near(move, t), [shift], [own])
-        right = near(shift + scales.length * rate, t + c * h) - (1 - is_first) * slope
-        right += lead * excess + near.times_mass(mixed)
-        linear = scales.of_jacobian * (product + is_first * of_time) - near.times_mass(own)
-        return scales.of_slopes * right + linear
-
-    sums = (combined(w, table[:COUNT]) for table in (RODAS5P.a, RODAS5P.mix))
-    numbers = RODAS5P.c.astype(t.dtype), RODAS5P.lead.astype(dtype), np.eye(COUNT, dtype=dtype)[0]
-    return jax.vmap(residual, (1, 1, 1, 0, 0, 0), 1)(w.k, *sums, *(x[:COUNT] for x in numbers))
+def _linear_terms(w: Looped, h: jax.Array, jacobian: Jacobian, mass: Any) -> jax.Array:
+    """All terms of the stages' equations that read these arguments, for a state of one block."""
+    stages = w.k[:, :, 0]
+    of_time = jnp.pad(jacobian.of_time, [(0, 0), (0, COUNT - 1), (0, 0)])
+    terms = (
+        GAMMA * align_left(h, stages).astype(stages.dtype) * (times(jacobian.own, stages) + of_time)
+    )
+    if mass is not None:
+        terms += times(mass, combined(w, _MIX)[:, :, 0] - stages)
+    return terms[:, :, None]

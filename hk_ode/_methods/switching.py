@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from .._inputs.options import Options
-from .._jax.arrays import column, select, zero_unless
+from .._jax.arrays import column, row_maxima, select, zero_unless
 from .._jax.manual_axes import only_when
 from .._jax.stages import Looped
 from .base import (
@@ -130,8 +130,8 @@ class Switching(Method):
         apart = sum(w * x for w, x in zip((a[-1] - a[-2]).tolist(), k, strict=True) if w)
         length, precision = column(h, y.real), jnp.finfo(y.dtype)
         sizes = jnp.abs(y) + length * jnp.abs(k[0]) + float(precision.tiny)
-        changes = jnp.stack([k[-1] - k[-2], apart, k[-1] - k[0], k[-1]])
-        response, distance, bend, speed = (length[None] * jnp.abs(changes) / sizes[None]).max(-1)
+        changes = k[-1] - k[-2], apart, k[-1] - k[0], k[-1]
+        response, distance, bend, speed = row_maxima([length * jnp.abs(x) / sizes for x in changes])
         reach = response / (distance + self._options.field_eps)
         held_back = (reach > _NEAR_LIMIT) | (reach > _NEAR_LIMIT / 10) & (
             reach * speed > _FAR_ABOVE * bend

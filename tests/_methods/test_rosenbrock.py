@@ -102,8 +102,10 @@ def test_a_haiku_field_on_a_complex_pytree():
     def model(y):
         def field(y, t):
             pull = hk.get_parameter("rate", (), init=jnp.ones)
-            # The conjugate makes it linear over the reals only.
-            return {"z": -1e3 * (y["z"] - y["z"].conj()) - pull.astype("complex64") * y["z"]}
+            # The imaginary part makes it linear over the reals only.
+            return {
+                "z": -2e3j * y["z"].imag.astype("complex64") - pull.astype("complex64") * y["z"]
+            }
 
         return hk_ode.odeint(field, y, [0.0, 2.0], solver=RODAS)["z"][-1].real
 
@@ -141,3 +143,13 @@ def test_what_has_no_dense_jacobian_is_refused():
     negative.defvjp(lambda y: (-y, None), lambda _, bar: (-bar,))
     with pytest.raises(TypeError, match="no forward-mode derivative"):
         hk_ode.solve(lambda y, t: negative(y), 1.0, [0, 1], solver=RODAS)
+
+
+def test_an_infinite_second_derivative_leaves_the_gradient_finite_and_right(x64):
+    def end(rate):
+        def field(y, t):
+            return jnp.stack([rate, y[0] ** 1.5])
+
+        return hk_ode.solve(field, jnp.zeros(2), [0, 1], solver=RODAS).ys[-1, 1]
+
+    assert jax.jit(jax.grad(end))(4.0) == pytest.approx(1.5 * 4**0.5 / 2.5, rel=1e-6)

@@ -76,3 +76,21 @@ def test_implicit_steps_do_not_pass_over_a_smooth_pulse():
         return hk_ode.solve(field, jnp.array([0, 1 / 300]), [0, 10]).ys[-1, 1]
 
     np.testing.assert_allclose(jax.vmap(area)(jnp.linspace(2, 9, 71)), 0.2 * np.pi**0.5, rtol=1e-3)
+
+
+def test_the_rounding_of_large_entries_does_not_stall_the_gradient_for_a_small_capacity():
+    def rise(power, capacity):
+        def field(y, t):
+            flow = 2 * (y[0] - y[1])
+            return jnp.stack([(power - flow) / capacity, flow / 80])
+
+        return hk_ode.solve(field, jnp.array([300.0, 300.0]), [0, 100]).ys[-1, 1] - 300
+
+    def exact(power, capacity):
+        """The heat supplied, less what keeps the first body warmer than the second."""
+        return power * (100 - capacity * 40 / (80 + capacity)) / (80 + capacity)
+
+    found, expected = (np.array(jax.jit(jax.grad(f, (0, 1)))(20.0, 1e-3)) for f in (rise, exact))
+    assert found[0] == pytest.approx(expected[0], rel=1e-5)
+    # This one divides the rounding of 300 by the capacity.
+    assert found[1] == pytest.approx(expected[1], abs=300 * 2.0**-23 / 1e-3)
