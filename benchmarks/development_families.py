@@ -243,4 +243,20 @@ def fast_binding(xp: Any, y: Any, t: Any, on: Any, off: Any, dose: Any) -> Any:
     return jnp.stack([infusion - y[0] - binding, (1 - y[1]) / 5 - binding, binding - y[2] / 10])
 
 
+@family(
+    [(290, 310)] * 3,
+    (100, 1e3),
+    **STIFF,
+    power=(5, 40),
+    off=(20, 90),
+    die=(1e-4, 1e-2),
+    air=(0.2, 1),
+)
+def heat_sink(xp: Any, y: Any, t: Any, power: Any, off: Any, die: Any, air: Any) -> Any:
+    """A tiny chip heats its case and a heavy radiating block, until it is turned off."""
+    inner, outer = 2 * (y[0] - y[1]), y[1] - y[2]
+    loss = air * (y[2] - 295) + 1e-9 * (y[2] ** 4 - 295.0**4)
+    return jnp.stack([(power * xp.less(t, off) - inner) / die, inner - outer, (outer - loss) / 80])
+
+
 FAMILIES = by_name(globals())

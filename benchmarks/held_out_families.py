@@ -322,19 +322,19 @@ def enzyme(xp: Any, y: Any, t: Any, on: Any, off: Any, turn: Any) -> Any:
 
 
 @family(
-    [(290, 310)] * 3,
-    (100, 1e3),
+    [(1e6, 1e8), (3e11, 3e12)],
+    (4e4, 1.7e5),
     **STIFF,
-    power=(5, 40),
-    off=(20, 90),
-    die=(1e-4, 1e-2),
-    air=(0.2, 1),
+    source=(1e6, 1e7),
+    form=(1, 30),
+    split=(3e-4, 1e-3),
+    loss=(1e-16, 1e-15),
 )
-def heat_sink(xp: Any, y: Any, t: Any, power: Any, off: Any, die: Any, air: Any) -> Any:
-    """A tiny chip heats its case and a heavy radiating block, until it is turned off."""
-    inner, outer = 2 * (y[0] - y[1]), y[1] - y[2]
-    loss = air * (y[2] - 295) + 1e-9 * (y[2] ** 4 - 295.0**4)
-    return jnp.stack([(power * xp.less(t, off) - inner) / die, inner - outer, (outer - loss) / 80])
+def ozone(xp: Any, y: Any, t: Any, source: Any, form: Any, split: Any, loss: Any) -> Any:
+    """Chapman's cycle of atomic oxygen and ozone, per cubic centimetre, under a polar sun."""
+    light = 0.55 + 0.45 * jnp.cos(2 * jnp.pi / 86400 * t)
+    formed, lost = form * y[0] - light * split * y[1], loss * y[0] * y[1]
+    return jnp.stack([light * source - formed - lost, formed - lost])
 
 
 FAMILIES = by_name(globals())

@@ -13,7 +13,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-TOLERANCES = tuple(float(f"{digit}e-{power}") for power in range(2, 9) for digit in (5, 2, 1))
+TOLERANCES = tuple(float(f"{digit}e-{power}") for power in range(1, 9) for digit in (5, 2, 1))
 
 
 class Runner(NamedTuple):
@@ -122,7 +122,13 @@ def errors_against(reference: Any, result: Any) -> tuple[float, dict[str, float]
 
 def attempt(family: Family, tolerance: float, reference: Any) -> Trial:
     runner = family.build(tolerance)
-    seconds, result = timed(runner.call, 0)
+    try:
+        seconds, result = timed(runner.call, 0)
+    except (RuntimeError, ValueError) as error:  # Some peers raise when a solve fails.
+        print(
+            f"  {family.contestant} {family.settings} {tolerance:g}: {error!r:.99}", file=sys.stderr
+        )
+        return Trial(family, tolerance, runner, np.inf, {}, 0)
     if seconds < 0.5:  # A first call is slow enough to matter here.
         seconds, _ = timed(runner.call)
     errors = errors_against(reference, runner.to_numpy(result))

@@ -22,12 +22,12 @@ DIFFRAX = [*((f"Kvaerno{n}", (0, 1)) for n in (3, 4, 5)), ("Kvaerno5", (0.3, 0.4
 class Work(NamedTuple):
     """The loss is the mean square of the outputs over their `sizes`."""
 
-    field: Callable[..., Any]  # (y, params, input) -> a list of slopes, or an array
+    field: Callable[..., Any]  # (y, params, whether it is a day's first hour) -> a list of slopes
     y0: np.ndarray
     times: np.ndarray
     sizes: np.ndarray  # Of each entry. They also scale `atol`, for every library.
     params: Any  # An array has the logarithms of the rates, with a row for each lane.
-    breaks: np.ndarray = np.zeros(0)  # The input is 1 up to the first, 0 up to the next, and so on.
+    breaks: np.ndarray = np.zeros(0)  # Where the field switches. Only the peers are told of them.
 
 
 def _lanes(rates: list[float], lanes: int) -> np.ndarray:
@@ -107,15 +107,12 @@ WORKS = {
 
 
 def _field(work: Work, y: Any, t: Any, params: Any) -> jax.Array:
-    is_on = (work.breaks <= t).sum() % 2 == 0 if work.breaks.size else 1
-    return jnp.stack(work.field(y, params, is_on))
+    return jnp.stack(work.field(y, params, t % 24 < 1))
 
 
 def _ours(work: Work, solver: Any, tol: float, params: Any) -> jax.Array:
     field = functools.partial(_field, work)
     options: Any = {"rtol": tol, "atol": tol * work.sizes, "solver": solver}
-    if work.breaks.size:  # Every library is told of the breaks.
-        options |= {"jumps": hk_ode.Jumps(work.breaks), "switches": "ignore"}
     return hk_ode.solve(field, work.y0, work.times, params, **options).ys[1:]
 
 
@@ -173,10 +170,7 @@ def _diffrax_family(work: Work, method: Any) -> Family:
         @jax.enable_x64()
         def call() -> Any:
             tol[()] = value
-            try:
-                return jax.block_until_ready(program().call())
-            except (jax.errors.JaxRuntimeError, ValueError):  # A linear solve was not finite.
-                return np.nan, jax.tree.map(lambda x: np.nan * x, work.params)
+            return jax.block_until_ready(program().call())
 
         return program()._replace(call=call)
 
@@ -191,7 +185,7 @@ def _cvodes(work: Work, mode: str, tol: float) -> Runner:
     y, rates, on = (casadi.SX.sym("x", n) for n in (len(work.y0), count, int(work.breaks.size > 0)))
     slopes = casadi.vertcat(*work.field(y * work.sizes, casadi.exp(rates), on)) / work.sizes
     grid = np.union1d(work.times, work.breaks)
-    inputs = np.searchsorted(work.breaks, grid[:-1], "right") % 2 == 0
+    inputs = grid[:-1] % 24 < 1
     options = {"reltol": tol, "abstol": tol, "max_num_steps": 100_000}
     equation = {"x": y, "p": rates, "u": on, "ode": slopes}
     solve = casadi.integrator("solve", "cvodes", equation, 0, grid[1:], options)
@@ -205,10 +199,7 @@ def _cvodes(work: Work, mode: str, tol: float) -> Runner:
     both = casadi.Function("both", [logs], [loss, slope]).map(lanes)
 
     def call() -> Any:
-        try:
-            losses, gradient = both(work.params.T)
-        except RuntimeError:  # The solve failed at this tolerance.
-            return np.nan, np.nan * work.params
+        losses, gradient = both(work.params.T)
         return np.sum(losses.full()), gradient.full().T
 
     return Runner(call, lambda: np.nan, time.perf_counter() - start)
@@ -222,7 +213,7 @@ def reference(work: Work) -> Any:
 def ours(work: Work) -> Iterator[Family]:
     for name, solver in ("hk_ode", hk_ode.Rodas5P()), ("hk_ode, no solver given", hk_ode.Auto()):
         build = functools.partial(_build, work, solver)
-        yield Family(name, type(solver).__name__, build, 2e-3)
+        yield Family(name, type(solver).__name__, build, 1e-2)
 
 
 def peers(work: Work) -> Iterator[Family]:
