@@ -4,9 +4,10 @@ Otherwise each of the hundreds of kernels in a step is dispatched separately, wh
 than its arithmetic. XLA does this by itself, but only for loops that touch less than a kilobyte.
 It marks those with an attribute, which this file sets on larger ones. The attribute is not public,
 so it is set only for tested versions, and only on loops of operations that need no library call.
-That excludes matrix products and scatters.
+That excludes scatters and products of two matrices.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ _SMALL, _SMALL_BUFFER = 1024, 2**16
 _PASSING = "cond dynamic_slice dynamic_update_slice jit scan while"
 _COMPUTING = """
     abs acos add add_any and argmax argmin asin atan atan2 broadcast_in_dim ceil clamp closed_call
-    complex concatenate conj convert_element_type copy cos cosh custom_jvp_call div eq
+    complex concatenate conj convert_element_type copy cos cosh custom_jvp_call div dot_general eq
     erf erfc exp exp2 expm1 floor gather ge gt imag integer_pow iota is_finite le log log1p logistic
     lt lt_to max min mul ne neg nextafter not one_minus_square optimization_barrier or pad pow real
     reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round
@@ -47,7 +48,7 @@ def _single_kernel(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         return None
     bodies = [Graph.of(body) for body in core.jaxprs_in_params(eqn.params)]
     if not all(_is_small(inner) for body in bodies for inner in equations(body)):
-        return None
+        return _with_inner_kernels(eqn, operands) if eqn.primitive.name == "while" else None
 
     # XLA aborts if such a kernel has an operand that it does not use. So all are returned as well,
     # and barriers keep XLA from folding a constant one or dropping a result.
@@ -57,6 +58,21 @@ def _single_kernel(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
     return lax.optimization_barrier((results, returned))[0]
 
 
+def _with_inner_kernels(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+    """Calls a `while` whose body may hold small loops, such as that over a step's stages."""
+    body = eqn.params["body_jaxpr"]
+    call = partial(call_with_single_kernels, Graph.of(body.jaxpr), *body.consts)
+    params = eqn.params | {"body_jaxpr": jax.make_jaxpr(call)(*body.in_avals)}
+    return eqn.primitive.bind(*operands, **params)
+
+
 def _is_small(eqn: core.JaxprEqn) -> bool:
-    limit = _LIMITS.get(eqn.primitive.name, -1)
-    return all(known_or_large(x.size) <= limit for x in types([*eqn.invars, *eqn.outvars]))
+    sizes = [known_or_large(x.size) for x in types([*eqn.invars, *eqn.outvars])]
+    if eqn.primitive.name == "dot_general":
+        # The sizes are m k, k n and m n. The test holds if and only if m, k or n is 1.
+        (_, batch), (a, b, product) = eqn.params["dimension_numbers"], sizes
+        if a * b * product != max(sizes) ** 2 or any(
+            eqn.invars[0].aval.shape[i] != 1 for i in batch[0]
+        ):
+            return False
+    return max(sizes, default=0) <= _LIMITS.get(eqn.primitive.name, -1)

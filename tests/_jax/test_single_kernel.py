@@ -40,6 +40,7 @@ def test_functions_reductions_and_indexing_of_the_largest_size_make_one_kernel(s
         *(jnp.flip, jnp.transpose, jnp.max, jnp.min, jnp.prod, jnp.mean, jnp.argmax, jnp.argmin),
         lambda x: jnp.arctan2(x, 2) + x**x + x % 0.3 + jnp.nextafter(x, 1) + jnp.exp(1j * x).real,
         lambda x: x[jnp.argmax(x, 0)] + x.sum(0) + x.sum(1),
+        lambda x: x[:1] @ x + x[1:2] @ x + x[:, :1] @ x[:1],  # XLA must not merge these products.
     )
     x = jnp.linspace(0.1, 0.9, 1024).reshape(32, 32)
     assert check(lambda x: sum(f(x) for f in functions) / 2000, x)
@@ -57,3 +58,10 @@ def test_functions_reductions_and_indexing_of_the_largest_size_make_one_kernel(s
 )
 def test_loops_that_need_a_library_call_are_left_alone(body, size, standard_promotion):
     assert not check(body, jnp.eye(size) + 0.1)
+
+
+def test_a_small_loop_inside_another_is_a_kernel_of_its_own(standard_promotion):
+    def body(x):
+        return lax.fori_loop(0, 5, lambda _, x: jnp.cos(x), x @ x)
+
+    assert check(body, jnp.eye(8))
