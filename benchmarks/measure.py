@@ -121,14 +121,14 @@ def errors_against(reference: Any, result: Any) -> tuple[float, dict[str, float]
 
 
 def attempt(family: Family, tolerance: float, reference: Any) -> Trial:
-    runner = family.build(tolerance)
+    runner, start = family.build(tolerance), time.perf_counter()
     try:
         seconds, result = timed(runner.call, 0)
     except (RuntimeError, ValueError) as error:  # Some peers raise when a solve fails.
         print(
             f"  {family.contestant} {family.settings} {tolerance:g}: {error!r:.99}", file=sys.stderr
         )
-        return Trial(family, tolerance, runner, np.inf, {}, 0)
+        return Trial(family, tolerance, runner, np.inf, {}, time.perf_counter() - start)
     if seconds < 0.5:  # A first call is slow enough to matter here.
         seconds, _ = timed(runner.call)
     errors = errors_against(reference, runner.to_numpy(result))

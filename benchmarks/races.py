@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import stiff_work
 import tiny_work
+import uneven_work
 from cnf_work import Inputs, Work, make_inputs, peer_lane, trained_weights, whole
 from contestants import Ours
 from filelock import FileLock
@@ -36,7 +37,7 @@ WORKS = {
     "paper": Work("paper", 512, 2, 2048, training_steps=250),
     "sampling": Work("sampling", 128, 16, 2048, sampling=True),
 }
-NAMES = (*WORKS, "tiny", *hybrid_work.WORKS, *stiff_work.WORKS)
+NAMES = (*WORKS, "tiny", "uneven", *hybrid_work.WORKS, *stiff_work.WORKS)
 LEAST_SECONDS = 10  # Of timing for each comparison.
 PER_DEVICE = ", split over devices"
 
@@ -74,6 +75,10 @@ class Race:
             ours = [f for who in self.versions for f in tiny_work.ours(who, params)]
             families = self._chosen(ours, tiny_work.peers(params))
             self.trials = sweep(families, tiny_work.reference(params), at_once=self.at_once)
+        elif self.name == "uneven":
+            ours = [family for who in self.versions for family in uneven_work.ours(who)]
+            families = self._chosen(ours, uneven_work.peers())
+            self.trials = sweep(families, uneven_work.reference(), at_once=self.at_once)
         elif self.name in stiff_work.WORKS:
             stiff = stiff_work.WORKS[self.name]()
             families = self._chosen(stiff_work.ours(stiff), stiff_work.peers(stiff))

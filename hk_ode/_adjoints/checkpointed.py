@@ -40,11 +40,11 @@ class _Record(NamedTuple):
     end: Stacked[Position]  # Outputs that the steps did not pass hold the last state.
 
 
-def forward(problem: Problem, args: Arguments) -> tuple[Result, _Record]:
+def forward(problem: Problem, args: Arguments, may_defer: Any = None) -> tuple[Result, _Record]:
     """The solution, and a record for `backward` whose arrays all have a leading axis of lanes."""
     loop = Loop.of(problem, args)
     start = loop.init(args.y0)
-    run = loop.run(start, _empty_tape(loop, start))
+    run = loop.run(start, _empty_tape(loop, start), may_defer)
     assert run.tape is not None
     written = jnp.full(len(args.y0), run.tape.written)
     end = Stacked.of(run.end.position)

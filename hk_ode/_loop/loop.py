@@ -224,21 +224,25 @@ class Loop:
         tape: Any = None,
         records: Any = None,
         limit: Any = None,
+        may_defer: Any = None,
     ) -> Progress:
         """Steps until every lane has stopped or reached `goal`, and fills the buffers it is given.
 
         With a `limit`, it also ends once that many steps were written to the tape. Where the
-        number of steps is known, that must be a multiple of the tape's capacity.
+        number of steps is known, that must be a multiple of the tape's capacity. If `may_defer` is
+        set, it ends once half of its work has gone to idle lanes.
         """
         field = self.field()
 
         def unfinished(carry: _Carry) -> jax.Array:
-            going = self.is_active(carry.state.unstack(), goal).any()
-            return (
-                going
-                if carry.tape is None or limit is None
-                else going & (carry.tape.written < limit)
-            )
+            now = carry.state.unstack()
+            going = self.is_active(now, goal).any()
+            if may_defer is not None:
+                work = now.evals.astype(jnp.float32)
+                going &= ~may_defer | (2 * work.mean() >= work.max())
+            if carry.tape is not None and limit is not None:
+                going &= carry.tape.written < limit
+            return going
 
         def iterate(carry: _Carry) -> _Carry:
             state, step, segment = self.attempt(field, carry.state.unstack(), goal)
@@ -260,16 +264,18 @@ class Loop:
             done = while_loop(unfinished, fill_tape, start)
         return Progress(done.state.unstack(), done.ys, done.tape, done.records)
 
-    def run(self, start: State, tape: Tape | None = None) -> Run:
-        """Solves from the first output time to the last."""
+    def run(self, start: State, tape: Tape | None = None, may_defer: Any = None) -> Run:
+        """Solves from the first output time to the last. Deferred lanes are still `RUNNING`."""
         count, first, ys = self.num_outputs, start.y[:, None], None
         if self.num_interpolated:
             ys = jnp.pad(first, [(0, 0), (0, count - 1), (0, 0)])
-        records = self._empty_records(start)
-        end, ys, tape, records = self.advance(start, self.final_position(), ys, tape, records)
+        records, goal = self._empty_records(start), self.final_position()
+        end, ys, tape, records = self.advance(start, goal, ys, tape, records, may_defer=may_defer)
         last = end.y[:, None]
         ys = jnp.concatenate([first if ys is None else ys[:, :-1], last], 1)
         status = jnp.where(end.status == RUNNING, Status.OK, end.status)
+        if may_defer is not None:
+            status = jnp.where(self.is_active(end, goal), RUNNING, status)
         reached = end.position.outputs
         if self.problem.may_end_early:
             ys = select(before(reached, count), ys, last)
@@ -306,7 +312,7 @@ class Loop:
         return self.fold_outputs(step, visit, ys)
 
 
-def integrate(problem: Problem, args: Arguments) -> Result:
-    """Solves, and keeps nothing for a gradient."""
+def integrate(problem: Problem, args: Arguments, may_defer: Any = None) -> tuple[Result, None]:
+    """Solves, and keeps no record for a gradient."""
     loop = Loop.of(problem, args)
-    return loop.run(loop.init(args.y0)).result
+    return loop.run(loop.init(args.y0), may_defer=may_defer).result, None

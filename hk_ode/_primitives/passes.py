@@ -27,13 +27,15 @@ from .._solution import Result
 from .._tracing.functions import Arrays
 from .lane_order import over_lanes
 from .primitive import Direction, Operands, Primitive
+from .tiles import backward_in_tiles, forward_in_tiles, tile_size
 
 
 def _forward_pass(
-    fn: Callable[[Problem, Arguments], Any], problem: Problem, args: Arguments
-) -> Any:
+    fn: Callable[..., tuple[Result, Any]], problem: Problem, args: Arguments
+) -> tuple[Result, Any]:
     def run(problem: Problem, args: Arguments, consts: Arrays) -> tuple[Any, Arrays]:
-        results = fn(problem, args._replace(consts=consts))
+        args, size = args._replace(consts=consts), tile_size(problem)
+        results = forward_in_tiles(fn, problem, size, args) if size else fn(problem, args)
         return vary(results, varying_axes(args.y0)), (None,) * len(consts)
 
     results, _ = over_lanes(run, problem, args._replace(consts=()), args.consts)
@@ -41,7 +43,7 @@ def _forward_pass(
 
 
 def _solve(problem: Problem, operands: Operands) -> Result:
-    return _forward_pass(integrate, problem, operands.args)
+    return _forward_pass(integrate, problem, operands.args)[0]
 
 
 def _forward(problem: Problem, operands: Operands) -> tuple[Result, Any]:
@@ -52,15 +54,18 @@ def _tangent(problem: Problem, operands: Operands) -> Outputs:
     """Forward mode solves again. The record is an operand only so that the transpose has it."""
 
     def outputs(args: Arguments) -> Outputs:
-        return Outputs.of(problem, _forward_pass(integrate, problem, args))
+        return Outputs.of(problem, _forward_pass(integrate, problem, args)[0])
 
     return _derivative(outputs, operands.args, operands.tangents)
 
 
 def _backward(problem: Problem, operands: Operands) -> Arguments:
     def run(problem: Problem, operands: Operands, consts: Arrays) -> tuple[Arguments, Arrays]:
-        args = operands.args._replace(consts=consts)
-        bars = checkpointed.backward(problem, args, operands.record, operands.outputs_bar)
+        given = operands.args._replace(consts=consts), operands.record, operands.outputs_bar
+        if size := tile_size(problem):
+            bars = backward_in_tiles(checkpointed.backward, problem, size, *given)
+        else:
+            bars = checkpointed.backward(problem, *given)
         return bars._replace(consts=()), bars.consts
 
     per_lane = operands._replace(args=operands.args._replace(consts=()))

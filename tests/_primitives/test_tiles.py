@@ -1,0 +1,112 @@
+"""A large batch is solved in tiles, and its slow lanes are deferred, with the same results."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hk_ode
+from hk_ode._primitives import tiles
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU takes tiles")
+
+LANES = 37
+ENDS = np.float32(np.where(np.arange(LANES) % 6 == 1, 30, 0.5) * np.linspace(1, 2, LANES))
+STARTS = np.linspace(0.5, 1.5, LANES, dtype=np.float32)
+SPEEDS = np.linspace(1, 0.6, LANES, dtype=np.float32)
+
+
+@pytest.fixture(autouse=True)
+def _small_tiles(monkeypatch):
+    monkeypatch.setattr(tiles, "_SIZES", (8, 8))
+
+
+def rotated(shared, start, speed, end, **options):
+    def field(y, t):
+        return shared * speed * jnp.stack([-y[1], y[0]])
+
+    times, solver = end * jnp.array([0, 0.4, 1]), hk_ode.Dopri5(checkpoints=16)
+    return hk_ode.solve(field, jnp.stack([start, 0 * start]), times, solver=solver, **options)
+
+
+def lane(*args):
+    return rotated(*args).ys[1:, 0].sum()
+
+
+def exact(shared, start, speed, end):
+    return start * jnp.cos(shared * speed * end * jnp.array([0.4, 1])).sum()
+
+
+def batch(fn):
+    return lambda *args: jax.vmap(fn, (None, 0, 0, 0))(*args).sum()
+
+
+def test_every_lane_takes_the_steps_and_has_the_status_that_it_would_in_a_small_batch():
+    solve = jax.vmap(lambda *args: rotated(1.0, *args, mxstep=100))
+    args = np.where(np.arange(LANES) == 9, np.nan, STARTS), SPEEDS, ENDS
+    tiled, whole = jax.tree.map(lambda x: x[-31:], solve(*args)), solve(*(x[-31:] for x in args))
+    assert len(set(whole.status.tolist())) == 3
+    np.testing.assert_array_equal(tiled.status, whole.status)
+    np.testing.assert_allclose(tiled.num_steps, whole.num_steps, rtol=0.02)  # Rounding may differ.
+    np.testing.assert_allclose(tiled.ys, whole.ys, atol=2e-5)
+
+
+def test_the_work_of_a_batch_does_not_follow_its_slowest_lane(monkeypatch):
+    monkeypatch.setattr(tiles, "effects_of", lambda functions: set())
+    calls = []
+
+    def solve(end):
+        def field(y, t):
+            jax.debug.callback(calls.append, y)
+            return jnp.stack([-y[1], y[0]])
+
+        return hk_ode.solve(
+            field, jnp.ones(2), jnp.stack([0 * end, end]), solver=hk_ode.Bosh3(), rtol=1e-2
+        )
+
+    evals = jax.vmap(solve)(np.where(np.arange(64) % 8, 0.5, 30).astype(np.float32)).num_evals
+    jax.effects_barrier()
+    evals = np.asarray(evals)
+    assert evals.sum() < len(calls) < 2.5 * evals.sum() < evals.size * evals.max() / 2
+
+
+def test_shared_and_own_gradients_are_right_and_a_failed_lane_that_is_left_out_spoils_none():
+    def loss(fn, shared, starts, *others):
+        starts = starts.at[3].set(jnp.nan if fn is lane else 0)
+        return jnp.nansum(jax.vmap(fn, (None, 0, 0, 0))(shared, starts, *others))
+
+    args = 1.0, jnp.asarray(STARTS), SPEEDS, ENDS
+    found, expected = (
+        jax.jit(jax.grad(loss, (1, 2, 3, 4)), static_argnums=0)(fn, *args) for fn in (lane, exact)
+    )
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda fn: jax.vmap(jax.grad(fn), (None, 0, 0, 0)),
+        lambda fn: jax.jacfwd(jax.grad(batch(fn))),
+    ],
+    ids=["a gradient in each lane", "a second derivative"],
+)
+def test_other_derivatives_are_right(transform):
+    found, expected = (jax.jit(transform(fn))(1.0, STARTS, SPEEDS, ENDS) for fn in (lane, exact))
+    np.testing.assert_allclose(found, expected, atol=2e-4 * np.abs(expected).max())
+
+
+@pytest.mark.unoptimized
+@pytest.mark.four_devices
+def test_each_device_has_its_own_tiles():
+    def total(fn, *args):
+        mesh, split = jax.sharding.Mesh(jax.devices()[:2], "lanes"), jax.P("lanes")
+        specs = {"in_specs": (jax.P(), split, split, split), "out_specs": split}
+        return jax.shard_map(lambda *x: batch(fn)(*x)[None], mesh=mesh, **specs)(*args).sum()
+
+    args = 1.0, np.tile(STARTS, 2), np.tile(SPEEDS, 2), np.append(ENDS, ENDS / 3)
+    found, expected = (
+        jax.jit(jax.grad(total, 1), static_argnums=0)(f, *args) for f in (lane, exact)
+    )
+    np.testing.assert_allclose(found, expected, rtol=2e-4)
