@@ -213,7 +213,7 @@ class Adaptive(Controller):
             if self.probes == 2:
                 return new
             shrunk = y * (1 - _SHRINKAGE * (1 + pattern / 2)).astype(y.dtype)
-            slopes = lax.stop_gradient(jnp.stack([slope, tangent_slope][: 1 + self.has_tangent]))
+            slopes = lax.stop_gradient(jnp.stack(jax.tree.leaves((slope, tangent_slope))))
             last = carry._replace(count=new.count, slopes=slopes - carry.slopes)
             new = new._replace(
                 y=jnp.where(carry.count == 1, shrunk, new.y),

@@ -7,6 +7,7 @@ so it is set only for tested versions, and only on loops of operations that need
 That excludes scatters and products of two matrices.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -69,10 +70,8 @@ def _with_inner_kernels(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
 def _is_small(eqn: core.JaxprEqn) -> bool:
     sizes = [known_or_large(x.size) for x in types([*eqn.invars, *eqn.outvars])]
     if eqn.primitive.name == "dot_general":
-        # The sizes are m k, k n and m n. The test holds if and only if m, k or n is 1.
-        (_, batch), (a, b, product) = eqn.params["dimension_numbers"], sizes
-        if a * b * product != max(sizes) ** 2 or any(
-            eqn.invars[0].aval.shape[i] != 1 for i in batch[0]
-        ):
+        (_, (batch, _)), shape = eqn.params["dimension_numbers"], types(eqn.invars)[0].shape
+        # The sizes are m k, k n and m n, so the two sides are equal only if m, k or n is 1.
+        if math.prod(sizes) != max(sizes) ** 2 or any(shape[axis] != 1 for axis in batch):
             return False
     return max(sizes, default=0) <= _LIMITS.get(eqn.primitive.name, -1)

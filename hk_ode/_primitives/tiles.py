@@ -53,7 +53,7 @@ def forward_in_tiles(
     size: int,
     args: Arguments,
 ) -> tuple[Result, Any]:
-    """`run(problem, args, may_defer)` for all lanes. Its deferred lanes have the status `RUNNING`."""
+    """`run(problem, args, may_defer)` for all lanes. It leaves deferred lanes `RUNNING`."""
     (count,), places = problem.lanes.shape, jnp.arange(size, dtype=jnp.int32)
     tile, axes = _with_lanes(problem, size), varying_axes(args)
 
