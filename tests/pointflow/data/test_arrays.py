@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
+from hk_ode_pointflow.data import Shape, shapes_from_arrays
 from hk_ode_pointflow.data.files import read_file
 from hk_ode_pointflow.errors import UserError
 
@@ -88,3 +89,38 @@ def test_a_virtual_dataset_needs_all_its_sources(tmp_path):
     (tmp_path / "2.h5").unlink()
     with pytest.raises(UserError, match=r"data in 2\.h5, which is missing"):
         read_file(tmp_path / "first 4.h5")
+
+
+@pytest.mark.parametrize("kind", ["hard", "soft", "external", "external group"])
+def test_points_behind_a_link_are_read_and_not_the_normals(tmp_path, kind):
+    with h5py.File(tmp_path / "other.h5", "w") as file:
+        file["scan/points"] = STACK
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["normals"], file["loop"] = -STACK, h5py.SoftLink("/")
+        if kind == "external group":
+            file["scan"] = h5py.ExternalLink("other.h5", "scan")
+        elif kind == "external":
+            file["points"] = h5py.ExternalLink("other.h5", "scan/points")
+        else:
+            file["data"] = STACK
+            file["points"] = file["data"] if kind == "hard" else h5py.SoftLink("/data")
+    np.testing.assert_array_equal(clouds(path), STACK)
+
+
+@pytest.mark.parametrize("link", [h5py.SoftLink("/gone"), h5py.ExternalLink("gone.h5", "points")])
+def test_a_broken_link_is_not_replaced_by_another_array(tmp_path, link):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["normals"], file["points"] = -STACK, link
+    for named in (path, path / "points"):
+        with pytest.raises(UserError, match="points is a link to a missing file or array"):
+            read_file(named)
+
+
+@pytest.mark.parametrize("shape", [(5_000_000, 4, 3), (10_001, 1, 3), (1_000_001, 3, 17)])
+def test_a_stack_of_too_many_shapes_is_refused_before_any_is_made(tmp_path, monkeypatch, shape):
+    monkeypatch.delattr(Shape, "from_points")
+    stack = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.int8, shape)
+    with pytest.raises(UserError, match=f"a.npy: holds {shape[0]:,} shapes of"):
+        read_file(tmp_path / "a.npy")
+    with pytest.raises(UserError, match=f"data: holds {shape[0]:,} shapes of"):
+        shapes_from_arrays("data", stack)

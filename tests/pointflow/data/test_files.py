@@ -14,6 +14,8 @@ from hk_ode_pointflow.errors import UserError
 
 CLOUD = np.random.default_rng(0).random((20, 3)) + np.array([665171, 5648340, 233])
 PLY = "ply\nformat {} 1.0\nelement vertex {}\n" + "".join(f"property float {a}\n" for a in "xyz")
+FACE = "element face 1\nproperty list uchar int vertex_indices\n"
+CORNERS = "v 0 0 0\nv 1 0 0\nv 0 1 0\nv 1 1 0\n"
 PCD = (
     "VERSION .7\nFIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nCOUNT 1 1 1\n"
     "WIDTH {0}\nHEIGHT 1\nPOINTS {0}\nDATA ascii\n"
@@ -66,6 +68,8 @@ def test_files_from_other_projects(outside_data):
         ("cloud.asc", "//X Y Z\n" + ROWS),
         ("normals.xyzn", ROWS.replace("\n", "0 0 1\n")),
         ("cloud.off", "OFF\n20 0 0\n" + ROWS),
+        ("edges.off", "OFF\n20 2 0\n" + ROWS + "2 0 1\n1 5\n"),
+        ("edges.ply", PLY.format("ascii", 20) + FACE + "end_header\n" + ROWS + "2 0 1\n"),
         ("cloud.obj", "".join(f"v {row}\n" for row in ROWS.splitlines())),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
@@ -131,6 +135,8 @@ def test_binary_ply_with_quads_and_triangles(tmp_path, form, order):
         ),
         ("a.obj", "v 0 0 0\nv 2 0 0\nv 2 1 0\nv 1 2 0\nv 0 1 0\nf 1/1 2/1 3//1 4 5\n", 3),
         ("a.off", "OFF4 1 0\n0 0 0\n1 0 0\n1 2 0 # c\n0 2 0\n4 0 1 2 3 0.5 0.5 0.5\n", 2),
+        ("a.off", "OFF\n3 3 0\n0 0 0\n1 0 0\n0 2 0\n2 0 1 255 0 0\n3 0 1 2\n1 2\n", 1),
+        ("a.obj", CORNERS + "f 1 2 3\ncstype bezier\ndeg 1\ncurv 0 1 1 4\nend\n", 0.5),
         (
             "a.stl",
             2 * "solid vertex\nvertex 0 0 0\nvertex 1 0 0\nvertex 0 1 0\nendsolid vertex\n",
@@ -157,6 +163,9 @@ def test_mesh_dialects(tmp_path, name, content, area):
         ("a.obj", "v 0 0 0\nv 1 0 0\nv 0 1 0\nf 0 1 2\n", "uses a vertex"),
         ("a.obj", "v 0 0 0\nv 1 0 0\nv 2 0 0\nf 1 2 3\n", "no area"),
         ("a.obj", "v 0 0 0\nv 1 0\n", "line 2"),
+        ("a.obj", CORNERS + "cstype bspline\nsurf 0 1 0 1 1 2 3 4\n", "line 6: .*NURBS"),
+        ("a.obj", CORNERS + "f 1 2 3\nsurf 0 1 0 1 1 2 3 4\n", "line 6: .*NURBS"),
+        ("a.obj", CORNERS + "curv 0 1 1 2 3 4\n", "line 5: .*NURBS"),
         ("a.pcd", PCD.format(21) + ROWS, "announces 21 points"),
         ("a.pcd", PCD.format(4 * 10**9), "claims 4,000,000,000"),
         ("a.ply", PLY.format("ascii", 4 * 10**9) + "end_header\n", "claims 4,000,000,000"),

@@ -16,11 +16,12 @@ STEPS = np.random.default_rng(0).integers(-(10**6), 10**6, (50, 3))
 SCALES, OFFSETS = np.array([0.001, 0.01, 0.00025]), np.array([665171.125, 5648340.499, 233])
 
 
-def write_las(path, version="1.2", point_format=3):
+def write_las(path, version="1.2", point_format=3, withheld=False):
     header = laspy.LasHeader(version=version, point_format=point_format)
     header.scales, header.offsets = SCALES, OFFSETS
     las = laspy.LasData(header)
     las.X, las.Y, las.Z = STEPS.T
+    las.withheld = np.full(len(STEPS), withheld)
     las.write(path)
     return path
 
@@ -31,6 +32,14 @@ def test_las_keeps_its_scale_and_offset(tmp_path, monkeypatch, name, version, po
     monkeypatch.setattr(scans, "_LAS_CHUNK", 7)
     (shape,) = read_file(write_las(tmp_path / name, version, point_format))
     np.testing.assert_array_equal(shape.points, STEPS * SCALES + OFFSETS)
+
+
+@pytest.mark.parametrize(("version", "point_format"), [("1.2", 3), ("1.4", 6)])
+def test_withheld_points_are_dropped_and_counted(tmp_path, caplog, version, point_format):
+    withheld = np.arange(len(STEPS)) % 5 == 0
+    (shape,) = read_file(write_las(tmp_path / "a.las", version, point_format, withheld))
+    np.testing.assert_array_equal(shape.points, (STEPS * SCALES + OFFSETS)[~withheld])
+    assert "dropped 10 points that are marked as withheld" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["a.las", "a.laz"])

@@ -2,123 +2,97 @@
 
 import logging
 import math
-import zipfile
-from collections.abc import Callable
+import re
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 
-from ..errors import UserError, require
-from .shape import MAY_BE_INDEX, Shape, check_count, starts_with_index
+from ..errors import UserError
+from . import containers
+from .categories import SPLIT_NAMES
+from .containers import Array
+from .shape import MAY_BE_INDEX, TINY, Shape, check_count, check_stack, starts_with_index
 
 _MAX_COLUMNS = 16
-_USUAL_NAMES = ("points", "xyz", "vertices", "verts", "pointcloud", "point_cloud", "pos", "data")
+_VERTICES, _FACES = ("vertices", "verts"), ("faces", "triangles")
+_USUAL_NAMES = ("points", "xyz", *_VERTICES, "pointcloud", "point_cloud", "pos", "data")
+# Words in the name of an array that may hold shapes, and of one that describes another's points.
+_SHAPE_WORDS = {*_USUAL_NAMES, *SPLIT_NAMES, "cloud", "clouds", "pointclouds", "pc", "pts"}
+_ATTRIBUTE = re.compile("normals?|colou?rs?|rgba?|labels?|seg|features?|faces?|triangles?|uvs?")
 
 _log = logging.getLogger(__name__)
 
 
 def read_npy(path: Path) -> list[Shape]:
     with path.open("rb") as file:
-        _check_size(path, _npy_shape(path, file))
-    return _shapes(str(path), np.load(path, mmap_mode="r"))
+        array = Array(*containers.npy_header(file), lambda: np.load(path, mmap_mode="r"))
+    return _shapes(str(path), _load(path, array))
 
 
-def read_npz(path: Path) -> list[Shape]:
-    with zipfile.ZipFile(path) as archive:
-        members = [name for name in archive.namelist() if name.endswith(".npy")]
-
-        def load(key: str) -> np.ndarray:
-            with archive.open(f"{key}.npy") as file:
-                _check_size(path, _npy_shape(path, file))
-                file.seek(0)
-                return np.lib.format.read_array(file)
-
-        return _choose(path, [name.removesuffix(".npy") for name in members], load)
-
-
-def read_hdf5(path: Path) -> list[Shape]:
-    h5py = require("h5py", "formats")
-    with h5py.File(path, "r") as file:
-        names: list[str] = []
-        file.visit(names.append)
-
-        def load(key: str) -> np.ndarray:
-            _check_size(path, file[key].shape)
-            _check_written(path, file[key])
-            return file[key][()]
-
-        return _choose(path, [n for n in names if isinstance(file[n], h5py.Dataset)], load)
+def read_container(path: Path) -> list[Shape]:
+    """The shapes of an NPZ or HDF5 file, or of the array or group in it that `path` goes on to."""
+    file, key = containers.divide(path)
+    with containers.opened(file) as lookup:
+        arrays = lookup(key)
+        if key and not arrays:
+            raise UserError(f"{file}: has no array {key}. Choose from {list(lookup(''))[:10]}.")
+        chosen = [key] if key in arrays else _choose(file, arrays)
+        if key in arrays and path.name.lower() in _VERTICES:
+            for name in _FACES:
+                arrays |= lookup(key.removesuffix(path.name) + name)
+        loaded = [_load(path, arrays[name]) for name in chosen]
+        if len(loaded) > 1:
+            return _shapes(str(path), np.stack(loaded, axis=-1))
+        if faces := [name for name in _named(arrays, *_FACES) if name != key]:
+            return [Shape.from_mesh(str(path), loaded[0], _load(path, arrays[faces[0]]))]
+        return _shapes(str(path), loaded[0])
 
 
-def _check_written(path: Path, dataset: Any) -> None:
-    """Refuses an HDF5 dataset with holes, which would read as zeros."""
-    written = whole = 1
-    if dataset.is_virtual:
-        sources = dataset.virtual_sources()
-        for source in sources:
-            _check_source(path, Path(dataset.file.filename), source.file_name, source.dset_name)
-        written, whole = sum(s.vspace.get_select_npoints() for s in sources), dataset.size
-    elif dataset.id.get_storage_size() == 0:
-        written = 0
-    elif dataset.chunks:
-        written = dataset.id.get_num_chunks()
-        whole = math.prod(-(-n // c) for n, c in zip(dataset.shape, dataset.chunks, strict=True))
-    holes_are_marked = dataset.dtype.kind == "f" and np.isnan(dataset.fillvalue)
-    if written < whole and not holes_are_marked:
-        extent = "only partly" if written else "never"
-        raise UserError(f"{path}: {dataset.name} was {extent} written. Export the file again.")
-
-
-def _check_source(path: Path, holder: Path, file_name: str, key: str) -> None:
-    """Checks one source of a virtual dataset in `holder`, looking for it where HDF5 does."""
-    given = holder.absolute() if file_name == "." else Path(file_name)
-    for place in filter(Path.is_file, [holder.parent / given, given, holder.parent / given.name]):
-        with require("h5py", "formats").File(place, "r") as file:
-            if key in file:
-                return _check_written(path, file[key])
-    raise UserError(
-        f"{path}: takes its points from {key} in {given}, which is missing. Put that file back."
-    )
-
-
-def _npy_shape(path: Path, file: IO[bytes]) -> tuple[int, ...]:
-    npy = np.lib.format
-    read = (
-        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    )
-    shape, _, dtype = read(file)
-    if dtype.hasobject:
+def _load(path: Path, array: Array) -> np.ndarray:
+    if array.dtype.hasobject:
         raise UserError(
             f"{path}: holds pickled Python objects, which are not safe to load. "
             "Save plain arrays, with one file a cloud where their sizes differ."
         )
-    return shape
+    columns = min((n for n in array.shape[1:] if 0 < n <= _MAX_COLUMNS), default=1)
+    check_count(path, math.prod(array.shape) // columns)
+    return array.load()
 
 
-def _check_size(path: Path, shape: tuple[int, ...]) -> None:
-    columns = min((n for n in shape[1:] if 0 < n <= _MAX_COLUMNS), default=1)
-    check_count(path, math.prod(shape) // columns)
+def _named(arrays: dict[str, Array], *names: str) -> list[str]:
+    return [key for name in names for key in arrays if key.lower().rpartition("/")[2] == name]
 
 
-def _choose(path: Path, keys: list[str], load: Callable[[str], np.ndarray]) -> list[Shape]:
-    """The shapes in a container of named arrays."""
-
-    def named(*names: str) -> list[str]:
-        return [key for name in names for key in keys if key.lower().rpartition("/")[2] == name]
-
-    if all(len(named(axis)) == 1 for axis in "xyz"):
-        return _shapes(str(path), np.stack([load(key) for key in named(*"xyz")], axis=-1))
-    candidates = next((named(name) for name in _USUAL_NAMES if named(name)), keys)
-    if len(candidates) != 1:
+def _choose(file: Path, arrays: dict[str, Array]) -> list[str]:
+    """The name of the array of points, or those of x, y and z, unless another may hold shapes."""
+    if all(len(_named(arrays, axis)) == 1 for axis in "xyz"):
+        return _named(arrays, *"xyz")
+    if not arrays:
+        raise UserError(f"{file}: holds no arrays. Remove it or export it again.")
+    usual = next(filter(None, (_named(arrays, name) for name in _USUAL_NAMES)), list(arrays))
+    first = arrays[usual[0]]
+    rivals = [key for key, array in arrays.items() if _may_hold_shapes(key, array, first)]
+    if others := [key for key in usual + rivals if arrays[key] is not first]:
+        names = list(dict.fromkeys([usual[0], *others]))
+        example = min([key for key in names if key in rivals] or names, key=lambda k: "test" in k)
+        every = file.joinpath(*["*"] * len(Path(example).parts))
         raise UserError(
-            f"{path}: cannot tell which of its arrays {keys[:10]} holds the points. "
-            "Name exactly one of them 'points'."
+            f"{file}: cannot tell which of its arrays {names[:10]} holds the points. Name one, as "
+            f"in '{file / example}', or take them all with '{every}'. A * may also stand in the "
+            "name of the file."
         )
-    points = load(candidates[0])
-    if faces := named("faces", "triangles"):
-        return [Shape.from_mesh(str(path), points, load(faces[0]))]
-    return _shapes(str(path), points)
+    return usual[:1]
+
+
+def _may_hold_shapes(key: str, array: Array, chosen: Array) -> bool:
+    """Whether it is laid out as points, and is either named so or has other rows than `chosen`."""
+    words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", key.rpartition("/")[2])}
+    rows, columns = array.shape[-2:] if len(array.shape) in (2, 3) else (0, 0)
+    is_table = 3 <= columns <= _MAX_COLUMNS or rows == 3 < columns
+    if not (is_table or array.dtype.names) or any(map(_ATTRIBUTE.fullmatch, words)):
+        return False
+    is_like = array.dtype.kind == "f" and len(array.shape) == len(chosen.shape) and rows > TINY
+    return bool(words & _SHAPE_WORDS) or (is_like and array.shape[:-1] != chosen.shape[:-1])
 
 
 def _shapes(name: str, array: np.ndarray) -> list[Shape]:
@@ -141,6 +115,7 @@ def _shapes(name: str, array: np.ndarray) -> list[Shape]:
     if array.ndim == 2:
         shapes = [_cloud(name, array)]
     else:
+        check_stack(name, *array.shape[:2])
         shapes = [_cloud(f"{name}[{i}]", cloud) for i, cloud in enumerate(array)]
     _check_filled(name, array[..., :3])
     return shapes

@@ -1,19 +1,19 @@
 """One file to its shapes, or to an error that names it."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import UserError
-from . import arrays, glb, meshes, ply, scans, text
+from . import arrays, containers, glb, meshes, ply, scans, text
 from .shape import Shape
 
 MAX_BYTES = 32 * 2**30
 
 READERS = {
     ".npy": arrays.read_npy,
-    ".npz": arrays.read_npz,
-    ".h5": arrays.read_hdf5,
-    ".hdf5": arrays.read_hdf5,
+    **dict.fromkeys(containers.ENDINGS, arrays.read_container),
     ".pcd": scans.read_pcd,
     ".las": scans.read_las,
     ".laz": scans.read_las,
@@ -30,16 +30,32 @@ _log = logging.getLogger(__name__)
 
 
 def read_file(path: Path) -> list[Shape]:
-    suffix = path.suffix.lower()
-    if suffix not in READERS:
+    """The shapes of a file, or of the array in one that the path goes on to name."""
+    file, _ = containers.divide(path)
+    if (suffix := file.suffix.lower()) not in READERS:
         raise UserError(f"{path}: is not a known format. Convert it to one of: {FORMATS}")
+    with _reading(file):
+        shapes = READERS[suffix](path)
+    if missing := sum(shape.missing for shape in shapes):
+        _log.warning("%s: dropped %d points that are marked as missing (NaN)", path, missing)
+    return shapes
+
+
+def array_names(file: Path) -> list[str]:
+    with _reading(file), containers.opened(file) as lookup:
+        return sorted(lookup(""))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Checks a file's size, and turns what goes wrong in the block into an error that names it."""
     try:
         size = path.stat().st_size
         if size == 0:
             raise UserError(f"{path}: is empty. Remove it or copy it again.")
         if size > MAX_BYTES:
             raise UserError(f"{path}: is past the limit of {MAX_BYTES >> 30} GiB. Divide it.")
-        shapes = READERS[suffix](path)
+        yield
     except UserError:
         raise
     except MemoryError as error:
@@ -48,9 +64,6 @@ def read_file(path: Path) -> list[Shape]:
         raise UserError(f"{path}: cannot be opened ({error.strerror}).") from error
     except Exception as error:  # The libraries report damage with errors of every type.
         raise UserError(
-            f"{path}: is cut short, damaged or not a {suffix} file ({error}). "
+            f"{path}: is cut short, damaged or not a {path.suffix.lower()} file ({error}). "
             "Copy or export it again."
         ) from error
-    if missing := sum(shape.missing for shape in shapes):
-        _log.warning("%s: dropped %d points that are marked as missing (NaN)", path, missing)
-    return shapes

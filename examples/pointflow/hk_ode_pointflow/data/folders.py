@@ -3,7 +3,6 @@
 import functools
 import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +10,9 @@ import numpy as np
 
 from ..errors import UserError
 from .categories import SHAPENET_IDS, SPLIT_NAMES
+from .containers import divide
 from .files import FORMATS, READERS, read_file
+from .paths import NOTES, check_one_kind, find, root_of
 from .shape import Shape
 from .synthetic import KINDS, synthetic_clouds
 from .text import NotATable
@@ -19,16 +20,6 @@ from .text import NotATable
 Source = str | Path | list[Shape] | None  # None stands for the built-in shapes
 
 _SPLITS = ("train", "val", "test")
-_STRAY = re.compile(r"\.|~\$|__MACOSX$|(readme|licen[cs]es?)(\.txt)?$", re.I)
-# Endings that mark 3-D data, though no reader may take them.
-_THREE_D = re.compile(
-    r"\.(3dm|3ds|3mf|abc|amf|bin|binvox|blend|brep|c4d|dae|drc|dwg|dxf|e57|fbx|fls|glb|gltf|ifc"
-    r"|ige?s|la[sz]|lwo|m[ab]|max|mesh|msh|pcap|ptg|ptx|rc[ps]|skp|sldprt|splat|spz|ste?p|usd[acz]?"
-    r"|vdb|vox|vrml|vt[kpu]|wrl|x3d|x_t|xyz\w+|zfs)$",
-    re.I,
-)
-_NOTES = (".txt", ".asc")  # endings of tables of points, but also of other text
-_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _ERRORS_SHOWN = 10
 
 _log = logging.getLogger(__name__)
@@ -59,9 +50,11 @@ class Dataset:
         self._read_splits: dict[str, list[Shape]] = {}
         self._read_file = functools.cache(read_file)
         if isinstance(source, str | Path):
-            self.name, root = str(source), Path(source)
-            self._files = _in_categories(root, _find(root, formats), categories)
-            self._named = _named_splits(root, self._files)
+            self.name, path = str(source), Path(source)
+            files = find(path, formats)
+            self._files = _in_categories(root_of(path), files, categories)
+            check_one_kind(path, self._files)
+            self._named = _named_splits(path, self._files)
         else:
             self.name = "the built-in shapes" if source is None else "the arrays"
             if categories:
@@ -130,7 +123,7 @@ class Dataset:
 
 def read_shapes(path: str | Path) -> list[Shape]:
     """Every shape in a file, a stack or a folder, checked, in the order of their paths."""
-    return list(_read(Path(path), _find(Path(path))))
+    return list(_read(Path(path), find(Path(path))))
 
 
 def load_split(
@@ -138,46 +131,6 @@ def load_split(
 ) -> list[Shape]:
     """One split of a `Dataset`."""
     return Dataset(path, categories, seed).split(split)
-
-
-def _find(root: Path, formats: Container[str] = READERS) -> list[Path]:
-    try:
-        if not root.exists():
-            raise UserError(f"{root}: there is no such file or folder. Check the path.")
-        if not root.is_dir():
-            return [root]
-        files = list(_walk(root, set()))
-    except OSError as error:
-        raise UserError(f"{error.filename}: cannot be opened ({error.strerror}).") from error
-    _warn_of_unread(files)
-    return [file for file in files if file.suffix.lower() in formats]
-
-
-def _warn_of_unread(files: list[Path]) -> None:
-    """Counts the 3-D files that no reader takes, packed ones such as scan.ply.gz among them."""
-    unread = {}
-    for file in files:
-        packed = file.suffix.lower() if file.suffix.lower() in _PACKED else ""
-        ending = (Path(file.stem) if packed else file).suffix.lower()
-        if bool(packed) if ending in READERS else _THREE_D.match(ending):
-            unread[file] = ending + packed
-    if unread:
-        kinds = ", ".join(f"{count} {end}" for end, count in Counter(unread.values()).items())
-        _log.warning(
-            f"Skipped {len(unread)} 3-D file{'s' * (len(unread) > 1)} that cannot be read ({kinds})"
-            f", such as {next(iter(unread))}. Convert or unpack to one of: {FORMATS}"
-        )
-
-
-def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
-    """Follows links, except those that lead back up."""
-    if (real := folder.resolve()) in above:
-        return
-    for entry in sorted(e for e in folder.iterdir() if not _STRAY.match(e.name)):
-        if entry.is_dir():
-            yield from _walk(entry, above | {real})
-        else:
-            yield entry
 
 
 def _read(root: Path, files: list[Path], read: Callable = read_file) -> Iterator[Shape]:
@@ -189,7 +142,7 @@ def _read(root: Path, files: list[Path], read: Callable = read_file) -> Iterator
             yield from read(file)
             found = True
         except UserError as error:
-            if isinstance(error, NotATable) and file != root and file.suffix.lower() in _NOTES:
+            if isinstance(error, NotATable) and file != root and file.suffix.lower() in NOTES:
                 _log.warning(f"Left out {error}")
             else:
                 errors.append(str(error))
@@ -217,21 +170,25 @@ def _in_categories(root: Path, files: list[Path], categories: Sequence[str]) -> 
     return [file for file in files if folders[file] & wanted]
 
 
-def _named_splits(root: Path, files: list[Path]) -> dict[Path, str]:
+def _named_splits(path: Path, files: list[Path]) -> dict[Path, str]:
     """Each file's split, by its innermost split folder, or else by names like data_train0.h5."""
 
     def last_split(words: Sequence[str]) -> str:
         return next((SPLIT_NAMES[w] for w in map(str.lower, words[::-1]) if w in SPLIT_NAMES), "")
 
+    root = root_of(path)
     by_folder = {file: last_split(file.relative_to(root).parts[:-1]) for file in files}
     if any(by_folder.values()):
         return {file: split for file, split in by_folder.items() if split}
+    if selected := last_split([Path(part).stem for part in path.relative_to(root).parts]):
+        return dict.fromkeys(files, selected)  # As in shapes.h5/chair/val or shapes/*/val.npy.
     here = root.absolute()
     own = last_split([here.stem])  # The path may be one split of a set, as in chairs/val.
     beside = (p for p in here.parent.iterdir() if p.suffix == here.suffix) if own else ()
     if any(last_split([other.stem]) not in ("", own) for other in beside):
         return dict.fromkeys(files, own)
-    by_name = {file: last_split(re.findall("[A-Za-z]+", file.stem)) for file in files}
+    stems = {file: f"{divide(file)[0].stem} {divide(file)[1]}" for file in files}
+    by_name = {file: last_split(re.findall("[A-Za-z]+", stem)) for file, stem in stems.items()}
     # Lists like shape_names.txt lie beside ModelNet's HDF5 files.
     by_name = {f: split for f, split in by_name.items() if split or f.suffix.lower() != ".txt"}
     named = set(by_name.values())

@@ -13,6 +13,7 @@ import numpy as np
 
 from .. import plots
 from ..errors import UserError, check_local, check_whole
+from .containers import divide
 from .folders import Dataset
 from .screening import misfits
 from .shape import Shape
@@ -72,8 +73,8 @@ def inspect(
 
 
 def file_of(shape: Shape) -> Path:
-    """The file that a shape was read from. One of a stack is named FILE[INDEX]."""
-    return Path(re.sub(r"\[\d+\]\Z", "", shape.name))
+    """The file that a shape was read from. One of a stack is FILE[INDEX] or FILE/ARRAY[INDEX]."""
+    return divide(Path(re.sub(r"\[\d+\]\Z", "", shape.name)))[0]
 
 
 def _totals(shapes: Sequence[Shape], split_of: dict[str, str]) -> dict[str, Any]:

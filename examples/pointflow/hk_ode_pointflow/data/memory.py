@@ -6,7 +6,7 @@ from os import PathLike
 import numpy as np
 
 from ..errors import UserError
-from .shape import Shape
+from .shape import Shape, check_stack
 
 
 def shapes_from_arrays(name: str, clouds: Iterable) -> list[Shape]:
@@ -14,6 +14,8 @@ def shapes_from_arrays(name: str, clouds: Iterable) -> list[Shape]:
     expected = f"`{name}=` must be an array (shapes, points, 3) or a list of arrays (points, 3)"
     if isinstance(clouds, str | PathLike | Mapping) or not np.iterable(clouds):
         raise UserError(f"{expected}, not a {type(clouds).__name__}.")
+    if len(dimensions := getattr(clouds, "shape", ())) == 3:
+        check_stack(name, *dimensions[:2])
     shapes = []
     for index, cloud in enumerate(clouds):
         try:

@@ -18,6 +18,9 @@ from .polygons import shape_from_polygons
 from .shape import Shape, check_count
 from .text import line_error, numbered_lines, open_text
 
+# The statements of an OBJ whose vertices are control points, which need not lie on the shape.
+_FREE_FORM_SURFACES, _FREE_FORM_CURVES = {"surf", "bsp", "bzp", "cdp"}, {"curv", "cdc"}
+
 
 def read_stl(path: Path) -> list[Shape]:
     stl = require("trimesh.exchange.stl", "pointflow")
@@ -41,11 +44,12 @@ def read_stl(path: Path) -> list[Shape]:
 
 def read_obj(path: Path) -> list[Shape]:
     vertices: list[list[float]] = []
-    faces, pending = [], ""
+    faces, pending, first_lines = [], "", dict[str, int]()
     for number, line in numbered_lines(path):
         line = pending + line.partition("#")[0]
         pending = line[:-1] + " " if line.endswith("\\") else ""
         kind, *words = line.split() or [""]
+        first_lines.setdefault(kind, number)
         if kind == "v" and not pending:
             vertices.append(_numbers(path, number, words[:3], float))
         elif kind == "f" and not pending:
@@ -53,6 +57,11 @@ def read_obj(path: Path) -> list[Shape]:
             faces.append([i - 1 if i >= 0 else len(vertices) + i for i in corners])
     if pending:
         raise ValueError("its last line is continued")
+    # Beside faces, curves are passed over as lines are, since they have no area.
+    needed = _FREE_FORM_SURFACES if faces else _FREE_FORM_SURFACES | _FREE_FORM_CURVES
+    if free_form := [number for kind, number in first_lines.items() if kind in needed]:
+        cause = "describes a free-form (NURBS) surface or curve by its control points."
+        raise line_error(path, free_form[0], f"{cause} Export it as a polygon mesh.")
     return [shape_from_polygons(str(path), vertices, faces)]
 
 
@@ -69,7 +78,7 @@ def read_off(path: Path) -> list[Shape]:
     faces = []
     for number, words in rows:
         (size,) = _numbers(path, number, words[:1], int, least=1)
-        faces.append(_numbers(path, number, words[1 : size + 1], int, least=max(3, size)))
+        faces.append(_numbers(path, number, words[1 : size + 1], int, least=max(1, size)))
     if (len(vertices), len(faces)) != (num_vertices, num_faces):
         raise ValueError(
             f"its header announces {num_vertices:,} vertices and {num_faces:,} faces, "

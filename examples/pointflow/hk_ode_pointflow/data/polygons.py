@@ -11,7 +11,9 @@ from .shape import Shape
 
 
 def shape_from_polygons(name: str, vertices: ArrayLike, polygons: Any) -> Shape:
-    """A mesh from lists of corners, or a cloud if there are none."""
+    """A mesh from lists of corners, or a cloud if none of them has three or more."""
+    if not (isinstance(polygons, np.ndarray) and polygons.shape[-1] >= 3):
+        polygons = [corners for corners in polygons if len(corners) >= 3]  # No points or edges.
     if len(polygons) == 0:
         return Shape.from_scan(name, vertices)
     fans = require("trimesh.geometry", "pointflow").triangulate_quads

@@ -1,6 +1,7 @@
 """Scanners' clouds: PCD through pypcd4, and LAS and LAZ through laspy."""
 
 import io
+import logging
 from pathlib import Path
 from typing import IO
 
@@ -11,6 +12,8 @@ from .shape import Shape, check_count
 
 _LAS_CHUNK = 1_000_000  # Points unpacked at a time, since x, y and z are a small part of each.
 
+_log = logging.getLogger(__name__)
+
 
 def read_las(path: Path) -> list[Shape]:
     laspy = require("laspy", "formats")
@@ -18,8 +21,14 @@ def read_las(path: Path) -> list[Shape]:
         check_count(path, count := file.header.point_count)
         if file.header.are_points_compressed:
             require("lazrs", "formats")
-        chunks = [np.column_stack([c.x, c.y, c.z]) for c in file.chunk_iterator(_LAS_CHUNK)]
-    return _cloud(path, np.concatenate([np.empty((0, 3)), *chunks]), count)
+        kept, withheld = [np.empty((0, 3))], 0
+        for chunk in file.chunk_iterator(_LAS_CHUNK):
+            deleted = np.asarray(chunk.withheld, bool)  # The specification's meaning of the flag.
+            kept.append(np.column_stack([chunk.x, chunk.y, chunk.z])[~deleted])
+            withheld += int(deleted.sum())
+    if withheld:
+        _log.warning("%s: dropped %d points that are marked as withheld", path, withheld)
+    return _cloud(path, np.concatenate(kept), count - withheld)
 
 
 def read_pcd(path: Path) -> list[Shape]:

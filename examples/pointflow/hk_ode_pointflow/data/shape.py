@@ -10,6 +10,8 @@ from ..errors import UserError
 
 POINTS = 2048  # The paper's count; also what is drawn from a mesh where a cloud is needed.
 MAX_POINTS = 500_000_000
+MAX_SHAPES = 1_000_000  # In one stack. Each shape is checked by itself, which takes time.
+MAX_TINY_SHAPES, TINY = 10_000, 16  # The limit for shapes of at most that many points.
 MAX_COORDINATE = 1e18  # Squared distances must stay finite in float32.
 MAY_BE_INDEX = "the first column counts up or never repeats, so it may number the points."
 
@@ -20,6 +22,16 @@ def check_count(name: object, count: int) -> None:
         raise UserError(
             f"{name}: claims {count:,} points or faces, and the limit is {MAX_POINTS:,} a file. "
             "If that is right, thin or divide the file; otherwise its header is damaged."
+        )
+
+
+def check_stack(name: str, shapes: int, points: int) -> None:
+    """Refuses a stack from its dimensions, before any of its shapes is made."""
+    if shapes > (limit := MAX_TINY_SHAPES if points <= TINY else MAX_SHAPES):
+        raise UserError(
+            f"{name}: holds {shapes:,} shapes of {points:,} points each, and the limit is "
+            f"{limit:,} such shapes. If it is one cloud, save it as (points, 3). Otherwise check "
+            "that its axes are (shapes, points, 3), or divide it."
         )
 
 

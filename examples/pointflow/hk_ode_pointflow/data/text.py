@@ -1,6 +1,7 @@
 """Tables of points as people save them: XYZ, XYZN, ASC, PTS, TXT and CSV."""
 
 import csv
+import io
 import json
 import math
 import re
@@ -26,9 +27,10 @@ _AXES = [
     )
 ]
 _NUMBER = re.compile(r"[+-]?((\d+([.,]\d+)?|\d+\.|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.I)
-# A point or comma groups thousands only where the other one follows as the decimal mark.
+# A point or comma groups thousands only where the other one follows as the decimal mark. A code
+# page's no-break space is decoded as U+FFFD, which likewise needs a decimal mark after it.
 _GROUPED = re.compile(
-    r"[+-]?[1-9]\d{0,2}(?P<gap>[ '\u2019\xa0\u202f]|,(?=.*\.)|\.(?=.*,))"
+    r"[+-]?[1-9]\d{0,2}(?P<gap>[ '\u2019\xa0\u202f]|,(?=.*\.)|\.(?=.*,)|\ufffd(?=.*[.,]))"
     r"\d{3}((?P=gap)\d{3})*([.,]\d+)?"
 )
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
@@ -46,8 +48,9 @@ def line_error(path: Path, number: int, message: str) -> UserError:
 
 
 def open_text(path: Path) -> TextIO:
-    with path.open("rb") as raw:
-        return path.open(encoding=json.detect_encoding(raw.read(4)), errors="replace")
+    """The standard library tells the Unicode encodings apart. Numbers are ASCII in any other."""
+    file = path.open("rb")
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek()), errors="replace")
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -1,0 +1,126 @@
+"""The files that a data path names: a file, a folder, a pattern, or arrays within files."""
+
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Sequence
+from pathlib import Path
+
+from ..errors import UserError
+from . import containers
+from .categories import SPLIT_NAMES
+from .files import FORMATS, READERS, array_names
+
+NOTES = (".txt", ".asc")  # endings of tables of points, but also of other text
+
+_STRAY = re.compile(r"\.|~\$|__MACOSX$|(readme|licen[cs]es?)(\.txt)?$", re.I)
+# Endings that mark 3-D data, though no reader may take them.
+_THREE_D = re.compile(
+    r"\.(3dm|3ds|3mf|abc|amf|bin|binvox|blend|brep|c4d|dae|drc|dwg|dxf|e57|fbx|fls|glb|gltf|ifc"
+    r"|ige?s|la[sz]|lwo|m[ab]|max|mesh|msh|pcap|ptg|ptx|rc[ps]|skp|sldprt|splat|spz|ste?p|usd[acz]?"
+    r"|vdb|vox|vrml|vt[kpu]|wrl|x3d|x_t|xyz\w+|zfs)$",
+    re.I,
+)
+_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+# The start of a name that says what a file holds, and not which shape it is.
+_GENERIC = re.compile("point|cloud|pcd?(?![a-z])|xyz|vert|model|mesh|surface|normal|sdf", re.I)
+
+_log = logging.getLogger(__name__)
+
+
+def root_of(path: Path) -> Path:
+    """The longest start of a path that exists. The rest selects files or arrays within it."""
+    return next((start for start in (path, *path.parents) if start.exists()), path)
+
+
+def find(path: Path, formats: Container[str] = READERS) -> list[Path]:
+    """The files in order, each followed by the name of an array if the path gives one."""
+    try:
+        root = root_of(path)
+        pattern = path.relative_to(root).parts
+        if root.is_dir() and (not pattern or "*" in pattern[0]):
+            # What follows the name of a container is the name of an array.
+            ends = (i for i, part in enumerate(pattern, 1) if _is_container(Path(part)))
+            end = next(ends, len(pattern))
+            files = [f for f in _walk(root, set()) if _match(pattern[:end], f.relative_to(root))]
+            _warn_of_unread(files)
+            files, key = [f for f in files if f.suffix.lower() in formats], pattern[end:]
+        elif root.exists() and not root.is_dir() and (not pattern or _is_container(root)):
+            files, key = [root], pattern
+        else:
+            raise UserError(f"{path}: there is no such file or folder. Check the path.")
+    except OSError as error:
+        raise UserError(f"{error.filename}: cannot be opened ({error.strerror}).") from error
+    if pattern and not files:
+        raise UserError(f"{path}: matches no file of a known format. Check the pattern.")
+    return [array for file in files for array in _arrays(file, key)] if key else files
+
+
+def check_one_kind(path: Path, files: Sequence[Path]) -> None:
+    """Refuses folders that each hold one shape in several files, unless the path names files."""
+    root = root_of(path)
+    if any("." in part for part in path.relative_to(root).parts):
+        return
+    counts = Counter(file.name for file in files)
+    kinds: defaultdict[Path, dict[str, str]] = defaultdict(dict)
+    for file in files:
+        words = {file.parent.name.lower(), *re.findall("[a-z]+", file.stem.lower())}
+        may_be_notes = file.suffix.lower() in NOTES and not _GENERIC.match(file.name)
+        if counts[file.name] > 1 and words.isdisjoint(SPLIT_NAMES) and not may_be_notes:
+            kinds[file.parent].setdefault(re.sub(r"\d+", "0", file.name), file.name)
+    for folder, by_kind in kinds.items():
+        names = list(by_kind.values())
+        if len(names) > 1 and (generic := next(filter(_GENERIC.match, names), None)):
+            raise UserError(
+                f"{path}: cannot tell which of {names[:10]}, in {folder} and other folders, holds "
+                f"the shape. Name the files, as in '{path / '**' / generic}', or take every file "
+                f"as a shape with '{path / '**' / '*.*'}'."
+            )
+
+
+def _is_container(path: Path) -> bool:
+    return path.suffix.lower() in containers.ENDINGS
+
+
+def _match(pattern: Sequence[str], path: Path) -> re.Match | None:
+    """Matches the first parts of a path. * is any part of a name, and ** any number of folders."""
+    names = (re.escape(part).replace(r"\*", "[^/]*") + "/" for part in pattern)
+    regex = "".join("([^/]+/)*" if p == "**" else n for p, n in zip(pattern, names, strict=True))
+    return re.match(regex, f"{path.as_posix()}/")
+
+
+def _arrays(file: Path, key: Sequence[str]) -> list[Path]:
+    """The paths of the arrays, or groups of arrays, that a name or a pattern selects."""
+    if "*" not in "".join(key):
+        return [file.joinpath(*key)]
+    names = array_names(file)
+    if not (matches := [match for name in names if (match := _match(key, Path(name)))]):
+        raise UserError(f"{file}: has no array {'/'.join(key)}. Choose from {names[:10]}.")
+    return list(dict.fromkeys(file / match[0] for match in matches))
+
+
+def _warn_of_unread(files: list[Path]) -> None:
+    """Counts the 3-D files that no reader takes, packed ones such as scan.ply.gz among them."""
+    unread = {}
+    for file in files:
+        packed = file.suffix.lower() if file.suffix.lower() in _PACKED else ""
+        ending = (Path(file.stem) if packed else file).suffix.lower()
+        if bool(packed) if ending in READERS else _THREE_D.match(ending):
+            unread[file] = ending + packed
+    if unread:
+        kinds = ", ".join(f"{count} {end}" for end, count in Counter(unread.values()).items())
+        _log.warning(
+            f"Skipped {len(unread)} 3-D file{'s' * (len(unread) > 1)} that cannot be read ({kinds})"
+            f", such as {next(iter(unread))}. Convert or unpack to one of: {FORMATS}"
+        )
+
+
+def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+    """Follows links, except those that lead back up."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in sorted(e for e in folder.iterdir() if not _STRAY.match(e.name)):
+        if entry.is_dir():
+            yield from _walk(entry, above | {real})
+        else:
+            yield entry
