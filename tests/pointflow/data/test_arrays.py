@@ -116,7 +116,7 @@ def test_a_broken_link_is_not_replaced_by_another_array(tmp_path, link):
             read_file(named)
 
 
-@pytest.mark.parametrize("shape", [(5_000_000, 4, 3), (10_001, 1, 3), (1_000_001, 3, 17)])
+@pytest.mark.parametrize("shape", [(5_000_000, 4, 3), (100_001, 1, 3), (1_000_001, 3, 17)])
 def test_a_stack_of_too_many_shapes_is_refused_before_any_is_made(tmp_path, monkeypatch, shape):
     monkeypatch.delattr(Shape, "from_points")
     stack = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.int8, shape)

@@ -11,7 +11,7 @@ from ..errors import UserError
 POINTS = 2048  # The paper's count; also what is drawn from a mesh where a cloud is needed.
 MAX_POINTS = 500_000_000
 MAX_SHAPES = 1_000_000  # In one stack. Each shape is checked by itself, which takes time.
-MAX_TINY_SHAPES, TINY = 10_000, 16  # The limit for shapes of at most that many points.
+MAX_TINY_SHAPES, TINY = 100_000, 16  # The limit for shapes of at most that many points.
 MAX_COORDINATE = 1e18  # Squared distances must stay finite in float32.
 MAY_BE_INDEX = "the first column counts up or never repeats, so it may number the points."
 
