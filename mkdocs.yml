@@ -4,7 +4,7 @@ strict: true
 use_directory_urls: false # so that site/index.html works without a server
 exclude_docs: |
   tools/
-  pictures/*.txt
+  pictures/**/*.txt
   __pycache__/
 not_in_nav: source/
 hooks: [docs/tools/hooks.py]
@@ -59,6 +59,7 @@ nav:
       - tutorials/density.md
       - tutorials/posterior.md
       - tutorials/events.md
+      - tutorials/minimal-pointflow.md
       - tutorials/scans.md
       - examples.md
   - How to:
