@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from scipy.spatial import KDTree
 
 import hk_ode_pointflow as pointflow
 from hk_ode_pointflow import metrics
@@ -25,20 +24,6 @@ STEPS = 16  # wherever the solver is not what is measured
 def chamfer(ours: Iterable[np.ndarray], theirs: Iterable[np.ndarray]) -> float:
     pairs = zip(ours, theirs, strict=True)
     return 1e4 * float(np.mean(list(in_threads(lambda pair: metrics.chamfer(*pair), pairs))))
-
-
-def nearest_chamfer(clouds: list[np.ndarray], among: list[np.ndarray]) -> np.ndarray:
-    """Each cloud's distance to the nearest of `among`, trying them in the order of their bounds."""
-    bounds = metrics.chamfer_bounds([KDTree(cloud) for cloud in clouds + among])
-
-    def nearest(i: int) -> float:
-        best, row = np.inf, bounds[i, len(clouds) :]
-        for j in np.argsort(row):
-            if row[j] < best:
-                best = min(best, metrics.chamfer(clouds[i], among[j]))
-        return best
-
-    return np.array(list(in_threads(nearest, range(len(clouds)))))
 
 
 class Report:
@@ -90,9 +75,8 @@ class Report:
                 self.some_training_shapes(), steps=STEPS
             ),
         }
-        distances = 1e4 * nearest_chamfer(
-            [c for clouds in sets.values() for c in clouds], self.train
-        )
+        found = metrics.nearest_chamfer([c for clouds in sets.values() for c in clouds], self.train)
+        distances = 1e4 * np.array([neighbour.distance for neighbour in found])
         print("CD to the nearest training shape, quartiles")
         for name, row in zip(sets, distances.reshape(len(sets), -1), strict=True):
             print(f"  {name} {np.quantile(row, [0.25, 0.5, 0.75]).round(2)}")

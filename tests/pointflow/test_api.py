@@ -14,7 +14,7 @@ from scipy import stats
 
 import hk_ode_pointflow as pointflow
 from hk_ode_pointflow import cli, evaluation
-from hk_ode_pointflow.storage import checkpoints
+from hk_ode_pointflow.storage import checkpoints, runs
 
 from . import tiny
 from .tiny import CLOUDS, MEAN, STD
@@ -127,12 +127,20 @@ def test_training_resumes_on_arrays_saves_on_a_signal_and_leaves_the_process_as_
         if "loss" in record and len(records) == 2:
             signal.raise_signal(signal.SIGTERM)
 
+    options = {"steps": 10, "training": {"keep_every": 4}, "progress": progress}
     with pytest.raises(KeyboardInterrupt, match="after step 5"):
-        pointflow.train(array_run, list(TRAINING_ARRAYS), steps=10, progress=progress)
+        pointflow.train(array_run, list(TRAINING_ARRAYS), save_every=0, **options)
     assert [(r["step"], r["done"]) for r in records] == [(3, 0.3), (4, 0.4), (5, 0.5)]
     assert checkpoints.restore(array_run)["updates"] == 5
     assert process_state() == before
     assert capfd.readouterr() == ("", "")
+
+    # The model that was finished and the milestone outlive their checkpoints.
+    milestone = checkpoints.unpack(checkpoints.read(array_run, 4))
+    shutil.rmtree(array_run / "checkpoints/4")
+    assert checkpoints.saved_steps(array_run) == [5]
+    np.testing.assert_equal(runs.load(array_run, checkpoint=4).params, milestone.params)
+    assert runs.load(array_run, checkpoint=3).checksum == runs.load(tiny.RUN_FORMAT_2).checksum
 
 
 @pytest.mark.unoptimized

@@ -67,6 +67,19 @@ def linear_model(growth, objective="matching"):
     return pointflow.Model(inference.Inference(trained))
 
 
+def test_a_part_that_was_centred_is_refused_and_a_centred_whole_is_not(monkeypatch):
+    """Every completion is a unit Gaussian about the origin."""
+    gaussian = linear_model(0)
+    codes = lambda parts: inference.Encoded(np.zeros((len(parts), 3)))  # noqa: E731
+    monkeypatch.setattr(gaussian._inference, "complete", codes)
+    whole = np.random.default_rng(1).normal(size=(20_000, 3))
+    part = whole[whole[:, 0] > 1.5]
+    assert gaussian.complete([part, whole - whole.mean(0)], 5).shape == (2, 5, 3)
+    for centre in (part.mean(0), (part.min(0) + part.max(0)) / 2):
+        with pytest.raises(pointflow.UserError, match=r"(?s)does not fit.*do not centre it"):
+            gaussian.complete([part - centre], 5)
+
+
 def test_k_steps_are_k_euler_steps_that_shorten_towards_the_data():
     noise = np.random.default_rng(0).standard_normal((1, 5, 3))
     lengths = np.diff(np.linspace(0, 1, 4) ** 1.5)

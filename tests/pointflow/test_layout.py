@@ -13,8 +13,8 @@ from . import tiny
 ROOT = tiny.SCRIPT.with_name("hk_ode_pointflow")
 LIBRARY = [file for file in sorted(ROOT.rglob("*.py")) if ROOT / "cli" not in file.parents]
 # Each part may import only those before it.
-ORDER = ["errors", "cores", "progress", "config", "plots", "metrics", "data", "model", "storage"]
-ORDER += ["inference", "evaluation", "training", "loaded", "api", "__init__", "cli"]
+ORDER = ["errors", "atomic", "cores", "progress", "config", "plots", "metrics", "data", "model"]
+ORDER += ["storage", "inference", "training", "evaluation", "loaded", "api", "__init__", "cli"]
 ONLY_FOR_THE_COMMAND_LINE = {
     "printing": r"\bprint\(|\bsys\.std|\b(import|from) (tqdm|tyro)|\blogging\.(?!getLogger)\w+\(",
     "exiting": r"\b_?exit\(|SystemExit",

@@ -59,6 +59,16 @@ def test_pruned_search_equals_the_full_matrix(pool):
     assert metrics.emd_metrics(samples, references) == pytest.approx(from_matrix("emd", emd, 6))
 
 
+@pytest.mark.parametrize("pool", ["shapes", "duplicates"])
+def test_the_nearest_of_many_clouds_is_found_across_blocks(pool, monkeypatch):
+    monkeypatch.setattr(metrics, "_BLOCK", 4)
+    clouds, among = POOLS[pool][:3], POOLS[pool][3:]
+    matrix = all_pairs(dense_chamfer, clouds, among)
+    distances, indices = zip(*metrics.nearest_chamfer(clouds, among), strict=True)
+    assert distances == pytest.approx(matrix.min(axis=1))
+    assert indices == tuple(matrix.argmin(axis=1))
+
+
 def test_bounds_are_close_enough_to_prune():
     a, b = SHAPES[:2]
     assert metrics.chamfer_bounds([KDTree(a), KDTree(b)])[0, 1] > 0.9 * dense_chamfer(a, b)
@@ -71,6 +81,10 @@ def test_distances_in_closed_form():
     assert metrics.chamfer(line, shifted) == pytest.approx(2 * 0.25)
     assert metrics.emd(line, shifted[::-1]) == pytest.approx(0.5)
     assert metrics.chamfer(line, line[:1]) == pytest.approx((1 + 4 + 9 + 16) / 5)
+    assert (metrics.one_way(line[:1], line), metrics.one_way(line, line[:1])) == (0, 6)
+    assert metrics.spacing(3 * line) == 9
+    box = np.array([[1, 10, 5], [9, 12, 5], [3, 11, 5]])
+    assert metrics.in_unit_box(box).tolist() == [[-1, -0.25, 0], [1, 0.25, 0], [-0.5, 0, 0]]
 
 
 def test_chamfer_takes_unequal_point_counts_and_emd_refuses_them():

@@ -5,6 +5,9 @@ from matplotlib.image import imread
 
 from hk_ode_pointflow import plots
 from hk_ode_pointflow.data.synthetic import synthetic_clouds
+from hk_ode_pointflow.errors import UserError
+
+from . import tiny
 
 
 def test_picture_wraps_long_rows_and_draws_far_off_and_single_point_clouds(tmp_path):
@@ -20,6 +23,15 @@ def test_curves_skip_what_is_not_a_number(tmp_path):
     plots.save_curves(tmp_path / "a.png", records)
     ink = imread(tmp_path / "a.png")[..., :3].min(axis=-1) < 0.9
     assert ink[:, :360].any() and not ink[:, 400:].any()
+
+
+def test_a_full_disk_leaves_the_earlier_picture(tmp_path):
+    file = tmp_path / "a.png"
+    file.write_bytes(b"earlier")
+    for save, content in [(plots.save_clouds, {"": tiny.CLOUDS}), (plots.save_curves, [{"a": 1}])]:
+        with tiny.full_disk(100), pytest.raises(UserError, match="cannot be written"):
+            save(file, content)
+        assert list(tmp_path.iterdir()) == [file] and file.read_bytes() == b"earlier"
 
 
 def cells(path, rows, **options):

@@ -1,9 +1,11 @@
 """A model small enough to compile in seconds, and the flags that train it."""
 
+import contextlib
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 from hk_ode_pointflow import cli, model
 from hk_ode_pointflow.config import preset, updated
@@ -24,9 +26,10 @@ TRAINING = {"batch_size": 4, "points": 16, "encoder_points": 16, "closing": 0}
 SCRIPT = Path(__file__).parents[2] / "examples/pointflow/train.py"
 
 # Runs that earlier releases wrote. Format 2's was trained on the `clouds` of its expected.npz.
-# Format 3's is conditional, on the built-in shapes.
-RUN_FORMAT_1, RUN_FORMAT_2, RUN_FORMAT_3 = (
-    Path(__file__).with_name(f"run_format_{n}") for n in (1, 2, 3)
+# Format 3's is conditional, on the built-in shapes. Format 4's is that run, trained on to step 5
+# with a milestone at step 4, and stopped after two of the five steps of its closing stage.
+RUN_FORMAT_1, RUN_FORMAT_2, RUN_FORMAT_3, RUN_FORMAT_4 = (
+    Path(__file__).with_name(f"run_format_{n}") for n in (1, 2, 3, 4)
 )
 
 # The units of the `trained` fixture, and clouds in them.
@@ -66,6 +69,18 @@ def arguments(out, data, *more):
 
 def train(out, data, *more):
     return cli.main(arguments(out, data, *more))
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    """No file can grow beyond so many bytes."""
+    resource = pytest.importorskip("resource", reason="Windows cannot limit a file's size")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def assert_same_checkpoint(first, second):

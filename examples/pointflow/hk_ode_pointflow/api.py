@@ -26,6 +26,7 @@ def load(
     run: str | PathLike,
     *,
     best: bool = False,
+    checkpoint: int | None = None,
     tolerance: float | None = None,
     float64: bool = False,
 ) -> Model:
@@ -33,11 +34,13 @@ def load(
 
     Args:
       best: Take the checkpoint with the lowest held-out loss instead.
+      checkpoint: Take that of this step instead, such as a milestone or an earlier finished model.
       tolerance: The solver's, whatever the run was trained with. Default: 1e-5, in float64 1e-9.
       float64: Compute in double precision, as is always done with `jax_enable_x64` on.
     """
     check_local(run)
-    return Model(Inference(runs.load(Path(run), best=best), Accuracy(tolerance, float64)))
+    trained = runs.load(Path(run), best=best, checkpoint=checkpoint)
+    return Model(Inference(trained, Accuracy(tolerance, float64)))
 
 
 def train(
@@ -130,10 +133,15 @@ def evaluate(
     points: int = POINTS,
     emd: bool = False,
     each: bool = False,
+    nearest: bool = False,
+    normalise: bool = False,
     best: bool = False,
+    checkpoint: int | None = None,
     steps: int | None = None,
     fit: int = 0,
     seed: int = 0,
+    repeats: int = 1,
+    out: str | PathLike | None = None,
     tolerance: float | None = None,
     float64: bool = False,
 ) -> dict[str, Any]:
@@ -144,30 +152,41 @@ def evaluate(
       split: "val", "test", "train", or "all" for every shape that the run was not trained on.
       categories: Default: those that the run was trained on.
       shapes: Use only this many of the split's shapes, drawn at random.
-      points: Points of a shape to encode, and other points to score against.
+      points: Points of every cloud that is scored, or as many as the smallest shape has.
       emd: Add the EMD figures, which are slow.
       each: Add the key "each": a dictionary for each shape, with its name and scores.
+      nearest: Add the distance from each new shape to its nearest training shape.
+      normalise: Scale each shape's bounding box to [-1, 1] before sets are compared.
       steps, fit: As in `Model.reconstruct`.
-      best, tolerance, float64: As in `load`, but the tolerance in float32 defaults to 1e-3.
+      repeats: Score with this many seeds, and give each figure's mean and standard error.
+      out: A .npy file for the new shapes that are scored.
+      best, checkpoint, tolerance, float64: As in `load`, but with a default tolerance of 1e-3
+        in float32.
     """
-    check_local(run)
-    check_whole(points=points, **options.given(shapes=shapes))
+    check_local(run, out)
     if isinstance(categories, str):
         raise UserError(f"`categories=` must be a list of names, such as [{categories!r}].")
-    return evaluation.evaluate(
-        Path(run),
-        data=None if data is None else _checked_data("data", data),
+    scoring = evaluation.Options(
         split=split,
         categories=None if categories is None else tuple(categories),
         shapes=shapes,
         points=points,
         emd=emd,
         each=each,
-        best=best,
+        nearest=nearest,
+        normalise=normalise,
         steps=steps,
         fit=fit,
         seed=seed,
-        accuracy=Accuracy(tolerance, float64),
+        repeats=repeats,
+    )
+    return evaluation.evaluate(
+        Path(run),
+        runs.load(Path(run), best=best, checkpoint=checkpoint),
+        None if data is None else _checked_data("data", data),
+        scoring,
+        Accuracy(tolerance, float64),
+        None if out is None else Path(out),
     )
 
 
@@ -175,7 +194,9 @@ def compare(
     samples: Shapes,
     references: Shapes,
     *,
+    split: evaluation.Split | None = None,
     points: int | None = None,
+    normalise: bool = False,
     emd: bool = False,
     seed: int = 0,
 ) -> dict[str, Any]:
@@ -183,12 +204,16 @@ def compare(
 
     Args:
       samples, references: Each is like the `data` of `train`.
-      points: Draw at most this many from each shape. Default: all of a cloud, 2048 of a mesh.
-      emd: Add the EMD figures, which are slow and need equally many points in every cloud.
+      split: The one to take of a data set that names several. Default: "val". "all" pools them.
+      points: The most to take of every shape. Default: all of the smallest cloud, 2048 of a mesh.
+      normalise: Scale each shape's bounding box to [-1, 1] first.
+      emd: Add the EMD figures, which are slow.
     """
     check_whole(**options.given(points=points))
     ours, theirs = _checked_data("samples", samples), _checked_data("references", references)
-    return evaluation.compare(ours, theirs, points=points, emd=emd, seed=seed)
+    return evaluation.compare(
+        ours, theirs, split=split, points=points, normalise=normalise, emd=emd, seed=seed
+    )
 
 
 def _checked_data(name: str, data: Shapes) -> evaluation.Data:

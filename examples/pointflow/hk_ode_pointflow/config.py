@@ -83,10 +83,8 @@ class ModelConfig(_Checked):
     latent_flow: bool = _option(True, "Learn the prior over codes; otherwise it is normal.")
     latent_widths: tuple[int, ...] = _option((256, 256), "Hidden layers of the latent field.")
     latent_blocks: int = _option(1, "CNFs in the latent flow.")
-    prior_width: int = _option(
-        128, "Of the residual field that the closing stage fits as the prior."
-    )
-    prior_depth: int = _option(3, "Blocks of that field.")
+    prior_width: int = _option(128, "Hidden width of the prior that the closing stage fits.")
+    prior_depth: int = _option(3, "Residual blocks of that prior.")
     conditional: bool = _option(False, "That prior is told each shape's category folder.")
     layer: Layer = _option("concatsquash", "How time and code enter a field's layers.")
     activation: Activation = _option("tanh", "Between a field's layers.")
@@ -94,14 +92,14 @@ class ModelConfig(_Checked):
     octaves: int = _option(0, "Sines of a point's position that its field sees.", zero=True)
     embedding: int = _option(0, "Width of a layer between time and code, and the gates.", zero=True)
     flow_norm: bool = _option(True, "Moving batch norm around each CNF.")
-    norm_decay: float = _option(0.9, "Of those norms' running statistics.", below=1)
+    norm_decay: float = _option(0.9, "Decay of those norms' running statistics.", below=1)
     end_time: float = _option(0.5, "A CNF's end time T, or its first value.")
     train_end_time: bool = _option(True, "Learn T.")
     solver: Solver = _option("dopri5", "The integrator; jax is jax.experimental.ode.odeint.")
     tolerance: float = _option(1e-5, "Relative and absolute tolerance of adaptive solvers.")
     max_steps: int = _option(4096, "Attempts after which an adaptive solve fails.")
     fixed_steps: int = _option(16, "Steps of rk4, midpoint and euler.")
-    precision: Precision = _option("highest", "Of the matrix products in the fields.")
+    precision: Precision = _option("highest", "Precision of the matrix products in training.")
 
 
 @dataclass(frozen=True)
@@ -138,7 +136,7 @@ class TrainingConfig(_Checked):
         0.0, "Matching: spread of an axis's log scale, in half the shapes.", zero=True, below=1
     )
     optimizer: Literal["adam", "muon", "sgd"] = _option("adam", "Muon suits small networks.")
-    learning_rate: float = _option(2e-3, "At its peak.")
+    learning_rate: float = _option(2e-3, "The learning rate at its peak.")
     schedule: Schedule = _option("linear", "How the learning rate falls.")
     decay_start: float = _option(0.5, "Share of the run before it falls.", zero=True, below=1)
     warmup_steps: int = _option(0, "Steps over which the learning rate rises.", zero=True)
@@ -148,6 +146,7 @@ class TrainingConfig(_Checked):
     closing: float = _option(
         0.0, "Share of the run for fitting the prior and completion last.", zero=True, below=1
     )
+    keep_every: int = _option(0, "Keep the model of every nth step; 0 for none.", zero=True)
 
 
 @dataclass(frozen=True)

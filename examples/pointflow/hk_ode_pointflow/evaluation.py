@@ -1,22 +1,28 @@
 """The figures for a run on a split of its data, and for one set of shapes against another."""
 
+import contextlib
+import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
+import hk_ode
+
 from . import metrics
-from .config import ARRAYS
-from .data import screening
+from .config import ARRAYS, Config
+from .data import POINTS, screening, write_clouds
 from .data.categories import category_of
-from .data.folders import Dataset
+from .data.folders import Dataset, Source
 from .data.shape import Shape
-from .errors import UserError, check_positive
-from .inference import Accuracy, Clouds, Drawing, Encoded, Inference, generator, normal
+from .errors import UserError, check_positive, check_whole
+from .inference import Accuracy, Clouds, Drawing, Encoded, Inference, generator
 from .progress import Track, untracked
 from .storage import held_out, runs
 from .storage.roster import Roster
+from .training import division
 
 Split = Literal["train", "val", "test", "all"]
 Data = Path | list[Shape]
@@ -28,103 +34,171 @@ _FEW_SHAPES = 25  # With fewer in each set, chance alone often moves 1-NNA by ov
 _log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What to score, and how."""
+
+    split: Split = "val"
+    """With all, every shape of the data that the run was not trained on."""
+    categories: tuple[str, ...] | None = None
+    """Default: those that the run was trained on."""
+    shapes: int | None = None
+    """Use only this many of the split's shapes, drawn at random."""
+    points: int = POINTS
+    """Points of every cloud that is scored, or as many as the smallest shape has."""
+    emd: bool = False
+    """Add the EMD figures, which are slow."""
+    each: bool = False
+    """Also list each shape's scores, with its name."""
+    nearest: bool = False
+    """Add the distance from each new shape to its nearest training shape."""
+    normalise: bool = False
+    """Scale each shape's bounding box to [-1, 1] before sets are compared."""
+    steps: int | None = None
+    """Evaluations of the field per point, such as 16, in place of a full solve."""
+    fit: int = 0
+    """Improve each code by this many steps on the model's own loss."""
+    seed: int = 0
+    """The seed of the first repeat."""
+    repeats: int = 1
+    """Score with this many seeds, and give each figure's mean and standard error."""
+
+    def __post_init__(self) -> None:
+        check_whole(repeats=self.repeats, shapes=1 if self.shapes is None else self.shapes)
+        check_positive(repeats=self.repeats, shapes=self.shapes)
+        Drawing(self.points, steps=self.steps)  # which checks both
+
+
+class _Repeat(NamedTuple):
+    """What one seed gives."""
+
+    scores: dict[str, list[float]]  # with an entry for each shape
+    samples: Clouds
+    references: Clouds
+
+
 def evaluate(
     run: Path,
-    *,
+    trained: runs.Trained,
     data: Data | None,
-    split: Split,
-    categories: tuple[str, ...] | None,
-    shapes: int | None,
-    points: int,
-    emd: bool,
-    each: bool,
-    best: bool,
-    steps: int | None,
-    fit: int,
-    seed: int,
+    options: Options,
     accuracy: Accuracy,
+    out: Path | None = None,
     track: Track = untracked,
 ) -> dict[str, Any]:
     """Scores a run's reconstructions, likelihood and new shapes. See docs/metrics.md."""
-    check_positive(shapes=shapes)
-    Drawing(points, steps=steps)  # which checks both
     if accuracy.tolerance is None and not accuracy.float64:
         accuracy = Accuracy(_TOLERANCE)
-    trained, rng = runs.load(run, best=best), generator(seed)
-    net, chosen = Inference(trained, accuracy, track), shapes_to_score(run, data, split, categories)
-    if shapes is not None and shapes < len(chosen):
-        chosen = [chosen[i] for i in rng.choice(len(chosen), shapes, replace=False)]
-    _log.info(f'Scoring {len(chosen)} shape{"s" * (len(chosen) > 1)} of `split="{split}"`.')
+    if out is not None:
+        _check_out(out, data, trained.config.data)
+    net, rng = Inference(trained, accuracy, track), generator(options.seed)
+    categories = _categories(trained.config, data, options.split, options.categories)
+    chosen = shapes_to_score(run, data, options.split, categories)
+    if options.shapes is not None and options.shapes < len(chosen):
+        chosen = [chosen[i] for i in rng.choice(len(chosen), options.shapes, replace=False)]
+    _log.info(f'Scoring {len(chosen)} shape{"s" * (len(chosen) > 1)} of `split="{options.split}"`.')
     net.clouds_of(chosen, generator(0))
     chosen = list(map(screening.cleaned, chosen))
-    seen, unseen = zip(*(shape.halves(points, rng) for shape in chosen), strict=True)
-    references = [shape.as_cloud(rng, points) for shape in chosen]
-    if emd:
-        for clouds in unseen, references:
-            metrics.check_emd([len(cloud) for cloud in clouds])
+    train = _training_shapes(run, data, categories) if options.nearest else []
+    train = list(map(screening.cleaned, train))
+    points = _common_count(chosen + train, options.points)
+    recon_points = _common_count(chosen, options.points, halved=True)
+    if options.emd:
+        metrics.check_emd([points])
 
-    def like(clouds: Clouds, shapes: Encoded) -> Clouds:
-        return net.decode(shapes, [normal(rng, cloud.shape, None) for cloud in clouds], steps=steps)
+    seeds = range(options.seed, options.seed + options.repeats)
+    rngs = [rng, *map(generator, seeds[1:])]
+    repeats = [
+        _repeat(net, chosen, points, recon_points, options, seed, rng, track)
+        for seed, rng in zip(seeds, rngs, strict=True)
+    ]
+    if out is not None:
+        write_clouds(out, [cloud for repeat in repeats for cloud in repeat.samples])
+    if options.normalise:
+        repeats = [_Repeat(r.scores, _boxed(r.samples), _boxed(r.references)) for r in repeats]
 
-    encoded = net.encode(seen, fit, generator(seed))
-    decoded = like(unseen, encoded)
-    scores = {"recon_cd": list(map(metrics.chamfer, decoded, unseen))}
-    if emd:
-        scores["recon_emd"] = list(track(map(metrics.emd, decoded, unseen), "EMD", len(unseen)))
-    scored = [cloud[: -(-_NLL_POINTS // len(unseen))] for cloud in unseen]
-    scores["nll"] = [-float(row.mean()) / 3 for row in net.log_prob(scored, encoded)]
-
-    figures: dict[str, Any] = {"split": split, "shapes": len(chosen)}
-    figures |= {key: float(np.mean(values)) for key, values in scores.items()}
+    rows = [{key: float(np.mean(values)) for key, values in r.scores.items()} for r in repeats]
     if len(chosen) > 1:
-        known = net.categories if trained.closing else ()
-        kinds = [category_of(shape, known) for shape in chosen]
-        samples = like(references, Encoded(net.new_codes(kinds, rng)))
-        figures |= _generation_metrics(samples, references, emd, track)
+        _warn_of_weak_figures(repeats[0].samples, repeats[0].references)
+        for row, repeat in zip(rows, repeats, strict=True):
+            row |= _generation_metrics(repeat.samples, repeat.references, options.emd, track)
     else:
         _log.warning("One shape is no set to compare new ones with: no MMD, COV, 1-NNA or JSD.")
-    if each:
-        figures["each"] = [
-            {"name": shape.name} | {key: values[i] for key, values in scores.items()}
+    lists: dict[str, Any] = {}
+    if options.each:
+        means = {key: np.mean([r.scores[key] for r in repeats], 0) for key in repeats[0].scores}
+        lists["each"] = [
+            {"name": shape.name} | {key: float(values[i]) for key, values in means.items()}
             for i, shape in enumerate(chosen)
         ]
-    return figures
+    if train:
+        lists["nearest"] = []
+        for row, repeat, rng in zip(rows, repeats, rngs, strict=True):
+            medians, neighbours = _nearest_training(repeat, train, options.normalise, rng, track)
+            row |= medians
+            lists["nearest"] += neighbours
+
+    setup = {
+        "version": hk_ode.__version__,
+        "run": str(run.resolve()),
+        "checkpoint": trained.step,
+        "checksum": trained.checksum,
+        "closing": bool(trained.closing),
+        "data": _describe(trained.config.data if data is None else data),
+        "categories": list(categories),
+        "points": points,
+        "recon_points": recon_points,
+        **{key: vars(options)[key] for key in ("normalise", "steps", "fit", "seed", "repeats")},
+        "tolerance": net.config.tolerance,
+        "float64": net.float64,
+    }
+    return {"split": options.split, "shapes": len(chosen), **_pooled(rows), "setup": setup, **lists}
 
 
 def compare(
     samples: Data,
     references: Data,
     *,
+    split: Split | None,
     points: int | None,
+    normalise: bool,
     emd: bool,
     seed: int,
     track: Track = untracked,
 ) -> dict[str, Any]:
-    """Scores one set of shapes against another."""
+    """Scores one set of shapes against another, with equally many points of every shape."""
     check_positive(points=points)
-    rng = generator(seed)
-    ours, theirs = (
-        [shape.as_cloud(rng, points) for shape in Dataset(data).shapes]
-        for data in (samples, references)
-    )
-    counts = {"samples": len(ours), "references": len(theirs)}
-    return counts | _generation_metrics(ours, theirs, emd, track)
+    rng, datasets = generator(seed), [Dataset(samples), Dataset(references)]
+    sets, split = _one_split(datasets, split)
+    points = _common_count([*sets[0], *sets[1]], points)
+    ours, theirs = ([shape.as_cloud(rng, points) for shape in shapes] for shapes in sets)
+    if normalise:
+        ours, theirs = _boxed(ours), _boxed(theirs)
+    _warn_of_weak_figures(ours, theirs)
+    setup = {
+        "version": hk_ode.__version__,
+        "sample_data": _describe(samples),
+        "reference_data": _describe(references),
+        "split": split,
+        "points": points,
+        "normalise": normalise,
+        "seed": seed,
+    }
+    figures = _generation_metrics(ours, theirs, emd, track)
+    return {"samples": len(ours), "references": len(theirs), **figures, "setup": setup}
 
 
 def shapes_to_score(
     run: Path, data: Data | None, split: Split, categories: tuple[str, ...] | None
 ) -> list[Shape]:
     """A split of the data. Only "train" holds shapes that the run was trained on."""
-    if split not in get_args(Split):
-        raise UserError(f"there is no split {split!r}. Choose from {', '.join(get_args(Split))}.")
+    _check_split(split)
     settings = runs.read_settings(run)
     config = settings.config
     if data is None:
         runs.require_known_data(run, settings)
-    source = str(data.resolve()) if isinstance(data, Path) else data or config.data
-    if categories is None:
-        taken_whole = isinstance(data, list) or (data is not None and split == "all")
-        categories = () if taken_whole else config.dataset.categories
+    source = _source(config.data if data is None else data)
+    categories = _categories(config, data, split, categories)
     dataset = Dataset(source, categories, config.dataset.split_seed)
     roster = held_out.recall(settings, source)
     if roster is None and split != "train":
@@ -147,17 +221,158 @@ def shapes_to_score(
     )
 
 
+def _check_split(split: Split) -> None:
+    if split not in get_args(Split):
+        raise UserError(f"there is no split {split!r}. Choose from {', '.join(get_args(Split))}.")
+
+
+def _categories(
+    config: Config, data: Data | None, split: Split, given: tuple[str, ...] | None
+) -> tuple[str, ...]:
+    if given is not None:
+        return given
+    taken_whole = isinstance(data, list) or (data is not None and split == "all")
+    return () if taken_whole else config.dataset.categories
+
+
+def _source(data: Source) -> Source:
+    return str(data.resolve()) if isinstance(data, Path) else data
+
+
+def _describe(data: Source) -> str:
+    if isinstance(data, Path):
+        return str(data.resolve())
+    return division.describe_source(ARRAYS if isinstance(data, list) else data)
+
+
+def _check_out(out: Path, *sources: Source) -> None:
+    if out.suffix.lower() != ".npy" or out.is_dir():
+        raise UserError(f"`out=` is {out}, but must be a file that ends in .npy.")
+    for source in sources:
+        if isinstance(source, str | Path) and out.resolve().is_relative_to(Path(source).resolve()):
+            raise UserError(f"{out} would become part of the data. Choose another `out=`.")
+
+
+def _one_split(
+    datasets: Sequence[Dataset], split: Split | None
+) -> tuple[list[list[Shape]], Split | None]:
+    """Takes one split of each data set that names several, and the whole of any other."""
+    divided = [not dataset.by_seed and len(dataset.splits) > 1 for dataset in datasets]
+    if split is not None:
+        _check_split(split)
+    elif any(divided):
+        split = "val"
+        _log.info('The data has several splits, of which this takes `split="val"`.')
+    if split not in (None, "all") and not any(divided):
+        raise UserError("neither set has several named splits. Leave out `split=`.")
+    return [
+        dataset.split(split) if several and split and split != "all" else dataset.shapes
+        for dataset, several in zip(datasets, divided, strict=True)
+    ], split
+
+
+def _common_count(shapes: Sequence[Shape], most: int | None, halved: bool = False) -> int:
+    """The number of points to take of every shape, since distances fall as that number grows."""
+    counts = [
+        most or POINTS if shape.is_mesh else max(1, len(shape.points) // (1 + halved))
+        for shape in shapes
+    ]
+    if (fewest := min(counts)) >= (most or max(counts)):
+        return most or fewest
+    _log.warning(
+        f"{'Reconstructions' if halved else 'Sets'} are scored on {fewest} points of every shape, "
+        f"as {shapes[counts.index(fewest)].name} gives no more. Distances depend on that number."
+    )
+    return fewest
+
+
+def _repeat(
+    net: Inference,
+    shapes: Sequence[Shape],
+    points: int,
+    recon_points: int,
+    options: Options,
+    seed: int,
+    rng: np.random.Generator,
+    track: Track,
+) -> _Repeat:
+    seen, unseen = zip(*(shape.halves(recon_points, rng) for shape in shapes), strict=True)
+    references = [shape.as_cloud(rng, points) for shape in shapes]
+    encoded = net.encode(seen, options.fit, generator(seed))
+    decoded = net.draw(encoded, Drawing(recon_points, steps=options.steps), rng)
+    scores = {"recon_cd": list(map(metrics.chamfer, decoded, unseen))}
+    if options.emd:
+        scores["recon_emd"] = list(track(map(metrics.emd, decoded, unseen), "EMD", len(unseen)))
+    scored = [cloud[: -(-_NLL_POINTS // len(unseen))] for cloud in unseen]
+    scores["nll"] = [-float(row.mean()) / 3 for row in net.log_prob(scored, encoded)]
+    known = net.categories if net.trained.closing else ()
+    new = Encoded(net.new_codes([category_of(shape, known) for shape in shapes], rng))
+    return _Repeat(scores, net.draw(new, Drawing(points, steps=options.steps), rng), references)
+
+
+def _pooled(rows: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Each figure's mean over the repeats and, if there are several, its standard error."""
+    figures = {}
+    for key in rows[0]:
+        values = [row[key] for row in rows]
+        figures[key] = float(np.mean(values))
+        if len(rows) > 1:
+            figures[f"{key}_se"] = float(np.std(values, ddof=1) / np.sqrt(len(rows)))
+    return figures
+
+
+def _training_shapes(run: Path, data: Data | None, categories: tuple[str, ...]) -> list[Shape]:
+    """All of them, from the data that was given or else from the run's own."""
+    settings = runs.read_settings(run)
+    sources = [] if data is None else [_source(data)]
+    if settings.training_shapes is None:  # An imported run knows none, so folders must name them.
+        dataset = Dataset(data, categories)
+        if not dataset.by_seed and "train" in dataset.splits:
+            return dataset.split("train")
+    else:
+        for source in sources + [settings.config.data] * (settings.config.data != ARRAYS):
+            with contextlib.suppress(UserError):
+                return division.training_shapes(run, settings, source)[2]
+    raise UserError(
+        f"`nearest=` needs all the training shapes of {run}, which cannot be found. Give the whole "
+        "data set as `data=`."
+    )
+
+
+def _nearest_training(
+    repeat: _Repeat, train: Sequence[Shape], normalise: bool, rng: np.random.Generator, track: Track
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """The median distances of samples and of references, and each sample's neighbour."""
+    count, points = len(repeat.samples), len(repeat.samples[0])
+    among = [shape.as_cloud(rng, points) for shape in train]
+    clouds = [*repeat.samples, *repeat.references]
+    found = metrics.nearest_chamfer(clouds, _boxed(among) if normalise else among, track)
+    ours, theirs = np.median(np.reshape([near.distance for near in found], (2, -1)), axis=1)
+    listed = [{"name": train[near.cloud].name, "cd": near.distance} for near in found[:count]]
+    return {"nearest_cd": float(ours), "reference_nearest_cd": float(theirs)}, listed
+
+
+def _boxed(clouds: Clouds) -> list[np.ndarray]:
+    return list(map(metrics.in_unit_box, clouds))
+
+
 def _generation_metrics(
     samples: Clouds, references: Clouds, emd: bool, track: Track
 ) -> dict[str, float]:
-    if np.mean([np.mean(np.abs(cloud).max(axis=1) > 0.5) for cloud in references]) > 0.1:
-        _log.warning("Many points lie outside JSD's grid, [-0.5, 0.5]^3, so it says little.")
     figures = metrics.emd_metrics(samples, references, track) if emd else {}
     figures = metrics.chamfer_metrics(samples, references, track) | figures
     figures["jsd"] = metrics.jsd(samples, references)
+    if min(len(samples), len(references)) == 1:
+        return {key: value for key, value in figures.items() if not key.startswith(("cov", "nna"))}
+    return figures
+
+
+def _warn_of_weak_figures(samples: Clouds, references: Clouds) -> None:
+    if np.mean([np.mean(np.abs(cloud).max(axis=1) > 0.5) for cloud in references]) > 0.1:
+        _log.warning("Many points lie outside JSD's grid, [-0.5, 0.5]^3, so it says little.")
     if (fewest := min(len(samples), len(references))) == 1:
         _log.warning("COV and 1-NNA are left out, since a set of one shape all but fixes them.")
-        return {key: value for key, value in figures.items() if not key.startswith(("cov", "nna"))}
+        return
     if len(samples) != len(references):
         _log.warning("The two sets differ in size, so the ideal 1-NNA is not 0.5.")
     if fewest < _FEW_SHAPES:
@@ -165,4 +380,3 @@ def _generation_metrics(
             f"With only {fewest} shapes in a set, MMD, COV and 1-NNA are rough: chance alone moves "
             f"1-NNA by {(2 * fewest) ** -0.5:.2f} either way."
         )
-    return figures

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from .data import POINTS, shapes_from_arrays
 from .errors import UserError, check_positive, check_whole
-from .inference import Drawing, Encoded, Inference, generator
+from .inference import MAX_MISFIT, Drawing, Encoded, Inference, generator, remake
 
 
 class Model:
@@ -20,7 +20,7 @@ class Model:
     The methods that make shapes return an array `(shapes, points, 3)`, and share these arguments:
 
     - `truncate`: Keep the points' noise within this many deviations, for fewer stray points.
-    - `steps`: Evaluations of the field a point, such as 16, in place of an adaptive solve.
+    - `steps`: Evaluations of the field per point, such as 16, in place of an adaptive solve.
     - `mesh`: Return a list with a closed surface for each shape, as a `trimesh.Trimesh`.
     """
 
@@ -93,11 +93,19 @@ class Model:
         truncate: float | None = None,
         steps: int | None = None,
         mesh: bool = False,
+        max_misfit: float = MAX_MISFIT,
     ) -> Any:
-        """`encode`, then `decode`, with each shape in its own place and size."""
-        how = Drawing(points, truncate, steps, mesh)
-        encoded = self._inference.encode(self._checked(clouds), fit, generator(seed))
-        return self._draw(encoded, how, generator(seed))
+        """`encode`, then `decode`, with each shape in its own place and size.
+
+        Each cloud's distance to its result is logged.
+
+        Args:
+          max_misfit: Refuse a cloud that is this many times as far from its result as a perfect
+            fit would be. `math.inf` accepts all.
+        """
+        how, shapes = Drawing(points, truncate, steps, mesh), shapes_from_arrays("clouds", clouds)
+        _, results = remake(self._inference, shapes, how, seed, max_misfit, fit=fit)
+        return results if mesh else np.stack(results)
 
     def complete(
         self,
@@ -108,11 +116,16 @@ class Model:
         truncate: float | None = None,
         steps: int | None = None,
         mesh: bool = False,
+        max_misfit: float = MAX_MISFIT,
     ) -> Any:
-        """Whole shapes from parts, each placed as its whole would be in the training data."""
-        how = Drawing(points, truncate, steps, mesh)
-        wholes = self._inference.complete(self._checked(clouds, partial=True))
-        return self._draw(wholes, how, generator(seed))
+        """Whole shapes from parts, each placed as its whole would be in the training data.
+
+        Args:
+          max_misfit: As in `reconstruct`.
+        """
+        how, shapes = Drawing(points, truncate, steps, mesh), shapes_from_arrays("clouds", clouds)
+        _, results = remake(self._inference, shapes, how, seed, max_misfit, partial=True)
+        return results if mesh else np.stack(results)
 
     def interpolate(
         self,

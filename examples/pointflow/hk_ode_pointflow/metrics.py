@@ -7,24 +7,23 @@ bound on its distance, and the distance itself is computed only where the bound 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import scipy  # which loads its slow subpackages only when they are used
 
 from .cores import in_threads, usable_cores
 from .errors import UserError
-from .progress import Track, untracked
+from .progress import T, Track, untracked
 
 MAX_EMD_POINTS = 8192  # One pair's cost matrix is then 0.5 GB.
 _EMD_BYTES = 2**31  # For the cost matrices of all threads together.
 _GRID_CELLS = 30_000
 _SKETCH_POINTS = 256
+_BLOCK = 512  # clouds that are bounded at a time, in a search among many
 
-T = TypeVar("T")
 
-
-class _Neighbour(NamedTuple):
+class Neighbour(NamedTuple):
     distance: float
     cloud: int
 
@@ -46,6 +45,16 @@ def _chamfer(a: "scipy.spatial.KDTree", b: "scipy.spatial.KDTree") -> float:
 def chamfer(a: np.ndarray, b: np.ndarray) -> float:
     """Mean squared distance to the nearest point of the other cloud, summed over both ways."""
     return _chamfer(_tree(a), _tree(b))
+
+
+def one_way(a: np.ndarray, b: np.ndarray) -> float:
+    """Mean squared distance from a point of `a` to the nearest point of `b`."""
+    return float(np.mean(_tree(b).query(a)[0] ** 2))
+
+
+def spacing(cloud: np.ndarray) -> float:
+    """Mean squared distance to the nearest other point: `one_way` from more points of its shape."""
+    return float(np.mean(_tree(cloud).query(cloud, [2])[0] ** 2))
 
 
 def chamfer_bounds(trees: Sequence["scipy.spatial.KDTree"], track: Track = untracked) -> np.ndarray:
@@ -144,6 +153,45 @@ def emd_bounds(clouds: Sequence[np.ndarray], track: Track = untracked) -> np.nda
     return bounds + bounds.T
 
 
+def _nearest(
+    distance: Callable[[int], float], bounds: np.ndarray, limit: float = np.inf
+) -> Neighbour:
+    """Tries clouds in the order of their lower bounds, as long as one may be within `limit`."""
+    best = Neighbour(np.inf, -1)
+    for j in map(int, np.argsort(bounds)):
+        if np.isinf(bounds[j]) or bounds[j] > min(best.distance, limit) * (1 + 1e-9):
+            break
+        best = min(best, Neighbour(distance(j), j))
+    return best
+
+
+def nearest_chamfer(
+    clouds: Sequence[np.ndarray], among: Sequence[np.ndarray], track: Track = untracked
+) -> list[Neighbour]:
+    """For each cloud, the nearest of `among` by the Chamfer distance."""
+    trees, best = list(map(_tree, clouds)), [Neighbour(np.inf, -1)] * len(clouds)
+
+    def search(start: int) -> list[Neighbour]:
+        block = list(map(_tree, among[start : start + _BLOCK]))
+        bounds = chamfer_bounds(trees + block, track)[: len(trees), len(trees) :]
+
+        def nearer(i: int) -> Neighbour:
+            found = _nearest(lambda j: _chamfer(trees[i], block[j]), bounds[i], best[i].distance)
+            return min(best[i], Neighbour(found.distance, start + found.cloud))
+
+        return _in_parallel(nearer, len(trees), "nearest", track)
+
+    for start in range(0, len(among), _BLOCK):
+        best = search(start)
+    return best
+
+
+def in_unit_box(cloud: np.ndarray) -> np.ndarray:
+    """Centres the cloud's bounding box, and scales its longest side to span [-1, 1]."""
+    low, high = cloud.min(axis=0), cloud.max(axis=0)
+    return (cloud - (low + high) / 2) / ((high - low).max() / 2 or 1.0)
+
+
 def _nearest_metrics(
     name: str,
     distance: Callable[[int, int], float],
@@ -156,14 +204,9 @@ def _nearest_metrics(
     known = functools.cache(distance)
     is_sample = np.arange(len(bounds)) < samples
 
-    def nearest(i: int, among: np.ndarray) -> _Neighbour:
-        best = _Neighbour(np.inf, -1)
-        for j in map(int, np.argsort(bounds[i])):
-            if bounds[i, j] > best.distance * (1 + 1e-9):
-                break
-            if among[j] and j != i:
-                best = min(best, _Neighbour(known(min(i, j), max(i, j)), j))
-        return best
+    def nearest(i: int, among: np.ndarray) -> Neighbour:
+        others = np.where(among & (np.arange(len(bounds)) != i), bounds[i], np.inf)
+        return _nearest(lambda j: known(min(i, j), max(i, j)), others)
 
     def search(i: int) -> tuple[float, int, int]:
         return *nearest(i, is_sample != is_sample[i]), nearest(i, np.ones_like(is_sample)).cloud

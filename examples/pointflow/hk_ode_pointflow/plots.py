@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import scipy  # which loads its slow subpackages only when they are used
 
+from .atomic import replacing
 from .errors import UserError
 
 if TYPE_CHECKING:
@@ -122,9 +123,10 @@ def save_clouds(
             if names and shape is column[0]:
                 heading = _shortened(names[index])
                 axes.text(0, 0.57, heading, ha="center", va="top", size=8, parse_math=False)
-    with warnings.catch_warnings():  # A letter that the font lacks is drawn as a box.
+    with warnings.catch_warnings(), replacing(Path(path)) as file:
+        # A letter that the font lacks is drawn as a box.
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure.savefig(path, format="png", dpi=100)
+        figure.savefig(file, format="png", dpi=100)
 
 
 def _shortened(name: str) -> str:
@@ -146,4 +148,5 @@ def save_curves(path: str | Path, records: Sequence[Mapping]) -> None:
         axes = figure.add_subplot(rows, columns, index + 1, title=key, xlabel="step")
         axes.plot(*np.transpose(curve), linewidth=1, marker="." if len(curve) < 50 else None)
         axes.grid(alpha=0.3)
-    figure.savefig(path, format="png", dpi=90)
+    with replacing(Path(path)) as file:
+        figure.savefig(file, format="png", dpi=90)

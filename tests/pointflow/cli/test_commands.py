@@ -8,6 +8,7 @@ import pytest
 import trimesh
 from matplotlib.image import imread
 from scipy import stats
+from scipy.spatial.distance import cdist
 
 import hk_ode_pointflow as pointflow
 from hk_ode_pointflow import cli, inference, metrics
@@ -149,6 +150,7 @@ def test_evaluate_scores_a_gaussian_at_its_entropy(run):
     figures = json.loads(run("evaluate gaussian --data data --shapes 8 --points 200 --emd --json"))
     kinds = ("recon", "mmd", "cov", "nna")
     assert (figures.pop("split"), figures.pop("shapes")) == ("val", 8)
+    assert figures.pop("setup")["recon_points"] == 200
     assert set(figures) == {"nll", "jsd"} | {f"{k}_{d}" for k in kinds for d in ("cd", "emd")}
     assert figures["nll"] == pytest.approx(stats.norm.entropy(scale=STD).mean(), abs=0.03)
     draws = STD * np.random.default_rng(2).normal(size=(2, 20, 200, 3))
@@ -159,10 +161,12 @@ def test_compare_scores_a_shift_and_inspect_counts_points(run):
     np.save("moved.npy", CLOUDS + np.array([0.003, 0.004, 0]))
     figures = json.loads(run("compare moved.npy in.npy --emd --json"))
     expected = dict(mmd_cd=5e-5, mmd_emd=0.005, cov_cd=1, cov_emd=1, nna_cd=0, nna_emd=0, jsd=0)
+    assert figures.pop("setup")["points"] == 40
     assert figures == pytest.approx(expected | {"samples": 3, "references": 3})
     save_unequal("some", [40, 30, 20])
-    assert "--points 20" in run("compare some in.npy --emd", 1)
-    assert "nna_emd" in run("compare some in.npy --emd --points 20")
+    printed = run("compare some in.npy --emd")
+    assert printed == run("compare some in.npy --emd --points 20")
+    assert "nna_emd" in printed and ["points", "20"] in map(str.split, printed.splitlines())
     seen = json.loads(run("inspect some --json"))
     assert (seen["shapes"], seen["points"]) == (3, 90)
 
@@ -199,6 +203,12 @@ def test_a_failed_solve_is_an_error_and_writes_nothing(run, trained):
         ("sample run --out a.npy --mesh", "must end in .ply or .obj"),
         ("sample run --out a.npy --category chair", "--model.conditional"),
         ("sample run --out a.npy --best", "no best checkpoint"),
+        ("sample run --out a.npy --checkpoint 7", "steps 0, as with --checkpoint 0"),
+        ("sample run --out a.npy --best --checkpoint 0", "only one of --best and --checkpoint"),
+        ("reconstruct run in.npy --out a.npy --max-misfit nan", "--max-misfit is nan"),
+        ("evaluate run --data in.npy --out in.npy", "part of the data"),
+        ("evaluate run --data in.npy --out a.ply", "ends in .npy"),
+        ("compare in.npy in.npy --split test", "Leave out --split"),
         ("reconstruct run in.npy --out a.npy --fit -1", "--fit is -1"),
         ("complete run in.npy --out a.npy", "--training.closing 0.5"),
         ("evaluate run", "Give --data"),
@@ -297,6 +307,33 @@ def test_decode_undoes_encode_names_and_all(run):
         np.testing.assert_array_equal(np.load("decoded.npy"), np.load("again.npy"))
         assert listed("decoded.npy") == NAMES
     np.testing.assert_array_equal(dict(np.load("codes.npz"))["left/scan"], np.load("codes.npy")[1])
+
+
+@pytest.mark.parametrize("out", ["codes.npz", "codes.npy", "{name}.npz", "{name}.npy"])
+def test_the_codes_of_another_model_are_refused(run, out):
+    run(f"encode gaussian in.npy --out {out}")
+    file = out.format(name="in[0]")
+    error = run(f"decode run {file} --points 40 --out a.npy", 1)
+    assert "codes of another model" in error and "--checkpoint 0" in error
+    run(f"decode gaussian {file} --points 40 --out a.npy")
+
+
+def test_a_scan_on_its_side_is_refused_and_every_distance_is_told(run, capsys):
+    upright = STD * np.random.default_rng(0).normal(size=(200, 3))
+    np.save("scans.npy", MEAN + np.stack([upright, upright[:, [0, 2, 1]]]))
+    error = run("reconstruct gaussian scans.npy --points 40 --out a.npy", 1)
+    assert "scans.npy[1]: does not fit" in error and "scans.npy[0]: does not fit" not in error
+    assert "--max-misfit inf" in error and not Path("a.npy").exists()
+    command = "reconstruct gaussian scans.npy --points 40 --max-misfit inf --out a.npy"
+    assert cli.main(command.split()) == 0
+    told = capsys.readouterr().err
+    for i, pair in enumerate(zip(np.load("scans.npy"), np.load("a.npy"), strict=True)):
+        squares = cdist(*pair, "sqeuclidean")
+        assert (
+            f"scans.npy[{i}]: distance {squares.min(0).mean() + squares.min(1).mean():.4g}" in told
+        )
+    with pytest.raises(UserError, match=r"clouds\[1\]: does not fit"):
+        pointflow.load("gaussian").reconstruct(np.load("scans.npy"), 40)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,12 @@
 from pathlib import Path
 
+import pytest
+
 from hk_ode_pointflow.cli import naming
 from hk_ode_pointflow.data import Shape
+from hk_ode_pointflow.errors import UserError
+
+from .. import tiny
 
 
 def test_names_are_short_and_differ(tmp_path):
@@ -27,6 +32,19 @@ def test_names_from_a_file_stay_in_the_folder():
 
 
 def test_a_list_that_does_not_fit_its_result_is_ignored_aloud(tmp_path, caplog):
-    naming.write_list(tmp_path / "a.npy", ["ä", "b"])
+    with naming.listing(tmp_path / "a.npy", ["ä", "b"]):
+        pass
     assert naming.read_list(tmp_path / "a.npy", 2) == ["ä", "b"] and not caplog.text
     assert naming.read_list(tmp_path / "a.npy", 3) == [] and "not a list of 3" in caplog.text
+
+
+def test_a_result_and_its_list_are_replaced_together_or_not_at_all(tmp_path):
+    result = tmp_path / "a.npy"
+    with naming.listing(result, ["old"]):
+        result.write_text("old")
+    with tiny.full_disk(4), pytest.raises(UserError), naming.listing(result, ["new"]):
+        result.write_text("new")
+    for names in (["new"], []):
+        with pytest.raises(ZeroDivisionError), naming.listing(result, names):
+            raise ZeroDivisionError
+    assert (result.read_text(), naming.read_list(result, 1)) == ("old", ["old"])

@@ -97,6 +97,6 @@ def test_a_run_of_the_first_release_goes_on_for_its_minutes_and_loses_nothing_if
 
     # The old checkpoint is kept, and still serves if the new one is damaged.
     shutil.rmtree(run / f"checkpoints/{step + 1}/d")
-    trained = runs.load(run)
+    trained = runs.load(run, checkpoint=step)
     _, progress = resume(run, trained.config.training, model.Weights(trained.params, trained.state))
     assert progress.step == step

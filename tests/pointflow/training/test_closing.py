@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 
 import hk_ode_pointflow as pointflow
 from hk_ode_pointflow import cli
+from hk_ode_pointflow.config import Config, TrainingConfig
 from hk_ode_pointflow.data.synthetic import KINDS, synthetic_clouds
 from hk_ode_pointflow.inference import Inference
 from hk_ode_pointflow.storage import checkpoints, runs
@@ -34,6 +35,11 @@ def run(tmp_path_factory):
             training={"points": 32, "encoder_points": 128, "target_points": 128, "closing": 0.5},
         )
     return out
+
+
+@pytest.fixture
+def small_bank(monkeypatch):
+    monkeypatch.setattr("hk_ode_pointflow.training.bank._DRAWS", 1)
 
 
 def test_new_shapes_are_of_the_category_asked_for_or_of_all(run):
@@ -74,31 +80,38 @@ def test_commands_give_what_python_does(tmp_path):
 
 
 @pytest.mark.unoptimized
-def test_an_interrupted_closing_stage_is_made_again_for_the_last_and_the_best(
-    tmp_path, no_overview, monkeypatch, caplog
+def test_an_interrupted_closing_stage_resumes_and_serves_the_last_and_the_best(
+    tmp_path, no_overview, small_bank, monkeypatch, caplog
 ):
     run = shutil.copytree(tiny.RUN_FORMAT_3, tmp_path / "run")
     (run / "closing").rename(tmp_path / "closing")
     last = checkpoints.unpack(checkpoints.restore(run))
     best = last._replace(params=jax.tree.map(lambda x: 2 * x, last.params))
     checkpoints.save(run / runs.BEST, 1, checkpoints.pack(best))
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        make_bank = closing.make_bank
-        stop = lambda *args: signal.raise_signal(signal.SIGTERM) or make_bank(*args)  # noqa: E731
-        patch.setattr(closing, "make_bank", stop)
-        pointflow.train(run)
+    unbroken = shutil.copytree(run, tmp_path / "unbroken")
+    pointflow.train(unbroken)
+
+    def stop(record):
+        if record.get("closing"):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt):
+        pointflow.train(run, save_every=0, progress=stop)
     with pytest.raises(pointflow.UserError, match="yet to finish"):
         pointflow.load(run).sample(category="mug")
     pointflow.load(run).sample(1, 8, steps=1)
     assert "yet to fit its prior" in caplog.text
 
     records = []
-    pointflow.train(run, progress=records.append)
+    pointflow.train(run, save_every=0, progress=records.append)
     closed = [record["closing"] for record in records[1:]]
-    assert closed == sorted(closed) and closed[0] >= 0 and closed[-1] == 1
+    assert closed == sorted(closed) and closed[0] > 0 and closed[-1] == 1
+    assert not list(run.glob("closing/*/unfinished"))
     tiny.assert_same_checkpoint(run, tiny.RUN_FORMAT_3)
     for best in (False, True):
         trained = runs.load(run, best=best)
+        if jax.default_backend() == "cpu":
+            np.testing.assert_equal(trained.closing, runs.load(unbroken, best=best).closing)
         codes = Inference(trained).encode(CLOUDS).codes
         state = trained.closing.state
         centre = state["prior/rotation"]["axes"] @ state["prior/norm_0"]["mean"]
@@ -108,16 +121,40 @@ def test_an_interrupted_closing_stage_is_made_again_for_the_last_and_the_best(
 
 
 @pytest.mark.unoptimized
-def test_an_error_in_the_progress_function_ends_the_closing_stage(tmp_path, monkeypatch):
+def test_a_run_of_format_4_takes_only_the_steps_that_its_closing_stage_lacks(
+    tmp_path, no_overview, small_bank, monkeypatch
+):
+    run, fit, steps = shutil.copytree(tiny.RUN_FORMAT_4, tmp_path / "run"), closing._Fitter.fit, []
+
+    def watched_fit(fitter, **options):
+        before = fitter.state.step
+        fit(fitter, **options)
+        steps.append((before, fitter.state.step))
+
+    monkeypatch.setattr(closing._Fitter, "fit", watched_fit)
+    pointflow.train(run, save_every=1000)
+    assert steps == [(2, 5), (2, 5)]
+    closed = [runs.load(run, checkpoint=step).closing is not None for step in (3, 4, 5)]
+    assert closed == [True, False, True]
+
+
+def test_a_closing_stage_by_the_clock_resumes_with_the_time_that_was_left():
+    config = Config(unit="minutes", length=10, training=TrainingConfig(closing=0.2))
+    assert closing._length(config, 1000, 1.0, 7.0, 0.75).until == pytest.approx(7 + 30)
+
+
+@pytest.mark.unoptimized
+def test_an_error_in_the_progress_function_ends_the_closing_stage(
+    tmp_path, small_bank, monkeypatch
+):
     run = shutil.copytree(tiny.RUN_FORMAT_3, tmp_path / "run")
     shutil.rmtree(run / "closing")
     monkeypatch.setattr(closing, "_length", lambda *_: closing.Length(10**9))
     fit, reached = closing._Fitter.fit, []
 
     def watched_fit(fitter, **options):
-        weights = fit(fitter, **options)
-        reached.append(fitter.done)
-        return weights
+        fit(fitter, **options)
+        reached.append(fitter.state.done)
 
     monkeypatch.setattr(closing._Fitter, "fit", watched_fit)
 

@@ -150,3 +150,22 @@ def test_training_needs_neither_val_nor_test_to_be_readable(tmp_path, caplog):
     assert (ids(shapes.train), shapes.val) == ([0], [])
     assert "val/bad.npy: is empty" in caplog.text and "test/bad.npy" not in caplog.text
     assert "no held-out loss" in shapes.describe_held_out()
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_val_file_in_other_units_is_refused_on_resuming(run, tmp_path, named):
+    data = tmp_path / "data"
+    save(data / "train" if named else data, TRAIN)
+    val = save(data / "val" if named else data, VAL + TEST)
+    begin(run, data)
+    np.save(val / "01.npy", 1000 * CLOUDS[1])
+    with pytest.raises(UserError, match=r"01.npy: .*other units"):
+        resumed(run, data)
+
+
+def test_a_run_that_began_with_a_training_file_in_other_units_resumes(run, tmp_path):
+    data = save(tmp_path / "data/train", TRAIN).parent
+    save(data / "val", VAL)
+    np.save(data / "train/00.npy", 1000 * CLOUDS[0])
+    begin(run, data, old=True)
+    assert ids(resumed(run, data).val) == VAL

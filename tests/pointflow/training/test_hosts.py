@@ -43,6 +43,22 @@ def test_one_hosts_refusal_reaches_the_others(monkeypatch):
         pass
 
 
+def test_hosts_wait_for_hours_before_a_collective_that_would_wait_for_seconds(monkeypatch):
+    calls = []
+
+    def barrier(key, timeout_ms):
+        calls.append("barrier" if timeout_ms > 3600_000 else "impatient")
+
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(hosts, "get_barrier_sync_fn", lambda: barrier)
+    monkeypatch.setattr(hosts, "_gather", lambda own: calls.append("gather") or own[None])
+    with hosts.together():
+        calls.append("load")
+    with pytest.raises(UserError), hosts.together():
+        raise UserError("no data")
+    assert calls == ["load", "barrier", "gather", "barrier", "gather"]
+
+
 def test_devices_are_named_by_number_and_kind():
     meshes = [Mesh(jax.devices("cpu")[:count], devices.AXIS) for count in (1, 2)]
     assert list(map(devices.describe, meshes)) == ["1 cpu device", "2 cpu devices"]

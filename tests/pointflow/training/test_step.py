@@ -6,7 +6,8 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from hk_ode_pointflow import model
-from hk_ode_pointflow.training import devices, step
+from hk_ode_pointflow.storage import runs
+from hk_ode_pointflow.training import closing, devices, step
 from hk_ode_pointflow.training.state import initial_state
 
 from .. import tiny
@@ -91,6 +92,24 @@ def test_the_step_lowers_for_accelerators_without_callbacks_or_talk_in_loops(pre
     assert not re.search(r"custom_call @\w*callback|stablehlo.(send|recv)", exported.mlir_module())
 
     lowered = advance.trace(*arguments).lower(lowering_platforms=("cuda",))
+    if config.training.optimizer != "muon":  # whose own products need not be exact
+        products = re.findall(r"dot_general.*", lowered.as_text())
+        assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
     found = operations(lowered.compiler_ir())
     assert ("stablehlo.dot_general", True) in found
     assert {inside for name, inside in found if re.search("all_|collective", name)} == {False}
+
+
+def test_the_closing_stage_trains_at_the_precision_of_inference():
+    trained = runs.load(tiny.RUN_FORMAT_3)
+    codes = np.zeros((2, trained.config.model.code_size), np.float32)
+    batches = {
+        closing._PRIOR: (codes, np.eye(2, 4, dtype=np.float32), np.ones((2, 2), np.uint32)),
+        closing._COMPLETER: (tiny.batch().clouds[:2], codes),
+    }
+    for part, batch in batches.items():
+        fitter = closing._Fitter(part._replace(options=closing._ADAM), trained.config, 0, ())
+        moments = jax.eval_shape(fitter._optimizer.init, trained.closing.params)
+        program = fitter._step.lower(trained.closing, moments, batch, 0, 0.0).as_text()
+        precisions = re.findall(r"dot_general.*precision = \[(.*?)\]", program)
+        assert set(precisions) == {"HIGHEST, HIGHEST"}

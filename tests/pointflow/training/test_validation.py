@@ -56,6 +56,7 @@ def test_the_best_average_is_kept_across_resuming_until_the_shapes_change(tmp_pa
     assert again["val_prior"] == figures[0]["val_prior"] and best(tmp_path) == 2
     measure(validation(tmp_path, SHAPES[1:]), 7, 6)
     assert best(tmp_path) == 7
+    assert runs.load(tmp_path, checkpoint=1).params["net"]["w"] == 2
     shutil.rmtree(tmp_path / "best/checkpoints/6/d")
     measure(validation(tmp_path, SHAPES[1:]), 8, 7)
     assert best(tmp_path) == 8

@@ -1,17 +1,41 @@
-"""Reading the codes that `encode` wrote."""
+"""Files of codes, which `encode` stamps with their model and `decode` reads."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import UserError
+from ..storage.runs import Trained
 from . import naming
 
 _REMEDY = "Give a .npy or .npz file that `encode` wrote with this run."
+_FORMAT = 1  # of the stamp
 
 
-def read_codes(path: Path, size: int) -> tuple[np.ndarray, list[str]]:
+def stamp_of(trained: Trained) -> bytes:
+    stamp = {"hk_ode_codes": _FORMAT, "checksum": trained.checksum, "checkpoint": trained.step}
+    return json.dumps(stamp).encode()
+
+
+def _check_stamp(path: Path, note: bytes, trained: Trained) -> None:
+    """Codes without a stamp, such as those that a program has edited, are taken on trust."""
+    try:
+        stamp = json.loads(note)
+        checksum, step = stamp["checksum"], stamp["checkpoint"]
+    except (ValueError, KeyError, TypeError):
+        return
+    if checksum != trained.checksum:
+        raise UserError(
+            f"{path}: holds the codes of another model ({checksum}, from step {step}), which mean "
+            f"nothing to this one ({trained.checksum}, from step {trained.step}). Encode the "
+            f"shapes again, or decode with that model's run and --checkpoint {step}."
+        )
+
+
+def read_codes(path: Path, trained: Trained) -> tuple[np.ndarray, list[str]]:
     """Codes `(shapes, size)`, and their names if they have any."""
+    size = trained.config.model.code_size
     if not path.is_file():
         cause = "is a folder" if path.is_dir() else "there is no such file"
         raise UserError(f"{path}: {cause}. {_REMEDY}")
@@ -20,8 +44,10 @@ def read_codes(path: Path, size: int) -> tuple[np.ndarray, list[str]]:
             loaded = np.load(file)
             stacked = isinstance(loaded, np.ndarray)
             arrays = {"": loaded} if stacked else {k: np.asarray(v) for k, v in loaded.items()}
+            note = file.read() if stacked else loaded.zip.comment
     except Exception as error:  # NumPy reports damage with errors of every type.
         raise UserError(f"{path}: is damaged, or no NumPy file of numbers. {_REMEDY}") from error
+    _check_stamp(path, note, trained)
     if not any(array.size for array in arrays.values()):
         raise UserError(f"{path}: holds no codes. {_REMEDY}")
     names: list[str] = []

@@ -2,22 +2,20 @@
 
 from pathlib import Path
 
-from tyro.conf import OmitArgPrefixes
-
 from ..config import Activation, Layer
 from ..data import POINTS, read_shapes
 from ..errors import UserError, check_positive
-from ..inference import Accuracy, Drawing, Encoded, Inference, generator
-from ..storage import authors, runs
-from .arguments import DEFAULT_ACCURACY, AccuracyFlags, Best, Mesh, ShapesFile, Steps, Truncate, Up
+from ..inference import MAX_MISFIT, Drawing, Encoded, Inference, generator, remake
+from ..storage import authors
+from .arguments import NEWEST, Choice, MaxMisfit, Mesh, ShapesFile, Steps, Truncate, Up
 from .bars import track
-from .codes import read_codes
+from .codes import read_codes, stamp_of
 from .console import wrote
 from .output import ARRAY_FILES, CLOUD_FILES, MESH_FILES, Output
 
 
-def _open(run: Path, best: bool, accuracy: Accuracy) -> Inference:
-    return Inference(runs.load(run, best=best), accuracy, track)
+def _open(run: Path, model: Choice) -> Inference:
+    return Inference(model.load(run), model, track)
 
 
 def _endings(mesh: bool) -> tuple[str, ...]:
@@ -37,8 +35,7 @@ def sample(
     category: str | None = None,
     seed: int = 0,
     up: Up = "y",
-    best: Best = False,
-    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+    model: Choice = NEWEST,
 ) -> None:
     """Generates new shapes.
 
@@ -49,7 +46,7 @@ def sample(
     check_positive(shapes=shapes, truncate_code=truncate_code)
     how = Drawing(points, truncate, steps, mesh)
     output = Output.checked(out, _endings(mesh), up=up).of(shapes)
-    net, rng = _open(run, best, accuracy), generator(seed)
+    net, rng = _open(run, model), generator(seed)
     new = Encoded(net.new_codes([category] * shapes, rng, truncate_code))
     output.save_shapes({"samples": net.draw(new, how, rng)})
 
@@ -64,10 +61,10 @@ def reconstruct(
     steps: Steps = None,
     mesh: Mesh = False,
     fit: int = 0,
+    max_misfit: MaxMisfit = MAX_MISFIT,
     seed: int = 0,
     up: Up = "y",
-    best: Best = False,
-    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+    model: Choice = NEWEST,
 ) -> None:
     """Encodes shapes and decodes them, to any number of points.
 
@@ -77,11 +74,9 @@ def reconstruct(
     """
     how = Drawing(points, truncate, steps, mesh)
     output = Output.checked(out, _endings(mesh), input, up=up)
-    net, rng = _open(run, best, accuracy), generator(seed)
-    shapes = read_shapes(input)
+    net, shapes = _open(run, model), read_shapes(input)
     output = output.of_inputs(shapes, input)
-    clouds = net.clouds_of(shapes, rng)
-    decoded = net.draw(net.encode(clouds, fit, generator(seed)), how, rng)
+    clouds, decoded = remake(net, shapes, how, seed, max_misfit, fit=fit)
     output.save_shapes({"input": clouds, "reconstructions": decoded})
 
 
@@ -94,10 +89,10 @@ def complete(
     truncate: Truncate = None,
     steps: Steps = None,
     mesh: Mesh = False,
+    max_misfit: MaxMisfit = MAX_MISFIT,
     seed: int = 0,
     up: Up = "y",
-    best: Best = False,
-    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+    model: Choice = NEWEST,
 ) -> None:
     """Makes whole shapes from partial scans.
 
@@ -106,11 +101,9 @@ def complete(
     """
     how = Drawing(points, truncate, steps, mesh)
     output = Output.checked(out, _endings(mesh), input, up=up)
-    net, rng = _open(run, best, accuracy), generator(seed)
-    shapes = read_shapes(input)
+    net, shapes = _open(run, model), read_shapes(input)
     output = output.of_inputs(shapes, input)
-    parts = net.clouds_of(shapes, rng, partial=True)
-    wholes = net.draw(net.complete(parts), how, rng)
+    parts, wholes = remake(net, shapes, how, seed, max_misfit, partial=True)
     output.save_shapes({"input": parts, "completions": wholes}, shared_frame=True)
 
 
@@ -126,8 +119,7 @@ def interpolate(
     mesh: Mesh = False,
     seed: int = 0,
     up: Up = "y",
-    best: Best = False,
-    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+    model: Choice = NEWEST,
 ) -> None:
     """Turns one shape into another.
 
@@ -139,7 +131,7 @@ def interpolate(
     check_positive(frames=frames)
     how = Drawing(points, None, steps, mesh)
     output = Output.checked(out, _endings(mesh), *inputs, up=up).of(frames)
-    net, rng = _open(run, best, accuracy), generator(seed)
+    net, rng = _open(run, model), generator(seed)
     shapes = [shape for path in inputs for shape in read_shapes(path)]
     if not all(0 <= index < len(shapes) for index in between):
         raise UserError(
@@ -158,8 +150,7 @@ def trajectory(
     points: int = POINTS,
     seed: int = 0,
     up: Up = "y",
-    best: Best = False,
-    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+    model: Choice = NEWEST,
 ) -> None:
     """Draws noise flowing into new shapes, a row for each.
 
@@ -168,7 +159,7 @@ def trajectory(
     """
     check_positive(shapes=shapes, points=points)
     output = Output.checked(out, (".png",), up=up).of(shapes)
-    net, rng = _open(run, best, accuracy), generator(seed)
+    net, rng = _open(run, model), generator(seed)
     paths = net.trajectories(shapes, points, frames=8, rng=rng)
     output.save_shapes({f"sample {i}": list(path) for i, path in enumerate(paths)})
 
@@ -178,8 +169,7 @@ def encode(
     input: Path,
     /,
     out: Path,
-    best: Best = False,
-    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+    model: Choice = NEWEST,
 ) -> None:
     """Writes each shape's mean code.
 
@@ -188,10 +178,11 @@ def encode(
         out: A .npy file, for an array (shapes, code); or a .npz, for each code under its name.
     """
     output = Output.checked(out, ARRAY_FILES, input)
-    net, rng = _open(run, best, accuracy), generator(0)
+    net, rng = _open(run, model), generator(0)
     shapes = read_shapes(input)
     output = output.of_inputs(shapes, input)
-    output.save_arrays(net.encode(net.clouds_of(shapes, rng)).codes, by_name=True)
+    codes = net.encode(net.clouds_of(shapes, rng)).codes
+    output.save_arrays(codes, by_name=True, note=stamp_of(net.trained))
 
 
 def decode(
@@ -205,8 +196,7 @@ def decode(
     mesh: Mesh = False,
     seed: int = 0,
     up: Up = "y",
-    best: Best = False,
-    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+    model: Choice = NEWEST,
 ) -> None:
     """Turns codes back into shapes.
 
@@ -215,8 +205,8 @@ def decode(
     """
     how = Drawing(points, truncate, steps, mesh)
     output = Output.checked(out, _endings(mesh), codes, up=up)
-    net, rng = _open(run, best, accuracy), generator(seed)
-    rows, names = read_codes(codes, net.config.code_size)
+    net, rng = _open(run, model), generator(seed)
+    rows, names = read_codes(codes, net.trained)
     output = output.of(len(rows), names)
     output.save_shapes({"decoded": net.draw(Encoded(rows), how, rng)})
 
@@ -226,8 +216,7 @@ def score(
     input: Path,
     /,
     out: Path,
-    best: Best = False,
-    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+    model: Choice = NEWEST,
 ) -> None:
     """Writes the exact log-density of each point, given its shape's mean code.
 
@@ -237,7 +226,7 @@ def score(
             With {name} in its name, a file for each shape.
     """
     output = Output.checked(out, ARRAY_FILES, input)
-    net, rng = _open(run, best, accuracy), generator(0)
+    net, rng = _open(run, model), generator(0)
     shapes = read_shapes(input)
     output, clouds = output.of_inputs(shapes, input), [shape.points for shape in shapes]
     if output.is_stack and len({len(cloud) for cloud in clouds}) > 1:

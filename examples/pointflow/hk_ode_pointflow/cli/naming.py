@@ -1,12 +1,14 @@
 """The names that results take from their inputs, and the list of them beside a result."""
 
+import contextlib
 import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from ..atomic import replacing
 from ..data import Shape
 from ..data.inspection import file_of
 from .console import printable
@@ -45,13 +47,20 @@ def list_beside(result: Path) -> Path:
     return result.with_name(f"{result.name}.names.json")
 
 
-def write_list(result: Path, names: Sequence[str]) -> None:
-    """With no names, removes those of an earlier result."""
-    if names:
-        text = json.dumps(list(names), indent=0, ensure_ascii=False)
-        list_beside(result).write_text(f"{text}\n", "utf-8")
-    else:
+@contextlib.contextmanager
+def listing(result: Path, names: Sequence[str]) -> Iterator[None]:
+    """Replaces the list together with the result that the block writes, so that the two agree.
+
+    With no names, it removes those of an earlier result.
+    """
+    if not names:
+        yield
         list_beside(result).unlink(missing_ok=True)
+        return
+    with replacing(list_beside(result)) as file:
+        file.write(f"{json.dumps(list(names), indent=0, ensure_ascii=False)}\n".encode())
+        file.flush()  # A full disk must show before the result is replaced.
+        yield
 
 
 def read_list(result: Path, count: int) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -98,17 +98,19 @@ class Output:
             return
         shapes = list(list(rows.values())[-1])
         write = writing.write_clouds if isinstance(shapes[0], np.ndarray) else writing.write_meshes
-        self._finish(write(self.path, shapes, self.names), named=False)
+        self._write(lambda: write(self.path, shapes, self.names), named=False)
 
-    def save_arrays(self, arrays: writing.Arrays, *, by_name: bool) -> None:
+    def save_arrays(self, arrays: writing.Arrays, *, by_name: bool, note: bytes = b"") -> None:
         """Saves an array for each shape. `by_name`: whether names are the keys of a .npz."""
         named = NAME in self.path.name or (by_name and self.ending == ".npz")
-        self._finish(writing.write_arrays(self.path, arrays, self.names if named else ()), named)
+        names = self.names if named else ()
+        self._write(lambda: writing.write_arrays(self.path, arrays, names, note), named)
 
-    def _finish(self, files: list[Path], named: bool) -> None:
-        wrote(*files)
+    def _write(self, write: Callable[[], list[Path]], named: bool) -> None:
         listed = self.listed and not named and NAME not in self.path.name
-        naming.write_list(self.path, self.names if listed else ())
+        with naming.listing(self.path, self.names if listed else ()):
+            files = write()
+        wrote(*files)
         if listed:
             wrote(naming.list_beside(self.path))
 

@@ -4,26 +4,38 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
-from tyro.conf import OmitArgPrefixes
+from tyro.conf import FlagCreatePairsOff, OmitArgPrefixes
 
 from .. import evaluation
-from ..data import POINTS
-from .arguments import DEFAULT_ACCURACY, AccuracyFlags, Best, Flag, Steps
+from .arguments import NEWEST, Choice, Flag
 from .bars import track
-from .console import printable
+from .console import printable, wrote
+
+_DEFAULTS = evaluation.Options()
 
 
 def _report(figures: dict[str, Any], json: bool) -> None:
     if json:
         print(dumps(figures, allow_nan=False))
         return
+    setup, each, nearest = (figures.pop(key, []) for key in ("setup", "each", "nearest"))
     for name, value in figures.items():
-        if name != "each":
-            print(f"{name:10} {format(value, '.6g') if isinstance(value, float) else value}")
-    if rows := figures.get("each"):
+        if not name.endswith("_se"):
+            error = f" +- {figures[f'{name}_se']:.2g}" if f"{name}_se" in figures else ""
+            print(f"{name:10} {format(value, '.6g') if isinstance(value, float) else value}{error}")
+    print()
+    for name, value in setup.items():
+        print(f"{name:14} {printable(str(value))}")
+    _table(sorted(each, key=lambda row: -row["recon_cd"]))
+    numbered = ({"sample": i} | row for i, row in enumerate(nearest))
+    _table(sorted(numbered, key=lambda row: row["cd"]))
+
+
+def _table(rows: list[dict[str, Any]]) -> None:
+    if rows:
         keys = [key for key in rows[0] if key != "name"]
         print("\n" + "".join(f"{key:13}" for key in keys) + "name")
-        for row in sorted(rows, key=lambda row: -row["recon_cd"]):
+        for row in rows:
             print("".join(f"{row[key]:<13.6g}" for key in keys) + printable(row["name"]))
 
 
@@ -31,56 +43,30 @@ def evaluate(
     run: Path,
     /,
     data: Path | None = None,
-    split: evaluation.Split = "val",
-    categories: tuple[str, ...] | None = None,
-    shapes: int | None = None,
-    points: int = POINTS,
-    emd: Flag = False,
-    each: Flag = False,
-    best: Best = False,
-    steps: Steps = None,
-    fit: int = 0,
+    out: Path | None = None,
     json: Flag = False,
-    seed: int = 0,
-    accuracy: OmitArgPrefixes[AccuracyFlags] = DEFAULT_ACCURACY,
+    scoring: OmitArgPrefixes[FlagCreatePairsOff[evaluation.Options]] = _DEFAULTS,
+    model: Choice = NEWEST,
 ) -> None:
     """Scores a run's reconstructions, likelihood and new shapes on a split.
 
     Args:
         data: The data set. Default: the one that the run was trained on.
-        split: With all, every shape of the data that the run was not trained on.
-        categories: Default: those that the run was trained on.
-        shapes: Use only this many of the split's shapes, drawn at random.
-        points: Points of a shape to encode, and other points to score against.
-        emd: Add the EMD figures, which are slow.
-        each: Also list each shape's scores, with its name.
-        fit: Improve each code by this many steps on the model's own loss.
+        out: A .npy file for the new shapes that are scored.
         json: Print JSON.
     """
-    figures = evaluation.evaluate(
-        run,
-        data=data,
-        split=split,
-        categories=categories,
-        shapes=shapes,
-        points=points,
-        emd=emd,
-        each=each,
-        best=best,
-        steps=steps,
-        fit=fit,
-        seed=seed,
-        accuracy=accuracy,
-        track=track,
-    )
-    _report(figures, json)
+    _report(evaluation.evaluate(run, model.load(run), data, scoring, model, out, track), json)
+    if out is not None:
+        wrote(out)
 
 
 def compare(
     samples: Path,
     references: Path,
     /,
+    split: evaluation.Split | None = None,
     points: int | None = None,
+    normalise: Flag = False,
     emd: Flag = False,
     json: Flag = False,
     seed: int = 0,
@@ -88,11 +74,20 @@ def compare(
     """Scores one set of shapes against another: MMD, COV, 1-NNA and JSD.
 
     Args:
-        points: Draw at most this many from each shape. Default: all of a cloud, 2048 of a mesh.
-        emd: Add the EMD figures, which are slow and need equally many points in every cloud.
+        split: The one to take of a data set that names several. Default: val. all pools them.
+        points: The most to take of every shape. Default: all of the smallest cloud, 2048 of a mesh.
+        normalise: Scale each shape's bounding box to [-1, 1] first.
+        emd: Add the EMD figures, which are slow.
         json: Print JSON.
     """
     figures = evaluation.compare(
-        samples, references, points=points, emd=emd, seed=seed, track=track
+        samples,
+        references,
+        split=split,
+        points=points,
+        normalise=normalise,
+        emd=emd,
+        seed=seed,
+        track=track,
     )
     _report(figures, json)

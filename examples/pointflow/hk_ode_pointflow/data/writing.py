@@ -1,15 +1,14 @@
 """Saving results: clouds, meshes and other arrays, in one file or in a file for each shape."""
 
-import contextlib
 import logging
-import uuid
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..atomic import replacing
 from ..errors import UserError
 
 if TYPE_CHECKING:
@@ -37,30 +36,43 @@ def files_for(path: Path, count: int, names: Sequence[str] = ()) -> list[Path]:
     return [path]
 
 
-def write_arrays(path: str | Path, arrays: Arrays, names: Sequence[str] = ()) -> list[Path]:
+def write_arrays(
+    path: str | Path, arrays: Arrays, names: Sequence[str] = (), note: bytes = b""
+) -> list[Path]:
     """Saves an array for each shape, and returns the files written.
 
     A .npy holds them as one stack. A .npz holds each under its name, or else as arr_0 and on.
+    `note` goes where `np.load` does not look: after a .npy's array, or into a .npz's comment.
     """
     path = Path(path)
-    files = files_for(path, len(arrays), names)
+    files, zipped = files_for(path, len(arrays), names), path.suffix.lower() == ".npz"
+    contents: list[dict[str, Any]]
     if NAME in path.name:
-        for target, array in zip(files, arrays, strict=True):
-            with _replacing(target) as file:
-                (np.savez if path.suffix.lower() == ".npz" else np.save)(file, array)
-    elif path.suffix.lower() == ".npz":
+        contents = [{"arr_0": array} for array in arrays]
+    elif zipped:
         keys = names or [f"arr_{i}" for i in range(len(arrays))]
-        # `np.savez` would take a shape named "file" for its own argument.
-        with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            for key, array in zip(keys, arrays, strict=True):
-                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
+        contents = [dict(zip(keys, arrays, strict=True))]
     elif len({len(array) for array in arrays}) > 1:
         raise UserError(f"{path}: shapes of different sizes do not stack. Save a file for each.")
     else:
-        with _replacing(path) as file:
-            np.save(file, arrays)
+        contents = [{"arr_0": arrays}]
+    for target, content in zip(files, contents, strict=True):
+        with replacing(target) as file:
+            if zipped:
+                _write_npz(file, content, note)
+            else:
+                np.save(file, content["arr_0"])
+                file.write(note)
     return files
+
+
+def _write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray], comment: bytes) -> None:
+    """`np.savez` would take a shape named "file" for its own argument."""
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
 
 
 def write_clouds(path: str | Path, clouds: Arrays, names: Sequence[str] = ()) -> list[Path]:
@@ -72,7 +84,7 @@ def write_clouds(path: str | Path, clouds: Arrays, names: Sequence[str] = ()) ->
         raise UserError(f"{path}: clouds are saved as .npy or .ply. Use one of those endings.")
     files = files_for(path, len(clouds), names)
     for target, cloud in zip(files, clouds, strict=True):
-        with _replacing(target) as file:
+        with replacing(target) as file:
             _write_ply(file, cloud)
     return files
 
@@ -92,7 +104,7 @@ def write_meshes(
         )
     files = files_for(path, len(meshes), names)
     for target, mesh in zip(files, meshes, strict=True):
-        with _replacing(target) as file:
+        with replacing(target) as file:
             if suffix == ".ply":
                 _write_ply(file, mesh.vertices, mesh.faces)
             elif suffix == ".obj":
@@ -122,19 +134,3 @@ def _write_ply(file: IO[bytes], points: np.ndarray, faces: np.ndarray | None = N
         records = np.empty(len(faces), [("count", "u1"), ("corners", "<i4", 3)])
         records["count"], records["corners"] = 3, faces
         file.write(records.tobytes())
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Replaces an earlier file only once the new one is whole."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # its own name may be at the limit
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                yield file
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(f"{path}: cannot be written ({error}). Choose another place.") from error

@@ -20,6 +20,7 @@ from .drawing import Drawing, normal
 from .runner import Accuracy, Clouds, Runner
 
 _DEFAULT_ACCURACY = Accuracy()
+_WHEN_CLOSED = "Train the run to its end, and use its last or best checkpoint."
 
 _log = logging.getLogger(__name__)
 
@@ -63,10 +64,10 @@ class Inference:
         self, trained: Trained, accuracy: Accuracy = _DEFAULT_ACCURACY, track: Track = untracked
     ):
         weights = Weights(trained.params, trained.state) | (trained.closing or Weights({}, {}))
-        self._trained, self._track = trained, track
+        self.trained, self._track = trained, track
         self._run = Runner(trained.config.model, weights, accuracy, track)
         self.config, self.normalisation = self._run.config, trained.normalisation
-        self.categories = trained.categories
+        self.categories, self.float64 = trained.categories, self._run.float64
         self._prior = "prior" if trained.closing and self.config.latent_flow else "latent_flow"
 
     def clouds_of(
@@ -85,7 +86,7 @@ class Inference:
         for shape, cloud in zip(shapes, clouds, strict=True):
             try:
                 screening.check_like_training(
-                    shape.name, cloud, self._trained.extent, self.normalisation, partial
+                    shape.name, cloud, self.trained.extent, self.normalisation, partial
                 )
             except UserError as error:
                 if not lenient:
@@ -100,7 +101,7 @@ class Inference:
         check_whole(fit=fit)
         if fit < 0:
             raise UserError(f"`fit=` is {fit}, but must be at least 0.")
-        config = self._trained.config
+        config = self.trained.config
         if fit and config.has_biased_gradient and not config.training.biased_gradient:
             raise UserError(
                 "`fit=` follows the gradient of the likelihood, which is biased with relu. Leave "
@@ -138,9 +139,10 @@ class Inference:
         """A code from the prior for each category, where None stands for any."""
         if not self.has_prior:
             _log.warning("This auto-encoder has no prior over codes, so new shapes will be poor.")
-        elif self._trained.config.training.closing and not self._trained.closing:
+        elif self.trained.config.training.closing and not self.trained.closing:
             _log.warning(
-                "This run has yet to fit its prior, so new shapes will be poorer. Resume it."
+                f"This run has yet to fit its prior for step {self.trained.step}, so new shapes "
+                f"will be poorer. {_WHEN_CLOSED}"
             )
         noise = normal(rng, (len(categories), self.config.code_size), truncate)
         return self.codes_from(noise, categories)
@@ -194,7 +196,7 @@ class Inference:
         points, steps, count = how.points, how.steps, len(shapes.codes)
         if how.mesh:
             points, same_noise = max(points, surfaces.POINTS), True
-            if self._trained.config.objective == "matching":  # whose paths are nearly straight
+            if self.trained.config.objective == "matching":  # whose paths are nearly straight
                 steps = steps or surfaces.STEPS
         noise = [normal(rng, (points, 3), how.truncate) for _ in range(1 if same_noise else count)]
         clouds = self.decode(shapes, noise * (count // len(noise)), steps=steps)
@@ -236,13 +238,13 @@ class Inference:
         return self._run.each_row("codes", _move_codes, rows, labels, options=options)
 
     def _require_closing(self, what: str) -> None:
-        if self._trained.closing:
+        if self.trained.closing:
             return
         raise UserError(
             f"{what} is learnt in a run's closing stage, which this one has "
             + (
-                "yet to finish. Resume its training."
-                if self._trained.config.training.closing
+                f"yet to finish for step {self.trained.step}. {_WHEN_CLOSED}"
+                if self.trained.config.training.closing
                 else "not. Train a new one for a few `minutes=`, with this one as `init=` and "
                 "`training.closing=0.5`."
             )

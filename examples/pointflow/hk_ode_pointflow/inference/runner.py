@@ -58,8 +58,7 @@ def _check(shape: int, result: np.ndarray, status: int | None) -> None:
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _apply(config: Any, use: Callable, options: tuple, params: Any, state: Any, *args: Any) -> Any:
-    with jax.default_matmul_precision("highest"):
-        return model.apply(config, params, state, lambda net: use(net, *args, *options))
+    return model.apply(config, params, state, lambda net: use(net, *args, *options))
 
 
 class Runner:
@@ -69,9 +68,9 @@ class Runner:
         self, config: ModelConfig, weights: model.Weights, accuracy: Accuracy, track: Track
     ):
         self._track = track
-        self._x64 = accuracy.float64 or bool(jax.config.read("jax_enable_x64"))
-        self._dtype = np.float64 if self._x64 else np.float32
-        default = 1e-9 if self._x64 else 1e-5
+        self.float64 = accuracy.float64 or bool(jax.config.read("jax_enable_x64"))
+        self._dtype = np.float64 if self.float64 else np.float32
+        default = 1e-9 if self.float64 else 1e-5
         solving = {
             "solver": "dopri5",
             "tolerance": default if accuracy.tolerance is None else accuracy.tolerance,
@@ -79,7 +78,7 @@ class Runner:
             "precision": "highest",
         }
         self.config = updated(config, solving)
-        with jax.enable_x64(self._x64):
+        with jax.enable_x64(self.float64):
             self._weights = jax.device_put(
                 jax.tree.map(lambda x: np.asarray(x, self._dtype), weights)
             )
@@ -133,7 +132,7 @@ class Runner:
         def compute(start: int) -> Any:
             batch = [arguments(min(k, len(owners) - 1)) for k in range(start, start + size)]
             args = [np.stack(column, dtype=self._dtype) for column in zip(*batch, strict=True)]
-            with jax.enable_x64(self._x64), jax.default_device(device):
+            with jax.enable_x64(self.float64), jax.default_device(device):
                 return jax.device_get(_apply(self.config, use, options, *self._weights, *args))
 
         threads = min(usable_cores(), _BATCH_TILES) if singly else 1

@@ -5,6 +5,6 @@ is computed in the dtype of the inputs and parameters.
 """
 
 from .flow import Flow
-from .pointflow import PointFlow, Weights, apply, draw_weights, initial_weights
+from .pointflow import PointFlow, Weights, apply, draw_weights, initial_weights, transform
 
-__all__ = ["Flow", "PointFlow", "Weights", "apply", "draw_weights", "initial_weights"]
+__all__ = ["Flow", "PointFlow", "Weights", "apply", "draw_weights", "initial_weights", "transform"]

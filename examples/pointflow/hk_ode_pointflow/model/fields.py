@@ -15,7 +15,7 @@ from .shapewise import ShapewiseCNF, for_all_rows
 # A flow sharpens a shape just before it reaches the data, at t = 0, so time is seen on a log scale.
 _TIME_FLOOR = 0.02
 _TIME_FREQUENCIES = (0.5, 1.0, 2.0, 4.0)
-_PRECISIONS = {name: (name, None) for name in ("default", "high", "highest")} | {
+PRECISIONS = {name: (name, None) for name in ("default", "high", "highest")} | {
     "bfloat16": ("highest", jnp.bfloat16)
 }
 RELU_GAIN = 6**0.5  # keeps the scale of activations through a rectifier
@@ -42,7 +42,7 @@ class FeatureField(hk.Module):
         self.config, self.widths, self.octaves = config, widths, octaves
 
     def __call__(self, y: jax.Array, t: jax.Array, context: jax.Array | None = None) -> jax.Array:
-        config, (precision, inner_dtype) = self.config, _PRECISIONS[self.config.precision]
+        config, (precision, inner_dtype) = self.config, PRECISIONS[self.config.precision]
         activation = getattr(jax.nn, config.activation)
         if config.embedding:
             time = jnp.reshape(t, 1).astype(y.dtype) / config.end_time
@@ -64,7 +64,7 @@ def make_field(config: ModelConfig, widths: Sequence[int], octaves: int, *, name
     if octaves or config.embedding:
         return FeatureField(config, widths, octaves, name)
     activation = getattr(jax.nn, config.activation)
-    precision, dtype = _PRECISIONS[config.precision]
+    precision, dtype = PRECISIONS[config.precision]
     return hk_ode.ODEnet(
         widths, config.layer, activation, precision=precision, compute_dtype=dtype, name=name
     )

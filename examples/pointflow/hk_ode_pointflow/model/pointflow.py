@@ -14,7 +14,7 @@ import hk_ode
 
 from ..config import ModelConfig
 from .encoder import Encoder
-from .fields import make_field
+from .fields import PRECISIONS, make_field
 from .flow import Flow
 
 Result = TypeVar("Result")
@@ -96,9 +96,24 @@ def draw_weights(config: ModelConfig, use: Callable[[PointFlow], object], seed: 
     return Weights(params, jax.tree.map(np.array, initial_state()))
 
 
+def transform(
+    config: ModelConfig, use: Callable[..., Any], axis_name: str | None = None
+) -> hk.TransformedWithState:
+    """`use(model, *args)`, in which every matrix product has the precision of `config`.
+
+    An accelerator would otherwise round the products of the encoder and the prior.
+    """
+
+    def forward(*args: Any) -> Any:
+        with jax.default_matmul_precision(PRECISIONS[config.precision][0]):
+            return use(PointFlow(config, axis_name), *args)
+
+    return hk.transform_with_state(forward)
+
+
 def apply(
     config: ModelConfig, params: hk.Params, state: hk.State, use: Callable[[PointFlow], Result]
 ) -> Result:
     """`use(model)` as a pure function of `params` and `state`, fit for `jax.jit` and `jax.grad`."""
-    result, _ = hk.transform_with_state(lambda: use(PointFlow(config))).apply(params, state, None)
+    result, _ = transform(config, use).apply(params, state, None)
     return result

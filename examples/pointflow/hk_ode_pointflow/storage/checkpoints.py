@@ -17,6 +17,7 @@ from ..model import Weights
 Arrays = dict[str, np.ndarray]
 
 _CHECKPOINTS = "checkpoints"
+_SET_ASIDE = ".old"  # the ending of a checkpoint that is being replaced
 _CLOUD_ROOTS = ("gs", "s3", "az", "hf")  # Orbax reads /gs/bucket as gs://bucket
 
 _log = logging.getLogger(__name__)
@@ -41,46 +42,72 @@ def unpack(arrays: Arrays) -> Weights:
     return Weights(**trees)
 
 
-def save(path: Path, step: int, arrays: Arrays, keep: int | None = None) -> None:
-    """Writes a checkpoint, and only then removes all others but that of step `keep`."""
+def write(path: Path, step: int, arrays: Arrays) -> None:
+    """Adds a checkpoint. An earlier one of that step stays until the new one is whole."""
     folder = _folder(path)
+    new, final, old = (folder / f"{step}{ending}" for ending in (".new", "", _SET_ASIDE))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _checkpointer() as checkpointer:
-            checkpointer.save(
-                folder / str(step), {**arrays, "checksum": checksum(arrays)}, force=True
-            )
+            checkpointer.save(new, {**arrays, "checksum": checksum(arrays)}, force=True)
+        if final.exists():  # A folder cannot be renamed over another.
+            shutil.rmtree(old, ignore_errors=True)
+            final.rename(old)
+        new.rename(final)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         raise UserError(
             f"could not save a checkpoint in {folder}: {_brief(error)}. Earlier checkpoints are "
             "unharmed: make room on the disk and resume the run."
         ) from error
-    for entry in folder.iterdir():
-        if entry.name.split(".")[0].isdigit() and entry.name not in (str(step), str(keep)):
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def save(path: Path, step: int, arrays: Arrays, keep: int | None = None) -> None:
+    """Writes a checkpoint, and only then removes all others but that of step `keep`."""
+    write(path, step, arrays)
+    wanted = [entry for number, entry in _entries(path).items() if number in (step, keep)]
+    for entry in _folder(path).iterdir():
+        if entry.name.split(".")[0].isdigit() and entry not in wanted:
             shutil.rmtree(entry, ignore_errors=True)
 
 
 def saved_steps(path: Path) -> list[int]:
-    names = (entry.name for entry in Path(path, _CHECKPOINTS).glob("*"))
-    return sorted(int(name) for name in names if name.isdigit())
+    return sorted(_entries(path))
+
+
+def read(path: Path, step: int) -> Arrays:
+    """The arrays of one of the `saved_steps`. Raises a UserError if they are damaged."""
+    entry = _entries(path)[step]
+    try:
+        with _checkpointer() as checkpointer:
+            arrays = checkpointer.restore(entry)
+        if arrays.pop("checksum") != checksum(arrays):
+            raise ValueError("its checksum is wrong")
+    except Exception as error:  # Orbax and TensorStore raise many types on damaged files
+        raise UserError(f"damaged checkpoint {entry} ({_brief(error)}).") from error
+    return arrays
 
 
 def restore(path: Path) -> Arrays | None:
-    """The arrays of the newest sound checkpoint, or None if none was ever completed."""
-    folder = _folder(path)
+    """The arrays of the newest sound checkpoint, or None if none was ever completed.
+
+    This suits training, which makes the later steps again. Whatever uses a model calls `read`.
+    """
     steps = saved_steps(path)
     for step in reversed(steps):
         try:
-            with _checkpointer() as checkpointer:
-                arrays = checkpointer.restore(folder / str(step))
-            if arrays.pop("checksum") != checksum(arrays):
-                raise ValueError("its checksum is wrong")
-            return arrays
-        except Exception as error:  # Orbax and TensorStore raise many types on damaged files
-            _log.warning("Skipping damaged %s: %s", folder / str(step), _brief(error))
+            return read(path, step)
+        except UserError as error:
+            _log.warning(f"Skipping {error}")
     if steps:
-        raise UserError(f"every checkpoint in {folder} is damaged. Restore one from a copy.")
+        raise UserError(f"every checkpoint in {_folder(path)} is damaged. Restore one from a copy.")
     return None
+
+
+def _entries(path: Path) -> dict[int, Path]:
+    """Each step's folder. One that was set aside counts until its successor is in place."""
+    entries = sorted(_folder(path).glob("*"), reverse=True)
+    return {int(e.stem): e for e in entries if e.stem.isdigit() and e.suffix in ("", _SET_ASIDE)}
 
 
 def _folder(path: Path) -> Path:
@@ -106,6 +133,11 @@ def checksum(arrays: Arrays) -> int:
     for key in sorted(arrays):
         total = zlib.crc32(key.encode() + np.asarray(arrays[key]).tobytes(), total)
     return total
+
+
+def name_of(model: Weights) -> str:
+    """Tells one model from another, by the checksum of its weights."""
+    return f"{checksum(pack(model)):08x}"
 
 
 def _brief(error: Exception) -> str:

@@ -1,34 +1,43 @@
 """The weights from a run's closing stage. They fit one model only, whose checksum names them."""
 
-import contextlib
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UserError
 from ..model import Weights
 from . import checkpoints
 
+_UNFINISHED = "unfinished"  # the folder of the state from which a stage resumes
+
 
 def load(run: Path, model: Weights) -> Weights | None:
-    """None also if they are damaged, which is logged. Training fits them again."""
-    with contextlib.suppress(UserError):
-        if arrays := checkpoints.restore(_folder(run, model)):
-            return checkpoints.unpack(arrays)
-    return None
-
-
-def save(run: Path, model: Weights, closing: Weights, keep: Sequence[Weights]) -> None:
-    """Also removes those of every model but the ones to `keep`."""
+    """None if they have not been fitted. Raises a UserError if they are damaged."""
     folder = _folder(run, model)
-    checkpoints.save(folder, 0, checkpoints.pack(closing))
-    for other in set(folder.parent.iterdir()) - {_folder(run, kept) for kept in keep}:
-        shutil.rmtree(other, ignore_errors=True)
+    if not checkpoints.saved_steps(folder):
+        return None
+    try:
+        return checkpoints.unpack(checkpoints.read(folder, 0))
+    except UserError as error:
+        raise UserError(
+            f"{error} It holds the result of a closing stage. Restore it from a copy, resume the "
+            "run to fit it again, or delete it to use the model without it."
+        ) from error
 
 
-def name_of(model: Weights) -> str:
-    return f"{checkpoints.checksum(checkpoints.pack(model)):08x}"
+def save(run: Path, model: Weights, closing: Weights) -> None:
+    checkpoints.save(_folder(run, model), 0, checkpoints.pack(closing))
+    shutil.rmtree(_folder(run, model) / _UNFINISHED, ignore_errors=True)
+
+
+def load_unfinished(run: Path, model: Weights) -> checkpoints.Arrays:
+    """The state of an interrupted stage, which is empty if there is none."""
+    folder = _folder(run, model) / _UNFINISHED
+    return checkpoints.read(folder, 0) if checkpoints.saved_steps(folder) else {}
+
+
+def save_unfinished(run: Path, model: Weights, arrays: checkpoints.Arrays) -> None:
+    checkpoints.save(_folder(run, model) / _UNFINISHED, 0, arrays)
 
 
 def _folder(run: Path, model: Weights) -> Path:
-    return Path(run, "closing", name_of(model))
+    return Path(run, "closing", checkpoints.name_of(model))

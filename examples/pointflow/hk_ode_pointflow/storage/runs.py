@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,17 +11,19 @@ import filelock
 import haiku as hk
 import numpy as np
 
+from ..atomic import DRAFT, replace_text
 from ..config import ARRAYS, Config, updated
 from ..data import Shape, normalisation
 from ..data.normalisation import Normalisation
 from ..data.screening import Extent
-from ..errors import UserError
+from ..errors import UserError, check_whole
 from ..model import Weights
 from . import checkpoints, closings
 from .roster import Roster
 
-FORMAT = 3
+FORMAT = 4
 BEST = "best"  # the folder of the checkpoint with the lowest held-out loss
+KEPT = "kept"  # the folder of the models that further training never removes
 _SETTINGS, _LOCK = "run.json", "lock"
 
 
@@ -36,6 +37,11 @@ class Trained(NamedTuple):
     extent: Extent | None = None  # of the training shapes
     categories: tuple[str, ...] = ()  # of a conditional model
     closing: Weights | None = None  # the prior and completer, if the closing stage has ended
+    step: int = 0
+
+    @property
+    def checksum(self) -> str:
+        return checkpoints.name_of(Weights(self.params, self.state))
 
 
 class Settings(NamedTuple):
@@ -48,9 +54,9 @@ class Settings(NamedTuple):
     roster: Roster | None = None  # None also in formats 1 and 2
     categories: tuple[str, ...] = ()
 
-    def with_weights(self, weights: Weights, closing: Weights | None) -> Trained:
+    def with_weights(self, weights: Weights, closing: Weights | None, step: int) -> Trained:
         return Trained(
-            self.config, *weights, self.normalisation, self.extent, self.categories, closing
+            self.config, *weights, self.normalisation, self.extent, self.categories, closing, step
         )
 
     def was_trained_on(self, shapes: Sequence[Shape]) -> bool:
@@ -63,18 +69,67 @@ class Settings(NamedTuple):
         return bool(np.abs(changes).max() <= 1e-6)
 
 
-def load(path: Path, *, best: bool = False) -> Trained:
-    """The model in the newest sound checkpoint of a run, or in its best."""
-    settings, arrays = read_settings(path), checkpoints.restore(Path(path, BEST) if best else path)
-    if arrays is None and best:
+def load(path: Path, *, best: bool = False, checkpoint: int | None = None) -> Trained:
+    """The model in a run's newest checkpoint, in its best, or in that of a step.
+
+    It never takes another in place of a damaged one.
+    """
+    settings = read_settings(path)
+    places = (Path(path, BEST), Path(path), Path(path, KEPT))
+    folders = {step: place for place in places for step in checkpoints.saved_steps(place)}
+    if checkpoint is None:
+        folder = Path(path, BEST if best else "")
+        step = _newest_step(path, folder, best)
+    else:
+        check_whole(checkpoint=checkpoint)
+        if best:
+            raise UserError("give only one of `best=` and `checkpoint=`.")
+        if checkpoint not in folders:
+            raise UserError(f"{path} has no checkpoint of step {checkpoint}. {_offer(folders)}")
+        folder, step = folders[checkpoint], int(checkpoint)
+    try:
+        weights = checkpoints.unpack(checkpoints.read(folder, step))
+    except UserError as error:
+        others = [other for other in folders if (other, folders[other]) != (step, folder)]
+        advice = f"{_offer(others)} Otherwise, restore" if others else "Restore"
+        raise UserError(f"{error} {advice} it from a copy, or resume the run.") from error
+    return settings.with_weights(weights, closings.load(path, weights), step)
+
+
+def _newest_step(path: Path, folder: Path, best: bool) -> int:
+    if steps := checkpoints.saved_steps(folder):
+        return steps[-1]
+    if best:
         raise UserError(
             f"{path} has no best checkpoint, since it has not measured a held-out loss. Leave out "
             "`best=`, or train it for longer on data that has val shapes."
         )
-    if arrays is None:
-        raise UserError(f"{path} has no checkpoint yet. Resume its training.")
-    weights = checkpoints.unpack(arrays)
-    return settings.with_weights(weights, closings.load(path, weights))
+    raise UserError(f"{path} has no checkpoint yet. Resume its training.")
+
+
+def _offer(steps: Collection[int]) -> str:
+    if not steps:
+        return "Resume its training."
+    listed = ", ".join(map(str, sorted(steps)))
+    return f"Choose among the steps {listed}, as with `checkpoint={max(steps)}`."
+
+
+def keep(path: Path, step: int, weights: Weights) -> None:
+    """Stores a model for good. One that is already kept for that step stays."""
+    if step not in checkpoints.saved_steps(Path(path, KEPT)):
+        checkpoints.write(Path(path, KEPT), step, checkpoints.pack(weights))
+
+
+def read_best(path: Path) -> checkpoints.Arrays:
+    """For training, which can replace it. Empty if there is none, or if it is damaged."""
+    with contextlib.suppress(UserError):  # The damage has been logged.
+        return checkpoints.restore(Path(path, BEST)) or {}
+    return {}
+
+
+def keep_best(path: Path) -> None:
+    if best := read_best(path):
+        keep(path, int(best["best:step"]), checkpoints.unpack(best))
 
 
 def create(path: Path, trained: Trained) -> None:
@@ -99,24 +154,29 @@ def exists(path: Path) -> bool:
 
 def check_vacant(path: Path) -> None:
     """Refuses a place for a new run if anything there could be lost."""
-    path, harmless = Path(path), (_LOCK, f"{_SETTINGS}.tmp", ".DS_Store")
-    if path.is_file() or any(entry.name not in harmless for entry in path.glob("*")):
+    names = {entry.name for entry in Path(path).glob("*") if entry.suffix != DRAFT}
+    if Path(path).is_file() or names - {_LOCK, ".DS_Store"}:
         raise UserError(f"{path} is already in use. Give `out=` a new or empty folder.")
 
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keeps other writers out. The system drops the lock when its process dies."""
+    """Keeps other writers out.
+
+    The system drops the lock when its process dies. On a file system without `flock`, the file
+    itself is the lock, and it outlives a killed process.
+    """
     lock = filelock.FileLock(Path(path, _LOCK), blocking=False)
     try:
         Path(path).mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
         raise UserError(
-            f"another process is training {path}. Wait for it, stop it, or choose another `out=`."
+            f"another process is training {path}. Wait for it, stop it, or choose another `out=`. "
+            f"If none is, a killed one has left its lock behind: delete {lock.lock_file}."
         ) from None
-    except OSError as error:
-        raise UserError(f"cannot write to {path}: {error}. Choose another `out=`.") from error
+    except (OSError, NotImplementedError) as error:  # An older filelock cannot do without `flock`.
+        raise UserError(f"cannot lock or write {path}: {error}. Choose another `out=`.") from error
     try:
         yield
     finally:
@@ -146,13 +206,3 @@ def read_settings(path: Path) -> Settings:
 def write_settings(path: Path, settings: Settings) -> None:
     stored = {"format": FORMAT, **settings._asdict()}
     replace_text(Path(path, _SETTINGS), json.dumps(stored, indent=2, default=dataclasses.asdict))
-
-
-def replace_text(file: Path, text: str) -> None:
-    """Leaves either the old file or the whole new one."""
-    draft = file.with_name(f"{file.name}.tmp")
-    with draft.open("w") as stream:
-        stream.write(text)
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(file)

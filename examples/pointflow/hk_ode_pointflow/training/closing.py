@@ -4,8 +4,8 @@ The prior learns the codes of the training shapes far better than the latent flo
 encoder is changing. The completer, a copy of the encoder, learns a shape's code from a part of it.
 """
 
-import contextlib
 import dataclasses
+import json
 import logging
 import math
 import operator
@@ -16,7 +16,6 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,18 +24,20 @@ import optax
 from ..config import Config, TrainingConfig
 from ..data import Shape
 from ..errors import UserError
-from ..model import PointFlow, Weights, draw_weights
+from ..model import PointFlow, Weights, draw_weights, transform
+from ..progress import T
 from ..storage import checkpoints, closings, runs
 from . import devices
 from .bank import Coded, make_bank
 from .loop import OnProgress
 from .optimizer import learning_rate, make_optimizer
 from .signals import Interrupted, deferred_signals
-from .state import Progress
+from .state import Progress, check_fit, filled, named
 
 _FEWEST_STEPS = 300  # unless the run itself had fewer
-_MOST_STEPS = 100_000  # An interrupted fit is lost, so it must not take days.
+_MOST_STEPS = 100_000  # so that the stage of a long run does not take days
 _BEST_SHARE = 0.2  # of the stage, for a best checkpoint that is not the last
+_RNG_BYTES = 256  # room for a generator's state, as JSON
 
 _log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ _log = logging.getLogger(__name__)
 class Part(NamedTuple):
     """One of the two things to fit."""
 
+    name: str
     loss: Callable[..., jax.Array]  # of the model and a batch
     batch: Callable[[Coded, np.random.Generator], tuple]
     first_weights: Callable[[Config, Weights, Coded, Weights | None], Weights]
@@ -57,6 +59,16 @@ class Length(NamedTuple):
     until: float = -math.inf  # a `time.monotonic()`
 
 
+class FitState(NamedTuple):
+    """All that the fit of a part needs in order to resume."""
+
+    raw: Weights
+    optimizer: optax.OptState
+    step: int
+    done: float
+    rng: np.ndarray  # the state of the generator of batches
+
+
 def close(
     run: Path,
     settings: runs.Settings,
@@ -64,15 +76,17 @@ def close(
     shapes: Sequence[Shape],
     labels: np.ndarray,
     progress: Progress,
+    save_every: float,
     on_progress: OnProgress,
 ) -> Weights:
     """The closing weights for `last`. Fits and stores any that it or the best checkpoint lacks.
 
-    Every host fits its own, and the first stores them. Nothing is kept of an interrupted fit.
+    Every host fits its own, and the first stores them. It also stores where the fit stands, every
+    `save_every` seconds and after a signal, and a later call goes on from there.
     """
-    config, began = settings.config, time.monotonic()
-    models = _last_and_best(run, last) if jax.process_index() == 0 else [last]
-    found = [closings.load(run, model) for model in models]
+    config, began, first_host = settings.config, time.monotonic(), jax.process_index() == 0
+    models = _last_and_best(run, last) if first_host else [last]
+    found = [_unless_damaged(closings.load, run, model) for model in models]
     if found[0] is not None and None not in found:
         return found[0]
     parts = [_COMPLETER] * (not config.dataset.per_shape) + [_PRIOR] * config.model.latent_flow
@@ -82,7 +96,7 @@ def close(
     shares = (1 - _BEST_SHARE, _BEST_SHARE) if len(models) > 1 else (1.0,)
 
     def report(index: int, done: float) -> None:
-        if jax.process_index() == 0:
+        if first_host:
             closed = sum(shares[:index]) + shares[index] * done
             on_progress(vars(progress) | {"done": 1.0, "closing": closed})
 
@@ -92,56 +106,75 @@ def close(
         for i, model in enumerate(models):
             if found[i] is not None:
                 continue
-            length = _length(config, progress.step, shares[i], began)
-            fit = partial(_Fitter.fit, model=model, start=found[0], length=length)
             coded = bank.coded(config, model)
-            closing = _side_by_side(fitters, partial(fit, coded=coded), partial(report, i))
-            if signals:
-                raise Interrupted(signals[0], progress.step)
+            saved = _unless_damaged(closings.load_unfinished, run, model) or {}
+            for fitter in fitters:
+                fitter.begin(model, coded, found[0], saved)
+            length = _length(config, progress.step, shares[i], began, _done(fitters))
+            while _done(fitters) < 1:
+                if signals:
+                    raise Interrupted(signals[0], progress.step)
+                _side_by_side(fitters, length, time.monotonic() + save_every, partial(report, i))
+                if first_host and _done(fitters) < 1:
+                    arrays = reduce(operator.or_, (fitter.arrays() for fitter in fitters))
+                    closings.save_unfinished(run, model, arrays)
+                    report(i, _done(fitters))
+            closing = reduce(operator.or_, (jax.device_get(f.state.raw) for f in fitters))
             if not all(np.isfinite(x).all() for x in jax.tree.leaves(closing)):
                 raise UserError(
                     f"{run} is trained and saved, but its closing stage met a non-finite value. "
                     "Train a new one with a lower `training.learning_rate=`."
                 )
-            if jax.process_index() == 0:
-                closings.save(run, model, closing, keep=models)
+            if first_host:
+                closings.save(run, model, closing)
             found[i], began = closing, time.monotonic()
+    if signals:
+        raise Interrupted(signals[0], progress.step)
     report(len(models) - 1, 1.0)
     assert found[0] is not None
     return found[0]
 
 
+def _done(fitters: Sequence["_Fitter"]) -> float:
+    return min(fitter.state.done for fitter in fitters)
+
+
 def _side_by_side(
-    fitters: Sequence["_Fitter"],
-    fit: Callable[["_Fitter"], Weights],
-    report: Callable[[float], None],
-) -> Weights:
+    fitters: Sequence["_Fitter"], length: Length, pause: float, report: Callable[[float], None]
+) -> None:
     """Runs each fit in a thread, and reports the slowest one's progress once a second."""
     with ThreadPoolExecutor(len(fitters)) as pool:
-        fits = [pool.submit(fit, fitter) for fitter in fitters]
+        fits = [pool.submit(fitter.fit, length=length, pause=pause) for fitter in fitters]
         try:
             while wait(fits, timeout=1).not_done:
-                report(min(fitter.done for fitter in fitters))
+                report(_done(fitters))
         except BaseException:  # from the caller's function, which must not wait for the fits
             for fitter in fitters:
                 fitter.abandoned = True
             raise
-    return reduce(operator.or_, (future.result() for future in fits))
+    for future in fits:
+        future.result()  # This raises the error of a fit that failed.
+
+
+def _unless_damaged(load: Callable[[Path, Weights], T], run: Path, model: Weights) -> T | None:
+    try:
+        return load(run, model)
+    except UserError:
+        _log.warning(f"What {run} had stored of its closing stage is damaged, and is fitted again.")
+        return None
 
 
 def _last_and_best(run: Path, last: Weights) -> list[Weights]:
-    with contextlib.suppress(UserError):  # a damaged one, which has been logged
-        if arrays := checkpoints.restore(run / runs.BEST):
-            best = checkpoints.unpack(arrays)
-            return [last] if closings.name_of(best) == closings.name_of(last) else [last, best]
-    return [last]
+    best = checkpoints.unpack(arrays) if (arrays := runs.read_best(run)) else last
+    return [last] if checkpoints.name_of(best) == checkpoints.name_of(last) else [last, best]
 
 
-def _length(config: Config, steps: int, share: float, began: float) -> Length:
+def _length(config: Config, steps: int, share: float, began: float, done: float) -> Length:
+    """A fit that resumes from `done` has the time that was left."""
     fewest = math.ceil(share * min(steps, _FEWEST_STEPS))
     share *= config.training.closing
     if config.unit == "minutes":
-        return Length(fewest, began + 60 * config.length * share)
+        return Length(fewest, began + 60 * config.length * share * (1 - done))
     # A step here costs about half of one before.
     return Length(max(fewest, round(2 * steps * share)))
 
@@ -150,11 +183,10 @@ class _Fitter:
     """Trains one part, on a device of its own if there is one."""
 
     def __init__(self, part: Part, config: Config, index: int, signals: Sequence[int]):
-        self._part, self._config, self._signals = part, config, signals
-        self.done, self.abandoned = 0.0, False  # for the thread that waits
+        self._part, self._config, self._index, self._signals = part, config, index, signals
+        self.abandoned = False  # set by the thread that waits
         self._device = jax.local_devices()[index % jax.local_device_count()]
-        self._rng = np.random.default_rng([config.seed, index, 2])
-        forward = hk.transform_with_state(lambda *batch: part.loss(PointFlow(config.model), *batch))
+        forward = transform(config.model, part.loss)
         self._optimizer = make_optimizer(part.options)
 
         def step(weights: Weights, moments: Any, batch: tuple, updates: Any, done: Any) -> Any:
@@ -166,28 +198,53 @@ class _Fitter:
         options = devices.compiler_options()
         self._step = jax.jit(step, donate_argnums=(0, 1), compiler_options=options)
 
-    def fit(
-        self, *, model: Weights, coded: Coded, start: Weights | None, length: Length
-    ) -> Weights:
-        """`start` holds what was fitted to other weights of the same run."""
-        self.done = 0.0
+    def begin(
+        self, model: Weights, coded: Coded, start: Weights | None, saved: checkpoints.Arrays
+    ) -> None:
+        """`start` was fitted to other weights of the run. `saved` may hold this fit's `arrays`."""
         weights = self._part.first_weights(self._config, model, coded, start)
         if start is not None:
             weights = weights._replace(params={name: start.params[name] for name in weights.params})
+        self._coded, self._rng = coded, np.random.default_rng([self._config.seed, self._index, 2])
         moments = jax.jit(self._optimizer.init)(weights.params)
-        weights, moments = jax.device_put((weights, moments), self._device)
-        step, began = 0, math.inf
-        batch = self._part.batch(coded, self._rng)
-        while self.done < 1 and not (self._signals or self.abandoned):
-            fitted = self._step(weights, moments, batch, np.int32(step), np.float32(self.done))
-            batch = self._part.batch(coded, self._rng)  # while the device works
+        state = FitState(weights, moments, 0, 0.0, _state_of(self._rng))
+        prefix = f"{self._part.name}:"
+        if own := {k.removeprefix(prefix): v for k, v in saved.items() if k.startswith(prefix)}:
+            try:
+                check_fit(own, named(state))
+                state = filled(state, own)
+            except ValueError as error:  # from another version of optax
+                _log.warning(f"The {self._part.name} is fitted from the start again: {error}.")
+        self._rng.bit_generator.state = json.loads(state.rng.tobytes())
+        weights, moments = jax.device_put((state.raw, state.optimizer), self._device)
+        self.state = FitState(weights, moments, int(state.step), float(state.done), state.rng)
+        self._resumed_at, self._began = self.state.done, math.inf
+        self._batch = self._part.batch(coded, self._rng)
+
+    def fit(self, *, length: Length, pause: float) -> None:
+        """Goes on to the end, or until a signal or the `time.monotonic()` of `pause`."""
+        while self.state.done < 1 and not (self._signals or self.abandoned):
+            weights, moments, step, done, _ = self.state
+            fitted = self._step(weights, moments, self._batch, np.int32(step), np.float32(done))
+            rng = _state_of(self._rng)  # A resumed fit draws the next batch again.
+            self._batch = self._part.batch(self._coded, self._rng)  # while the device works
             weights, moments = jax.block_until_ready(fitted)
-            step += 1
-            now = time.monotonic()
-            began = min(began, now)  # after compiling
-            clock = (now - began) / (length.until - began) if now < length.until else 1
-            self.done = max(min(step / length.steps, clock), step / _MOST_STEPS)
-        return jax.device_get(weights)
+            step, now = step + 1, time.monotonic()
+            self._began = began = min(self._began, now)  # after compiling
+            clock = 1.0
+            if now < length.until:
+                clock -= (1 - self._resumed_at) * (length.until - now) / (length.until - began)
+            done = max(min(step / length.steps, clock), step / _MOST_STEPS)
+            self.state = FitState(weights, moments, step, done, rng)
+            if now >= pause:
+                return
+
+    def arrays(self) -> checkpoints.Arrays:
+        return {f"{self._part.name}:{key}": value for key, value in named(self.state).items()}
+
+
+def _state_of(rng: np.random.Generator) -> np.ndarray:
+    return np.frombuffer(json.dumps(rng.bit_generator.state).ljust(_RNG_BYTES).encode(), np.uint8)
 
 
 def _prior_loss(net: PointFlow, codes: jax.Array, labels: jax.Array, keys: jax.Array) -> jax.Array:
@@ -236,5 +293,5 @@ def _first_completer(config: Config, model: Weights, *_: Any) -> Weights:
 
 _ADAM = TrainingConfig(learning_rate=3e-3, warmup_steps=20, decay_start=0.3)
 _MUON = dataclasses.replace(_ADAM, optimizer="muon", weight_decay=0.01)
-_PRIOR = Part(_prior_loss, Coded.for_prior, _first_prior, _ADAM)
-_COMPLETER = Part(_completer_loss, Coded.for_completer, _first_completer, _MUON)
+_PRIOR = Part("prior", _prior_loss, Coded.for_prior, _first_prior, _ADAM)
+_COMPLETER = Part("completer", _completer_loss, Coded.for_completer, _first_completer, _MUON)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..config import ARRAYS, Config
+from ..data import screening
 from ..data.folders import Dataset, Source
 from ..data.screening import cleaned
 from ..data.shape import Shape
@@ -51,17 +52,32 @@ def for_new_run(config: Config, source: Source) -> Division:
 
 def for_resumed_run(run: Path, stored: runs.Settings, source: Source) -> Division:
     """The shapes that the run began with, or a refusal."""
+    dataset, roster, train = training_shapes(run, stored, source)
+    if source is not None:
+        pool = dataset.shapes if dataset.by_seed else dataset.split("train")
+        if new := roster.parts_of(pool).count(None):
+            advice = options.new_run_advice(run)
+            _log.warning(f"{run} keeps its shapes, and does not train on {new} new ones. {advice}")
+    val = _val(dataset, roster)
+    if not set(map(digest, val)) <= {parse(entry)[0] for entry in roster.val}:
+        _screen_val(train, val, stored.config.dataset.per_shape)
+    return Division(dataset, roster, train, val)
+
+
+def training_shapes(
+    run: Path, stored: runs.Settings, source: Source
+) -> tuple[Dataset, Roster, list[Shape]]:
+    """Finds them all in `source`, in the order in which batches take them, or refuses."""
     config, roster = stored.config, stored.roster
     if roster is None:
         dataset = held_out.old_dataset(source, config)
         if not stored.was_trained_on(train := dataset.split("train")):
             raise _other_data(run, stored, "")
-        roster = held_out.enrol(dataset, held_out.inherited(config.init, source))
-        return Division(dataset, roster, train, _val(dataset, roster))
+        return dataset, held_out.enrol(dataset, held_out.inherited(config.init, source)), train
 
     dataset = Dataset(source, config.dataset.categories, config.dataset.split_seed)
     if source is None:  # always the same shapes, though another machine may round them differently
-        return Division(dataset, roster, dataset.split("train"), _val(dataset, roster))
+        return dataset, roster, dataset.split("train")
     # Shapes with one digest may order their points differently. So they are taken in turn, "train"
     # first, and unchanged data gives the same batches.
     splits = dataset.splits if dataset.by_seed else ["train"]
@@ -75,11 +91,19 @@ def for_resumed_run(run: Path, stored: runs.Settings, source: Source) -> Divisio
     for key, _ in wanted:
         train.append(copies[key][0])
         copies[key].rotate(-1)
-    pool = [shape for same in copies.values() for shape in same]
-    if new := roster.parts_of(pool).count(None):
-        advice = options.new_run_advice(run)
-        _log.warning(f"{run} keeps its shapes, and does not train on {new} new ones. {advice}")
-    return Division(dataset, roster, train, _val(dataset, roster))
+    return dataset, roster, train
+
+
+def _screen_val(train: list[Shape], val: list[Shape], per_shape: bool) -> None:
+    """Refuses the val shapes that a new run would, since they choose the best checkpoint.
+
+    An earlier release may have taken training shapes that do not fit. Such a run still resumes.
+    """
+    if faults := screening.misfits(train + val, per_shape):
+        accepted = screening.misfits(train, per_shape)
+        if faults.keys() - accepted.keys():
+            others = [shape for i, shape in enumerate(train) if i not in accepted]
+            screening.check_training_set(others + val, per_shape)
 
 
 def describe_source(data: str | None) -> str:

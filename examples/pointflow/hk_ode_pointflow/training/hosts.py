@@ -1,14 +1,42 @@
 """Keeps several hosts in step. Every host must make the same calls, in the same order."""
 
 import contextlib
+import itertools
 import zlib
 from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from orbax.checkpoint.multihost import get_barrier_sync_fn
 
 from ..errors import UserError
+from .devices import AXIS
+
+_PATIENCE_MS = 24 * 3600 * 1000  # JAX notices by itself when a host dies.
+_meetings = itertools.count()
+
+
+def _meet() -> None:
+    """Waits for every host. A collective cannot: CPUs get only 30 seconds to connect for one."""
+    if jax.distributed.is_initialized():
+        get_barrier_sync_fn()(key=f"pointflow_{next(_meetings)}", timeout_ms=_PATIENCE_MS)
+
+
+def connect(mesh: Mesh) -> None:
+    """Connects the devices now, since hosts may finish compiling their first step far apart."""
+    if jax.distributed.is_initialized():
+        whole = NamedSharding(mesh, PartitionSpec())
+        one = jax.make_array_from_process_local_data(whole, np.float32(1))
+        total = jax.shard_map(
+            lambda x: jax.lax.psum(x * jax.lax.axis_index(AXIS), AXIS),
+            mesh=mesh,
+            out_specs=whole.spec,
+            in_specs=whole.spec,
+        )
+        _meet()
+        jax.jit(total)(one).block_until_ready()
 
 
 def _gather(values: np.ndarray) -> np.ndarray:
@@ -33,8 +61,10 @@ def together() -> Iterator[None]:
     try:
         yield
     except Exception:
+        _meet()
         _gather(np.array([True]))
         raise
+    _meet()
     if len(failed := np.flatnonzero(_gather(np.array([False])))):
         raise UserError(f"host {failed[0]} cannot train. Its own error message says why.")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import fmean
 
 from .. import plots
+from ..atomic import replace_text
 from ..errors import require
-from ..storage import runs
 
 
 class TrainingLog:
@@ -24,7 +24,7 @@ class TrainingLog:
                 with contextlib.suppress(ValueError, KeyError, TypeError):  # cut short by a kill
                     if (record := json.loads(line))["step"] <= step:
                         self._records.append(record)
-        runs.replace_text(self._file, "".join(f"{json.dumps(r)}\n" for r in self._records))
+        replace_text(self._file, "".join(f"{json.dumps(r)}\n" for r in self._records))
         self._board = None
         if tensorboard:
             writer = require("tensorboardX", "tensorboard").SummaryWriter

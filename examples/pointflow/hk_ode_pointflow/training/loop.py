@@ -65,7 +65,7 @@ def train_to_end(
         on_progress(vars(progress) | {"done": done})
     if done == 1:
         return state.average
-    began -= progress.seconds
+    began, keep_every = began - progress.seconds, config.training.keep_every
     saved_step, saved_at, recorded_at = progress.step, progress.seconds, -math.inf
     state = devices.place(state, mesh)
     step = jax.jit(
@@ -113,6 +113,8 @@ def train_to_end(
                 record = log.write(progress.step, progress.seconds, progress.skipped)
                 recorded_at = progress.seconds
             learnt = progress.skipped < progress.step
+            if learnt and keep_every and progress.step % keep_every == 0:
+                runs.keep(run, progress.step, jax.device_get(state.average))
             if learnt and (last or progress.seconds - saved_at >= save_every):
                 validation.save_best()  # first, since a resumed run does not measure the past
                 checkpoints.save(run, progress.step, to_arrays(state, progress), keep=saved_step)

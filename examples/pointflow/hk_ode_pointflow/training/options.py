@@ -87,7 +87,7 @@ def new_config(changes: Mapping[str, Any]) -> Config:
 
 
 def resumed_config(run: Path, stored: runs.Settings, changes: Mapping[str, Any]) -> Config:
-    """The run's own settings. Changes may lengthen it or find its data elsewhere, and no more."""
+    """The run's own settings. Only its length, its milestones and its data's place may change."""
     advice = new_run_advice(run)
     if stored.training_shapes is None:
         raise UserError(f"{run} was imported, so it has no training to resume. {advice}")
@@ -117,11 +117,11 @@ def new_run_advice(run: Path) -> str:
 
 
 def differences(old: Any, new: Any, prefix: str = "") -> Iterator[str]:
-    """Describes each option in which two configurations differ, other than their length."""
+    """Describes each option in which two configurations differ, but for length and milestones."""
     for name, before in vars(old).items():
         after = getattr(new, name)
         if dataclasses.is_dataclass(before):
             yield from differences(before, after, f"{name}.")
-        elif before != after and name not in ("length", "unit"):
+        elif before != after and name not in ("length", "unit", "keep_every"):
             option = name if name == "solver" else prefix + name  # `train` takes `solver` directly
             yield f"`{option}={before}`, not {after}"

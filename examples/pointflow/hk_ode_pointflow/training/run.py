@@ -73,6 +73,7 @@ def start_or_resume(
             state, progress = resume(run, config.training, weights)
         if jax.process_count() > 1:
             hosts.check_same(_starting_point(settings, shapes, mesh.size, state, progress))
+            hosts.connect(mesh)
         if first_host:
             size = sum(np.size(leaf) for leaf in jax.tree.leaves(weights.params))
             _log.info(
@@ -83,7 +84,13 @@ def start_or_resume(
         # Writing the settings raises the run's format, which an older release then refuses. So a
         # run whose checkpoint does not fit, or that has nothing left to do, is left as it is.
         changed = stored is None or config != stored.config
-        if first_host and (changed or progress.done(config, len(shapes.train)) < 1):
+        unfinished = progress.done(config, len(shapes.train)) < 1
+        was_finished = stored and progress.done(stored.config, len(shapes.train)) >= 1
+        if first_host and was_finished and unfinished:
+            runs.keep(run, progress.step, state.average)
+            runs.keep_best(run)
+            _log.info(f"The finished model is kept, as `checkpoint={progress.step}`.")
+        if first_host and (changed or unfinished):
             runs.write_settings(run, settings)
         final = loop.train_to_end(
             run,
@@ -100,16 +107,15 @@ def start_or_resume(
         fitted = None
         if config.training.closing:
             fitted = closing.close(
-                run, settings, final, shapes.train, labels, progress, on_progress
+                run, settings, final, shapes.train, labels, progress, save_every, on_progress
             )
-        trained = settings.with_weights(final, fitted)
+        trained = settings.with_weights(final, fitted, progress.step)
         if first_host:
             try:
                 save_overview(run / "overview.png", trained, shapes.train)
             except UserError as error:
                 raise UserError(
-                    f"{run} is finished and saved, but its model could not draw the overview. Use "
-                    "it with `float64=` or a larger `tolerance=`, or train a new one."
+                    f"{run} is finished and saved, but its overview could not be drawn: {error}"
                 ) from error
     return trained
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from ..model import Weights
 from ..storage import checkpoints, migration
 from ..storage.checkpoints import Arrays
 from .optimizer import make_optimizer
+
+State = TypeVar("State", bound=tuple)
 
 
 class TrainState(NamedTuple):
@@ -53,14 +55,28 @@ def initial_state(options: TrainingConfig, weights: Weights) -> TrainState:
 
 
 def to_arrays(state: TrainState, progress: Progress) -> Arrays:
-    named = dict(zip(_names(state), jax.device_get(jax.tree.leaves(state)), strict=True))
-    named |= {f"progress:{name}": value for name, value in vars(progress).items()}
-    return {name: np.asarray(value) for name, value in named.items()}
+    return named(state) | {f"progress:{k}": np.asarray(v) for k, v in vars(progress).items()}
 
 
 def from_arrays(arrays: Arrays, like: TrainState) -> tuple[TrainState, Progress]:
-    """Raises a ValueError unless the arrays have exactly the names and shapes that `like` needs."""
-    needed = to_arrays(like, Progress())
+    check_fit(arrays, to_arrays(like, Progress()))
+    progress = Progress(**{k: arrays[f"progress:{k}"].item() for k in vars(Progress())})
+    return filled(like, arrays), progress
+
+
+def named(state: tuple) -> Arrays:
+    """The leaves of a named tuple, under the names that a checkpoint gives them."""
+    leaves = map(np.asarray, jax.device_get(jax.tree.leaves(state)))
+    return dict(zip(_names(state), leaves, strict=True))
+
+
+def filled(like: State, arrays: Arrays) -> State:
+    """Undoes `named`."""
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in _names(like)])
+
+
+def check_fit(arrays: Arrays, needed: Arrays) -> None:
+    """Raises a ValueError unless the arrays have exactly the names and shapes that are needed."""
     for name in sorted(needed.keys() | arrays.keys()):
         if name not in arrays:
             raise ValueError(f"it lacks {name}")
@@ -68,8 +84,6 @@ def from_arrays(arrays: Arrays, like: TrainState) -> tuple[TrainState, Progress]
             raise ValueError(f"there is no place for {name}")
         if arrays[name].shape != needed[name].shape:
             raise ValueError(f"{name} has shape {arrays[name].shape}, not {needed[name].shape}")
-    state = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in _names(like)])
-    return state, Progress(**{k: arrays[f"progress:{k}"].item() for k in vars(Progress())})
 
 
 def resume(run: Path, options: TrainingConfig, weights: Weights) -> tuple[TrainState, Progress]:
@@ -86,7 +100,7 @@ def resume(run: Path, options: TrainingConfig, weights: Weights) -> tuple[TrainS
         ) from error
 
 
-def _names(state: TrainState) -> list[str]:
+def _names(state: tuple) -> list[str]:
     """The name of each leaf, in the order in which JAX flattens the state."""
     names = [_name(*path) for path, _ in jax.tree.leaves_with_path(state)]
     if shared := [name for name, count in Counter(names).items() if count > 1]:

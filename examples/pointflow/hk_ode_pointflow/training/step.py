@@ -13,7 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 import hk_ode
 
 from ..config import Config
-from ..model import PointFlow, Weights
+from ..model import Weights, transform
 from . import losses
 from .batches import Batch
 from .devices import AXIS
@@ -37,9 +37,7 @@ class StepResult(NamedTuple):
 
 
 def gradient(config: Config, mesh: Mesh, weights: Weights, batch: Batch) -> Gradient:
-    forward = hk.transform_with_state(
-        lambda batch: losses.loss(PointFlow(config.model, AXIS), config, batch)
-    )
+    forward = transform(config.model, lambda net, batch: losses.loss(net, config, batch), AXIS)
 
     def mean_loss(params: hk.Params, state: hk.State, batch: Batch) -> tuple[jax.Array, Any]:
         (loss, figures, status), state = forward.apply(params, state, None, batch)

@@ -15,7 +15,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ..data import Shape
-from ..errors import UserError
 from ..storage import checkpoints, runs
 from ..storage.roster import digest
 from . import batches, devices
@@ -44,7 +43,7 @@ class Validation:
         mesh: Mesh,
         step: Callable[..., Any],
     ):
-        self._folder, self._settings, self._mesh, self._step = run / runs.BEST, settings, mesh, step
+        self._run, self._settings, self._mesh, self._step = run, settings, mesh, step
         self._shapes = sorted(shapes, key=digest)  # so that their names do not matter
         needed = math.ceil(len(shapes) / settings.config.training.batch_size)
         self._count = min(max(needed, _FEWEST_BATCHES), _MOST_BATCHES)
@@ -81,7 +80,7 @@ class Validation:
 
     def save_best(self) -> None:
         if self._unsaved:
-            checkpoints.save(self._folder, int(self._unsaved["best:step"]), self._unsaved)
+            checkpoints.save(self._run / runs.BEST, int(self._unsaved["best:step"]), self._unsaved)
             self._unsaved = {}
 
     @functools.cached_property
@@ -92,12 +91,13 @@ class Validation:
         return [devices.place(batch, self._mesh, split=True) for batch in drawn]
 
     def _stored_lowest(self) -> float:
-        try:
-            best = checkpoints.restore(self._folder)
-        except UserError:  # It is damaged, as has been logged, and will be replaced.
-            return math.inf
+        best = runs.read_best(self._run)
         if best and best["best:val"] != self._checksum:
-            _log.warning("The val shapes have changed, so the best checkpoint is chosen anew.")
+            runs.keep_best(self._run)
+            _log.warning(
+                "The val shapes have changed, so the best checkpoint is chosen anew. The best so "
+                f"far is kept, as `checkpoint={best['best:step']}`."
+            )
             return math.inf
         return float(best["best:recon"]) if best else math.inf
 

@@ -1,0 +1,88 @@
+"""Reconstructing and completing shapes, with a check that each result fits its input."""
+
+import logging
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import metrics
+from ..cores import in_threads
+from ..data import POINTS, Shape, screening
+from ..errors import UserError
+from .drawing import Drawing, generator
+from .model import Inference
+
+MAX_MISFIT = 4.0  # docs/quality.md has the misfits of shapes that are placed well and badly.
+_FEWEST_STEPS = 12  # Fewer fixed steps shrink a shape, which is not its input's fault.
+_CENTRED = 1e-3  # of a part's size; no cut leaves a centre this near the origin by chance
+_NAMED = 10
+
+_log = logging.getLogger(__name__)
+
+
+def remake(
+    net: Inference,
+    shapes: Sequence[Shape],
+    how: Drawing,
+    seed: int,
+    max_misfit: float,
+    *,
+    fit: int = 0,
+    partial: bool = False,
+) -> tuple[list[np.ndarray], list[Any]]:
+    """The shapes as clouds, and their reconstructions or, if they are `partial`, their wholes.
+
+    Logs each input's distance to its result, and refuses inputs whose misfit is too large.
+    """
+    if not (isinstance(max_misfit, numbers.Real) and max_misfit > 0):
+        raise UserError(f"`max_misfit=` is {max_misfit!r}, but must be above 0.")
+    rng = generator(seed)
+    clouds = net.clouds_of(shapes, rng, partial=partial)
+    encoded = net.complete(clouds) if partial else net.encode(clouds, fit, generator(seed))
+    results = net.draw(encoded, how, rng)
+    # The verdict is on the model's shape, and must not depend on how the user has it drawn.
+    blocks = net.config.point_blocks
+    plain = Drawing(steps=how.steps and max(how.steps, _FEWEST_STEPS * blocks))
+    probes = results if how == plain else net.draw(encoded, plain, rng)
+
+    def measure(i: int) -> tuple[float, float]:
+        result = np.asarray(results[i].vertices) if how.mesh else results[i]
+        distance = (metrics.one_way if partial else metrics.chamfer)(clouds[i], result)
+        return distance, _misfit(clouds[i], probes[i], partial and _is_centred(clouds[i]))
+
+    refused = []
+    for i, (distance, misfit) in enumerate(in_threads(measure, range(len(shapes)))):
+        _log.info(f"{shapes[i].name}: distance {distance:.4g} to its result, misfit {misfit:.3g}")
+        if misfit > max_misfit:
+            refused.append(f"{shapes[i].name}: does not fit the model (misfit {misfit:.3g}).")
+    if refused:
+        more = f" Nor do {len(refused) - _NAMED} more." * (len(refused) > _NAMED)
+        place = " A part must lie where it would in its whole, so do not centre it." * partial
+        raise UserError(
+            "\n".join(refused[:_NAMED]) + f"{more}\nTurn and place each input as the training "
+            f"shapes are.{place} If it is, the model has not learnt such a shape, and "
+            "`max_misfit=inf` gives its poor result."
+        )
+    return clouds, results
+
+
+def _misfit(cloud: np.ndarray, result: np.ndarray, whole: bool) -> float:
+    """The distance from a cloud to a result, over the one that a perfect fit would leave.
+
+    The way back counts only for a `whole`, so a model that merely blurs its shapes passes.
+    """
+    cloud = screening.without_strays(cloud)
+    found, perfect = metrics.one_way(cloud, result), metrics.spacing(result)
+    if whole:
+        cloud = generator(0).permutation(cloud)[:POINTS]
+        found, perfect = found + metrics.one_way(result, cloud), perfect + metrics.spacing(cloud)
+    return found / max(perfect, np.finfo(float).tiny)
+
+
+def _is_centred(part: np.ndarray) -> bool:
+    """Whether its mean or its box is centred on the origin. It is then whole, or it was moved."""
+    low, high = part.min(axis=0), part.max(axis=0)
+    offset = min(np.linalg.norm(part.mean(axis=0)), np.linalg.norm(low + high) / 2)
+    return bool(offset < _CENTRED * np.linalg.norm(high - low))
