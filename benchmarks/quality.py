@@ -1,13 +1,14 @@
 """What a trained PointFlow run does on held-out shapes. docs/quality.md explains each figure."""
 
 import argparse
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from hk_ode_pointflow import metrics
 from hk_ode_pointflow.cores import in_threads
 from hk_ode_pointflow.data import POINTS, load_split
 
-PARTS = ("reconstruction", "generation", "copies", "completion", "meshes", "speed")
+PARTS = ("reconstruction", "generation", "copies", "completion", "refusals", "meshes", "speed")
 STEPS = 16  # wherever the solver is not what is measured
 
 
@@ -30,13 +31,15 @@ class Report:
     def __init__(self, args: argparse.Namespace):
         self.args, self.rng = args, np.random.default_rng(0)
         self.model = pointflow.load(args.run, tolerance=1e-3)
+        self.reconstruct = partial(self.model.reconstruct, max_misfit=math.inf)
+        self.complete = partial(self.model.complete, max_misfit=math.inf)
         shapes = load_split(args.data, args.split)[: args.shapes]
         self.seen, self.unseen = zip(*(s.halves(POINTS, self.rng) for s in shapes), strict=True)
         self.train = [s.sample(POINTS, self.rng) for s in load_split(args.data, "train")]
 
     @cached_property
     def reconstructed(self) -> np.ndarray:
-        return self.model.reconstruct(self.seen)
+        return self.reconstruct(self.seen)
 
     def some_training_shapes(self) -> list[np.ndarray]:
         return [self.train[i] for i in self.rng.permutation(len(self.train))[: len(self.seen)]]
@@ -45,11 +48,9 @@ class Report:
         print(f"CD between two halves of a shape {chamfer(self.seen, self.unseen):.3f}")
         print(f"CD of reconstructions {chamfer(self.reconstructed, self.unseen):.3f}")
         for steps in (8, 12, 16):
-            clouds = self.model.reconstruct(self.seen, steps=steps)
+            clouds = self.reconstruct(self.seen, steps=steps)
             print(f"  with steps={steps} {chamfer(clouds, self.unseen):.3f}")
-        print(
-            f"  with fit=150 {chamfer(self.model.reconstruct(self.seen, fit=150), self.unseen):.3f}"
-        )
+        print(f"  with fit=150 {chamfer(self.reconstruct(self.seen, fit=150), self.unseen):.3f}")
 
     def generation(self) -> None:
         seeds = range(self.args.seeds)
@@ -70,8 +71,8 @@ class Report:
         sets = {
             "new shapes": self.model.sample(len(self.seen), steps=STEPS),
             "held-out shapes": self.seen,
-            "held-out shapes, decoded": self.model.reconstruct(self.seen, steps=STEPS),
-            "copies: training shapes, decoded": self.model.reconstruct(
+            "held-out shapes, decoded": self.reconstruct(self.seen, steps=STEPS),
+            "copies: training shapes, decoded": self.reconstruct(
                 self.some_training_shapes(), steps=STEPS
             ),
         }
@@ -82,7 +83,7 @@ class Report:
             print(f"  {name} {np.quantile(row, [0.25, 0.5, 0.75]).round(2)}")
 
     def completion(self) -> None:
-        whole = chamfer(self.model.reconstruct(self.seen, steps=STEPS), self.unseen)
+        whole = chamfer(self.reconstruct(self.seen, steps=STEPS), self.unseen)
         planes = {"random": self.rng.normal(size=(len(self.seen), 3))}
         for name, axis in zip("xyz", np.eye(3), strict=True):
             planes[name] = np.tile(axis, (len(self.seen), 1))
@@ -90,11 +91,31 @@ class Report:
             for side in (1, -1):
                 heights = [side * cloud @ n for cloud, n in zip(self.seen, normals, strict=True)]
                 halves = [c[h > np.median(h)] for c, h in zip(self.seen, heights, strict=True)]
-                found = chamfer(self.model.complete(halves, steps=STEPS), self.unseen)
+                found = chamfer(self.complete(halves, steps=STEPS), self.unseen)
                 print(f"completion, {name} {side:+}: CD {found:.3f}, {found / whole:.2f} times")
 
+    def refusals(self) -> None:
+        cuts = [(-1) ** (i // 3) * cloud[:, i % 3] for i, cloud in enumerate(self.seen)]
+        halves = [cloud[h > np.median(h)] for cloud, h in zip(self.seen, cuts, strict=True)]
+        reconstruct, complete = self.model.reconstruct, self.model.complete
+        inputs: dict[str, tuple[Callable, Iterable[np.ndarray]]] = {
+            "shapes as they are": (reconstruct, self.seen),
+            "shapes with z up": (reconstruct, (c[:, [0, 2, 1]] * [1, -1, 1] for c in self.seen)),
+            "shapes turned about y": (reconstruct, (c[:, ::-1] * [1, 1, -1] for c in self.seen)),
+            "halves as they are": (complete, halves),
+            "halves, centred": (complete, (half - half.mean(axis=0) for half in halves)),
+        }
+        for name, (method, clouds) in inputs.items():
+            refused = 0
+            for cloud in clouds:
+                try:
+                    method([cloud], steps=STEPS)
+                except pointflow.UserError:
+                    refused += 1
+            print(f"{name}: {refused} of {len(self.seen)} refused")
+
     def meshes(self) -> None:
-        meshes = self.model.reconstruct(self.seen[::4], mesh=True)
+        meshes = self.reconstruct(self.seen[::4], mesh=True)
         found = chamfer((mesh.sample(POINTS, seed=0) for mesh in meshes), self.unseen[::4])
         ratio = found / chamfer(self.reconstructed[::4], self.unseen[::4])
         closed = sum(mesh.is_watertight for mesh in meshes)

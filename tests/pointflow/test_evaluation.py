@@ -51,7 +51,9 @@ def test_one_shape_gets_no_figures_of_sets_and_best_takes_the_best(run, stored_r
 
 
 def test_the_result_says_what_was_scored_and_how(run, tmp_path, caplog):
-    np.save(file := tmp_path / "a.npy", np.concatenate([CLOUDS, CLOUDS[::-1]], axis=1))
+    clouds = np.concatenate([CLOUDS, CLOUDS[::-1]], axis=1)
+    clouds[0, 0] += 100 * STD  # A stray point does not lower the counts.
+    np.save(file := tmp_path / "a.npy", clouds)
     assert pointflow.evaluate(run, file, split="all", seed=3)["setup"] == {
         "version": hk_ode.__version__,
         "run": str(run),

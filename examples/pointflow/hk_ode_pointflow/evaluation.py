@@ -98,13 +98,13 @@ def evaluate(
         chosen = [chosen[i] for i in rng.choice(len(chosen), options.shapes, replace=False)]
     _log.info(f'Scoring {len(chosen)} shape{"s" * (len(chosen) > 1)} of `split="{options.split}"`.')
     net.clouds_of(chosen, generator(0))
-    chosen = list(map(screening.cleaned, chosen))
     train = _training_shapes(run, data, categories) if options.nearest else []
-    train = list(map(screening.cleaned, train))
     points = _common_count(chosen + train, options.points)
     recon_points = _common_count(chosen, options.points, halved=True)
     if options.emd:
         metrics.check_emd([points])
+    # Only now, so that a few stray points in one shape do not lower the count for all.
+    chosen, train = ([screening.cleaned(shape) for shape in shapes] for shapes in (chosen, train))
 
     seeds = range(options.seed, options.seed + options.repeats)
     rngs = [rng, *map(generator, seeds[1:])]
@@ -297,9 +297,10 @@ def _repeat(
     track: Track,
 ) -> _Repeat:
     seen, unseen = zip(*(shape.halves(recon_points, rng) for shape in shapes), strict=True)
-    references = [shape.as_cloud(rng, points) for shape in shapes]
+    references = [np.resize(shape.as_cloud(rng, points), (points, 3)) for shape in shapes]
     encoded = net.encode(seen, options.fit, generator(seed))
-    decoded = net.draw(encoded, Drawing(recon_points, steps=options.steps), rng)
+    noise = [rng.standard_normal(cloud.shape) for cloud in unseen]
+    decoded = net.decode(encoded, noise, steps=options.steps)
     scores = {"recon_cd": list(map(metrics.chamfer, decoded, unseen))}
     if options.emd:
         scores["recon_emd"] = list(track(map(metrics.emd, decoded, unseen), "EMD", len(unseen)))

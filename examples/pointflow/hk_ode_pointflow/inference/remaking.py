@@ -14,7 +14,7 @@ from ..errors import UserError
 from .drawing import Drawing, generator
 from .model import Inference
 
-MAX_MISFIT = 4.0  # docs/quality.md has the misfits of shapes that are placed well and badly.
+MAX_MISFIT = 4.0  # docs/quality.md says what this refuses.
 _FEWEST_STEPS = 12  # Fewer fixed steps shrink a shape, which is not its input's fault.
 _CENTRED = 1e-3  # of a part's size; no cut leaves a centre this near the origin by chance
 _NAMED = 10
