@@ -13,7 +13,7 @@ import pytest
 from scipy import stats
 
 import hk_ode_pointflow as pointflow
-from hk_ode_pointflow import cli, evaluation
+from hk_ode_pointflow import cli, selection
 from hk_ode_pointflow.storage import checkpoints, runs
 
 from . import tiny
@@ -189,10 +189,10 @@ def test_no_command_takes_a_run_on_arrays_for_one_on_the_built_in_shapes(array_r
 def test_a_file_gives_held_out_shapes_of_a_run_on_arrays_only_if_it_holds_those_arrays(array_run):
     file = array_run.with_name("clouds.npy")
     np.save(file, TRAINING_ARRAYS)
-    assert len(evaluation.shapes_to_score(array_run, file, "val", None)) == 1
+    assert len(selection.shapes_to_score(array_run, file, "val", None)) == 1
     np.save(file, TRAINING_ARRAYS[::-1])
     with pytest.raises(pointflow.UserError, match="would now hold training shapes"):
-        evaluation.shapes_to_score(array_run, file, "val", None)
+        selection.shapes_to_score(array_run, file, "val", None)
 
 
 def test_the_package_imports_without_its_extra_and_then_names_it():

@@ -9,7 +9,7 @@ from scipy import stats
 
 import hk_ode
 import hk_ode_pointflow as pointflow
-from hk_ode_pointflow import cli, evaluation, metrics
+from hk_ode_pointflow import cli, metrics, selection
 from hk_ode_pointflow.data import load_split
 from hk_ode_pointflow.storage import checkpoints
 
@@ -119,11 +119,11 @@ def test_the_saved_samples_are_those_that_were_scored(run, tmp_path, normalise, 
 
 def test_the_nearest_shapes_are_sought_among_all_that_were_trained_on_and_no_others():
     arrays = np.load(RUN_FORMAT_2 / "expected.npz")["clouds"]
-    found = evaluation._training_shapes(RUN_FORMAT_2, shapes_of(arrays), ())
+    found = selection.training_shapes(RUN_FORMAT_2, shapes_of(arrays), ())
     assert [s.name for s in found] == [s.name for s in load_split(shapes_of(arrays), "train")]
     with pytest.raises(pointflow.UserError, match="needs all the training shapes"):
-        evaluation._training_shapes(RUN_FORMAT_2, shapes_of(2 * arrays), ())
-    own = evaluation._training_shapes(RUN_FORMAT_3, shapes_of(arrays), ())
+        selection.training_shapes(RUN_FORMAT_2, shapes_of(2 * arrays), ())
+    own = selection.training_shapes(RUN_FORMAT_3, shapes_of(arrays), ())
     assert [shape.name for shape in own] == [shape.name for shape in load_split(None, "train")]
 
 

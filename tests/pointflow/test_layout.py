@@ -14,7 +14,8 @@ ROOT = tiny.SCRIPT.with_name("hk_ode_pointflow")
 LIBRARY = [file for file in sorted(ROOT.rglob("*.py")) if ROOT / "cli" not in file.parents]
 # Each part may import only those before it.
 ORDER = ["errors", "atomic", "cores", "progress", "config", "plots", "metrics", "data", "model"]
-ORDER += ["storage", "inference", "training", "evaluation", "loaded", "api", "__init__", "cli"]
+ORDER += ["storage", "inference", "training", "selection", "evaluation", "loaded", "api"]
+ORDER += ["__init__", "cli"]
 ONLY_FOR_THE_COMMAND_LINE = {
     "printing": r"\bprint\(|\bsys\.std|\b(import|from) (tqdm|tyro)|\blogging\.(?!getLogger)\w+\(",
     "exiting": r"\b_?exit\(|SystemExit",

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from . import evaluation
+from . import evaluation, selection
 from .config import ARRAYS, Objective, Preset, Solver
 from .data import POINTS, shapes_from_arrays
 from .data import inspect as inspect
@@ -127,7 +127,7 @@ def evaluate(
     run: str | PathLike,
     data: Shapes | None = None,
     *,
-    split: evaluation.Split = "val",
+    split: selection.Split = "val",
     categories: Sequence[str] | None = None,
     shapes: int | None = None,
     points: int = POINTS,
@@ -194,7 +194,7 @@ def compare(
     samples: Shapes,
     references: Shapes,
     *,
-    split: evaluation.Split | None = None,
+    split: selection.Split | None = None,
     points: int | None = None,
     normalise: bool = False,
     emd: bool = False,
@@ -216,6 +216,6 @@ def compare(
     )
 
 
-def _checked_data(name: str, data: Shapes) -> evaluation.Data:
+def _checked_data(name: str, data: Shapes) -> selection.Data:
     check_local(data)
     return Path(data) if isinstance(data, str | PathLike) else shapes_from_arrays(name, data)

@@ -1,18 +1,16 @@
 """The figures for a run on a split of its data, and for one set of shapes against another."""
 
-import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import hk_ode
 
-from . import metrics
-from .config import ARRAYS, Config
+from . import metrics, selection
 from .data import POINTS, screening, write_clouds
 from .data.categories import category_of
 from .data.folders import Dataset, Source
@@ -20,12 +18,8 @@ from .data.shape import Shape
 from .errors import UserError, check_positive, check_whole
 from .inference import Accuracy, Clouds, Drawing, Encoded, Inference, generator
 from .progress import Track, untracked
-from .storage import held_out, runs
-from .storage.roster import Roster
-from .training import division
-
-Split = Literal["train", "val", "test", "all"]
-Data = Path | list[Shape]
+from .selection import Data, Split
+from .storage import runs
 
 _NLL_POINTS = 25_600  # Over all shapes: the exact divergence is slow, and more add little.
 _TOLERANCE = 1e-3  # A tighter one moves the figures far less than another seed does.
@@ -92,15 +86,15 @@ def evaluate(
     if out is not None:
         _check_out(out, data, trained.config.data)
     net, rng = Inference(trained, accuracy, track), generator(options.seed)
-    categories = _categories(trained.config, data, options.split, options.categories)
-    chosen = shapes_to_score(run, data, options.split, categories)
+    categories = selection.categories_of(trained.config, data, options.split, options.categories)
+    chosen = selection.shapes_to_score(run, data, options.split, categories)
     if options.shapes is not None and options.shapes < len(chosen):
         chosen = [chosen[i] for i in rng.choice(len(chosen), options.shapes, replace=False)]
     _log.info(f'Scoring {len(chosen)} shape{"s" * (len(chosen) > 1)} of `split="{options.split}"`.')
     net.clouds_of(chosen, generator(0))
-    train = _training_shapes(run, data, categories) if options.nearest else []
-    points = _common_count(chosen + train, options.points)
-    recon_points = _common_count(chosen, options.points, halved=True)
+    train = selection.training_shapes(run, data, categories) if options.nearest else []
+    points = selection.common_count(chosen + train, options.points)
+    recon_points = selection.common_count(chosen, options.points, halved=True)
     if options.emd:
         metrics.check_emd([points])
     # Only now, so that a few stray points in one shape do not lower the count for all.
@@ -144,7 +138,7 @@ def evaluate(
         "checkpoint": trained.step,
         "checksum": trained.checksum,
         "closing": bool(trained.closing),
-        "data": _describe(trained.config.data if data is None else data),
+        "data": selection.describe(trained.config.data if data is None else data),
         "categories": list(categories),
         "points": points,
         "recon_points": recon_points,
@@ -169,16 +163,16 @@ def compare(
     """Scores one set of shapes against another, with equally many points of every shape."""
     check_positive(points=points)
     rng, datasets = generator(seed), [Dataset(samples), Dataset(references)]
-    sets, split = _one_split(datasets, split)
-    points = _common_count([*sets[0], *sets[1]], points)
+    sets, split = selection.one_split(datasets, split)
+    points = selection.common_count([*sets[0], *sets[1]], points)
     ours, theirs = ([shape.as_cloud(rng, points) for shape in shapes] for shapes in sets)
     if normalise:
         ours, theirs = _boxed(ours), _boxed(theirs)
     _warn_of_weak_figures(ours, theirs)
     setup = {
         "version": hk_ode.__version__,
-        "sample_data": _describe(samples),
-        "reference_data": _describe(references),
+        "sample_data": selection.describe(samples),
+        "reference_data": selection.describe(references),
         "split": split,
         "points": points,
         "normalise": normalise,
@@ -188,102 +182,12 @@ def compare(
     return {"samples": len(ours), "references": len(theirs), **figures, "setup": setup}
 
 
-def shapes_to_score(
-    run: Path, data: Data | None, split: Split, categories: tuple[str, ...] | None
-) -> list[Shape]:
-    """A split of the data. Only "train" holds shapes that the run was trained on."""
-    _check_split(split)
-    settings = runs.read_settings(run)
-    config = settings.config
-    if data is None:
-        runs.require_known_data(run, settings)
-    source = _source(config.data if data is None else data)
-    categories = _categories(config, data, split, categories)
-    dataset = Dataset(source, categories, config.dataset.split_seed)
-    roster = held_out.recall(settings, source)
-    if roster is None and split != "train":
-        if dataset.by_seed and (
-            source == config.data or (config.data == ARRAYS and split != "all")
-        ):
-            raise UserError(
-                f"{run} does not list its shapes, and those of {dataset.name} are not as it was "
-                f"trained with, so {split} would now hold training shapes. Use the same ones, or "
-                'give a folder of held-out shapes with `split="all"`.'
-            )
-        held_out.warn_of_unknown(run)
-    if chosen := held_out.select(dataset, split, roster or Roster()):
-        return chosen
-    raise UserError(
-        f"{dataset.name}: none of its shapes is held out by {run} as {split}. Give other shapes as "
-        '`data=` with `split="all"`, or score the training shapes with `split="train"`.'
-        if split != "train"
-        else f'{dataset.name}: {run} was trained on none of its shapes. Use `split="all"`.'
-    )
-
-
-def _check_split(split: Split) -> None:
-    if split not in get_args(Split):
-        raise UserError(f"there is no split {split!r}. Choose from {', '.join(get_args(Split))}.")
-
-
-def _categories(
-    config: Config, data: Data | None, split: Split, given: tuple[str, ...] | None
-) -> tuple[str, ...]:
-    if given is not None:
-        return given
-    taken_whole = isinstance(data, list) or (data is not None and split == "all")
-    return () if taken_whole else config.dataset.categories
-
-
-def _source(data: Source) -> Source:
-    return str(data.resolve()) if isinstance(data, Path) else data
-
-
-def _describe(data: Source) -> str:
-    if isinstance(data, Path):
-        return str(data.resolve())
-    return division.describe_source(ARRAYS if isinstance(data, list) else data)
-
-
 def _check_out(out: Path, *sources: Source) -> None:
     if out.suffix.lower() != ".npy" or out.is_dir():
         raise UserError(f"`out=` is {out}, but must be a file that ends in .npy.")
     for source in sources:
         if isinstance(source, str | Path) and out.resolve().is_relative_to(Path(source).resolve()):
             raise UserError(f"{out} would become part of the data. Choose another `out=`.")
-
-
-def _one_split(
-    datasets: Sequence[Dataset], split: Split | None
-) -> tuple[list[list[Shape]], Split | None]:
-    """Takes one split of each data set that names several, and the whole of any other."""
-    divided = [not dataset.by_seed and len(dataset.splits) > 1 for dataset in datasets]
-    if split is not None:
-        _check_split(split)
-    elif any(divided):
-        split = "val"
-        _log.info('The data has several splits, of which this takes `split="val"`.')
-    if split not in (None, "all") and not any(divided):
-        raise UserError("neither set has several named splits. Leave out `split=`.")
-    return [
-        dataset.split(split) if several and split and split != "all" else dataset.shapes
-        for dataset, several in zip(datasets, divided, strict=True)
-    ], split
-
-
-def _common_count(shapes: Sequence[Shape], most: int | None, halved: bool = False) -> int:
-    """The number of points to take of every shape, since distances fall as that number grows."""
-    counts = [
-        most or POINTS if shape.is_mesh else max(1, len(shape.points) // (1 + halved))
-        for shape in shapes
-    ]
-    if (fewest := min(counts)) >= (most or max(counts)):
-        return most or fewest
-    _log.warning(
-        f"{'Reconstructions' if halved else 'Sets'} are scored on {fewest} points of every shape, "
-        f"as {shapes[counts.index(fewest)].name} gives no more. Distances depend on that number."
-    )
-    return fewest
 
 
 def _repeat(
@@ -320,24 +224,6 @@ def _pooled(rows: Sequence[dict[str, float]]) -> dict[str, float]:
         if len(rows) > 1:
             figures[f"{key}_se"] = float(np.std(values, ddof=1) / np.sqrt(len(rows)))
     return figures
-
-
-def _training_shapes(run: Path, data: Data | None, categories: tuple[str, ...]) -> list[Shape]:
-    """All of them, from the data that was given or else from the run's own."""
-    settings = runs.read_settings(run)
-    sources = [] if data is None else [_source(data)]
-    if settings.training_shapes is None:  # An imported run knows none, so folders must name them.
-        dataset = Dataset(data, categories)
-        if not dataset.by_seed and "train" in dataset.splits:
-            return dataset.split("train")
-    else:
-        for source in sources + [settings.config.data] * (settings.config.data != ARRAYS):
-            with contextlib.suppress(UserError):
-                return division.training_shapes(run, settings, source)[2]
-    raise UserError(
-        f"`nearest=` needs all the training shapes of {run}, which cannot be found. Give the whole "
-        "data set as `data=`."
-    )
 
 
 def _nearest_training(

@@ -8,7 +8,7 @@ import pytest
 from hk_ode_pointflow.config import ARRAYS, Config
 from hk_ode_pointflow.data import load_split, normalisation
 from hk_ode_pointflow.errors import UserError
-from hk_ode_pointflow.evaluation import shapes_to_score
+from hk_ode_pointflow.selection import shapes_to_score
 from hk_ode_pointflow.storage import runs
 from hk_ode_pointflow.training import division
 

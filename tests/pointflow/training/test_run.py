@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hk_ode_pointflow as pointflow
-from hk_ode_pointflow import evaluation, model
+from hk_ode_pointflow import model, selection
 from hk_ode_pointflow.data.screening import Extent
 from hk_ode_pointflow.storage import checkpoints, runs
 from hk_ode_pointflow.training import batches, losses
@@ -36,7 +36,7 @@ def test_training_learns_and_leaves_its_pictures(finished):
     first, *_, last = log(finished)
     assert (last["step"], last["skipped"]) == (300, 0)
     assert last["recon"] < 0.8 * first["recon"]
-    train = evaluation.shapes_to_score(finished, None, "train", None)
+    train = selection.shapes_to_score(finished, None, "train", None)
     assert runs.load(finished).extent == Extent.of(train)
     for picture in ("overview.png", "curves.png"):
         assert (finished / picture).read_bytes().startswith(b"\x89PNG")
@@ -51,7 +51,7 @@ def test_the_held_out_loss_is_logged_and_chooses_the_best_checkpoint(finished):
 
     # The loss itself, of the weights that were kept, on the val shape's first two batches.
     config, params, state, units, *_ = runs.load(finished, best=True)
-    val = evaluation.shapes_to_score(finished, None, "val", None)
+    val = selection.shapes_to_score(finished, None, "val", None)
 
     @jax.jit
     def recon(batch):
@@ -180,7 +180,7 @@ def test_categories_epochs_and_sgd_and_evaluation_on_an_unchanged_split(tmp_path
     assert log(run)[-1]["step"] == 3 * 8 / 4
 
     def loaded(split, data=None, categories=None):
-        return {shape.name for shape in evaluation.shapes_to_score(run, data, split, categories)}
+        return {shape.name for shape in selection.shapes_to_score(run, data, split, categories)}
 
     assert [len(loaded(split)) for split in ("train", "val", "test")] == [8, 1, 1]
     val, test = loaded("val"), loaded("test")

@@ -6,7 +6,7 @@ from typing import Any
 
 from tyro.conf import FlagCreatePairsOff, OmitArgPrefixes
 
-from .. import evaluation
+from .. import evaluation, selection
 from .arguments import NEWEST, Choice, Flag
 from .bars import track
 from .console import printable, wrote
@@ -22,10 +22,10 @@ def _report(figures: dict[str, Any], json: bool) -> None:
     for name, value in figures.items():
         if not name.endswith("_se"):
             error = f" +- {figures[f'{name}_se']:.2g}" if f"{name}_se" in figures else ""
-            print(f"{name:10} {format(value, '.6g') if isinstance(value, float) else value}{error}")
+            print(f"{name:20} {format(value, '.6g') if isinstance(value, float) else value}{error}")
     print()
     for name, value in setup.items():
-        print(f"{name:14} {printable(str(value))}")
+        print(f"{name:20} {printable(str(value))}")
     _table(sorted(each, key=lambda row: -row["recon_cd"]))
     numbered = ({"sample": i} | row for i, row in enumerate(nearest))
     _table(sorted(numbered, key=lambda row: row["cd"]))
@@ -64,7 +64,7 @@ def compare(
     samples: Path,
     references: Path,
     /,
-    split: evaluation.Split | None = None,
+    split: selection.Split | None = None,
     points: int | None = None,
     normalise: Flag = False,
     emd: Flag = False,
