@@ -16,7 +16,8 @@ ROOT = Path(__file__).resolve().parents[2]
 DOCS = ROOT / "docs"
 # Files from outside docs/ that become pages of the site.
 GUESTS = {ROOT / name: name.lower() for name in ("CHANGELOG.md", "CONTRIBUTING.md")} | {
-    path: f"source/{path.stem}.md" for path in (ROOT / "examples").glob("*.py")
+    path: f"source/{path.stem}.md"
+    for path in [*(ROOT / "examples").glob("*.py"), ROOT / "examples/pointflow/minimal.py"]
 }
 
 
@@ -32,7 +33,7 @@ def on_files(files: Any, config: Any) -> None:
     for path, uri in GUESTS.items():
         text = path.read_text(encoding="utf-8")
         if path.suffix == ".py":
-            text = f"# examples/{path.name}\n\n```python\n{text}```\n"
+            text = f"# {path.relative_to(ROOT).as_posix()}\n\n```python\n{text}```\n"
         files.append(File.generated(config, uri, content=text))
 
 

@@ -1,4 +1,4 @@
-"""Runs the tutorials, and keeps their pictures and results in docs/pictures/. Takes ten minutes."""
+"""Runs the tutorials, and keeps their pictures and results in docs/pictures/. Takes 15 minutes."""
 
 import argparse
 import os
@@ -12,12 +12,21 @@ from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[2]
 PICTURES = ROOT / "docs/pictures"
-TUTORIALS = ("pendulum", "density", "posterior", "bouncing_ball", "dosing", "scans")
+TUTORIALS: tuple[str, ...] = (
+    "pendulum",
+    "density",
+    "posterior",
+    "bouncing_ball",
+    "dosing",
+    "scans",
+)
+TUTORIALS += ("pointflow/minimal",)
 
 
 def run_example(name: str) -> None:
     command = [sys.executable, str(ROOT / "examples" / f"{name}.py")]
-    lines = subprocess.check_output(command, cwd=PICTURES, text=True).splitlines(keepends=True)
+    folder = (PICTURES / name).parent
+    lines = subprocess.check_output(command, cwd=folder, text=True).splitlines(keepends=True)
     results = (line for line in lines if not line.startswith(("step ", "wrote ")))
     (PICTURES / f"{name}.txt").write_text("".join(results), encoding="utf-8")
 

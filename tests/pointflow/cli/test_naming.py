@@ -23,7 +23,13 @@ def test_names_are_short_and_differ(tmp_path):
     }
     shapes = [Shape.from_points(str(tmp_path / name), [[0, 0, 0]]) for name in names]
     assert naming.names_of(shapes, tmp_path) == list(names.values())
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/scan.ply").touch()
     assert naming.names_of(shapes[:1], Path(shapes[0].name)) == ["scan"]
+    assert naming.names_of(shapes[:1], tmp_path / "*/scan.ply") == ["a/scan"]
+    (tmp_path / "set.h5").touch()
+    named = Shape.from_points(str(tmp_path / "set.h5/data[3]"), [[0, 0, 0]])
+    assert naming.names_of([named], tmp_path / "set.h5/data") == ["set/data[3]"]
 
 
 def test_names_from_a_file_stay_in_the_folder():

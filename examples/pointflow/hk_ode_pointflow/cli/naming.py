@@ -11,6 +11,7 @@ from pathlib import Path
 from ..atomic import replacing
 from ..data import Shape
 from ..data.inspection import file_of
+from ..data.paths import root_of
 from .console import printable
 
 _log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 def names_of(shapes: Sequence[Shape], input: Path) -> list[str]:
     """Paths below `input`, as in "left/scan" or "stack[3]", with endings only where they differ."""
-    root = input if input.is_dir() else input.parent
+    root = start if (start := root_of(input)).is_dir() else start.parent
     files = {file: file.relative_to(root) for file in map(file_of, shapes)}
     stems = Counter(file.with_suffix("") for file in files.values())
     names = []

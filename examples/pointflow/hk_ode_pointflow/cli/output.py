@@ -86,7 +86,8 @@ class Output:
         """For a result from each of the shapes that were read from `input`."""
         if self.path.exists() and any(map(self.path.samefile, {file_of(s) for s in shapes})):
             raise self._overwrites_input()  # through a link
-        return replace(self.of(len(shapes), naming.names_of(shapes, input)), listed=input.is_dir())
+        names = naming.names_of(shapes, input)
+        return replace(self.of(len(shapes), names), listed=not input.is_file())
 
     def save_shapes(self, rows: Mapping[str, plots.Shapes], shared_frame: bool = False) -> None:
         """Saves clouds or meshes. A picture shows all rows; other files get the last."""
