@@ -88,7 +88,9 @@ class _Probing(NamedTuple):
     older: _Probe
     newer: _Probe
     memory: Any  # The method's, from the first probe.
-    slopes: jax.Array  # The first of the state and of any tangent; in the end, the last less those.
+    # The slopes of the state and of any tangent at the first probe. The third probe replaces them
+    # with their change when the state shrinks.
+    slopes: jax.Array
 
 
 class Adaptive(Controller):

@@ -91,7 +91,7 @@ class TangentTolerance:
             leaps = self._sizes.is_rough(solution) & history.noise.leaps(solution)
             terms = jnp.where(leaps | (history.noise.bound > 0), jnp.inf, history.peak)
             ceiling = options.field_eps * jnp.minimum(terms, tangent.unit.max(1, keepdims=True))
-            # The state's rounding also enters through the terms that were measured at the start.
+            # The terms that the derivative's slope sums at the start magnify the state's rounding.
             measured = own.noise._replace(top_speed=jnp.zeros_like(v))
             ceiling += change.h * measured.most(self._method.error_weight, options.field_eps)
             strict = (floor + self._rtol * v) / strictness

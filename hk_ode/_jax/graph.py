@@ -137,3 +137,11 @@ def equations(graph: Graph) -> Iterator[core.JaxprEqn]:
         yield eqn
         for body in core.jaxprs_in_params(eqn.params):
             yield from equations(Graph.of(body))
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" not in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)

@@ -1,4 +1,4 @@
-"""Has XLA compile a loop over small arrays as a single kernel for the CPU.
+"""Marks a loop over small arrays, so that XLA compiles it as a single kernel for the CPU.
 
 Otherwise each of the hundreds of kernels in a step is dispatched separately, which takes longer
 than its arithmetic. XLA does this by itself, but only for loops that touch less than a kilobyte.

@@ -52,7 +52,7 @@ class FieldVjp(Protocol):
 class Start(NamedTuple):
     memory: Any
     slope: jax.Array | None  # The field at the start, if it was evaluated. Error control needs it.
-    tangent_slope: jax.Array | None = None  # That of the derivative, under gradient control.
+    tangent_slope: jax.Array | None = None  # The slope of gradient control's derivative.
 
 
 @jax.tree_util.register_dataclass

@@ -97,7 +97,7 @@ class Linearized:
             return jax.jvp(self, [move, t], tangents)
 
         directions = jnp.eye(entries + 1, dtype=move.dtype)  # The last is that of the time.
-        # XLA would move work on constant directions out of the branch for implicit steps.
+        # This dummy dependence on `t` keeps XLA from hoisting work out of Auto's implicit branch.
         directions = jnp.where(jnp.isnan(t).all(), 0, directions)
         slope, columns = jax.vmap(along, out_axes=(None, -1))(directions)
         columns = jnp.where(jnp.isfinite(columns), columns, 0)

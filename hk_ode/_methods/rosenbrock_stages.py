@@ -1,8 +1,8 @@
 """The stages of a Rosenbrock step, and the transpose of their derivative.
 
 `rodas5p.py` has their equations. The transpose solves the adjoint of those from the last stage to
-the first. What they take from the Jacobian is summed and pulled back once per step, and the matrix
-inverse is never differentiated.
+the first. The cotangent of the Jacobian is summed over the stages and pulled back once per step.
+The matrix inverse is never differentiated.
 """
 
 from collections.abc import Callable
@@ -111,7 +111,7 @@ def _solve(
 
 class _Backward(NamedTuple):
     moves_bar: Looped  # For each later stage, the cotangent of the state that it was given.
-    multipliers: Looped  # Likewise, that of its equation.
+    multipliers: Looped  # For each later stage, the cotangent of its equation.
     t_bar: jax.Array
     h_bar: jax.Array
     total: Any
@@ -137,10 +137,6 @@ def solve_with_transpose(
         h_bar, *bars = vjp(done.multipliers.k)
         moves_bar = done.moves_bar.total()
         own, total = linearized_vjp((shift_bar + moves_bar, *bars), done.total)
-        if mass is None:
-            # A second derivative that is not finite, as that of y**1.5 is at 0, counts as 0.
-            # Gradient control does the same, so it sees the error. The evaluations keep any NaN.
-            own = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), own)
         y_bar = own.y + jax.vjp(near.vectors, at.y)[1](moves_bar)[0]
         return Segment(own.t + done.t_bar, h_bar + done.h_bar, y_bar, None), total
 
@@ -175,7 +171,7 @@ def _over_evaluations(
 
 
 def _linear_terms(w: Looped, h: jax.Array, jacobian: Jacobian, mass: Any) -> jax.Array:
-    """All terms of the stages' equations that read these arguments, for a state of one block."""
+    """The terms of the stages' equations that hold the Jacobian or the mass matrix."""
     stages = w.k[:, :, 0]
     of_time = jnp.pad(jacobian.of_time, [(0, 0), (0, COUNT - 1), (0, 0)])
     terms = (

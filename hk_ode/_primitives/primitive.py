@@ -109,7 +109,10 @@ class Primitive:
     def _lower(self, ctx: Any, *leaves: Any, params: Params, on_cpu: bool) -> Any:
         closed = self._trace(ctx.avals_in, params, on_cpu)
         fn = partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts)
-        if on_cpu and getattr(ctx.module_context.axis_context, "num_devices", None) == 1:
+        module = ctx.module_context
+        # An exported program may later be divided among devices, or run on another version of XLA.
+        is_final = not module.lowering_parameters.for_export
+        if on_cpu and is_final and getattr(module.axis_context, "num_devices", None) == 1:
             fn = partial(call_with_single_kernels, Graph.of(closed.jaxpr), *closed.consts)
         return mlir.lower_fun(fn, multiple_results=True)(ctx, *leaves)
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from .._jax.graph import Graph, Var, equations, types, variables
+from .._jax.graph import Graph, Var, equations, scan_counts, types, variables
 from .._tracing.inspection import is_inexact
 
 Eqn = core.JaxprEqn
@@ -307,8 +307,8 @@ class FlatGraph:
         """The inputs of `body` that may move. A loop's carry can come to, from any operand."""
         if not any(map(self.moves, eqn.invars)):
             return []
-        count = eqn.params["num_consts"] if eqn.primitive.name == "scan" else 0
-        carry = eqn.params["num_carry"] if eqn.primitive.name == "scan" else len(body.inputs)
+        is_scan = eqn.primitive.name == "scan"
+        count, carry = scan_counts(eqn.params) if is_scan else (0, len(body.inputs))
         if eqn.primitive.name == "cond":
             carry = 0
         operands = eqn.invars[len(eqn.invars) - len(body.inputs) :]
@@ -363,7 +363,7 @@ def _all_branches(branches: Sequence[core.ClosedJaxpr], index: jax.Array, *args:
 
 
 def _unrolled(params: dict[str, Any], *args: Any) -> list[Any]:
-    first, count = params["num_consts"], params["num_carry"]
+    first, count = scan_counts(params)
     consts, carry, xs = args[:first], args[first : first + count], args[first + count :]
     order, rows = -1 if params["reverse"] else 1, []
     for i in range(params["length"])[::order]:

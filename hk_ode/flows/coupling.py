@@ -212,7 +212,11 @@ def _concatenated(eqn: core.JaxprEqn, operands: list[_Dependence]) -> _Dependenc
 
 
 def _scanned(eqn: core.JaxprEqn, operands: list[_Dependence]) -> list[_Dependence]:
-    body, consts, count = (eqn.params[name] for name in ("jaxpr", "num_consts", "num_carry"))
+    body, params = eqn.params["jaxpr"], eqn.params
+    if "ft_in" in params:
+        consts, count, _ = map(len, params["ft_in"].unpack())
+    else:  # JAX 0.10
+        consts, count = params["num_consts"], params["num_carry"]
     fixed, carry, xs = operands[:consts], operands[consts:][:count], operands[consts + count :]
 
     def shifted(x: _Dependence, by: int) -> _Dependence:

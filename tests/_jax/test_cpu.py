@@ -46,3 +46,10 @@ def test_only_a_cpu_takes_large_lanes_in_turn():
         lines = lowered_for(platform, jax.grad(loss), *args).splitlines()
         products = [line for line in lines if "dot_general" in line]
         assert any("3x256x64" in line for line in products) == whole_batch
+
+
+def test_an_exported_solve_has_no_attribute_that_is_private_to_xla():
+    def end(y):
+        return hk_ode.odeint(lambda y, t: -y, y, [0, 1], solver=hk_ode.Dopri5())[1]
+
+    assert "xla_cpu_small_call" not in lowered_for("cpu", end, jnp.ones(2))

@@ -145,11 +145,14 @@ def test_what_has_no_dense_jacobian_is_refused():
         hk_ode.solve(lambda y, t: negative(y), 1.0, [0, 1], solver=RODAS)
 
 
-def test_an_infinite_second_derivative_leaves_the_gradient_finite_and_right(x64):
-    def end(rate):
+@pytest.mark.unoptimized
+def test_an_infinite_second_derivative_gives_nan_rather_than_a_gradient_that_is_slightly_off():
+    def end(start):
         def field(y, t):
-            return jnp.stack([rate, y[0] ** 1.5])
+            return jnp.stack([-(y[0] ** 2), -((y[0] * y[1]) ** 1.5)])
 
-        return hk_ode.solve(field, jnp.zeros(2), [0, 1], solver=RODAS).ys[-1, 1]
+        return hk_ode.solve(field, start, [0, 1e3], solver=RODAS).ys[-1, 0]
 
-    assert jax.jit(jax.grad(end))(4.0) == pytest.approx(1.5 * 4**0.5 / 2.5, rel=1e-6)
+    slope = jax.jit(jax.grad(end))
+    assert slope(jnp.array([1, 1e-3]))[0] == pytest.approx(1001**-2, rel=1e-4)
+    assert np.isnan(slope(jnp.array([1.0, 0]))[0])
