@@ -14,6 +14,7 @@ from . import metrics, selection
 from .data import POINTS, screening, write_clouds
 from .data.categories import category_of
 from .data.folders import Dataset, Source
+from .data.paths import covers
 from .data.shape import Shape
 from .errors import UserError, check_positive, check_whole
 from .inference import Accuracy, Clouds, Drawing, Encoded, Inference, generator
@@ -186,7 +187,7 @@ def _check_out(out: Path, *sources: Source) -> None:
     if out.suffix.lower() != ".npy" or out.is_dir():
         raise UserError(f"`out=` is {out}, but must be a file that ends in .npy.")
     for source in sources:
-        if isinstance(source, str | Path) and out.resolve().is_relative_to(Path(source).resolve()):
+        if isinstance(source, str | Path) and covers(Path(source), out):
             raise UserError(f"{out} would become part of the data. Choose another `out=`.")
 
 

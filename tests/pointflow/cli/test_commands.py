@@ -207,6 +207,8 @@ def test_a_failed_solve_is_an_error_and_writes_nothing(run, trained):
         ("sample run --out a.npy --best --checkpoint 0", "only one of --best and --checkpoint"),
         ("reconstruct run in.npy --out a.npy --max-misfit nan", "--max-misfit is nan"),
         ("evaluate run --data in.npy --out in.npy", "part of the data"),
+        ("evaluate run --data i*.npy --out in.npy", "part of the data"),
+        ("interpolate run i*.npy --out in.npy", "would overwrite"),
         ("evaluate run --data in.npy --out a.ply", "ends in .npy"),
         ("compare in.npy in.npy --split test", "Leave out --split"),
         ("reconstruct run in.npy --out a.npy --fit -1", "--fit is -1"),

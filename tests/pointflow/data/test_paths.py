@@ -9,6 +9,7 @@ import pytest
 
 from hk_ode_pointflow.data import inspect, read_shapes
 from hk_ode_pointflow.data.folders import Dataset
+from hk_ode_pointflow.data.paths import covers
 from hk_ode_pointflow.errors import UserError
 
 CLOUD = np.random.default_rng(0).random((20, 3))
@@ -80,6 +81,12 @@ def test_an_array_is_named_in_every_file():
     for i, name in enumerate(["set_train0", "set_train1", "set_test0"]):
         save(f"[old]/{name}.h5", data=i, data_noisy=9)
     assert splits("[old]/*.h5/data") == {"train": [0, 1], "test": [2]}
+
+
+def test_a_pattern_covers_only_the_files_that_it_would_take():
+    save("set/a.h5", data=0)
+    paths = ["set", "set/**/*.npy", "s*", "set/*.npy", "set/a.h5/data", "*.h5/data"]
+    assert [path for path in paths if covers(Path(path), Path("set/new/b.npy"))] == paths[:3]
 
 
 def test_a_group_or_its_vertices_are_a_mesh():

@@ -12,6 +12,7 @@ import numpy as np
 from .. import plots
 from ..data import Shape, writing
 from ..data.inspection import file_of
+from ..data.paths import covers
 from ..data.writing import NAME
 from ..errors import UserError
 from . import naming
@@ -50,7 +51,7 @@ class Output:
         if output.ending in writing.MESH_ENDINGS and path.parent.is_dir():
             output._check_no_numbered_files()
         for input in inputs:
-            if path.exists() and input.resolve() in (path.resolve(), *path.resolve().parents):
+            if path.exists() and covers(input, path):
                 raise output._overwrites_input()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -56,6 +56,14 @@ def find(path: Path, formats: Container[str] = READERS) -> list[Path]:
     return [array for file in files for array in _arrays(file, key)] if key else files
 
 
+def covers(path: Path, file: Path) -> bool:
+    """Whether a file, which need not exist yet, is the path, lies below it or fits its pattern."""
+    path, file = path.resolve(), file.resolve()
+    if not file.is_relative_to(root := root_of(path)):
+        return False
+    return bool(_match(path.relative_to(root).parts, file.relative_to(root)))
+
+
 def check_one_kind(path: Path, files: Sequence[Path]) -> None:
     """Refuses folders that each hold one shape in several files, unless the path names files."""
     root = root_of(path)
