@@ -60,6 +60,14 @@ def test_a_second_array_of_shapes_is_not_dropped(file, other, count):
     assert ids(read_shapes(f"{file}/{other}")) == [2] * count
 
 
+@pytest.mark.parametrize("file", ["a.npz", "a.h5"])
+def test_taking_every_array_leaves_out_normals_and_labels(file, caplog):
+    save(file, data=1, test_data=2, normal=3, test_label=np.zeros((1, 1)))
+    assert ids(read_shapes(suggestions(file)[1])) == [1, 2]
+    assert "['normal', 'test_label']" in caplog.text
+    assert ids(read_shapes(f"{file}/n*")) == [3]
+
+
 def test_what_describes_the_points_needs_no_choice():
     others = {"point_normals": 2, "curvature": 3, "test_label": np.eye(4), "pose": np.eye(4)}
     assert ids(read_shapes(save("a.npz", points=1, notes=np.array([None]), **others))) == [1]

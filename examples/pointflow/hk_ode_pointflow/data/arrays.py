@@ -84,15 +84,23 @@ def _choose(file: Path, arrays: dict[str, Array]) -> list[str]:
     return usual[:1]
 
 
+def is_attribute(key: str) -> bool:
+    """Whether an array is named as normals, labels or the like."""
+    return any(map(_ATTRIBUTE.fullmatch, _words(key)))
+
+
+def _words(key: str) -> set[str]:
+    return {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", key.rpartition("/")[2])}
+
+
 def _may_hold_shapes(key: str, array: Array, chosen: Array) -> bool:
     """Whether it is laid out as points, and is either named so or has other rows than `chosen`."""
-    words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", key.rpartition("/")[2])}
     rows, columns = array.shape[-2:] if len(array.shape) in (2, 3) else (0, 0)
     is_table = 3 <= columns <= _MAX_COLUMNS or rows == 3 < columns
-    if not (is_table or array.dtype.names) or any(map(_ATTRIBUTE.fullmatch, words)):
+    if not (is_table or array.dtype.names) or is_attribute(key):
         return False
     is_like = array.dtype.kind == "f" and len(array.shape) == len(chosen.shape) and rows > TINY
-    return bool(words & _SHAPE_WORDS) or (is_like and array.shape[:-1] != chosen.shape[:-1])
+    return bool(_words(key) & _SHAPE_WORDS) or (is_like and array.shape[:-1] != chosen.shape[:-1])
 
 
 def _shapes(name: str, array: np.ndarray) -> list[Shape]:

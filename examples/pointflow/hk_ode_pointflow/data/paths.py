@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from . import containers
+from .arrays import is_attribute
 from .categories import SPLIT_NAMES
 from .files import FORMATS, READERS, array_names
 
@@ -53,7 +54,7 @@ def find(path: Path, formats: Container[str] = READERS) -> list[Path]:
         raise UserError(f"{error.filename}: cannot be opened ({error.strerror}).") from error
     if pattern and not files:
         raise UserError(f"{path}: matches no file of a known format. Check the pattern.")
-    return [array for file in files for array in _arrays(file, key)] if key else files
+    return _arrays(files, key) if key else files
 
 
 def covers(path: Path, file: Path) -> bool:
@@ -97,14 +98,24 @@ def _match(pattern: Sequence[str], path: Path) -> re.Match | None:
     return re.match(regex, f"{path.as_posix()}/")
 
 
-def _arrays(file: Path, key: Sequence[str]) -> list[Path]:
+def _arrays(files: Sequence[Path], key: Sequence[str]) -> list[Path]:
     """The paths of the arrays, or groups of arrays, that a name or a pattern selects."""
     if "*" not in "".join(key):
-        return [file.joinpath(*key)]
-    names = array_names(file)
-    if not (matches := [match for name in names if (match := _match(key, Path(name)))]):
-        raise UserError(f"{file}: has no array {'/'.join(key)}. Choose from {names[:10]}.")
-    return list(dict.fromkeys(file / match[0] for match in matches))
+        return [file.joinpath(*key) for file in files]
+    taken, left = list[Path](), set[str]()
+    for file in files:
+        names = array_names(file)
+        found = dict.fromkeys(m[0].rstrip("/") for name in names if (m := _match(key, Path(name))))
+        if not found:
+            raise UserError(f"{file}: has no array {'/'.join(key)}. Choose from {names[:10]}.")
+        attributes = set(filter(is_attribute, found.keys() & names))
+        if len(attributes) == len(found):  # Then they are what was asked for.
+            attributes.clear()
+        taken += [file / name for name in found if name not in attributes]
+        left |= attributes
+    if left:
+        _log.warning(f"Left out arrays named as normals, labels or the like: {sorted(left)[:10]}")
+    return taken
 
 
 def _warn_of_unread(files: list[Path]) -> None:
