@@ -70,6 +70,7 @@ def test_taking_every_array_leaves_out_normals_and_labels(file, caplog):
 
 def test_what_describes_the_points_needs_no_choice():
     others = {"point_normals": 2, "curvature": 3, "test_label": np.eye(4), "pose": np.eye(4)}
+    others |= {"points_mean": CLOUD[:1], "points_bbox": CLOUD[:2], "camera_pos": CLOUD[:8]}
     assert ids(read_shapes(save("a.npz", points=1, notes=np.array([None]), **others))) == [1]
 
 
@@ -116,7 +117,13 @@ def test_several_files_of_each_shape_are_not_all_trained_on():
 
 
 @pytest.mark.parametrize(
-    "names", [("a", "b"), ("cloud_1", "cloud_2"), ("points_train", "points_test")]
+    "names",
+    [
+        ("a", "b"),
+        ("cloud_1", "cloud_2"),
+        ("points_train", "points_test"),
+        ("vertebra_L1", "vertebra_T1"),
+    ],
 )
 def test_categories_may_name_their_shapes_alike(names):
     for category in ("chair", "table"):

@@ -99,6 +99,9 @@ def _may_hold_shapes(key: str, array: Array, chosen: Array) -> bool:
     is_table = 3 <= columns <= _MAX_COLUMNS or rows == 3 < columns
     if not (is_table or array.dtype.names) or is_attribute(key):
         return False
+    is_small = is_table and max(rows, columns) <= TINY and array.shape[-2:] != chosen.shape[-2:]
+    if is_small and _words(key).isdisjoint(_VERTICES):
+        return False  # Such as a mean, a bounding box or a pose. A mesh may be this small.
     is_like = array.dtype.kind == "f" and len(array.shape) == len(chosen.shape) and rows > TINY
     return bool(_words(key) & _SHAPE_WORDS) or (is_like and array.shape[:-1] != chosen.shape[:-1])
 

@@ -24,7 +24,9 @@ _THREE_D = re.compile(
 )
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 # The start of a name that says what a file holds, and not which shape it is.
-_GENERIC = re.compile("point|cloud|pcd?(?![a-z])|xyz|vert|model|mesh|surface|normal|sdf", re.I)
+_GENERIC = re.compile(
+    "point|cloud|(pcd?|verts?)(?![a-z])|vertex|vertices|xyz|model|mesh|surface|normal|sdf", re.I
+)
 
 _log = logging.getLogger(__name__)
 
