@@ -92,6 +92,15 @@ def test_an_array_is_named_in_every_file():
     assert splits("[old]/*.h5/data") == {"train": [0, 1], "test": [2]}
 
 
+def test_a_pattern_opens_no_folder_that_it_rules_out(monkeypatch):
+    for i, name in enumerate(["a.h5", "lost+found/a.h5", "set/val/a.h5", "set/other/a.h5"]):
+        save(name, data=i)
+    opened, iterdir = set(), Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda path: opened.add(path.name) or iterdir(path))
+    assert ids(read_shapes("*.h5/data") + read_shapes("s*/val")) == [0, 2]
+    assert opened == {"", "set", "val"}
+
+
 def test_a_pattern_covers_only_the_files_that_it_would_take():
     save("set/a.h5", data=0)
     paths = ["set", "set/**/*.npy", "s*", "set/*.npy", "set/a.h5/data", "*.h5/data"]

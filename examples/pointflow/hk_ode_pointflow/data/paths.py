@@ -45,7 +45,8 @@ def find(path: Path, formats: Container[str] = READERS) -> list[Path]:
             # What follows the name of a container is the name of an array.
             ends = (i for i, part in enumerate(pattern, 1) if _is_container(Path(part)))
             end = next(ends, len(pattern))
-            files = [f for f in _walk(root, set()) if _match(pattern[:end], f.relative_to(root))]
+            near = _walk(root, pattern[:end], set())
+            files = [file for file in near if _match(pattern[:end], file.relative_to(root))]
             _warn_of_unread(files)
             files, key = [f for f in files if f.suffix.lower() in formats], pattern[end:]
         elif root.exists() and not root.is_dir() and (not pattern or _is_container(root)):
@@ -136,12 +137,13 @@ def _warn_of_unread(files: list[Path]) -> None:
         )
 
 
-def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
-    """Follows links, except those that lead back up."""
+def _walk(folder: Path, pattern: Sequence[str], above: set[Path]) -> Iterator[Path]:
+    """Opens no folder that the pattern rules out. Follows links, except those that lead back up."""
     if (real := folder.resolve()) in above:
         return
+    pattern = () if "**" in pattern[:1] else pattern
     for entry in sorted(e for e in folder.iterdir() if not _STRAY.match(e.name)):
-        if entry.is_dir():
-            yield from _walk(entry, above | {real})
-        else:
+        if not entry.is_dir():
             yield entry
+        elif _match(pattern[:1], Path(entry.name)):
+            yield from _walk(entry, pattern[1:], above | {real})
