@@ -37,6 +37,7 @@ def shapes_to_score(
         if dataset.by_seed and (
             source == config.data or (config.data == ARRAYS and split != "all")
         ):
+            dataset.split("train")  # If a file cannot be read, that is the error to give.
             raise UserError(
                 f"{run} does not list its shapes, and those of {dataset.name} are not as it was "
                 f"trained with, so {split} would now hold training shapes. Use the same ones, or "
@@ -44,6 +45,12 @@ def shapes_to_score(
             )
         held_out.warn_of_unknown(run)
     if chosen := held_out.select(dataset, split, roster or Roster()):
+        is_new = roster and dataset.by_seed and not any(roster.parts_of(dataset.shapes))
+        if is_new and split != "all":
+            _log.warning(
+                f"{dataset.name} names no splits, so {split} is {len(chosen)} of its "
+                f'{len(dataset.shapes)} shapes, drawn by the split seed. `split="all"` scores all.'
+            )
         return chosen
     raise UserError(
         f"{dataset.name}: none of its shapes is held out by {run} as {split}. Give other shapes as "

@@ -109,6 +109,24 @@ def test_other_data_is_divided_by_the_seed_unless_it_holds_training_shapes(run, 
     assert scored(run, "all", other) == list(range(20, 40))
 
 
+def test_scoring_a_tenth_of_held_out_data_is_not_silent(run, tmp_path, caplog):
+    np.savez(file := tmp_path / "a.npz", data=CLOUDS[:20], test_data=CLOUDS[20:])
+    begin(run, file / "data")
+    assert scored(run, "test") == TEST and len(scored(run, "all", file / "test_data")) == 20
+    assert not caplog.text
+    scored(run, "test", file / "test_data")
+    assert "test is 2 of its 20 shapes" in caplog.text
+
+
+def test_an_old_run_on_a_file_with_two_arrays_asks_for_one(run, tmp_path):
+    np.savez(file := tmp_path / "a.npz", data=CLOUDS[:20])
+    begin(run, file, old=True)
+    np.savez(file, data=CLOUDS[:20], test_data=CLOUDS[20:])
+    with pytest.raises(UserError, match="cannot tell which of its arrays"):
+        scored(run, "val")
+    assert scored(run, "val", file / "data") == ids(resumed(run, file / "data").val) == VAL
+
+
 def test_arrays_are_known_in_any_order_and_in_files(run, data):
     begin(run, tiny.shapes_of(CLOUDS[:20]))
     backwards = tiny.shapes_of(np.float32(CLOUDS[::-1]))
