@@ -100,8 +100,4 @@ def _draw(out: Path, shapes: Sequence[Shape], odd: list[int], up: plots.Up) -> N
     clouds = [shapes[i].as_cloud(rng, _PICTURED_POINTS) for i in shown]
     folder = commonpath([file_of(shape).absolute().parent for shape in shapes])
     names = [str(Path(shapes[i].name).absolute().relative_to(folder)) for i in shown]
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        plots.save_clouds(out, {"": clouds}, up=up, names=names)
-    except OSError as error:
-        raise UserError(f"{out}: cannot be written ({error}). Choose another place.") from error
+    plots.save_clouds(out, {"": clouds}, up=up, names=names)
