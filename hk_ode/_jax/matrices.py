@@ -1,5 +1,6 @@
 """One square matrix per lane, in an array of shape `(lanes, rows, columns)`."""
 
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -33,9 +34,11 @@ def identity_like(matrix: jax.Array) -> jax.Array:
 @jax.custom_jvp
 def inverse(matrix: jax.Array) -> jax.Array:
     """The inverse, which is not finite for a singular matrix. Pivots ignore the scales of rows."""
-    scales = jnp.abs(matrix).max(-1, keepdims=True)
-    invert = jnp.linalg.inv if matrix.shape[-1] > _SMALL else _gauss_jordan
-    return invert(matrix / scales) / scales.mT
+    if matrix.shape[-1] > _SMALL:
+        scales, invert = jnp.abs(matrix).max(-1), jnp.linalg.inv
+    else:  # XLA's reductions are slow over a short axis.
+        scales, invert = reduce(jnp.maximum, jnp.unstack(jnp.abs(matrix), axis=-1)), _gauss_jordan
+    return invert(matrix / scales[:, :, None]) / scales[:, None]
 
 
 @inverse.defjvp
@@ -45,16 +48,23 @@ def _inverse_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _gauss_jordan(matrix: jax.Array) -> jax.Array:
-    rows = jnp.arange(matrix.shape[-1], dtype=jnp.int32)[None, :, None]
+    """Eliminates in place and swaps no rows, so the result needs a permutation at the end."""
+    indices = jnp.arange(matrix.shape[-1], dtype=jnp.int32)[None]
+    take = partial(jnp.take_along_axis, mode="promise_in_bounds")
 
-    def eliminate(i: jax.Array, both: jax.Array) -> jax.Array:
-        column = lax.dynamic_index_in_dim(both, i, 2, allow_negative_indices=False)
-        best = lax.argmax(jnp.where(rows >= i, jnp.abs(column), -1), 1, jnp.int32)[:, None]
-        pivot = jnp.take_along_axis(both, best, 1, mode="promise_in_bounds")
-        pivot /= lax.dynamic_index_in_dim(pivot, i, 2, allow_negative_indices=False)
-        both = jnp.where(rows == best, read(both, i)[:, None], both)
-        column = jnp.where(rows == best, read(column, i)[:, None], column)
-        return jnp.where(rows == i, pivot, both - column * pivot)
+    def eliminate(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        a, row_of_column, column_of_row = carry  # The last is -1 until a row has been the pivot.
+        column, is_own = read(a.mT, i), indices[:, None] == i
+        best = lax.argmax(jnp.where(column_of_row < 0, jnp.abs(column), -1), 1, jnp.int32)[:, None]
+        pivot = jnp.where(is_own, 1, take(a, best[:, None], 1)) / take(column, best, 1)[:, None]
+        others = jnp.where(is_own, 0, a) - column[:, :, None] * pivot
+        return (
+            jnp.where((indices == best)[:, :, None], pivot, others),
+            jnp.where(indices == i, best, row_of_column),
+            jnp.where(indices == best, i, column_of_row),
+        )
 
-    both = jnp.concatenate([matrix, jnp.broadcast_to(identity_like(matrix), matrix.shape)], 2)
-    return jnp.split(repeat(rows.size, eliminate, both), 2, 2)[1]
+    unset = jnp.full(matrix.shape[:2], -1, jnp.int32)
+    a, rows, columns = repeat(indices.size, eliminate, (matrix, unset, unset))
+    # With NaN in a column, a row can be chosen twice and another never.
+    return take(take(a, rows[:, :, None], 1), jnp.maximum(columns, 0)[:, None], 2)

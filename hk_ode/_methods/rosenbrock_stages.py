@@ -6,7 +6,6 @@ The matrix inverse is never differentiated.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -133,8 +132,7 @@ def solve_with_transpose(
 
     def pull_back(shift_bar: jax.Array, stages_bar: Looped, total: Any) -> tuple[Segment, Any]:
         done = _over_evaluations(field_vjp, solved, at, stages_bar, total)
-        _, vjp = jax.vjp(partial(_linear_terms, solved.stages), at.h, jacobian, mass)
-        h_bar, *bars = vjp(done.multipliers.k)
+        h_bar, *bars = _over_linear_terms(solved, at.h, done.multipliers)
         moves_bar = done.moves_bar.total()
         own, total = linearized_vjp((shift_bar + moves_bar, *bars), done.total)
         y_bar = own.y + jax.vjp(near.vectors, at.y)[1](moves_bar)[0]
@@ -170,13 +168,16 @@ def _over_evaluations(
     return w.loop(range(COUNT - 1, -1, -1), reverse, _Backward(blank, blank, zero, zero, total))
 
 
-def _linear_terms(w: Looped, h: jax.Array, jacobian: Jacobian, mass: Any) -> jax.Array:
-    """The terms of the stages' equations that hold the Jacobian or the mass matrix."""
-    stages = w.k[:, :, 0]
-    of_time = jnp.pad(jacobian.of_time, [(0, 0), (0, COUNT - 1), (0, 0)])
-    terms = (
-        GAMMA * align_left(h, stages).astype(stages.dtype) * (times(jacobian.own, stages) + of_time)
-    )
-    if mass is not None:
-        terms += times(mass, combined(w, _MIX)[:, :, 0] - stages)
-    return terms[:, :, None]
+def _over_linear_terms(
+    solved: Solved, h: jax.Array, multipliers: Looped
+) -> tuple[jax.Array, Jacobian, Any]:
+    """The cotangents of `h`, the Jacobian and the mass matrix, from the matrices' terms."""
+    jacobian, stages, u = solved.jacobian, solved.stages.k[:, :, 0], multipliers.k[:, :, 0]
+    outer, first = times(stages.mT, u.mT), u[:, :1]  # The sum of `u[i] w[i].T`, and `u[0]`.
+    by_row = times(outer * jacobian.own, jnp.ones_like(first)) + first * jacobian.of_time
+    scale, mass_bar = GAMMA * align_left(h, u).astype(u.dtype), None
+    if solved.field.mass is not None:
+        mass_bar = times((combined(solved.stages, _MIX)[:, :, 0] - stages).mT, u.mT)
+    unused = jnp.zeros(()), jnp.zeros_like(jacobian.coupling)
+    jacobian_bar = Jacobian(unused[0], scale * first, scale * outer, unused[1])
+    return GAMMA * by_row.sum((1, 2)).astype(h.dtype), jacobian_bar, mass_bar
