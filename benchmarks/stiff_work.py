@@ -220,5 +220,6 @@ def peers(work: Work) -> Iterator[Family]:
     for method in DIFFRAX if installed("diffrax") else ():
         yield _diffrax_family(work, method)
     if installed("casadi") and not isinstance(work.params, dict):
-        for mode in "forward", "adjoint":
+        # CasADi 3.8 crashes in the adjoint of a solve whose input jumps.
+        for mode in ["forward"] if work.breaks.size else ["forward", "adjoint"]:
             yield Family("CVODES", mode, functools.partial(_cvodes, work, mode), 1e-5)
