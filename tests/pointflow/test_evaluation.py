@@ -117,6 +117,32 @@ def test_the_saved_samples_are_those_that_were_scored(run, tmp_path, normalise, 
         assert figures[key] == pytest.approx(np.median(distances(clouds).min(1)))
 
 
+def test_a_small_training_shape_changes_no_other_figure(run, tmp_path):
+    for name, clouds in {"train/a": CLOUDS, "train/b": CLOUDS[0, :20], "val/a": CLOUDS}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / name, clouds)
+    plain, near = (pointflow.evaluate(run, tmp_path, nearest=n) for n in (False, True))
+    assert near["setup"].pop("nearest_points") == 20
+    assert {key: near[key] for key in plain} == plain
+    np.save(tmp_path / "train/b", CLOUDS[0, :4])
+    with pytest.raises(pointflow.UserError, match=r"b\.npy: has 4 points.*Leave out `nearest=`"):
+        pointflow.evaluate(run, tmp_path, nearest=True)
+
+
+def test_one_tiny_cloud_does_not_set_the_count_for_all(run, tmp_path):
+    np.save(tmp_path / "a.npy", CLOUDS)
+    np.save(tmp_path / "pose.npy", np.eye(4))
+    message = r"pose\.npy: has 4 points where others have 40.*`points=4`"
+    with pytest.raises(pointflow.UserError, match=message):
+        pointflow.evaluate(run, tmp_path, split="all")
+    with pytest.raises(pointflow.UserError, match=message):
+        pointflow.compare(CLOUDS, tmp_path)
+    assert pointflow.compare(CLOUDS, tmp_path, points=4)["setup"]["points"] == 4
+    assert pointflow.compare(CLOUDS[:, :4], tmp_path)["setup"]["points"] == 4
+    scans = [np.random.default_rng(0).random((n, 3)) for n in (300, 9000)]
+    assert pointflow.compare(scans, scans)["setup"]["points"] == 300
+
+
 def test_the_nearest_shapes_are_sought_among_all_that_were_trained_on_and_no_others():
     arrays = np.load(RUN_FORMAT_2 / "expected.npz")["clouds"]
     found = selection.training_shapes(RUN_FORMAT_2, shapes_of(arrays), ())

@@ -92,10 +92,15 @@ def evaluate(
     if options.shapes is not None and options.shapes < len(chosen):
         chosen = [chosen[i] for i in rng.choice(len(chosen), options.shapes, replace=False)]
     _log.info(f'Scoring {len(chosen)} shape{"s" * (len(chosen) > 1)} of `split="{options.split}"`.')
-    net.clouds_of(chosen, generator(0))
     train = selection.training_shapes(run, data, categories) if options.nearest else []
-    points = selection.common_count(chosen + train, options.points)
-    recon_points = selection.common_count(chosen, options.points, halved=True)
+    if options.points == POINTS:
+        selection.check_counts(chosen)
+        if train:
+            selection.check_counts(chosen, train, remedy="Leave out `nearest=`")
+    net.clouds_of(chosen, generator(0))
+    points = selection.common_count(chosen, options.points)
+    recon_points = selection.common_count(chosen, options.points, "Reconstructions", halved=True)
+    nearest_points = selection.common_count(train, points, "Nearest shapes") if train else 0
     if options.emd:
         metrics.check_emd([points])
     # Only now, so that a few stray points in one shape do not lower the count for all.
@@ -129,7 +134,9 @@ def evaluate(
     if train:
         lists["nearest"] = []
         for row, repeat, rng in zip(rows, repeats, rngs, strict=True):
-            medians, neighbours = _nearest_training(repeat, train, options.normalise, rng, track)
+            medians, neighbours = _nearest_training(
+                repeat, train, nearest_points, options.normalise, rng, track
+            )
             row |= medians
             lists["nearest"] += neighbours
 
@@ -143,6 +150,7 @@ def evaluate(
         "categories": list(categories),
         "points": points,
         "recon_points": recon_points,
+        **({"nearest_points": nearest_points} if train else {}),
         **{key: vars(options)[key] for key in ("normalise", "steps", "fit", "seed", "repeats")},
         "tolerance": net.config.tolerance,
         "float64": net.float64,
@@ -165,6 +173,8 @@ def compare(
     check_positive(points=points)
     rng, datasets = generator(seed), [Dataset(samples), Dataset(references)]
     sets, split = selection.one_split(datasets, split)
+    if points is None:
+        selection.check_counts(*sets)
     points = selection.common_count([*sets[0], *sets[1]], points)
     ours, theirs = ([shape.as_cloud(rng, points) for shape in shapes] for shapes in sets)
     if normalise:
@@ -228,13 +238,20 @@ def _pooled(rows: Sequence[dict[str, float]]) -> dict[str, float]:
 
 
 def _nearest_training(
-    repeat: _Repeat, train: Sequence[Shape], normalise: bool, rng: np.random.Generator, track: Track
+    repeat: _Repeat,
+    train: Sequence[Shape],
+    points: int,
+    normalise: bool,
+    rng: np.random.Generator,
+    track: Track,
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """The median distances of samples and of references, and each sample's neighbour."""
-    count, points = len(repeat.samples), len(repeat.samples[0])
+    count = len(repeat.samples)
     among = [shape.as_cloud(rng, points) for shape in train]
-    clouds = [*repeat.samples, *repeat.references]
-    found = metrics.nearest_chamfer(clouds, _boxed(among) if normalise else among, track)
+    clouds = [rng.choice(c, points, replace=False) for c in (*repeat.samples, *repeat.references)]
+    if normalise:
+        clouds, among = _boxed(clouds), _boxed(among)
+    found = metrics.nearest_chamfer(clouds, among, track)
     ours, theirs = np.median(np.reshape([near.distance for near in found], (2, -1)), axis=1)
     listed = [{"name": train[near.cloud].name, "cd": near.distance} for near in found[:count]]
     return {"nearest_cd": float(ours), "reference_nearest_cd": float(theirs)}, listed

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, get_args
 
+import numpy as np
+
 from .config import ARRAYS, Config
 from .data import POINTS, Shape
 from .data.folders import Dataset, Source
@@ -16,6 +18,8 @@ from .training import division
 
 Split = Literal["train", "val", "test", "all"]
 Data = Path | list[Shape]
+
+_FAR_FEWER = 8  # A cloud with this many times fewer points than usual may not set the count.
 
 _log = logging.getLogger(__name__)
 
@@ -96,7 +100,22 @@ def one_split(
     ], split
 
 
-def common_count(shapes: Sequence[Shape], most: int | None, halved: bool = False) -> int:
+def check_counts(*sets: Sequence[Shape], remedy: str = "Move it out of the data") -> None:
+    """Refuses a cloud that would cut the common count to far below what every set could give."""
+    counts = [{s: POINTS if s.is_mesh else len(s.points) for s in shapes} for shapes in sets]
+    # Not the median, since each scan may come with a matrix or two.
+    usual = min(int(np.quantile(list(own.values()), 0.9, method="higher")) for own in counts)
+    fewest, name = min((count, shape.name) for own in counts for shape, count in own.items())
+    if _FAR_FEWER * fewest <= min(usual, POINTS):
+        raise UserError(
+            f"{name}: has {fewest} point{'s' * (fewest > 1)} where others have {usual:,}, and all "
+            f"would be scored on so few. {remedy}, or accept that with `points={fewest}`."
+        )
+
+
+def common_count(
+    shapes: Sequence[Shape], most: int | None, what: str = "Sets", halved: bool = False
+) -> int:
     """The number of points to take of every shape, since distances fall as that number grows."""
     counts = [
         most or POINTS if shape.is_mesh else max(1, len(shape.points) // (1 + halved))
@@ -105,7 +124,7 @@ def common_count(shapes: Sequence[Shape], most: int | None, halved: bool = False
     if (fewest := min(counts)) >= (most or max(counts)):
         return most or fewest
     _log.warning(
-        f"{'Reconstructions' if halved else 'Sets'} are scored on {fewest} points of every shape, "
+        f"{what} are scored on {fewest} points of every shape, "
         f"the number that {shapes[counts.index(fewest)].name} gives. Distances depend on it."
     )
     return fewest
