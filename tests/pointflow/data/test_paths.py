@@ -86,6 +86,22 @@ def test_arrays_and_groups_give_splits_and_categories(file):
     assert [(held["path"], held["shapes"]) for held in inspect(every)["files"]] == [(file, 4)]
 
 
+@pytest.mark.parametrize(("name", "split"), [("test_data", "test"), ("valPoints", "val")])
+def test_a_held_out_array_is_not_pooled_with_the_others(name, split):
+    save("train.npz", data=1, **{name: 2})
+    for _ in range(2):
+        assert splits(suggestions("train.npz")[1]) == {"train": [1], split: [2]}
+        assert splits(f"train.npz/{name}") == {split: [2]}
+        save("test.npz", data=3)  # With it, the first file's own name gives a split too.
+
+
+def test_an_array_named_train_is_that_split_unless_it_is_a_kind_of_shape():
+    assert splits(save("a.npz", train_data=1) + "/train_data") == {"train": [1]}
+    assert Dataset(save("b.npz", bus=0, car=1, train=2) + "/*").by_seed
+    save("c.npz", **{"train/train_1": 0, "test/train_2": 1})
+    assert splits("c.npz/*/*") == {"train": [0], "test": [1]}
+
+
 def test_an_array_is_named_in_every_file():
     for i, name in enumerate(["set_train0", "set_train1", "set_test0"]):
         save(f"[old]/{name}.h5", data=i, data_noisy=9)

@@ -110,12 +110,21 @@ def test_other_data_is_divided_by_the_seed_unless_it_holds_training_shapes(run, 
 
 
 def test_scoring_a_tenth_of_held_out_data_is_not_silent(run, tmp_path, caplog):
+    np.savez(file := tmp_path / "a.npz", data=CLOUDS[:20], unseen=CLOUDS[20:])
+    begin(run, file / "data")
+    assert scored(run, "test") == TEST and len(scored(run, "all", file / "unseen")) == 20
+    assert not caplog.text
+    scored(run, "test", file / "unseen")
+    assert "test is 2 of its 20 shapes" in caplog.text
+
+
+def test_an_array_named_as_a_split_is_scored_whole(run, tmp_path, caplog):
     np.savez(file := tmp_path / "a.npz", data=CLOUDS[:20], test_data=CLOUDS[20:])
     begin(run, file / "data")
-    assert scored(run, "test") == TEST and len(scored(run, "all", file / "test_data")) == 20
+    assert scored(run, "test", file / "test_data") == list(range(20, 40))
     assert not caplog.text
-    scored(run, "test", file / "test_data")
-    assert "test is 2 of its 20 shapes" in caplog.text
+    again = resumed(run, file / "*")
+    assert (ids(again.train), ids(again.val)) == (TRAIN, VAL)
 
 
 def test_an_old_run_on_a_file_with_two_arrays_asks_for_one(run, tmp_path):

@@ -89,8 +89,12 @@ def is_attribute(key: str) -> bool:
     return any(map(_ATTRIBUTE.fullmatch, _words(key)))
 
 
+def words_in(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
 def _words(key: str) -> set[str]:
-    return {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", key.rpartition("/")[2])}
+    return set(words_in(key.rpartition("/")[2]))
 
 
 def _may_hold_shapes(key: str, array: Array, chosen: Array) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError
+from .arrays import words_in
 from .categories import SHAPENET_IDS, SPLIT_NAMES
 from .containers import divide
 from .files import FORMATS, READERS, read_file
@@ -28,7 +29,7 @@ _log = logging.getLogger(__name__)
 class Dataset:
     """The shapes of a source and their splits. A file is read when it is first needed.
 
-    Folder or file names give the splits. Without such names, `seed` divides the shapes 80:10:10.
+    Names of folders, files or arrays give the splits. Without them, `seed` divides 80:10:10.
 
     Args:
       formats: The endings of the files to take from a folder.
@@ -170,25 +171,35 @@ def _in_categories(root: Path, files: list[Path], categories: Sequence[str]) -> 
     return [file for file in files if folders[file] & wanted]
 
 
+def _last_split(words: Sequence[str]) -> str:
+    return next((SPLIT_NAMES[w] for w in map(str.lower, words[::-1]) if w in SPLIT_NAMES), "")
+
+
 def _named_splits(path: Path, files: list[Path]) -> dict[Path, str]:
+    """Each file's or array's split. What either its place or its name holds out is held out."""
+    placed = _splits_by_place(path, files)
+    own = {file: _last_split(words_in(divide(file)[1])) for file in files}
+    if held_out := {file: split for file, split in own.items() if split in ("val", "test")}:
+        splits = placed or dict.fromkeys(files, "train")
+        return splits | {f: s for f, s in held_out.items() if splits.get(f, "train") == "train"}
+    return placed or (own if all(own.values()) else {})
+
+
+def _splits_by_place(path: Path, files: list[Path]) -> dict[Path, str]:
     """Each file's split, by its innermost split folder, or else by names like data_train0.h5."""
-
-    def last_split(words: Sequence[str]) -> str:
-        return next((SPLIT_NAMES[w] for w in map(str.lower, words[::-1]) if w in SPLIT_NAMES), "")
-
     root = root_of(path)
-    by_folder = {file: last_split(file.relative_to(root).parts[:-1]) for file in files}
+    by_folder = {file: _last_split(file.relative_to(root).parts[:-1]) for file in files}
     if any(by_folder.values()):
         return {file: split for file, split in by_folder.items() if split}
-    if selected := last_split([Path(part).stem for part in path.relative_to(root).parts]):
+    if selected := _last_split([Path(part).stem for part in path.relative_to(root).parts]):
         return dict.fromkeys(files, selected)  # As in shapes.h5/chair/val or shapes/*/val.npy.
     here = root.absolute()
-    own = last_split([here.stem])  # The path may be one split of a set, as in chairs/val.
+    own = _last_split([here.stem])  # The path may be one split of a set, as in chairs/val.
     beside = (p for p in here.parent.iterdir() if p.suffix == here.suffix) if own else ()
-    if any(last_split([other.stem]) not in ("", own) for other in beside):
+    if any(_last_split([other.stem]) not in ("", own) for other in beside):
         return dict.fromkeys(files, own)
     stems = {file: f"{divide(file)[0].stem} {divide(file)[1]}" for file in files}
-    by_name = {file: last_split(re.findall("[A-Za-z]+", stem)) for file, stem in stems.items()}
+    by_name = {file: _last_split(re.findall("[A-Za-z]+", stem)) for file, stem in stems.items()}
     # Lists like shape_names.txt lie beside ModelNet's HDF5 files.
     by_name = {f: split for f, split in by_name.items() if split or f.suffix.lower() != ".txt"}
     named = set(by_name.values())

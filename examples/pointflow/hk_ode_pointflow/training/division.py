@@ -111,9 +111,11 @@ def describe_source(data: str | None) -> str:
 
 
 def _val(dataset: Dataset, roster: Roster) -> list[Shape]:
-    if dataset.by_seed:
-        parts = roster.parts_of(dataset.shapes)
-        return [shape for shape, part in zip(dataset.shapes, parts, strict=True) if part == "val"]
+    # What a seed held out stays so, even where a path now names it as train.
+    pool = dataset.shapes if dataset.by_seed else dataset.split("train")
+    own = [shape for shape, part in zip(pool, roster.parts_of(pool), strict=True) if part == "val"]
+    if own or dataset.by_seed:
+        return own
     try:
         return held_out.select(dataset, "val", roster) if "val" in dataset.splits else []
     except UserError as error:  # Training itself does not need them.
