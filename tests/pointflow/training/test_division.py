@@ -196,3 +196,15 @@ def test_a_run_that_began_with_a_training_file_in_other_units_resumes(run, tmp_p
     np.save(data / "train/00.npy", 1000 * CLOUDS[0])
     begin(run, data, old=True)
     assert ids(resumed(run, data).val) == VAL
+
+
+def test_only_a_new_run_refuses_shapes_that_come_in_two_formats(run, data):
+    np.savetxt(data / "00.xyz", CLOUDS[0])
+    division.for_new_run(Config(), data)  # One pair may be two shapes.
+    for i in range(20):
+        np.savetxt(data / f"{i:02}.xyz", CLOUDS[i])
+    with pytest.raises(UserError, match=r"00\.npy and 00\.xyz.*\*\.npy'"):
+        begin(run, data)
+    assert ids(division.for_new_run(Config(), data / "**/*.npy").train) == TRAIN
+    both = begin(run, data / "**/*.*", old=True)
+    assert ids(resumed(run, data).train) == ids(both.train)

@@ -13,7 +13,7 @@ from .arrays import words_in
 from .categories import SHAPENET_IDS, SPLIT_NAMES
 from .containers import divide
 from .files import FORMATS, READERS, read_file
-from .paths import NOTES, check_one_kind, find, root_of
+from .paths import NOTES, check_one_format, check_one_kind, find, root_of
 from .shape import Shape
 from .synthetic import KINDS, synthetic_clouds
 from .text import NotATable
@@ -79,6 +79,11 @@ class Dataset:
         if isinstance(self._source, list):
             return self._source
         return list(_read(Path(self._source), self._files, self._read_file))
+
+    def check_one_format(self) -> None:
+        """Only for a new run, since a stored one must find all that it was trained on."""
+        if self._files:
+            check_one_format(Path(self.name), self._files)
 
     def split(self, name: str) -> list[Shape]:
         if name not in _SPLITS:

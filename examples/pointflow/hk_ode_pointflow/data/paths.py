@@ -90,6 +90,22 @@ def check_one_kind(path: Path, files: Sequence[Path]) -> None:
             )
 
 
+def check_one_format(path: Path, files: Sequence[Path]) -> None:
+    """Refuses files that mostly differ only in their endings, unless the path names files."""
+    if any("." in part for part in path.relative_to(root_of(path)).parts):
+        return
+    files = [f for f in files if f.suffix.lower() in READERS and f.suffix.lower() not in NOTES]
+    counts = Counter(file.with_suffix("") for file in files)
+    twins = [file for file in files if counts[file.with_suffix("")] > 1]
+    if 2 * len(twins) > len(files):
+        first, second, *_ = (f for f in twins if f.with_suffix("") == twins[0].with_suffix(""))
+        raise UserError(
+            f"{path}: cannot tell which of {first} and {second.name} holds the shape, and most "
+            f"files have such a twin. Name one format, as in '{path / '**' / '*'}{first.suffix}', "
+            f"or take every file as a shape with '{path / '**' / '*.*'}'."
+        )
+
+
 def _is_container(path: Path) -> bool:
     return path.suffix.lower() in containers.ENDINGS
 
