@@ -69,10 +69,12 @@ class Settings(NamedTuple):
         return bool(np.abs(changes).max() <= 1e-6)
 
 
-def load(path: Path, *, best: bool = False, checkpoint: int | None = None) -> Trained:
+def load(
+    path: Path, *, best: bool = False, checkpoint: int | None = None, can_choose: bool = True
+) -> Trained:
     """The model in a run's newest checkpoint, in its best, or in that of a step.
 
-    It never takes another in place of a damaged one.
+    It never takes another in place of a damaged one, but offers them if the user `can_choose`.
     """
     settings = read_settings(path)
     places = (Path(path, BEST), Path(path), Path(path, KEPT))
@@ -91,7 +93,7 @@ def load(path: Path, *, best: bool = False, checkpoint: int | None = None) -> Tr
         weights = checkpoints.unpack(checkpoints.read(folder, step))
     except UserError as error:
         others = [other for other in folders if (other, folders[other]) != (step, folder)]
-        advice = f"{_offer(others)} Otherwise, restore" if others else "Restore"
+        advice = f"{_offer(others)} Otherwise, restore" if others and can_choose else "Restore"
         raise UserError(f"{error} {advice} it from a copy, or resume the run.") from error
     return settings.with_weights(weights, closings.load(path, weights), step)
 

@@ -185,7 +185,7 @@ def _first_weights(run: Path, config: Config) -> Weights:
     drawn = initial_weights(config.model, config.seed)
     if config.init is None or checkpoints.saved_steps(run):
         return drawn
-    source = runs.load(Path(config.init))
+    source = runs.load(Path(config.init), can_choose=False)
     given = Weights(source.params, source.state)
     if jax.tree.map(np.shape, given) != jax.tree.map(np.shape, drawn):
         changed = "; ".join(options.differences(source.config.model, config.model, "model."))
