@@ -1,6 +1,7 @@
 """PointFlow (Yang et al., 2019) in one file: a variational auto-encoder of 3-D point clouds."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 import hk_ode
@@ -149,6 +151,11 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.steps < 1 or not args.out.parent.is_dir():
         parser.error("--steps must be at least 1, and --out in a folder that exists")
+    if args.out.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        parser.error("--out must have the ending of a picture, such as .png, .pdf or .svg")
+    place = args.out if args.out.exists() else args.out.parent
+    if args.out.is_dir() or not os.access(place, os.W_OK):
+        parser.error(f"cannot write to {args.out}: choose another --out")
 
     rng = np.random.default_rng(0)
     clouds = load_shapes(args.data) if args.data else [make_shape(i % 3, rng) for i in range(600)]

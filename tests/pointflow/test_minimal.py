@@ -49,3 +49,13 @@ def test_unusable_data_is_refused(minimal, tmp_path, array, message):
     np.save(tmp_path / "a.npy", array)
     with pytest.raises(SystemExit, match=message):
         minimal["main"](["--data", str(tmp_path)])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a.pgn", "ending"), ("a", "ending"), ("folder.png", "cannot write")]
+)
+def test_an_unusable_picture_is_refused_first(minimal, tmp_path, capsys, name, message):
+    (tmp_path / "folder.png").mkdir()
+    with pytest.raises(SystemExit):
+        minimal["main"](["--data", str(tmp_path), "--out", str(tmp_path / name)])
+    assert message in capsys.readouterr().err

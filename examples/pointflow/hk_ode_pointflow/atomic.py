@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +31,17 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(
             f"{path}: cannot be written ({error}). Make room, or choose another place."
         ) from error
+
+
+def check_writable(out: Path) -> None:
+    """For use before long work. Also makes the file's folder."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise UserError(
+            f"cannot write to {out}: {error.strerror}. Choose another `out=`."
+        ) from None
 
 
 def replace_text(path: Path, text: str) -> None:

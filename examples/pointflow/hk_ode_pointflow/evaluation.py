@@ -11,6 +11,7 @@ import numpy as np
 import hk_ode
 
 from . import metrics, selection
+from .atomic import check_writable
 from .data import POINTS, screening, write_clouds
 from .data.categories import category_of
 from .data.folders import Dataset, Source
@@ -199,6 +200,7 @@ def _check_out(out: Path, *sources: Source) -> None:
     for source in sources:
         if isinstance(source, str | Path) and covers(Path(source), out):
             raise UserError(f"{out} would become part of the data. Choose another `out=`.")
+    check_writable(out)
 
 
 def _repeat(

@@ -210,6 +210,7 @@ def test_a_failed_solve_is_an_error_and_writes_nothing(run, trained):
         ("evaluate run --data i*.npy --out in.npy", "part of the data"),
         ("interpolate run i*.npy --out in.npy", "would overwrite"),
         ("evaluate run --data in.npy --out a.ply", "ends in .npy"),
+        ("evaluate broken --data in.npy --out run/run.json/a.npy", "cannot write"),
         ("compare in.npy in.npy --split test", "Leave out --split"),
         ("reconstruct run in.npy --out a.npy --fit -1", "--fit is -1"),
         ("complete run in.npy --out a.npy", "--training.closing 0.5"),

@@ -1,7 +1,6 @@
 """A command's --out: checked before the long work, and written after it."""
 
 import re
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from .. import plots
+from ..atomic import check_writable
 from ..data import Shape, writing
 from ..data.inspection import file_of
 from ..data.paths import covers
@@ -53,13 +53,7 @@ class Output:
         for input in inputs:
             if path.exists() and covers(input, path):
                 raise output._overwrites_input()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
-        except OSError as error:
-            raise UserError(
-                f"cannot write to {path}: {error.strerror}. Choose another --out."
-            ) from None
+        check_writable(path)
         return output
 
     @property
