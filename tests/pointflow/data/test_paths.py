@@ -96,7 +96,8 @@ def test_a_held_out_array_is_not_pooled_with_the_others(name, split):
 
 
 def test_an_array_named_train_is_that_split_unless_it_is_a_kind_of_shape():
-    assert splits(save("a.npz", train_data=1) + "/train_data") == {"train": [1]}
+    save("a.npz", train_data=np.stack([CLOUD + 1] * 3))
+    assert splits("a.npz/train_data") == {"train": [1, 1, 1]}
     assert Dataset(save("b.npz", bus=0, car=1, train=2) + "/*").by_seed
     save("c.npz", **{"train/train_1": 0, "test/train_2": 1})
     assert splits("c.npz/*/*") == {"train": [0], "test": [1]}
