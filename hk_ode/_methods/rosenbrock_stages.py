@@ -127,7 +127,7 @@ def solve_with_transpose(
         # The slope is the first stage's evaluation, and is differentiated as the others are.
         return shift, moved.jacobian(shift, at.t)._replace(slope=jnp.zeros(())), moved.mass
 
-    (shift, jacobian, mass), linearized_vjp = field_vjp(linearized, at)
+    (shift, jacobian, _), linearized_vjp = field_vjp(linearized, at)
     solved = _solve(near, shift, jacobian._replace(slope=near(shift, at.t)), at.t, at.h, COUNT)
 
     def pull_back(shift_bar: jax.Array, stages_bar: Looped, total: Any) -> tuple[Segment, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hk_ode import RK4, Dopri5, odeint
+from hk_ode._primitives import primitive
 from hk_ode._primitives.primitive import Primitive
 
 RATES = np.array([0.5, -1.0, 2.0], np.float32)
@@ -17,6 +18,7 @@ RATES = np.array([0.5, -1.0, 2.0], np.float32)
 def _as_on_an_accelerator(monkeypatch):
     trace = Primitive._trace
     monkeypatch.setattr(Primitive, "_trace", lambda *args: trace(*args[:3], on_cpu=False))
+    monkeypatch.setattr(primitive, "call_with_single_kernels", lambda graph, *args: graph(*args))
 
 
 def growth(solver, times):
