@@ -208,3 +208,11 @@ def test_only_a_new_run_refuses_shapes_that_come_in_two_formats(run, data):
     assert ids(division.for_new_run(Config(), data / "**/*.npy").train) == TRAIN
     both = begin(run, data / "**/*.*", old=True)
     assert ids(resumed(run, data).train) == ids(both.train)
+
+
+def test_a_new_run_does_not_train_on_a_stack_that_is_named_as_test_shapes(data):
+    np.save(data / "test_tube.npy", CLOUDS[0] + 0.01)
+    assert division.for_new_run(Config(), data).dataset.by_seed
+    np.save(data / "test_data.npy", np.stack(CLOUDS[:3]) + 0.02)
+    with pytest.raises(UserError, match=r"test_data\.npy.*folders named train"):
+        division.for_new_run(Config(), data)

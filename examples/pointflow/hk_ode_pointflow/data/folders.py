@@ -80,10 +80,21 @@ class Dataset:
             return self._source
         return list(_read(Path(self._source), self._files, self._read_file))
 
-    def check_one_format(self) -> None:
-        """Only for a new run, since a stored one must find all that it was trained on."""
+    def check_for_new_run(self) -> None:
+        """A stored run is not checked, since it must find all that it was trained on."""
         if self._files:
             check_one_format(Path(self.name), self._files)
+        if not self.by_seed or len(self._files) < 2:
+            return
+        for file in self._files:
+            is_held_out = _last_split(words_in(file.stem)) in ("val", "test")
+            # A file of one shape may show a test tube, and a text file may hold notes.
+            if is_held_out and file.suffix.lower() not in NOTES and len(self._read_file(file)) > 1:
+                raise UserError(
+                    f"{file} is named as held-out shapes, but no file beside it is named as "
+                    "train, or some name no split. So it would be trained on. Move the files into "
+                    "folders named train, and val or test."
+                )
 
     def split(self, name: str) -> list[Shape]:
         if name not in _SPLITS:

@@ -46,7 +46,7 @@ def for_new_run(config: Config, source: Source) -> Division:
     seen = {parse(entry)[0] for entry in earlier}
     categories, seed = config.dataset.categories, config.dataset.split_seed
     dataset = Dataset(source, categories, seed, trained=lambda shape: digest(shape) in seen)
-    dataset.check_one_format()
+    dataset.check_for_new_run()
     roster = held_out.enrol(dataset, earlier)
     return Division(dataset, roster, dataset.split("train"), _val(dataset, roster))
 
