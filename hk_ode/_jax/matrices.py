@@ -34,10 +34,10 @@ def identity_like(matrix: jax.Array) -> jax.Array:
 @jax.custom_jvp
 def inverse(matrix: jax.Array) -> jax.Array:
     """The inverse, which is not finite for a singular matrix. Pivots ignore the scales of rows."""
-    if matrix.shape[-1] > _SMALL:
-        scales, invert = jnp.abs(matrix).max(-1), jnp.linalg.inv
-    else:  # XLA's reductions are slow over a short axis.
-        scales, invert = reduce(jnp.maximum, jnp.unstack(jnp.abs(matrix), axis=-1)), _gauss_jordan
+    is_small, sizes = matrix.shape[-1] <= _SMALL, jnp.abs(matrix)
+    # XLA's reductions are slow over a short axis.
+    scales = reduce(jnp.maximum, jnp.unstack(sizes, axis=-1)) if is_small else sizes.max(-1)
+    invert = _gauss_jordan if is_small else jnp.linalg.inv
     return invert(matrix / scales[:, :, None]) / scales[:, None]
 
 
@@ -52,7 +52,7 @@ def _gauss_jordan(matrix: jax.Array) -> jax.Array:
     indices = jnp.arange(matrix.shape[-1], dtype=jnp.int32)[None]
     take = partial(jnp.take_along_axis, mode="promise_in_bounds")
 
-    def eliminate(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def eliminate(i: jax.Array, carry: Any) -> Any:
         a, row_of_column, column_of_row = carry  # The last is -1 until a row has been the pivot.
         column, is_own = read(a.mT, i), indices[:, None] == i
         best = lax.argmax(jnp.where(column_of_row < 0, jnp.abs(column), -1), 1, jnp.int32)[:, None]
