@@ -19,6 +19,7 @@ from .inlining import (
     FlatGraph,
     bodies,
     identity,
+    is_opaque_search,
     is_real,
     is_zero,
 )
@@ -147,7 +148,10 @@ def _may_jump(graph: Graph) -> bool:
     """A quick look, which spares most fields the rest."""
     names = (*_MAY_HIDE_A_JUMP, *_BY_RANK, *_POOLING_DERIVATIVES)
     return any(
-        _kind(eqn) or eqn.primitive.name in names or any(map(_may_jump, bodies(eqn)))
+        _kind(eqn)
+        or is_opaque_search(eqn)
+        or eqn.primitive.name in names
+        or any(map(_may_jump, bodies(eqn)))
         for eqn in graph.eqns
     )
 

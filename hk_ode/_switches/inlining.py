@@ -73,6 +73,11 @@ def bodies(eqn: Eqn) -> list[Graph]:
     return list(map(Graph.of, core.jaxprs_in_params(eqn.params)))
 
 
+def is_opaque_search(eqn: Eqn) -> bool:
+    """Newer versions of JAX trace `searchsorted` as one equation, which hides its comparisons."""
+    return type(eqn.params.get("_prim")).__name__ == "SearchSorted"
+
+
 def _file_in_jax(eqn: Eqn) -> Path | None:
     """Where the function that `eqn` calls is defined, if it is one of JAX's."""
     if eqn.primitive.name != "jit":
@@ -263,6 +268,8 @@ class FlatGraph:
             return partial(_promoting, _AS_COMPARISON[name]), operands
         if name == "atan2" and self._angles:
             return partial(_promoting, _held_turn), [*self._append(eqn), operands[0]]
+        if is_opaque_search(eqn):
+            return eqn.params["_prim"].expand, operands
         if name == "rem":
             return lambda x, p: x - p * (x / p).astype(jnp.int32).astype(x.dtype), operands
         if _file_in_jax(eqn) and (fn := _PLAINER.get(eqn.params["name"])):
