@@ -70,8 +70,7 @@ def covers(path: Path, file: Path) -> bool:
 
 def check_one_kind(path: Path, files: Sequence[Path]) -> None:
     """Refuses folders that each hold one shape in several files, unless the path names files."""
-    root = root_of(path)
-    if any("." in part for part in path.relative_to(root).parts):
+    if _names_files(path):
         return
     counts = Counter(file.name for file in files)
     kinds: defaultdict[Path, dict[str, str]] = defaultdict(dict)
@@ -92,7 +91,7 @@ def check_one_kind(path: Path, files: Sequence[Path]) -> None:
 
 def check_one_format(path: Path, files: Sequence[Path]) -> None:
     """Refuses files that mostly differ only in their endings, unless the path names files."""
-    if any("." in part for part in path.relative_to(root_of(path)).parts):
+    if _names_files(path):
         return
     files = [f for f in files if f.suffix.lower() in READERS and f.suffix.lower() not in NOTES]
     counts = Counter(file.with_suffix("") for file in files)
@@ -104,6 +103,11 @@ def check_one_format(path: Path, files: Sequence[Path]) -> None:
             f"files have such a twin. Name one format, as in '{path / '**' / '*'}{first.suffix}', "
             f"or take every file as a shape with '{path / '**' / '*.*'}'."
         )
+
+
+def _names_files(path: Path) -> bool:
+    """Whether the path's pattern gives an ending, by which the user has chosen among files."""
+    return any("." in part for part in path.relative_to(root_of(path)).parts)
 
 
 def _is_container(path: Path) -> bool:
