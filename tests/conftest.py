@@ -99,8 +99,11 @@ def outside_data():
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64():
-        yield
+    """The setting is global, because callbacks may run on XLA's threads, outside any context."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", before)
 
 
 @pytest.fixture
