@@ -229,9 +229,10 @@ def _solve(
             return _solution(result._replace(event_times=event_times, pieces=pieces), state, events)
 
     own_axes = varying_axes((user.y0, times))
+    leaves = 0 if state.is_symbolic else len(state.leaves)
     traced, axes = trace_calls(calls, None if at_init else state_updates, own_axes)
     traced["field"], in_users_time = split_field(traced["field"])
-    functions, consts = pure_functions(traced, axes)
+    functions, consts = pure_functions(traced, axes, leaves)
     if own_axes and (listed or solver._controls_error):
         refuse_collectives(functions, own_axes)
     field = functions["field"]
@@ -248,7 +249,7 @@ def _solve(
     if findings and findings.switches and solver._does_resets:
         switched = SwitchedFunctions(findings, y, times, clocked=jumps is not None)
         plain = {name: traced[name].as_call(call.args) for name, call in calls.items()}
-        functions, consts = pure_functions(*trace_calls(switched.calls(plain), None, axes))
+        functions, consts = pure_functions(*trace_calls(switched.calls(plain), None, axes), leaves)
         resets = Resets.of(listed, jumps, switched.switches)
 
     # Our own clock clamps the time, so kinks are sought in the field of the user's time.

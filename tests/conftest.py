@@ -99,10 +99,14 @@ def outside_data():
 
 @pytest.fixture
 def x64():
-    """The setting is global, because callbacks may run on XLA's threads, outside any context."""
+    """The setting is global, because callbacks may run on XLA's threads, outside any context.
+
+    A TPU only emulates float64 and has no complex128, so beside one these tests take the CPU.
+    """
     before = jax.config.jax_enable_x64
     jax.config.update("jax_enable_x64", True)
-    yield
+    with jax.default_device("cpu" if jax.default_backend() == "tpu" else None):
+        yield
     jax.config.update("jax_enable_x64", before)
 
 

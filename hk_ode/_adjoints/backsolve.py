@@ -61,6 +61,9 @@ class Accuracy(NamedTuple):
 
     @classmethod
     def of(cls, options: Options) -> "Accuracy":
+        if len(set(options.atol)) == 1 and isinstance(options.atol[0], float):
+            # Every entry is controlled by itself, so the leaves need not be told apart.
+            options = options._replace(atol=options.atol[:1], leaf_sizes=(options.size,))
         kind = Sizing.ENTRY if options.atol_is_default else Sizing.GIVEN
         return cls(options, (kind,) * len(options.leaf_sizes))
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from .._jax.arrays import zero_unless
 from .._jax.manual_axes import when
+from .._jax.synchronisation import when_needed
 from .._loop.resets import NO_RESET, ResetFunctions
 from .._loop.state import Step
 from .._methods.base import Interpolant
@@ -62,5 +63,5 @@ def over_event(
         (bar,) = jax.vjp(lambda path: path.at(t, step.end.lag), path)[1](y_bar)
         return bars, bar._replace(t=bar.t + zero_unless(~step.reset.at_root, t_bar))
 
-    bars, bar = when(wanted.any(), transposed, (bars, jax.tree.map(jnp.zeros_like, path)))
+    bars, bar = when_needed(wanted.any(), transposed, (bars, jax.tree.map(jnp.zeros_like, path)))
     return bars._replace(y=zero_unless(~wanted, bars.y), t=zero_unless(~wanted, bars.t)), bar

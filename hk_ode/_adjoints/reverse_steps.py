@@ -10,8 +10,9 @@ from jax import lax
 
 from .._controllers.base import Position
 from .._jax import cpu
-from .._jax.arrays import select, zero_unless
+from .._jax.arrays import chosen_first, select, zero_unless
 from .._jax.manual_axes import repeat, while_loop
+from .._jax.trees import merge, only, put, take
 from .._loop.dense_output import Window, has_outputs
 from .._loop.loop import Loop
 from .._loop.resets import NO_RESET, SEARCHED_SWITCH, ResetFunctions
@@ -91,9 +92,39 @@ class ReverseSteps:
 
     def over_tape(self, bars: Cotangents, tape: Tape) -> tuple[Cotangents, Tape]:
         """Goes back over all steps that are still on the tape, and returns it empty."""
+        starts, stragglers = self.loop.method.differentiates_memory, self.loop.problem.stragglers
+        zero = jnp.zeros_like(tape.written, shape=len(self.y0) if starts else 1)
+        carry = _Carry(zero, zero > 0 if starts else None, bars)
+        carry, left = self._over_steps(carry, tape, stragglers)
+        if stragglers:
+            carry, left = self._over_stragglers(carry, tape, chosen_first(left > 0, stragglers))
+        # This 0 depends on the loop, so XLA knows that later writes follow it, and copies no tape.
+        return carry.bars, tape._replace(written=jnp.maximum(left[0], 0))
+
+    def _over_stragglers(
+        self, carry: _Carry, tape: Tape, lanes: jax.Array
+    ) -> tuple[_Carry, jax.Array]:
+        """As `_over_steps`, for the remaining steps of these `lanes`."""
+        loop, mapped = self.loop.of_lanes(lanes), self.loop.problem.mapped_invariants
+        given = take((self.y0, self.outputs, self.event_times_bar), lanes)
+        few = ReverseSteps(loop, self.functions.invariants.at(loop.invariants), *given)
+        # The cotangents of the invariants that lanes share go on adding up.
+        totals = carry.bars.invariants
+        per_lane = carry.bars._replace(invariants=only(mapped, totals))
+        bars = take(per_lane, lanes)
+        bars = bars._replace(invariants=merge(bars.invariants, totals))
+        counters = carry[:2] if carry.at_start is None else take(carry[:2], lanes)
+        tape = tape._replace(slots=take(tape.slots, lanes))
+        (*_, bars), left = few._over_steps(_Carry(*counters, bars), tape, 0)
+        whole = put(per_lane, lanes, bars._replace(invariants=only(mapped, bars.invariants)))
+        whole = whole._replace(invariants=merge(whole.invariants, bars.invariants))
+        return carry._replace(bars=whole), left
+
+    def _over_steps(self, start: _Carry, tape: Tape, leaves: int) -> tuple[_Carry, jax.Array]:
+        """Goes back until only so many lanes have steps left, and says how many each has."""
         starts = self.loop.method.differentiates_memory
         in_step = self.loop.num_steps is not None and not starts
-        count, step_before = tape.own_steps(in_step)
+        counts, step_before = tape.own_steps(in_step)
 
         def body(carry: _Carry) -> _Carry:
             step = step_before(carry.done)
@@ -106,15 +137,15 @@ class ReverseSteps:
             done = jnp.where(at_start, carry.done, carry.done + 1)
             return _Carry(done, at_start, bars._replace(memory=memory))
 
-        zero = jnp.zeros_like(count, shape=len(self.y0) if starts else 1)
-        start = _Carry(zero, zero > 0 if starts else None, bars)
+        def unfinished(carry: _Carry) -> jax.Array:
+            going = carry.done < counts
+            return going.sum(dtype=jnp.int32) > leaves if leaves else going.any()
+
         if in_step:
-            count = jnp.int32(tape.capacity)
             end = repeat(tape.capacity, lambda _, carry: body(carry), start)
         else:
-            end = while_loop(lambda carry: carry.done.min() < count, body, start)
-        # This 0 depends on the loop, so XLA knows that later writes follow it, and copies no tape.
-        return end.bars, tape._replace(written=jnp.minimum(end.done[0] - count, 0))
+            end = while_loop(unfinished, body, start)
+        return end, counts - end.done
 
     def _emptied(self, step: Step) -> Step:
         """A step of length 0 from a blank memory, at the start of `step`."""

@@ -234,6 +234,8 @@ class Adaptive(Controller):
     ) -> Proposal:
         """Divides the rest of the way evenly, so that the last step is not wastefully short."""
         longest = jnp.minimum(jnp.minimum(state.h, state.h_at_rest), self.options.hmax)
+        if self.options.least_steps > 1:
+            longest = jnp.minimum(longest, self.span / self.options.least_steps)
         t, pieces = start.t, jnp.ceil((horizon - start.t) / longest)
         end = jnp.where(pieces > 1, t + (horizon - t) / pieces, horizon)
         if self.options.may_be_endless:

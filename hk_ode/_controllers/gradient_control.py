@@ -86,7 +86,9 @@ class GradientControl(Method):
         graph, self._captured = self._trace(jax.jvp, 1)
         self._has_kinks = compares(graph, graph.inputs[-2:])
         is_real = not jnp.iscomplexobj(graph.inputs[-2].aval)
-        self._directions = 2 if self._has_kinks and is_real else 1
+        # Two directions are measured as one complex one, and a TPU has no complex128.
+        can_join = is_real and (options.dtype.itemsize < 8 or jax.default_backend() != "tpu")
+        self._directions = 2 if self._has_kinks and can_join else 1
         self._noise = 0.0  # In `v`, as a fraction of `y`.
         # JAX stands `custom_lin` in for the forward derivative that a `custom_vjp` lacks.
         if any(eqn.primitive is core.primitives.custom_lin_p for eqn in equations(graph)):

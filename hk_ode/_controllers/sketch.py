@@ -6,25 +6,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from .._jax.graph import Graph, Var, types
+from .._jax.shapes import known_or_large
 
 _LARGE_MATRIX = 32  # Rows and columns, from which a sketch saves time.
+_LARGEST_CONSTANT = 2**14
 
 
-def random_entries(shape: tuple[int, ...], seed: int) -> jax.Array:
+def random_entries(shape: tuple[int, ...], seed: int) -> Any:
     """Magnitudes between 0.5 and 1.5 with either sign, so that none is lost and no two cancel.
 
-    They come from a hash of the index, since JAX's generators are slow to compile.
+    They come from a hash of the index, since JAX's generators are slow to compile. NumPy computes
+    those of a small array, which then needs no kernel at all.
     """
-    bits = lax.iota(jnp.uint32, math.prod(shape)) + jnp.uint32((seed + 1) * 0x9E3779B9 % 2**32)
+    size = math.prod(shape)
+    xp: Any = np if known_or_large(size) <= _LARGEST_CONSTANT else jnp
+    bits = xp.arange(size, dtype=np.uint32) + np.uint32((seed + 1) * 0x9E3779B9 % 2**32)
     for factor in 0x85EBCA6B, 0xC2B2AE35:
-        bits = (bits ^ (bits >> 15)) * jnp.uint32(factor)
-    uniform = (bits >> 8).astype(jnp.float32) / 2**23 - 1
-    return (uniform + jnp.where(uniform < 0, -0.5, 0.5)).reshape(shape)
+        bits = (bits ^ (bits >> 15)) * np.uint32(factor)
+    uniform = (bits >> 8).astype(np.float32) / 2**23 - 1
+    return xp.where(uniform < 0, uniform - 0.5, uniform + 0.5).reshape(shape)
 
 
 class SketchedProducts:

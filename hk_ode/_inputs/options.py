@@ -39,6 +39,7 @@ class Options(NamedTuple):
     has_kinks: bool = False  # Whether the slope of the field may jump within a step.
     may_be_endless: bool = False  # Whether the last time is infinite, or traced.
     seeks_rest: bool = False  # Whether such a solve may end once the state is at rest.
+    least_steps: int = 1  # Over the span, under error control.
     dense: int = 0  # How many steps are kept for `Solution.evaluate`.
 
     @property

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from . import cpu
+
 T = TypeVar("T")
 
 
@@ -34,6 +36,11 @@ def count_up_to(rows: jax.Array, limit: jax.Array, inclusive: Any = True) -> jax
         search = (partial(jnp.searchsorted, side=side) for side in ("left", "right"))
         below, up_to = (jax.vmap(fn)(rows, limit) for fn in search)
     return up_to if inclusive is True else jnp.where(inclusive, up_to, below)
+
+
+def chosen_first(flags: jax.Array, count: int) -> jax.Array:
+    """`count` different indices, which include those of the `flags` that are set, if they fit."""
+    return jnp.argsort(~flags)[:count]
 
 
 def row_maxima(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -69,6 +76,16 @@ def moving_as(value: jax.Array, x: jax.Array) -> jax.Array:
 
 
 moving_as.defjvp(lambda primals, tangents: (moving_as(*primals), tangents[1]))
+
+
+def scatter(x: jax.Array, index: Any, new: jax.Array) -> jax.Array:
+    """`x` with `new` at `index`, which is ignored where it is out of bounds.
+
+    A GPU scatters numbers of over 64 bits one at a time, so their two parts go separately.
+    """
+    if x.dtype == jnp.complex128 and not cpu.is_target():
+        return lax.complex(scatter(x.real, index, new.real), scatter(x.imag, index, new.imag))
+    return x.at[index].set(new, mode="drop")
 
 
 def buffer_of(entry: T, length: int) -> T:

@@ -30,6 +30,16 @@ def merge(chosen: Any, others: T) -> T:
     )
 
 
+def take(tree: T, rows: jax.Array) -> T:
+    """The given `rows` of every leaf."""
+    return jax.tree.map(lambda x: x[rows], tree)
+
+
+def put(tree: T, rows: jax.Array, new: T) -> T:
+    """`tree` with `new` in the given `rows` of every leaf. A row past the end is left out."""
+    return jax.tree.map(lambda x, own: x.at[rows].set(own, mode="drop"), tree, new)
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Static(Generic[T]):

@@ -20,7 +20,7 @@ import numpy as np
 from .._controllers.base import RUNNING
 from .._jax.arrays import select
 from .._jax.cpu import computed_once
-from .._jax.manual_axes import while_loop
+from .._jax.synchronisation import while_needed
 from .._methods.base import Interpolant
 from .._solution import Status
 
@@ -131,7 +131,7 @@ class Search:
             watch = select(wanted & watch.reset, _look_afresh(watch, first, second), watch)
         outcome = jnp.where(wanted & ~due.any(1), _WALKING, _CLEAR).astype(jnp.int32)
         walk = _Walk(first, second, watch, jnp.int32(0), outcome)
-        walk = while_loop(
+        walk = while_needed(
             lambda walk: (walk.outcome == _WALKING).any() & (walk.rounds < max_rounds),
             self._walk_on,
             walk,
@@ -234,7 +234,7 @@ class Search:
 
         nudge = jnp.asarray(2.0**-_PLAIN_ROUNDS, end.t.dtype)
         first = _Bracket(start, end, end, nudge)
-        return ends(while_loop(lambda bracket: is_open(*ends(bracket)).any(), round_, first))
+        return ends(while_needed(lambda bracket: is_open(*ends(bracket)).any(), round_, first))
 
     def _fires(self, watch: Watch, values: jax.Array) -> jax.Array:
         crossed = (watch.side * values <= 0) & (jnp.abs(values) > watch.band)

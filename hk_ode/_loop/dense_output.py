@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from .._jax import cpu
-from .._jax.arrays import select
+from .._jax.arrays import scatter, select
 from .._jax.manual_axes import while_loop
 from .._jax.shapes import known_or_large
 from .state import Step
@@ -36,7 +36,7 @@ class Window(NamedTuple):
         """`x` with the `new` values of the outputs that are `in_step`."""
         if len(x) > 1:
             lanes, outputs = self._index()
-            return x.at[lanes, jnp.where(self.in_step, outputs, x.shape[1])].set(new, mode="drop")
+            return scatter(x, (lanes, jnp.where(self.in_step, outputs, x.shape[1])), new)
         new = select(self.in_step, new, self.read(x))
         return lax.dynamic_update_slice_in_dim(
             x, new, self.start[0], 1, allow_negative_indices=False

@@ -13,10 +13,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._controllers.base import RUNNING, Attempt, Position, Proposal
-from .._jax.arrays import before, count_up_to, moving_as, nan_where, select, zero_unless
+from .._jax.arrays import (
+    before,
+    chosen_first,
+    count_up_to,
+    moving_as,
+    nan_where,
+    select,
+    zero_unless,
+)
 from .._jax.cpu import any_entry, computed_once
 from .._jax.manual_axes import repeat, vary, varying_axes, while_loop
 from .._jax.stacked import Stacked
+from .._jax.trees import merge, only, put, take
 from .._methods.base import Field, Implicit, Interpolant, Segment
 from .._solution import Result, Status
 from .._tracing.functions import Arrays
@@ -69,6 +78,12 @@ class Loop:
     def of(cls, problem: Problem, args: Arguments) -> "Loop":
         return cls(problem, problem.lanes.precompute(problem.functions, args.consts), args.times)
 
+    def of_lanes(self, lanes: jax.Array) -> "Loop":
+        """The loop of only these `lanes`."""
+        own = take(only(self.problem.mapped_invariants, self.invariants), lanes)
+        problem = self.problem.with_lanes(len(lanes))
+        return Loop(problem, merge(own, self.invariants), self.times[lanes])
+
     def field(self) -> Field:
         """The method's field. Call this outside loops, since it does any work before them."""
         field = self.method.field(self.problem.functions, self.problem.lanes, self.invariants)
@@ -99,6 +114,8 @@ class Loop:
 
     def init(self, y0: jax.Array) -> State:
         state = vary(self.blank_state(y0), varying_axes(y0))
+        if self.problem.types_only:
+            return state
         position, status = state.position, state.status
         start = partial(self.method.start, self._field_at(self.field(), position))
         controller, (memory, slope, _), evals = self.controller.init(start, y0, state.memory)
@@ -225,18 +242,23 @@ class Loop:
         records: Any = None,
         limit: Any = None,
         may_defer: Any = None,
+        leaves: int = 0,
     ) -> Progress:
         """Steps until every lane has stopped or reached `goal`, and fills the buffers it is given.
 
         With a `limit`, it also ends once that many steps were written to the tape. Where the
         number of steps is known, that must be a multiple of the tape's capacity. If `may_defer` is
-        set, it ends once half of its work has gone to idle lanes.
+        set, it ends once half of its work has gone to idle lanes. It `leaves` so many lanes
+        unfinished.
         """
+        if self.problem.types_only:
+            return Progress(state, ys, tape, records)
         field = self.field()
 
         def unfinished(carry: _Carry) -> jax.Array:
             now = carry.state.unstack()
-            going = self.is_active(now, goal).any()
+            active = self.is_active(now, goal)
+            going = active.sum(dtype=jnp.int32) > leaves if leaves else active.any()
             if may_defer is not None:
                 work = now.evals.astype(jnp.float32)
                 going &= ~may_defer | (2 * work.mean() >= work.max())
@@ -270,7 +292,9 @@ class Loop:
         if self.num_interpolated:
             ys = jnp.pad(first, [(0, 0), (0, count - 1), (0, 0)])
         records, goal = self._empty_records(start), self.final_position()
-        end, ys, tape, records = self.advance(start, goal, ys, tape, records, may_defer=may_defer)
+        stragglers = 0 if self.problem.types_only else self.problem.stragglers
+        now = self.advance(start, goal, ys, tape, records, may_defer=may_defer, leaves=stragglers)
+        end, ys, tape, records = self._finish_stragglers(now, goal) if stragglers else now
         last = end.y[:, None]
         ys = jnp.concatenate([first if ys is None else ys[:, :-1], last], 1)
         status = jnp.where(end.status == RUNNING, Status.OK, end.status)
@@ -286,6 +310,18 @@ class Loop:
         if self.problem.num_events:
             return Run(result._replace(event_counts=end.hybrid.events.counts), reached, end, tape)
         return Run(result._replace(end=lax.stop_gradient(result.end)), reached, end, tape)
+
+    def _finish_stragglers(self, now: Progress, goal: Position) -> Progress:
+        """Takes the few lanes that are still active to `goal`, as a smaller batch."""
+        lanes = chosen_first(self.is_active(now.state, goal), self.problem.stragglers)
+        state, ys, records, goal = take((now.state, now.ys, now.records, goal), lanes)
+        tape = now.tape and now.tape._replace(slots=take(now.tape.slots, lanes))
+        done = self.of_lanes(lanes).advance(state, goal, ys, tape, records)
+        whole = put(now._replace(tape=None), lanes, done._replace(tape=None))
+        if now.tape is None:
+            return whole
+        tape = now.tape.filled_up(self.blank_step(now.state), done.tape.written)
+        return whole._replace(tape=tape._replace(slots=put(tape.slots, lanes, done.tape.slots)))
 
     def fold_outputs(self, step: Step, visit: Callable[[T, Window], T], value: T) -> T:
         """Applies `value = visit(value, window)` to the outputs that `step` passed."""

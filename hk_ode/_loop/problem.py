@@ -1,7 +1,7 @@
 """The description of a solve: its arrays, and all that is known while it is traced."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import jax
 from .._controllers.base import Controller
 from .._inputs.events import Resets, Switches
 from .._inputs.options import Options
+from .._jax.trees import Mask
 from .._methods.base import Method
 from .._tracing.functions import Functions
 from .._tracing.lanes import Lanes
@@ -30,10 +31,25 @@ class Problem:
     options: Options
     checkpoints: int  # The most steps that the gradient stores.
     max_attempts: int | None = None  # At steps, from one output time or reset to the next.
+    for_derivatives: "Problem | None" = None  # If given, a differentiated solve is of this one.
 
     # JAX's transformations fill in the rest.
     lanes: Lanes = field(default_factory=Lanes)
     perturbed: Arguments | None = None  # In a differentiated solve, the arguments with a tangent.
+    stragglers: int = 0  # Once only so many lanes are left, they go on as a batch of their own.
+    types_only: bool = False  # Leaves out the loops, whose results have the types of their starts.
+
+    def with_lanes(self, count: int) -> "Problem":
+        """The same problem for some lanes of its one axis."""
+        return replace(self, lanes=self.lanes._replace(shape=(count,)), stragglers=0)
+
+    @property
+    def mapped_invariants(self) -> Mask:
+        """Those that have that axis."""
+        return self.functions.depending_on(self.lanes.mapped[0])
+
+    def differentiated(self, perturbed: Arguments) -> "Problem":
+        return replace(self.for_derivatives or self, lanes=self.lanes, perturbed=perturbed)
 
     @property
     def resets(self) -> Resets | None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._dense import Pieces, nodes_of
-from .._jax.arrays import buffer_of, column
+from .._jax.arrays import buffer_of, column, scatter
 from .._methods.base import Interpolant
 from .state import Step
 
@@ -45,6 +45,6 @@ def empty_records(piece: Pieces | None, pieces: int, t: jax.Array, event_times: 
 def _put(buffers: Any, index: jax.Array, wanted: jax.Array, entry: Any) -> Any:
     def one(buffer: jax.Array, new: jax.Array) -> jax.Array:
         slots = jnp.where(wanted, index, buffer.shape[1])
-        return buffer.at[np.arange(len(buffer)), slots].set(new, mode="drop")
+        return scatter(buffer, (np.arange(len(buffer)), slots), new)
 
     return jax.tree.map(one, buffers, entry)

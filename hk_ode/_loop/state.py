@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._controllers.base import Position
-from .._jax.arrays import buffer_of, read, write
+from .._jax.arrays import buffer_of, read, select, write
 from .._jax.stacked import Stacked
 
 _IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -70,11 +70,18 @@ class Tape(NamedTuple):
         slots = write(self.slots, self._slot(self.written), Stacked.of(step, vectors=True))
         return Tape(slots, self.written + step.accepted.any().astype(jnp.int32))
 
+    def filled_up(self, idle: Step, written: jax.Array) -> "Tape":
+        """The tape as if `idle` had been counted again and again, until so many were `written`."""
+        size = self.capacity + 1
+        is_new = (jnp.arange(size, dtype=jnp.int32) - self.written) % size < written - self.written
+        idles = jax.tree.map(lambda x: x[:, None], Stacked.of(idle, vectors=True))
+        return Tape(select(is_new[None], idles, self.slots), written)
+
     def step(self, number: jax.Array) -> Step:
         return read(self.slots, self._slot(number)).unstack()
 
     def own_steps(self, in_step: bool) -> tuple[jax.Array, Callable[[jax.Array], Step]]:
-        """The most steps that a lane has here, and a map from `i` to each lane's `i`-th last.
+        """How many steps each lane has here, and a map from `i` to each lane's `i`-th last.
 
         Lanes reject at different times unless they go `in_step`, so that can be fewer than the tape
         holds. `i` has one entry for each lane, or one for all. For a lane that has no such step,
@@ -104,4 +111,4 @@ class Tape(NamedTuple):
             )(self.slots, slot)
             return step.unstack()._replace(accepted=i < counts[:, -1])
 
-        return counts[:, -1].max(), own
+        return counts[:, -1], own

@@ -12,6 +12,7 @@ from .._controllers.base import RUNNING
 from .._inputs.events import Change
 from .._jax.arrays import select, with_value
 from .._jax.manual_axes import when
+from .._jax.synchronisation import when_needed
 from .._methods.base import Interpolant
 from .crossings import Crossing, Search, Watch
 from .resets import JUMP, NO_RESET, SEARCHED_SWITCH, TIMED_SWITCH, ResetFunctions
@@ -63,7 +64,7 @@ class StepEnd(NamedTuple):
             return select(fired, new, end)
 
         end = self._replace(switches=found.watch.without_crossing())._unless_failed(crossing)
-        return when(fired.any(), stop, end)
+        return when_needed(fired.any(), stop, end)
 
     def at_first_event(
         self,
@@ -118,7 +119,7 @@ class StepEnd(NamedTuple):
         search = Search(conditions, problem.resets.directions, plain_path.t, until, span)
         crossing = search.first_crossing(self.watch, wanted, problem.max_rounds)
         end = self._unless_failed(crossing)._replace(watch=crossing.watch)
-        return when(crossing.fires.any(), partial(stop_at, crossing), end)
+        return when_needed(crossing.fires.any(), partial(stop_at, crossing), end)
 
     def _unless_failed(self, crossing: Crossing) -> "StepEnd":
         failure = self._replace(t=crossing.t, status=crossing.status)
@@ -132,7 +133,7 @@ class StepEnd(NamedTuple):
             y = when(wanted.any(), partial(functions.update, name, wanted, when=at), y)
         if functions.problem.switches is None:
             return y
-        return when(self.resets.any(), partial(self._with_new_levels, functions), y)
+        return when_needed(self.resets.any(), partial(self._with_new_levels, functions), y)
 
     def _with_new_levels(self, functions: ResetFunctions, y: jax.Array) -> jax.Array:
         assert functions.problem.switches is not None

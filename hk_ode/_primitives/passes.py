@@ -27,7 +27,7 @@ from .._solution import Result
 from .._tracing.functions import Arrays
 from .lane_order import over_lanes
 from .primitive import Direction, Operands, Primitive
-from .tiles import backward_in_tiles, forward_in_tiles, tile_size
+from .tiles import backward_in_tiles, forward_in_tiles, tile_size, with_stragglers
 
 
 def _forward_pass(
@@ -35,7 +35,10 @@ def _forward_pass(
 ) -> tuple[Result, Any]:
     def run(problem: Problem, args: Arguments, consts: Arrays) -> tuple[Any, Arrays]:
         args, size = args._replace(consts=consts), tile_size(problem)
-        results = forward_in_tiles(fn, problem, size, args) if size else fn(problem, args)
+        if size:
+            results = forward_in_tiles(fn, problem, size, args)
+        else:
+            results = fn(with_stragglers(problem), args)
         return vary(results, varying_axes(args.y0)), (None,) * len(consts)
 
     results, _ = over_lanes(run, problem, args._replace(consts=()), args.consts)
@@ -65,7 +68,7 @@ def _backward(problem: Problem, operands: Operands) -> Arguments:
         if size := tile_size(problem):
             bars = backward_in_tiles(checkpointed.backward, problem, size, *given)
         else:
-            bars = checkpointed.backward(problem, *given)
+            bars = checkpointed.backward(with_stragglers(problem), *given)
         return bars._replace(consts=()), bars.consts
 
     per_lane = operands._replace(args=operands.args._replace(consts=()))
@@ -121,11 +124,12 @@ def _cotangents(problem: Problem) -> Arguments | None:
     return only(problem.perturbed, problem.perturbed)
 
 
-solve = Primitive("hk_ode_solve", _solve, _result)
+solve = Primitive("hk_ode_solve", _solve, _result, is_forward=True)
 forward = Primitive(
     "hk_ode_forward",
     _forward,
     lambda problem: (_result(problem), checkpointed.blank_record(problem)),
+    is_forward=True,
 )
 tangent = Primitive("hk_ode_tangent", _tangent, _outputs)
 backward = Primitive("hk_ode_backward", _backward, _cotangents)

@@ -1,8 +1,8 @@
 """A JAX primitive with named operands, whose body is traced only once its lanes are all known."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial, reduce
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from .._jax.precision import full_precision
 from .._jax.single_kernel import call_with_single_kernels
 from .._jax.trees import merge, only
 from .._loop.problem import Arguments, Problem
+from .._tracing.effects import effects_of
 
 _NO_REVERSE = Hooks(
     on_reverse_mode=raising(
@@ -50,6 +51,10 @@ class Params:
     in_axes: tuple[tuple[int | None, ...], ...] = ()  # Of `vmap`s around the body, outermost first.
     traces: dict[Any, core.ClosedJaxpr] = field(default_factory=dict, init=False)
 
+    @cached_property
+    def without_loops(self) -> "Params":
+        return replace(self, problem=replace(self.problem, types_only=True))
+
 
 class Primitive:
     """By default it is evaluated, compiled and differentiated as `body` is.
@@ -58,6 +63,7 @@ class Primitive:
         name: as it shows in a jaxpr.
         body: computes the results from the problem and the operands.
         results: gives a pytree like them from the problem.
+        is_forward: whether the body only solves forwards, so its types are known without its loops.
     """
 
     def __init__(
@@ -65,8 +71,9 @@ class Primitive:
         name: str,
         body: Callable[[Problem, Operands], Any],
         results: Callable[[Problem], Any],
+        is_forward: bool = False,
     ):
-        self._body, self._results = body, results
+        self._body, self._results, self._is_forward = body, results, is_forward
         self.flat = core.Primitive(name)
         self.flat.multiple_results = True
         self.flat.def_impl(self.inline)
@@ -103,6 +110,9 @@ class Primitive:
         return params.traces[key]
 
     def _abstract_eval(self, *avals: Any, params: Params) -> tuple[Any, Any]:
+        """Transformations ask for the types many times, and only the last result is lowered."""
+        if self._is_forward and not effects_of(params.problem.functions):
+            params = params.without_loops
         closed = self._trace(avals, params, cpu.is_target())
         return closed.out_avals, closed.effects
 

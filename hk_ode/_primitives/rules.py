@@ -51,7 +51,7 @@ def _with_tangents(result: Result, dots: Outputs) -> Result:
 
 def _linearize(params: Params, args: Arguments, dots: Arguments) -> tuple[Result, Any, Outputs]:
     """A solve whose steps suit the derivative along `dots`, its record, and that derivative."""
-    problem = replace(params.problem, perturbed=present(dots, args))
+    problem = params.problem.differentiated(present(dots, args))
     result, record = forward(problem, Operands(args))
     return result, record, tangent(problem, Operands(args, record, dots))
 

@@ -18,7 +18,7 @@ from .._jax.arrays import zero_unless
 from .._jax.graph import Graph, types
 from .._jax.manual_axes import vary, varying_axes, while_loop
 from .._jax.precision import widest
-from .._jax.trees import merge, only
+from .._jax.trees import merge, only, put, take
 from .._loop.problem import Arguments, Problem
 from .._solution import Result
 from .._tracing.effects import effects_of
@@ -27,17 +27,33 @@ from .._tracing.functions import Arrays
 # Smaller tiles multiply matrices inefficiently, and larger ones gain nothing even on a light field.
 _SIZES = 128, 512
 _LEAST_TILES = 4
+_COSTLY = 2**15  # Entries in the field's largest array, over all lanes.
 
 
 def tile_size(problem: Problem) -> int | None:
     """The lanes in a tile, or `None` if the batch is not divided. An accelerator takes it whole."""
-    lanes, largest = problem.lanes, problem.functions.largest_array
+    size = min(max(cpu.LARGE_LANE // max(problem.functions.largest_array, 1), _SIZES[0]), _SIZES[1])
+    is_large = _is_divisible(problem) and problem.lanes.shape[0] >= _LEAST_TILES * size
+    return size if is_large else None
+
+
+def with_stragglers(problem: Problem) -> Problem:
+    """A batch that is too small for tiles, set to finish its slowest quarter as a smaller one.
+
+    That compiles each loop twice, so it is kept for plain explicit solves of a costly field.
+    """
+    shape, largest = problem.lanes.shape, problem.functions.largest_array
+    if not _is_divisible(problem) or problem.resets or problem.method(None).traits.implicit:
+        return problem
+    is_costly = shape[0] >= _SIZES[0] and shape[0] * largest >= _COSTLY
+    return replace(problem, stragglers=shape[0] // 4) if is_costly else problem
+
+
+def _is_divisible(problem: Problem) -> bool:
     # Fixed steps are the same in all lanes, and a lane that starts again would repeat its effects.
-    if not problem.max_attempts or effects_of(problem.functions) or lanes.checks is not None:
-        return None
-    size = min(max(cpu.LARGE_LANE // max(largest, 1), _SIZES[0]), _SIZES[1])
-    is_large = len(lanes.shape) == 1 and lanes.shape[0] >= _LEAST_TILES * size
-    return size if is_large and cpu.is_target() else None
+    if not problem.max_attempts or effects_of(problem.functions):
+        return False
+    return problem.lanes.checks is None and len(problem.lanes.shape) == 1 and cpu.is_target()
 
 
 class _Queue(NamedTuple):
@@ -55,7 +71,7 @@ def forward_in_tiles(
 ) -> tuple[Result, Any]:
     """`run(problem, args, may_defer)` for all lanes. It leaves deferred lanes `RUNNING`."""
     (count,), places = problem.lanes.shape, jnp.arange(size, dtype=jnp.int32)
-    tile, axes = _with_lanes(problem, size), varying_axes(args)
+    tile, axes = problem.with_lanes(size), varying_axes(args)
 
     def solve(lanes: jax.Array, may_defer: jax.Array) -> tuple[Result, Any]:
         return run(tile, _arguments_of(problem, args, lanes), may_defer)
@@ -98,7 +114,7 @@ def backward_in_tiles(
     assert problem.perturbed is not None
     (count,), (mapped,) = problem.lanes.shape, problem.lanes.mapped
     shared, places = tuple(not flag for flag in mapped), jnp.arange(size, dtype=jnp.int32)
-    tile, order = _with_lanes(problem, size), jnp.argsort(record.written).astype(jnp.int32)
+    tile, order = problem.with_lanes(size), jnp.argsort(record.written).astype(jnp.int32)
 
     def next_tile(carry: tuple[Any, Arguments, Arrays]) -> tuple[Any, Arguments, Arrays]:
         done, own_bars, shared_bars = carry
@@ -106,7 +122,7 @@ def backward_in_tiles(
         used = (done + places < count) & (record.written[lanes] == record.written[lanes[0]])
         lanes = jnp.where(used, lanes, lanes[0])
         given = jax.tree.map(lambda x: zero_unless(used, x[lanes]), outputs_bar)
-        bars = run(tile, _arguments_of(problem, args, lanes), _take(record, lanes), given)
+        bars = run(tile, _arguments_of(problem, args, lanes), take(record, lanes), given)
         return (
             done + used.sum(dtype=jnp.int32),
             _put(own_bars, lanes, used, bars._replace(consts=only(mapped, bars.consts))),
@@ -123,21 +139,10 @@ def backward_in_tiles(
     return own._replace(consts=merge(own.consts, sums))
 
 
-def _with_lanes(problem: Problem, count: int) -> Problem:
-    return replace(problem, lanes=problem.lanes._replace(shape=(count,)))
-
-
 def _arguments_of(problem: Problem, args: Arguments, lanes: jax.Array) -> Arguments:
-    own = _take(args._replace(consts=only(problem.lanes.mapped[0], args.consts)), lanes)
+    own = take(args._replace(consts=only(problem.lanes.mapped[0], args.consts)), lanes)
     return own._replace(consts=merge(own.consts, args.consts))
 
 
-def _take(tree: Any, lanes: jax.Array) -> Any:
-    return jax.tree.map(lambda x: x[lanes], tree)
-
-
 def _put(tree: Any, lanes: jax.Array, wanted: jax.Array, rows: Any) -> Any:
-    def put(x: jax.Array, new: jax.Array) -> jax.Array:
-        return x.at[jnp.where(wanted, lanes, len(x))].set(new, mode="drop")
-
-    return jax.tree.map(put, tree, rows)
+    return put(tree, jnp.where(wanted, lanes, jnp.iinfo(lanes.dtype).max), rows)

@@ -46,7 +46,7 @@ def call_cached(
         return fn(*args)
     program, graphs = jax.jit(fn), {name: f.graph for name, f in functions.items()}
     may_run_rules = differentiates or is_traced(args)
-    if not (may_run_rules and any(map(_has_users_rule, graphs.values()))):
+    if not (may_run_rules and any(map(has_users_rule, graphs.values()))):
         with contextlib.suppress(TypeError, ValueError):  # Some keys cannot be compared.
             key = static, may_run_rules, _describe(graphs)
             program = _slot(key).setdefault("program", program)
@@ -95,7 +95,7 @@ def _copy(tree: Any) -> Any:
     return jax.tree.map(leaf, tree)
 
 
-def _has_users_rule(graph: Graph) -> bool:
+def has_users_rule(graph: Graph) -> bool:
     """Whether any custom derivative rule is not one that JAX gave to a function of its own."""
     for eqn in equations(graph):
         if eqn.primitive in _CUSTOM_RULES:
@@ -131,6 +131,14 @@ def _describe(tree: Any) -> Hashable:
     return structure, *map(leaf, leaves)
 
 
+def describe_operation(eqn: core.JaxprEqn) -> Hashable:
+    """A key for what `eqn` does to its operands. It does not tell users' derivative rules apart."""
+    params: Any = eqn.params
+    if eqn.primitive in _CUSTOM_RULES:
+        params = params["call_jaxpr"].jaxpr.debug_info.func_name, params["call_jaxpr"]
+    return eqn.primitive, eqn.ctx, _describe(params)
+
+
 def _describe_graph(graph: Graph) -> Hashable:
     numbers: dict[Var, Hashable] = {var: i for i, var in enumerate(graph.inputs)}
 
@@ -139,9 +147,6 @@ def _describe_graph(graph: Graph) -> Hashable:
 
     lines: list[Hashable] = [tuple(types(graph.inputs))]
     for eqn in graph.eqns:
-        params: Any = eqn.params
-        if eqn.primitive in _CUSTOM_RULES:
-            params = params["call_jaxpr"].jaxpr.debug_info.func_name, params["call_jaxpr"]
-        lines.append((eqn.primitive, eqn.ctx, _describe(params), *map(name, eqn.invars)))
+        lines.append((describe_operation(eqn), *map(name, eqn.invars)))
         numbers.update({var: (len(lines), i) for i, var in enumerate(eqn.outvars)})
     return *lines, *map(name, graph.outputs)

@@ -5,6 +5,7 @@ depends on constants alone, such as drawing noise or projecting a context, is do
 loop. Its results are the function's invariants.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress, islice
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 from .._jax.graph import Graph, Var, types, variables
 from .._jax.precision import widest
 from .._jax.shapes import known_or_large
-from .._jax.trees import Mask, merge, only
+from .._jax.trees import Mask, merge, only, present
 
 Arrays = tuple[Any, ...]
 
@@ -141,6 +142,12 @@ class DifferentiatedInvariants:
             return only(functions.perturbed_by(perturbed), values), values
 
         self.perturbed, self._vjp, self.values = jax.vjp(run, only(perturbed, consts), has_aux=True)
+
+    def at(self, values: Arrays) -> "DifferentiatedInvariants":
+        """A copy with the `values` of other lanes, which is of no use for `pull_back`."""
+        other = copy.copy(self)
+        other.values, other.perturbed = values, only(present(self.perturbed, values), values)
+        return other
 
     def zero_cotangents(self) -> Arrays:
         """Accumulators like `perturbed`, in float32 or better, since they sum many small terms."""

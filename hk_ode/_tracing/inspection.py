@@ -25,6 +25,8 @@ _BITS_ON_PLATFORM = {
     ("tpu", lax.Precision.DEFAULT): 7,
     ("tpu", lax.Precision.HIGH): 15,
 }
+# A TPU computes these in float32 with errors of up to thousands of roundings.
+_COARSE_ON_TPU, _BITS_ON_TPU = ("tanh", "logistic", "log", "log1p"), 12
 _BITS_OF_ALGORITHM = {
     _PRESET.BF16_BF16_BF16: 7,
     _PRESET.BF16_BF16_F32: 7,
@@ -66,6 +68,8 @@ def _rounds_to(eqn: core.JaxprEqn) -> int:
             return _BITS_OF_ALGORITHM.get(precision, 52)
         if types(eqn.outvars)[0].dtype in (jnp.float32, jnp.complex64):
             return min(_BITS_ON_PLATFORM.get((jax.default_backend(), p), 52) for p in precision)
+    elif eqn.primitive.name in _COARSE_ON_TPU and jax.default_backend() == "tpu":
+        return _BITS_ON_TPU if types(eqn.outvars)[0].dtype in (jnp.float32, jnp.complex64) else 52
     return 52
 
 

@@ -16,6 +16,7 @@ from .cache import make_shareable
 from .effects import hoist_effects
 from .functions import Arrays, Functions
 from .haiku_frame import StateUpdates
+from .vectorize import MANY_LEAVES, vectorized
 
 
 def lift(
@@ -125,8 +126,12 @@ def trace_calls(
     return traced, axes
 
 
-def pure_functions(traced: Mapping[str, Traced], axes: Axes) -> tuple[Functions, Arrays]:
-    """The functions of a solve, and their constants."""
+def pure_functions(
+    traced: Mapping[str, Traced], axes: Axes, leaves: int
+) -> tuple[Functions, Arrays]:
+    """The functions of a solve, and their constants. The state has so many `leaves`."""
+    if leaves >= MANY_LEAVES:
+        traced = {name: Traced(*vectorized(*one)) for name, one in traced.items()}
     shareable = {
         name: make_shareable(*manual_axes.hoist_casts(graph, captured, axes))
         for name, (graph, captured) in traced.items()

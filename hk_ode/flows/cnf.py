@@ -34,10 +34,11 @@ from .checks import (
     with_stand_ins,
     without_derivative,
 )
-from .divergence import DIVERGENCES
+from .divergence import DIVERGENCES, is_estimated
 from .manifolds import FLAT, Manifold, check_base
 from .odefunc import ODEfunc
 from .penalties import Penalty
+from .training_solver import TrainingSolver
 
 _JUMP_ERROR = (
     "The derivative of this density would be biased: the field or its divergence jumps, as the "
@@ -87,7 +88,9 @@ class CNF(SolvingFlow):
         func: an `ODEfunc`. Its field gets a call's `context`, if there is one, as third argument.
         T: the end time.
         train_T: learn the end time, as the square of the parameter `sqrt_end_time`.
-        solver: `Dopri5()` unless given. The next seven options are those of `odeint` too.
+        solver: `Dopri5()` unless given. With neither a solver nor a tolerance, a derivative of
+            Hutchinson's estimate takes `Adams()` at 2e-3, which suits training. The next seven
+            options are those of `odeint` too.
         rtol: 1e-5 unless given, or `odeint`'s default if the field's precision makes that looser.
         atol: has the same default. A tuple has one for `x`, and one for the log-density and the
             penalties.
@@ -141,11 +144,8 @@ class CNF(SolvingFlow):
         check_choice("switches", switches, get_args(SwitchPolicy))
         self._state_updates, self._switches = state_updates, switches
         self._isolate_rows = isolate_rows
-        self._accuracy = {
-            "solver": Dopri5() if solver is None else solver,
-            "rtol": rtol,
-            "atol": atol,
-        }
+        self._accuracy = {"solver": solver, "rtol": rtol, "atol": atol}
+        self._divergence = func._divergence
         self._solve = partial(
             solve,
             mxstep=mxstep,
@@ -197,6 +197,10 @@ class CNF(SolvingFlow):
         zeros = jnp.zeros(rows, dtype) if logpx is not None or penalties else None
         with overrides.added(solver=solver, rtol=rtol, atol=atol):
             accuracy = {k: overrides.current().get(k, own) for k, own in self._accuracy.items()}
+        if accuracy["solver"] is None:
+            is_free = accuracy["rtol"] is accuracy["atol"] is _default_tolerance
+            estimates = logpx is not None and is_estimated(divergence, self._divergence)
+            accuracy["solver"] = TrainingSolver() if is_free and estimates else Dopri5()
         integrals, atol = [zeros] * (1 + len(penalties)), accuracy["atol"]
         if isinstance(atol, tuple) and len(atol) == 2:
             accuracy["atol"] = (atol[0], *[None if zeros is None else atol[1]] * len(integrals))

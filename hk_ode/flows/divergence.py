@@ -20,15 +20,23 @@ _LARGEST_EXACT_EVENT = 256  # By default. The exact divergence takes a product f
 _MOST_PRODUCTS, _MOST_ENTRIES = 16, 2**18  # Of the probes that are held in memory together.
 
 
+def is_estimated(of_call: str | None, of_func: str | None) -> bool:
+    """Whether the user chose Hutchinson's estimate, or else the enclosing call accepts it."""
+    chosen = _chosen(of_call, of_func)
+    return chosen == "hutchinson" if chosen else not overrides.current().get("exact_by_default")
+
+
+def _chosen(of_call: str | None, of_func: str | None) -> str | None:
+    chosen = overrides.current().get("divergence") or of_call or of_func
+    check_choice("divergence", chosen or None, (None, *DIVERGENCES))
+    return chosen
+
+
 def choose(of_call: str | None, of_func: str | None, event_size: int) -> str:
     """The divergence that the user chose, or else the one that the enclosing call needs."""
-    enclosing = overrides.current()
-    if chosen := enclosing.get("divergence") or of_call or of_func:
-        check_choice("divergence", chosen, DIVERGENCES)
-        return chosen
-    if not enclosing.get("exact_by_default"):
+    if is_estimated(of_call, of_func):
         return "hutchinson"
-    if event_size > _LARGEST_EXACT_EVENT:
+    if event_size > _LARGEST_EXACT_EVENT and not _chosen(of_call, of_func):
         raise ValueError(
             f"The exact density of an event of {event_size} entries costs {event_size} Jacobian "
             f"products per evaluation, so above {_LARGEST_EXACT_EVENT} you must choose. Pass "

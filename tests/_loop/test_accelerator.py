@@ -1,4 +1,4 @@
-"""The programs that an accelerator gets: few questions to the host, and the same numbers."""
+"""The programs that an accelerator gets: few host synchronisations, and the same numbers."""
 
 import re
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hk_ode import RK4, Dopri5, odeint
+from hk_ode import RK4, Auto, Dopri5, Event, odeint, solve
 from hk_ode._primitives import primitive
 from hk_ode._primitives.primitive import Primitive
 
@@ -59,3 +59,46 @@ def test_dense_output_asks_no_more_than_a_plain_solve():
     program, exact = growth(Dopri5(), np.linspace(0, 1, 50, dtype=np.float32))
     np.testing.assert_allclose(program(RATES), exact, rtol=1e-4)
     assert loops_of_unknown_length(program) == 5
+
+
+def test_auto_adds_one_loop_to_each_pass():
+    program, exact = growth(Auto(), np.array([0, 1], np.float32))
+    np.testing.assert_allclose(program(RATES), exact, rtol=1e-4)
+    assert loops_of_unknown_length(program) == 5 + 3
+
+
+def test_an_event_adds_two_loops_for_its_search_and_one_for_its_update():
+    def end(speed):
+        wall = Event(lambda y, t: y - 1, update=lambda y, t: y - 1)
+        return odeint(lambda y, t: speed * (1 + y), 0.0, [0, 1], events=wall, solver=Dopri5())[1]
+
+    speeds = np.array([0.5, 1.0, 2.5], np.float32)
+    exact = np.exp(speeds % np.log(2))
+    program = jax.jit(jax.vmap(end)).lower(speeds).compile()
+    np.testing.assert_allclose(program(speeds), exact - 1, atol=2e-5)
+    assert loops_of_unknown_length(program) == 1 + 3
+    np.testing.assert_allclose(jax.jit(jax.vmap(jax.grad(end)))(speeds), exact, rtol=1e-4)
+
+
+@pytest.mark.unoptimized
+def test_a_switch_is_located_as_on_a_cpu():
+    def end(level):
+        return odeint(lambda y, t: jnp.where(y < level, 2, 0.5), 0.0, [0, 2], solver=Dopri5())[1]
+
+    levels = np.array([1.0, 3.0, 5.0], np.float32)
+    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(end)))(levels)
+    np.testing.assert_allclose([values, gradients], [[1.75, 3.25, 4], [0.75, 0.75, 0]], atol=1e-5)
+
+
+def test_complex128_outputs_are_not_scattered_whole(x64):
+    times, rates = np.linspace(0, 1, 50), 1j * RATES.astype(float)
+
+    def paths(rate):
+        solution = solve(lambda y, t: rate * y, 1 + 0j, times, solver=Dopri5(), dense=64)
+        return solution.ys, solution.evaluate(times)
+
+    lowered = jax.jit(jax.vmap(paths)).lower(rates)
+    scatters = re.findall(r"= (\w+)\S* scatter\(", lowered.as_text("hlo"))
+    assert "f64" in scatters and "c128" not in scatters
+    for found in lowered.compile()(rates):
+        np.testing.assert_allclose(found, np.exp(rates[:, None] * times), atol=1e-6)

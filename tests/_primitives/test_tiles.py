@@ -25,8 +25,11 @@ def rotated(shared, start, speed, end, **options):
     def field(y, t):
         return shared * speed * jnp.stack([-y[1], y[0]])
 
-    times, solver = end * jnp.array([0, 0.4, 1]), hk_ode.Dopri5(checkpoints=16)
-    return hk_ode.solve(field, jnp.stack([start, 0 * start]), times, solver=solver, **options)
+    times, options = (
+        end * jnp.array([0, 0.4, 1]),
+        {"solver": hk_ode.Dopri5(checkpoints=16)} | options,
+    )
+    return hk_ode.solve(field, jnp.stack([start, 0 * start]), times, **options)
 
 
 def lane(*args):
@@ -99,7 +102,11 @@ def test_other_derivatives_are_right(transform):
 
 @pytest.mark.unoptimized
 @pytest.mark.four_devices
-def test_each_device_has_its_own_tiles():
+@pytest.mark.parametrize("size", [8, 16], ids=["tiles", "stragglers"])
+def test_each_device_divides_its_own_lanes(size, monkeypatch):
+    monkeypatch.setattr(tiles, "_SIZES", (size, size))
+    monkeypatch.setattr(tiles, "_COSTLY", 1)
+
     def total(fn, *args):
         mesh, split = jax.sharding.Mesh(jax.devices()[:2], "lanes"), jax.P("lanes")
         specs = {"in_specs": (jax.P(), split, split, split), "out_specs": split}
@@ -110,3 +117,59 @@ def test_each_device_has_its_own_tiles():
         jax.jit(jax.grad(total, 1), static_argnums=0)(f, *args) for f in (lane, exact)
     )
     np.testing.assert_allclose(found, expected, rtol=2e-4)
+
+
+@pytest.fixture
+def _stragglers(monkeypatch):
+    """The batch is too small for tiles, and its field counts as costly."""
+    monkeypatch.setattr(tiles, "_SIZES", (16, 16))
+    monkeypatch.setattr(tiles, "_COSTLY", 1)
+
+
+@pytest.mark.usefixtures("_stragglers")
+@pytest.mark.parametrize(
+    "solver", [hk_ode.Dopri5(checkpoints=16), hk_ode.Adams(checkpoints=2048)], ids=repr
+)
+def test_the_gradient_is_right_if_the_slowest_lanes_finish_apart(solver):
+    """Dopri5's slow lanes overwrite the whole tape, and Adams's leave the others' steps on it."""
+
+    def own(*args):
+        return rotated(*args, solver=solver).ys[1:, 0].sum()
+
+    def loss(fn, shared, starts, *others):
+        starts = starts.at[3].set(0 if fn is exact else jnp.nan)
+        return jnp.nansum(jax.vmap(fn, (None, 0, 0, 0))(shared, starts, *others))
+
+    args = 1.0, jnp.asarray(STARTS), SPEEDS, ENDS / 3
+    found, expected = (
+        jax.jit(jax.value_and_grad(loss, (1, 2, 3, 4)), static_argnums=0)(fn, *args)
+        for fn in (own, exact)
+    )
+    for a, b in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
+
+
+@pytest.mark.usefixtures("_stragglers")
+def test_finished_lanes_cost_little_while_the_slowest_go_on(monkeypatch):
+    monkeypatch.setattr(tiles, "effects_of", lambda functions: set())
+    calls = []
+
+    def solve(end):
+        def field(y, t):
+            jax.debug.callback(calls.append, y)
+            return jnp.stack([-y[1], y[0]])
+
+        return hk_ode.solve(field, np.ones(2), [0, end], solver=hk_ode.Bosh3(), rtol=1e-2)
+
+    evals = jax.vmap(solve)(np.where(np.arange(32) % 8, 0.5, 20).astype(np.float32)).num_evals
+    jax.effects_barrier()
+    assert int(evals.sum()) < len(calls) < 0.4 * 32 * int(evals.max())
+
+
+@pytest.mark.unoptimized
+@pytest.mark.usefixtures("_stragglers")
+def test_the_slowest_lanes_keep_their_dense_output():
+    def halfway(end):
+        return rotated(1.0, jnp.ones(()), 1.0, end, dense=256).evaluate(end / 2)[0]
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(halfway))(ENDS / 3), np.cos(ENDS / 6), atol=1e-4)

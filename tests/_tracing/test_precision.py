@@ -63,6 +63,15 @@ def test_how_each_platform_rounds_a_product(backend, precision, bits, monkeypatc
     assert mantissa_bits(graph, graph.inputs[-1:]) == bits
 
 
+@pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.sigmoid, jax.nn.softplus, jnp.log])
+def test_a_tpu_s_coarse_functions_loosen_the_default_tolerance(activation, monkeypatch):
+    defaults = []
+    for backend in "gpu", "tpu":
+        monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
+        solve(lambda y, t: activation(y), 1.0, [0], rtol=lambda x: defaults.append(x) or x)
+    assert defaults == [1e-6, 1e-4]
+
+
 def rounding_field(bits):
     def product(a, b):
         return lax.reduce_precision(a, 8, bits) @ lax.reduce_precision(b, 8, bits)

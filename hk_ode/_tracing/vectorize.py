@@ -1,0 +1,174 @@
+"""Merges the equations that a function repeats for many leaves of the state.
+
+`tree.map` over a thousand leaves traces a thousand copies of one computation, and XLA takes minutes
+to compile them. Equations are *alike* if they apply the same operation to results of equations that
+are alike. None of them can then depend on another, so they run as one `vmap` over stacked operands.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from .._jax.graph import Graph, Var, equations, type_of, types, variables
+from .cache import describe_operation, has_users_rule
+
+MANY_LEAVES = 32
+_LEAST_GROUP = 8
+
+_P = core.primitives
+# JAX's own operations, except those that `vmap` changes: it takes every branch, and other bits.
+_NOT_MAPPED = "cond", "while", "rng_", "random_"
+_MAPPED = {
+    p
+    for p in (*vars(_P).values(), *vars(lax).values())
+    if isinstance(p, core.Primitive) and not p.name.startswith(_NOT_MAPPED)
+}
+
+
+def vectorized(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
+    """The same function, and what it captures, with each large group of equations as one."""
+    if any(eqn.effects for eqn in graph.eqns):  # Their order must not change.
+        return graph, captured
+    args = graph.inputs[len(captured) :]
+    groups = _groups(graph.cut(graph.inputs, graph.outputs), args)
+
+    def run(*given: Any) -> list[Any]:
+        values = _Values(dict(zip(graph.inputs, (*captured, *given), strict=True)))
+        for group in groups:
+            if len(group) < _LEAST_GROUP:
+                for eqn in group:
+                    values.run(eqn, graph)
+            else:
+                values.run_together(group, graph)
+        return list(map(values.read, graph.outputs))
+
+    return Graph.trace(run, *types(args))
+
+
+def _groups(graph: Graph, args: Sequence[Var]) -> list[list[core.JaxprEqn]]:
+    """The equations that are alike, in an order in which each group can run."""
+    groups: dict[Hashable, list[core.JaxprEqn]] = defaultdict(list)
+    numbers: dict[Hashable, int] = {}
+    origins: dict[Var, Hashable] = {var: var for var in args}  # All constants are alike.
+    for eqn in graph.eqns:
+        key: Any = id(eqn)
+        single = Graph(variables(eqn.invars), eqn.outvars, [eqn], graph.debug_info)
+        if _is_leaf(eqn):
+            key = eqn.invars[0], type_of(eqn.outvars[0])
+        elif all(e.primitive in _MAPPED for e in equations(single)) and not has_users_rule(single):
+            operands = [
+                (origins.get(x) if isinstance(x, Var) else None, x.aval) for x in eqn.invars
+            ]
+            key = describe_operation(eqn), *operands
+        groups[key].append(eqn)
+        number = numbers.setdefault(key, len(numbers))
+        origins.update({var: (number, i) for i, var in enumerate(eqn.outvars)})
+    return list(groups.values())
+
+
+def _is_leaf(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` takes consecutive entries from a vector, as unpacking the state does."""
+    if eqn.primitive is not _P.slice_p or eqn.params["strides"] not in (None, (1,)):
+        return False
+    (vector,) = eqn.invars
+    return isinstance(vector, Var) and type_of(vector).ndim == 1
+
+
+class _Row(NamedTuple):
+    stack: jax.Array
+    number: int
+
+
+class _Values:
+    """The value of each variable, which may be a row of a group's result."""
+
+    def __init__(self, inputs: dict[Var, Any]):
+        self._arrays, self._rows = inputs, dict[Var, _Row]()
+        self._unstacked: dict[int, Sequence[jax.Array]] = {}
+
+    def read(self, atom: Any) -> Any:
+        if not isinstance(atom, Var):
+            return atom.val
+        if atom in self._arrays:
+            return self._arrays[atom]
+        stack, number = self._rows[atom]
+        if id(stack) not in self._unstacked:
+            self._unstacked[id(stack)] = jnp.unstack(stack)
+        return self._unstacked[id(stack)][number]
+
+    def run(self, eqn: core.JaxprEqn, graph: Graph) -> None:
+        is_join = eqn.primitive is _P.concatenate_p and type_of(eqn.outvars[0]).ndim == 1
+        if is_join and any(var in self._rows for var in variables(eqn.invars)):
+            results = [self._joined(eqn.invars)]
+        else:
+            results = _apply(eqn, graph, *map(self.read, eqn.invars))
+        self._arrays.update(zip(eqn.outvars, results, strict=True))
+
+    def run_together(self, group: list[core.JaxprEqn], graph: Graph) -> None:
+        first = group[0]
+        if _is_leaf(first):
+            starts = np.array([eqn.params["start_indices"] for eqn in group])
+            entries = starts + np.arange(type_of(first.outvars[0]).size)
+            stacks = [_take(self.read(first.invars[0]), entries.ravel()).reshape(entries.shape)]
+        else:
+            columns = list(zip(*(eqn.invars for eqn in group), strict=True))
+            axes = [None if all(_is_same(x, atoms[0]) for x in atoms) else 0 for atoms in columns]
+            if 0 not in axes:
+                results = _apply(first, graph, *map(self.read, first.invars))
+                for eqn in group:
+                    self._arrays.update(zip(eqn.outvars, results, strict=True))
+                return
+            operands = [
+                self.read(atoms[0]) if axis is None else self._stacked(atoms)
+                for atoms, axis in zip(columns, axes, strict=True)
+            ]
+            stacks = jax.vmap(lambda *operands: _apply(first, graph, *operands), axes)(*operands)
+        for number, eqn in enumerate(group):
+            pairs = zip(eqn.outvars, stacks, strict=True)
+            self._rows.update({var: _Row(stack, number) for var, stack in pairs})
+
+    def _stacked(self, atoms: Sequence[Any]) -> Any:
+        """The operands of a group. If one is a row, all are, and of the same stack."""
+        if not variables(atoms):
+            return np.array([atom.val for atom in atoms], type_of(atoms[0]).dtype)
+        if variables(atoms)[0] not in self._rows:
+            return jnp.stack(list(map(self.read, atoms)))
+        rows = [self._rows[atom] for atom in atoms]
+        return _take(rows[0].stack, np.array([row.number for row in rows]))
+
+    def _joined(self, atoms: Sequence[Any]) -> jax.Array:
+        """The concatenation of vectors, as a selection from that of their whole stacks."""
+        sources, offsets, entries, end = [], {}, [], 0
+        for atom in atoms:
+            is_row = isinstance(atom, Var) and atom in self._rows
+            source, number = self._rows[atom] if is_row else (self.read(atom), 0)
+            if id(source) not in offsets:
+                offsets[id(source)], end = end, end + source.size
+                sources.append(source)
+            size = type_of(atom).size
+            entries.append(offsets[id(source)] + number * size + np.arange(size))
+        return _take(jnp.concatenate([x.ravel() for x in sources]), np.concatenate(entries))
+
+
+def _apply(eqn: core.JaxprEqn, graph: Graph, *operands: Any) -> list[Any]:
+    inputs: list[Any] = [Var(aval) for aval in types(eqn.invars)]
+    return Graph(inputs, eqn.outvars, [eqn.replace(invars=inputs)], graph.debug_info)(*operands)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Var) or isinstance(b, Var):
+        return a is b
+    return np.asarray(a.val).tobytes() == np.asarray(b.val).tobytes()
+
+
+def _take(x: jax.Array, rows: np.ndarray) -> jax.Array:
+    """`x[rows]`, as a slice where that will do."""
+    if len(rows) and (np.diff(rows) == 1).all():
+        return x[int(rows[0]) : int(rows[-1]) + 1]
+    return jnp.asarray(x).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,77 @@
+"""With no options, a gradient of Hutchinson's estimate is as accurate as diffrax's at 1e-5."""
+
+import diffrax
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+from hk_ode import CNF, Dopri5, ODEfunc
+
+from .tools import KEY, normal
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+RNG = np.random.default_rng(0)
+PARAMS = [np.float32(RNG.normal(size=shape)) for shape in ((1, 16), (16,), (16, 1))]
+
+
+def field(params, y, t):
+    """In one dimension, every Rademacher probe gives the exact divergence."""
+    w, b, v = params
+    return jnp.tanh(y @ w + b * (1 - 2 * t)) @ v
+
+
+def test_the_gradient_is_as_accurate_as_that_of_diffrax_in_fewer_evaluations():
+    @hk.transform
+    def ours(params, x):
+        result = CNF(ODEfunc(lambda y, t: field(params, y, t))).solve(x, jnp.zeros(len(x)))
+        return (result.x[:, 0] ** 2 / 2 + result.logp).mean(), result.solution.num_evals
+
+    def theirs(params, x, tolerance):
+        def rates(t, state, params):
+            dy, slope = jax.jvp(lambda y: field(params, y, t), state[:1], (jnp.ones_like(x),))
+            return dy, -slope
+
+        controller = diffrax.PIDController(tolerance, tolerance)
+        args = diffrax.ODETerm(rates), diffrax.Dopri5(), 0, 1, None, (x, 0 * x), params
+        solution = diffrax.diffeqsolve(*args, stepsize_controller=controller)
+        z, change = solution.ys
+        return (z**2 / 2 + change).mean(), 6 * solution.stats["num_steps"]
+
+    our_gradient = jax.jit(jax.grad(lambda *args: ours.apply({}, KEY, *args), has_aux=True))
+    their_gradient = jax.jit(jax.grad(theirs, has_aux=True))
+    ratios, costs = [], []
+    for gain, scale in (0.3, 1), (1, 1), (2, 1), (1, 0.01), (1, 30):  # Of the field and the data.
+        (w, b, v), x = PARAMS, scale * normal(64, 1)
+        params = [w / scale, b, gain * scale * v]
+        with jax.enable_x64():
+            wide = jax.tree.map(np.float64, (params, x))
+            exact = np.asarray(ravel_pytree(their_gradient(*wide, 1e-11)[0])[0])
+        results = our_gradient(params, x), their_gradient(params, x, 1e-5)
+        errors = [np.linalg.norm(np.asarray(ravel_pytree(g)[0]) - exact) for g, _ in results]
+        ratios.append(errors[0] / errors[1])
+        costs.append([evals for _, evals in results])
+    # The error of either solver scatters severalfold from one field to the next.
+    assert np.log(ratios).mean() < 0 and max(ratios) < 2
+    assert np.less(*np.sum(costs, 0))
+
+
+@pytest.mark.unoptimized
+def test_only_a_derivative_of_an_estimate_with_no_options_is_loosened():
+    def counts(differentiated, divergence=None, **options):
+        @hk.transform
+        def solve(rate):
+            result = CNF(ODEfunc(lambda y, t: rate * y, divergence), **options).solve(
+                jnp.ones((1, 1)), jnp.zeros(1)
+            )
+            return result.logp.sum(), result.solution.num_evals
+
+        fn = jax.grad(solve.apply, 2, has_aux=True) if differentiated else solve.apply
+        return jax.jit(fn)({}, KEY, 1.0)[1]
+
+    tight = counts(True, solver=Dopri5())
+    assert counts(True, "exact") == counts(True, rtol=1e-5) == tight != counts(True)
+    assert counts(False) == counts(False, solver=Dopri5())
