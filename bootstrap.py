@@ -70,7 +70,8 @@ def main(task: str = "", *flags: str) -> int | str:
     elif task == "docs":
         extras, command, hardware = ["docs"], ["-m", "mkdocs", "build"], None
     elif task == "accelerator":
-        extras = ["test"] if "--smoke" in flags else ["test", "bench"]
+        # PyTorch comes with the cuDNN of CUDA 13, which would overwrite that of JAX for CUDA 12.
+        extras = ["test"] if "--smoke" in flags or hardware == "cuda12" else ["test", "bench"]
         command = ["benchmarks/accelerator.py"]
     else:
         return __doc__

@@ -49,3 +49,13 @@ def test_a_tpu_is_told_from_other_devices_of_its_maker(machine, number, extra):
     (device / "vendor").write_text("0x1ae0\n")
     (device / "device").write_text(f"{number}\n")
     assert bootstrap.accelerator() == extra and declared(extra)
+
+
+@pytest.mark.parametrize(("hardware", "has_torch"), [("cuda", True), ("cuda12", False)])
+def test_two_builds_of_cudnn_are_never_installed_together(hardware, has_torch, monkeypatch):
+    installed = []
+    monkeypatch.setattr(bootstrap, "accelerator", lambda: hardware)
+    monkeypatch.setattr(bootstrap, "install", lambda extras: installed.extend(extras.split(",")))
+    monkeypatch.setattr(bootstrap, "PYTHON", "true")
+    assert bootstrap.main("accelerator") == 0
+    assert hardware in installed and ("bench" in installed) == has_torch
