@@ -36,9 +36,10 @@ class Ours(NamedTuple):
         return {name: getattr(self.library, name)(**self.options) for name in names}
 
 
-# The first has the error control of the peers.
-FASTEST = Ours("hk_ode", hk_ode, {"norm": "rms", "control_gradient": False}, 1e-3)
-DEFAULT = Ours("hk_ode, default error control", hk_ode, {}, 1e-2)
+DEFAULT = Ours("hk_ode", hk_ode, {}, 1e-2)
+LIKE_PEERS = Ours(
+    "hk_ode, the peers' error control", hk_ode, {"norm": "rms", "control_gradient": False}, 1e-3
+)
 
 
 def other_version(checkout: Path) -> Ours:
@@ -47,10 +48,7 @@ def other_version(checkout: Path) -> Ours:
     spec: Any = importlib.util.spec_from_file_location(name, checkout / "hk_ode" / "__init__.py")
     library = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(library)
-    options = {
-        key: value for key, value in FASTEST.options.items() if hasattr(library.Tsit5(), key)
-    }
-    return Ours(checkout.resolve().name, library, options, FASTEST.first)
+    return DEFAULT._replace(name=checkout.resolve().name, library=library)
 
 
 def installed(*modules: str) -> bool:

@@ -8,8 +8,8 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
-from contestants import RUNGE_KUTTA, SOLVERS, installed
-from measure import Family, compiled
+from contestants import RUNGE_KUTTA, Ours, installed
+from measure import Family, compiled, in_float64
 
 import hk_ode
 
@@ -58,12 +58,14 @@ _NETWORKS = hk.without_apply_rng(hk.multi_transform(_networks))
 _FLOW, _OBSERVE = _NETWORKS.apply
 
 
-def _our_series(solver: Any, tol: float, params: Any, series: Any) -> jax.Array:
+def _our_series(
+    solver: Any, tol: float, params: Any, series: Any, library: Any = hk_ode
+) -> jax.Array:
     times, values = series
-    jumps = hk_ode.Jumps(times, lambda h, t, i: _OBSERVE(params, h, values[i]))
+    jumps = library.Jumps(times, lambda h, t, i: _OBSERVE(params, h, values[i]))
     h0, span = jnp.zeros(HIDDEN, times.dtype), [0, SERIES_SPAN]
     options = {"rtol": tol, "atol": tol, "solver": solver}
-    return hk_ode.odeint(lambda h, t: _FLOW(params, h), h0, span, jumps=jumps, **options)[-1]
+    return library.odeint(lambda h, t: _FLOW(params, h), h0, span, jumps=jumps, **options)[-1]
 
 
 def _their_series(method: Any, tol: float, params: Any, series: Any) -> jax.Array:
@@ -99,10 +101,12 @@ def _bounce(params: Any, y: jax.Array) -> jax.Array:
     return jnp.stack([y[0], -params["restitution"] * y[1]])
 
 
-def _our_ball(solver: Any, tol: float, params: Any, y0: jax.Array) -> jax.Array:
-    ground = hk_ode.Event(lambda y, t: y[0], -1, lambda y, t: _bounce(params, y))
+def _our_ball(
+    solver: Any, tol: float, params: Any, y0: jax.Array, library: Any = hk_ode
+) -> jax.Array:
+    ground = library.Event(lambda y, t: y[0], -1, lambda y, t: _bounce(params, y))
     options = {"rtol": tol, "atol": tol, "solver": solver, "events": ground}
-    return hk_ode.odeint(functools.partial(_fall, params), y0, [0, BALL_SPAN], **options)[-1, :1]
+    return library.odeint(functools.partial(_fall, params), y0, [0, BALL_SPAN], **options)[-1, :1]
 
 
 def _their_ball(method: Any, tol: float, params: Any, y0: jax.Array) -> jax.Array:
@@ -140,7 +144,7 @@ def make(solve: Callable[..., jax.Array], solver: Any, tol: float) -> Any:
 
 
 def reference(work: Work) -> Any:
-    with jax.enable_x64():
+    with in_float64():
         wide = jax.tree.map(lambda x: x.astype(float), (work.params, work.data))
         return jax.device_get(jax.jit(make(work.ours, hk_ode.Tsit5(), 1e-10))(*wide))
 
@@ -149,10 +153,10 @@ def _build(work: Work, solve: Any, solver: Any, tol: float) -> Any:
     return compiled(make(solve, solver, tol), work.params, work.data)
 
 
-def ours(work: Work) -> Iterator[Family]:
-    for name in SOLVERS:
-        build = functools.partial(_build, work, work.ours, getattr(hk_ode, name)())
-        yield Family("hk_ode", name, build, 1e-2)
+def ours(who: Ours, work: Work) -> Iterator[Family]:
+    solve = functools.partial(work.ours, library=who.library)
+    for name, solver in who.solvers().items():
+        yield Family(who.name, name, functools.partial(_build, work, solve, solver), 1e-2)
 
 
 def peers(work: Work) -> Iterator[Family]:

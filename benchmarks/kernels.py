@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import contestants
+import hybrid_work
 import jax
 import report
 import tiny_work
@@ -41,7 +42,7 @@ _NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", 
 
 def compiled_for_h100(fn: Any, *args: Any) -> str:
     topology = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1")
-    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    sharding = jax.NamedSharding(jax.sharding.Mesh(topology.devices, "device"), jax.P())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     return jax.jit(fn).lower(*shapes).compile().as_text() or ""
 
@@ -78,33 +79,36 @@ def loops(hlo: str) -> Iterator[dict[str, Any]]:
 
 def programs(name: str, solver: str, steps: int) -> dict[str, tuple]:
     """Each contestant's function and arguments."""
+    if name in hybrid_work.WORKS:
+        hybrid = hybrid_work.WORKS[name]()
+        fn = hybrid_work.make(hybrid.ours, getattr(hk_ode, solver)(), 1e-3)
+        return {"hk_ode": (fn, hybrid.params, hybrid.data)}
     ours = getattr(hk_ode, solver)
-    solvers = (
-        {"hk_ode": ours(steps)}
-        if steps
-        else {who.name: ours(**who.options) for who in (contestants.FASTEST, contestants.DEFAULT)}
-    )
+    solvers = {"hk_ode": ours(steps) if steps else ours()}
+    has_peer = solver in contestants.RUNGE_KUTTA
     theirs = functools.partial(contestants.diffrax_odeint, solver, False, 1e-3)
     if name == "tiny":
         odeints = {
             k: functools.partial(contestants.our_odeint, s, 1e-3) for k, s in solvers.items()
         }
-        odeints |= {} if steps else {"diffrax": theirs}
+        odeints |= {"diffrax": theirs} if has_peer else {}
         return {k: (tiny_work.make(f), tiny_work.trained_weights()) for k, f in odeints.items()}
     work = replace(WORKS[name], training_steps=0)
     lanes = {k: our_lane(work, solver=s, rtol=1e-3, atol=1e-3) for k, s in solvers.items()}
-    lanes |= {} if steps else {"diffrax": peer_lane(work, contestants.to_the_end(theirs))}
+    lanes |= {"diffrax": peer_lane(work, contestants.to_the_end(theirs))} if has_peer else {}
     args = trained_weights(work, Path()), make_inputs(work)
     return {k: (whole(work, lane), *args) for k, lane in lanes.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=[*WORKS, "tiny"])
-    parser.add_argument("--steps", type=int, default=0, help="of RK4, in place of Tsit5")
+    parser.add_argument("work", choices=[*WORKS, "tiny", *hybrid_work.WORKS])
+    parser.add_argument("--solver", default="Tsit5", choices=[*contestants.SOLVERS, "Auto"])
+    parser.add_argument("--steps", type=int, default=0, help="of RK4, in place of that solver")
     args = parser.parse_args()
     os.environ["EQX_ON_ERROR"] = "nan"  # diffrax otherwise calls back, which needs a real device.
-    for name, program in programs(args.work, "RK4" if args.steps else "Tsit5", args.steps).items():
+    solver = "RK4" if args.steps else args.solver
+    for name, program in programs(args.work, solver, args.steps).items():
         print(report.markdown({name: list(loops(compiled_for_h100(*program)))}))
 
 

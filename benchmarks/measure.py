@@ -1,9 +1,10 @@
 """Finds each contestant's fastest accurate settings, then times the winners in turn."""
 
+import contextlib
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +14,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-TOLERANCES = tuple(float(f"{digit}e-{power}") for power in range(1, 9) for digit in (5, 2, 1))
+TOLERANCES = tuple(float(f"{digit}e-{power}") for power in range(9) for digit in (5, 2, 1))
 
 
 class Runner(NamedTuple):
@@ -55,6 +56,13 @@ class Relative(NamedTuple):
 
     result: Any
     allowed: float
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """For a reference. A TPU only emulates float64, so the CPU computes it there."""
+    with jax.enable_x64(), jax.default_device("cpu" if jax.default_backend() == "tpu" else None):
+        yield
 
 
 def compiled(fn: Any, *args: Any) -> Runner:

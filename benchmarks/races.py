@@ -23,6 +23,7 @@ from measure import (
     Trial,
     attempt,
     contenders,
+    in_float64,
     interleave,
     retime_loosest,
     sweep,
@@ -41,14 +42,28 @@ NAMES = (*WORKS, "tiny", "uneven", *hybrid_work.WORKS, *stiff_work.WORKS)
 LEAST_SECONDS = 10  # Of timing for each comparison.
 PER_DEVICE = ", split over devices"
 
+# A quick run tries only the solvers that are fastest in full runs, starting from these tolerances.
+# The first are ours, and the second the peers'. Stock odeint's one solver has no name.
+_USUAL_BEST: dict[str, tuple[dict[str, float], dict[str, float]]] = {
+    "lanes": ({"Adams": 2e-2}, {"Dopri5": 2e-4}),
+    "small": ({"Adams": 5e-2}, {"Dopri5": 1e-4, "dopri5": 1e-4, "": 1e-5}),
+    "paper": ({"Adams": 1e-1}, {"Bosh3": 5e-4, "bosh3": 1e-3, "": 1e-5}),
+    "sampling": ({"Adams": 5e-2}, {"Bosh3": 2e-4, "bosh3": 2e-4, "": 2e-5}),
+    "tiny": ({"Tsit5": 5e-5}, {"Tsit5": 2e-5, "dopri5": 1e-5, "": 1e-5}),
+    "uneven": ({"Tsit5": 1e-4}, {"Tsit5": 5e-5}),
+    "ode_rnn": ({"Bosh3": 2e-1}, {"Bosh3": 1e-1, "Bosh3, dt0 1": 1e-1}),
+    "balls": ({"Tsit5": 1e-1}, {"Dopri5": 5e-2, "Dopri5, dt0 0.05": 5e-2}),
+}
+_STIFF_BEST = {"Rodas5P": 1e-2}, {"Kvaerno5": 1e-3, "forward": 1e-4}
+
 
 def reference(work: Work, params: Any, inputs: Inputs, folder: Path) -> Any:
-    """The result in float64 at 1e-10, on the plain field. It is kept for later runs."""
+    """The result in float64 at 1e-7, on the plain field. It is kept for later runs."""
     path = folder / f"reference-{work.name}-{work.training_steps}.npz"
     if not path.exists():
         solver = hk_ode.Tsit5(checkpoints=128, norm="rms", control_gradient=False)
-        odeint = functools.partial(contestants.our_odeint, solver, 1e-10)
-        with jax.enable_x64():
+        odeint = functools.partial(contestants.our_odeint, solver, 1e-7)
+        with in_float64():
             wide = jax.tree.map(lambda x: x.astype(float), (params, inputs))
             lane = peer_lane(work, contestants.to_the_end(odeint), tricks=True)
             np.savez(path, *jax.tree.leaves(jax.device_get(whole(work, lane)(*wide))))
@@ -64,7 +79,7 @@ class Race:
     folder: Path  # Keeps weights and references.
     versions: list[Ours]
     peers: bool = True
-    quick: bool = False  # One solver a library, and no variants.
+    quick: bool = False  # Only each library's usual best solver, and no variant but the tricks.
     at_once: bool = False  # As for `sweep`.
 
     def tune(self) -> None:
@@ -85,7 +100,8 @@ class Race:
             self.trials = sweep(families, stiff_work.reference(stiff), at_once=self.at_once)
         else:
             work = hybrid_work.WORKS[self.name]()
-            families = self._chosen(hybrid_work.ours(work), hybrid_work.peers(work))
+            ours = [family for who in self.versions for family in hybrid_work.ours(who, work)]
+            families = self._chosen(ours, hybrid_work.peers(work))
             self.trials = sweep(families, hybrid_work.reference(work), at_once=self.at_once)
 
     def results(self, rounds: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -111,8 +127,15 @@ class Race:
 
     def _chosen(self, ours: Iterable[Family], peers: Iterable[Family]) -> list[Family]:
         families = [*ours, *(peers if self.peers else ())]
-        usual = "Tsit5", "dopri5", "", "Rodas5P", "Kvaerno5", "forward"
-        return [f for f in families if not self.quick or f.settings in usual]
+        if not self.quick:
+            return families
+        own = [who.name for who in self.versions]
+        our_best, their_best = _USUAL_BEST.get(self.name, _STIFF_BEST)
+        return [
+            family._replace(first=best[family.settings])
+            for family in families
+            if family.settings in (best := our_best if family.contestant in own else their_best)
+        ]
 
     def _cnf(self, work: Work) -> list[Trial]:
         with FileLock(self.folder / f"weights-{work.width}.lock"):  # Other works share them.
@@ -124,8 +147,6 @@ class Race:
         # Stock odeint takes long on lanes, so it runs at 1e-5 alone, accurate or not.
         slow = [f for f in families if work.points is None and f.contestant == "stock odeint"]
         trials = sweep([f for f in families if f not in slow], exact, at_once=self.at_once)
-        if self.quick:
-            return trials
 
         # A variant differs in no more than its arithmetic, so it starts at the same tolerance.
         found = {(t.family.contestant, t.family.settings): t.tolerance for t in contenders(trials)}
@@ -142,14 +163,14 @@ class Race:
         """By the label that each adds to a contestant's name."""
         given, devices = (work, params, inputs), math.gcd(work.lanes, jax.device_count())
         variants: dict[str, Iterable[Family]] = {}
-        if devices > 1:
+        if devices > 1 and not self.quick:
             variants[PER_DEVICE] = [
                 family
                 for who in self.versions
                 for family in contestants.ours(who, *given, PER_DEVICE, devices)
             ]
-        if work.name == "paper":
+        if work.name == "paper" and not self.quick:
             variants[", bfloat16"] = contestants.ours(
-                contestants.FASTEST, *given, ", bfloat16", compute_dtype=jnp.bfloat16
+                contestants.DEFAULT, *given, ", bfloat16", compute_dtype=jnp.bfloat16
             )
         return variants | {contestants.TRICKS: contestants.peers_with_our_tricks(*given, devices)}

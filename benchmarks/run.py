@@ -24,7 +24,8 @@ from cnf_work import make_inputs, trained_weights
 
 from hk_ode_pointflow.cores import usable_cores
 
-PARTS = (*races.NAMES, "compile", "overhead", "auto", "growth", "second_order", "switches")
+STUDIES = "defaults", "compile", "leaves", "overhead", "auto", "growth", "second_order", "switches"
+PARTS = (*races.NAMES, *STUDIES)
 CORES = usable_cores()
 
 Results = tuple[list[dict[str, Any]], list[dict[str, Any]]]  # A table, and the settings tried.
@@ -34,7 +35,7 @@ _tuned: dict[str, races.Race] = {}  # Compiled programs cannot leave their proce
 
 def versions(args: argparse.Namespace) -> list[contestants.Ours]:
     other = [contestants.other_version(args.against)] if args.against else []
-    return [contestants.FASTEST, contestants.DEFAULT, *other]
+    return [contestants.DEFAULT, *other, *([] if args.quick else [contestants.LIKE_PEERS])]
 
 
 def tune(part: str, args: argparse.Namespace) -> None:
@@ -46,13 +47,18 @@ def tune(part: str, args: argparse.Namespace) -> None:
 
 
 def measure(part: str, args: argparse.Namespace) -> Results:
-    rounds = 1 if args.quick else 3
+    rounds = 3
     if part in races.NAMES:
         return _tuned.pop(part).results(rounds)
     if part in ("overhead", "second_order"):
         return list(getattr(studies, part)(rounds)), []
     if part == "switches":
         return list(switch_work.switches(rounds)), []
+    libraries = [who for who in versions(args) if not who.options]
+    if part == "defaults":
+        return list(studies.defaults(libraries, not args.no_peers, args.out, rounds)), []
+    if part == "leaves":
+        return list(studies.many_leaves(libraries)), []
     small = races.WORKS["small"]
     params = trained_weights(small, args.out)
     if part in ("auto", "growth"):
@@ -60,7 +66,7 @@ def measure(part: str, args: argparse.Namespace) -> Results:
     given = small, params, make_inputs(small)
     families = [family for who in versions(args) for family in contestants.ours(who, *given)]
     families += [] if args.no_peers else contestants.peers(*given)
-    families = [f for f in families if f.settings in ("Tsit5", "Adams")]
+    families = [f for f in families if f.settings in ("Adams", *["Tsit5"] * (not args.quick))]
     return list(studies.compile_times(families, 3 * rounds - 2)), []
 
 
@@ -104,7 +110,7 @@ def machine() -> dict[str, Any]:
 def parse(flags: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="all unless given")
-    parser.add_argument("--quick", action="store_true", help="fewer works, solvers and repeats")
+    parser.add_argument("--quick", action="store_true", help="fewer workloads and solvers")
     parser.add_argument("--no-peers", action="store_true", help="run hk_ode alone")
     parser.add_argument("--against", type=Path, help="a checkout of another version, to race too")
     parser.add_argument(

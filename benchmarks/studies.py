@@ -1,24 +1,68 @@
-"""Beside the races: overhead, compile time, the cost of `Auto`, growth, and second derivatives."""
+"""Benchmarks at fixed settings: defaults, overhead, compile time, growth, second derivatives."""
 
 import functools
 import gc
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import contestants
 import hybrid_work
 import jax
 import jax.numpy as jnp
 import numpy as np
 import tiny_work
-from cnf_work import Work, make_inputs, our_lane, whole
-from contestants import RUNGE_KUTTA, our_odeint, stock_odeint
-from measure import Family, Runner, compiled, interleave, medians
-from races import WORKS
+from cnf_work import Work, make_inputs, our_lane, trained_weights, whole
+from contestants import RUNGE_KUTTA, Ours, our_odeint, stock_odeint
+from measure import Family, Runner, attempt, compiled, interleave, medians
+from races import WORKS, reference
 
 import hk_ode
 
 Row = dict[str, Any]
+
+
+def defaults(libraries: list[Ours], peers: bool, folder: Path, rounds: int) -> Iterator[Row]:
+    """A training step of a `CNF` with no options, against the peers at their customary 1e-5."""
+    for work in WORKS["small"], WORKS["paper"]:
+        params, inputs = trained_weights(work, folder), make_inputs(work)
+        exact = reference(work, params, inputs, folder)
+
+        def build(
+            library: Any, _: float, work: Work = work, args: Any = (params, inputs)
+        ) -> Runner:
+            return compiled(whole(work, our_lane(work, library=library)), *args)
+
+        families = [
+            Family(who.name, "", functools.partial(build, who.library)) for who in libraries
+        ]
+        others = contestants.peers(work, params, inputs) if peers else ()
+        families += [f for f in others if f.settings in ("", "Tsit5", "Dopri5", "dopri5")]
+        trials = [attempt(family, 1e-5, exact) for family in families]
+        seconds = interleave([trial.runner.call for trial in trials], rounds)
+        for trial, taken in zip(trials, seconds, strict=True):
+            row = {"width": work.width} | trial.row()
+            del row["tolerance"]
+            costs = {"seconds": taken, "over hk_ode": taken / seconds[0]}
+            yield row | costs | {"scratch MB": trial.runner.megabytes()}
+
+
+def many_leaves(libraries: list[Ours], leaves: int = 1000) -> Iterator[Row]:
+    """Seconds to trace and compile the gradient of a decay, whose state has so many leaves."""
+    y0 = [np.full(3, 1 + i / leaves, np.float32) for i in range(leaves)]
+
+    def loss(library: Any, rate: jax.Array, y0: list[jax.Array]) -> Any:
+        def field(y: list[jax.Array], t: jax.Array) -> list[jax.Array]:
+            return [-rate * x for x in y]
+
+        ys = library.odeint(field, y0, [0, 1], solver=library.Dopri5())
+        return sum(path[-1].sum() for path in ys)
+
+    for who in libraries:
+        runner = compiled(jax.grad(functools.partial(loss, who.library)), 1.0, y0)
+        error = abs(float(runner.call()) / (-np.sum(y0) / np.e) - 1)
+        yield {"contestant": who.name, "seconds": runner.compile_seconds, "gradient error": error}
 
 
 def overhead(rounds: int) -> Iterator[Row]:

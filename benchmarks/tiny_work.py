@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from contestants import TORCH_METHODS, Ours, installed, jax_peers, our_odeint
-from measure import Family, compiled
+from measure import Family, compiled, in_float64
 
 import hk_ode
 
@@ -50,7 +50,7 @@ def trained_weights() -> list[jax.Array]:
 
 
 def reference(params: list[jax.Array]) -> Any:
-    with jax.enable_x64():
+    with in_float64():
         work = make(functools.partial(our_odeint, hk_ode.Tsit5(), 1e-10))
         return jax.device_get(jax.jit(work)([p.astype(float) for p in params]))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from contestants import Ours, jax_peers, our_odeint
-from measure import Family, Relative, Runner, compiled
+from measure import Family, Relative, Runner, compiled, in_float64
 
 import hk_ode
 
@@ -40,7 +40,7 @@ def make(odeint: Any) -> Any:
     return jax.value_and_grad(loss)
 
 
-@jax.enable_x64()
+@in_float64()
 def reference() -> Relative:
     solver = hk_ode.Dopri8(checkpoints=128, control_gradient=False)
     work = jax.jit(make(functools.partial(our_odeint, solver, 1e-9)))

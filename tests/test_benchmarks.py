@@ -32,7 +32,9 @@ def test_a_flow_is_accurate_on_one_device_and_on_several(run, part, tmp_path, mo
     small = races.Work(part, 8, 4, work.points and 16, work.sampling, training_steps=0)
     monkeypatch.setitem(races.WORKS, part, small)
     monkeypatch.setattr("contestants.SOLVERS", ("Tsit5",))
-    monkeypatch.setattr(run, "versions", lambda _: [run.contestants.FASTEST._replace(first=1e-2)])
+    monkeypatch.setattr(
+        run, "versions", lambda _: [run.contestants.LIKE_PEERS._replace(name="hk_ode", first=1e-2)]
+    )
     run.run(run.parse(["--parts", part, "--no-peers", "--out", str(tmp_path)]))
 
     assert f"### {part}" in (tmp_path / "benchmark.md").read_text()
@@ -75,7 +77,10 @@ def test_every_entry_for_events_has_a_solver_that_does_them(run, monkeypatch):
         return jax.eval_shape(partial(solve, solver, tol), work.params, work.data[0]).shape
 
     monkeypatch.setattr(hybrid, "_build", final_shape)
-    families = [*hybrid.ours(work), *list(hybrid.peers(work))[:: len(work.first_steps)]]
+    families = [
+        *hybrid.ours(run.contestants.DEFAULT, work),
+        *list(hybrid.peers(work))[:: len(work.first_steps)],
+    ]
     assert [family.build(1e-2) for family in families] == [(1,)] * 7  # The last height.
 
 
