@@ -1,11 +1,12 @@
 """Finds the first time within a step at which an event's condition crosses zero.
 
-The signs at a step's two ends are not enough: a thrown ball is a polynomial, so one step may hold
-its whole flight. So the search walks along the interpolant with each condition's value and slope,
-in strides that it halves wherever those leave doubt about what lies between. A crossing is then
-narrowed down to two neighbouring floats, by the roots of parabolas within a bracket. The event's
-time is the later of the two, at which the condition has reached zero or passed it. The *lag* says
-how much earlier the root is. Without it, the times of many events would drift later and later.
+The signs at the two ends of a step are not enough: a thrown ball follows a polynomial, so one step
+may contain its whole flight. The search therefore walks along the interpolant and samples each
+condition's value and slope. It halves its stride wherever two samples could hide a crossing between
+them. A crossing is then bracketed between two adjacent floats by safeguarded quadratic
+interpolation. The event's time is the later float, at which the condition has reached or passed
+zero. The *lag* is how much earlier the root lies. Without the lag, the times of successive events
+would drift later and later.
 
 Nothing here is differentiated. Arrays for the conditions have the shape `(lanes, events)`.
 """
@@ -24,31 +25,36 @@ from .._jax.synchronisation import while_needed
 from .._methods.base import Interpolant
 from .._solution import Status
 
-# The longest stride, as a share of the step. It is irrational, to keep in phase with no period.
-_LONGEST_STRIDE = 0.382
-# The stride at the start, and while a flat condition gives no warning; as a share of the span.
-_BLIND_STRIDE = 2**-7
-_PLAIN_ROUNDS = 3  # After so many, a root that is still not bracketed closely is lost in rounding.
+# The maximum stride, as a fraction of the step. It approximates an irrational number, so that the
+# samples do not stay in phase with a periodic condition.
+_MAX_STRIDE = 0.382
+# The stride at the start, and while a condition is too flat to give warning of a crossing, as a
+# fraction of the span.
+_CAUTIOUS_STRIDE = 2**-7
+# After this many iterations, a root that is not yet tightly bracketed is obscured by rounding
+# error.
+_PLAIN_ITERATIONS = 3
 _NO_BAND = -1.0
 _WALKING, _CLEAR, _BRACKETED = -1, -2, -3
 
 
 class Watch(NamedTuple):
-    """What is known of each condition at a lane's current time."""
+    """What the search knows about each condition at a lane's current time."""
 
-    side: jax.Array  # Its last sign other than 0, or the sign towards which it is leaving zero.
-    # A condition that has not left zero since the start or a reset counts as 0 up to this size.
-    # That is positive after it crossed, since the state is then a rounding error past the root.
+    side: jax.Array  # The last non-zero sign, or the sign towards which the condition leaves zero.
+    # A condition that has not left zero since the start or a reset counts as 0 up to this
+    # magnitude. The band is positive after a crossing, since the state is then a rounding error
+    # past the root.
     band: jax.Array
-    largest: jax.Array  # The greatest size that it has had.
-    due: jax.Array  # It crossed together with another event, which fired first.
-    stride: jax.Array  # Of the search; one a lane.
-    reset: jax.Array  # The state was reset here, so `side` is yet to be found; one a lane.
+    largest: jax.Array  # The largest magnitude that the condition has had.
+    due: jax.Array  # Whether it crossed together with another event, which fired first.
+    stride: jax.Array  # The stride of the search, one per lane.
+    reset: jax.Array  # Per lane, whether the state was reset here, so that `side` is not yet known.
 
     @classmethod
     def at_start(cls, span: jax.Array, events: int) -> "Watch":
         zero = jnp.zeros((len(span), events), span.dtype)
-        return cls(zero, zero + _NO_BAND, zero, zero > 0, _BLIND_STRIDE * span, span == span)
+        return cls(zero, zero + _NO_BAND, zero, zero > 0, _CAUTIOUS_STRIDE * span, span == span)
 
     @classmethod
     def on_positive_side(cls, due: jax.Array, stride: jax.Array) -> "Watch":
@@ -57,17 +63,17 @@ class Watch(NamedTuple):
 
 
 class Crossing(NamedTuple):
-    t: jax.Array  # Of the event or the failure, or else the step's end.
-    fires: jax.Array  # The events that fire there.
+    t: jax.Array  # The time of the event or the failure, or else the end of the step.
+    fires: jax.Array  # The events that fire at `t`.
     before: jax.Array  # The conditions one float earlier.
-    after: jax.Array  # And there.
-    slopes: tuple[jax.Array, jax.Array]  # Of the two.
-    width: jax.Array  # The time from that earlier float.
+    after: jax.Array  # The conditions at `t`.
+    slopes: tuple[jax.Array, jax.Array]  # The slopes of `before` and `after`.
+    width: jax.Array  # The time from the earlier float to `t`.
     watch: Watch
     status: jax.Array  # `RUNNING`, or a failure.
 
     def lag(self, path: Interpolant, early: Any = 0) -> jax.Array:
-        """That of the last root among those that fire, less a fraction `early` of the bracket."""
+        """Returns the lag of the last root that fires, less a fraction `early` of the bracket."""
         drop = jnp.where(self.before == self.after, 1, self.after - self.before)
         fraction = jnp.where(self.fires, self.after / drop, 1).min(1) - early
         width = self.width + jnp.where(self.t - self.width == path.t, path.lag, 0)
@@ -83,7 +89,7 @@ class Sample(NamedTuple):
 
 class _Walk(NamedTuple):
     left: Sample  # No event fires up to here.
-    right: Sample  # Yet to be judged, unless the walk is over.
+    right: Sample  # The next sample to examine, unless the walk is over.
     watch: Watch
     rounds: jax.Array
     outcome: jax.Array  # `_WALKING`, `_CLEAR`, `_BRACKETED` or a `Status`.
@@ -92,20 +98,21 @@ class _Walk(NamedTuple):
 class _Bracket(NamedTuple):
     left: Sample
     right: Sample
-    trial: Sample  # Yet to take the place of one of them.
-    nudge: jax.Array  # Doubles each round.
+    trial: Sample  # The sample that will replace `left` or `right`.
+    nudge: jax.Array  # Doubles in each iteration.
 
 
 class Search:
-    """The search of one step.
+    """The search for a crossing within one step.
 
     Args:
-        conditions: takes one time a lane, and evaluates all conditions on the interpolant there.
-        directions: of the events.
-        start: the step's first time.
-        end: its last.
-        span: of the whole solve.
-        may_dip: which conditions can be flat and then dip, so that long strides could miss it.
+        conditions: takes one time per lane, and evaluates all conditions on the interpolant there.
+        directions: the direction of each event.
+        start: the time at which the step starts.
+        end: the time at which the step ends.
+        span: the length of the whole solve.
+        may_dip: which conditions can be flat and then dip, so that a long stride could miss the
+            dip.
     """
 
     def __init__(
@@ -124,21 +131,25 @@ class Search:
     def first_crossing(
         self, watch: Watch, wanted: jax.Array, max_rounds: int, first: Sample | None = None
     ) -> Crossing:
-        """`first` is the sample at the start, if the caller has it and knows each side there."""
+        """Returns the first crossing in each of the `wanted` lanes.
+
+        `first` is the sample at the start, if the caller has it and knows each condition's side
+        there.
+        """
         due, second = watch.due & wanted[:, None], self._stride_from(self.start, watch.stride)
         if first is None:
             first = sample(self.conditions, self.start)
-            watch = select(wanted & watch.reset, _look_afresh(watch, first, second), watch)
+            watch = select(wanted & watch.reset, _restart_watch(watch, first, second), watch)
         outcome = jnp.where(wanted & ~due.any(1), _WALKING, _CLEAR).astype(jnp.int32)
         walk = _Walk(first, second, watch, jnp.int32(0), outcome)
         walk = while_needed(
             lambda walk: (walk.outcome == _WALKING).any() & (walk.rounds < max_rounds),
-            self._walk_on,
+            self._advance_walk,
             walk,
         )
         watch, bracketed = walk.watch, walk.outcome == _BRACKETED
         firing = bracketed[:, None] & self._fires(watch, walk.right.value) & (watch.band < 0)
-        left, right = self._narrow_down(walk.left, walk.right, firing, watch.side)
+        left, right = self._refine_bracket(walk.left, walk.right, firing, watch.side)
 
         status = jnp.where(walk.outcome == _WALKING, Status.STEP_LIMIT, walk.outcome)
         status = jnp.where(bracketed & jnp.isnan(right.value).any(1), Status.NON_FINITE, status)
@@ -156,32 +167,33 @@ class Search:
         )
 
     def after_event(self, crossing: Crossing, fired: jax.Array, values: jax.Array) -> Watch:
-        """The watch once the event `fired` has had its turn.
+        """Returns the watch after the event `fired` has been handled.
 
-        `values` are the conditions at the state that its update gets. They can differ from those
-        of the search by rounding, which must not carry one across zero unnoticed.
+        `values` are the conditions at the state that is passed to the event's update. They can
+        differ from the search's values by rounding error, which must not carry a condition across
+        zero unnoticed.
         """
         watch, before, after = crossing.watch, crossing.before, crossing.after
         changed = (jnp.sign(before) != jnp.sign(after)) | (jnp.sign(before) != jnp.sign(values))
         gap = jnp.abs(after - before) + jnp.abs(values)
-        # A gap of the size of the condition itself is no rounding error, but a discontinuity.
+        # A gap as large as the condition itself is a discontinuity and not a rounding error.
         band = jnp.where(changed & (16 * gap < watch.largest), 4 * gap, watch.band)
         fires = crossing.fires | self._fires(watch, values) & (watch.band < 0)
         return watch._replace(band=band, due=fires & ~fired)
 
-    def _walk_on(self, old: _Walk) -> _Walk:
-        """Judges the stretch from `left` to `right`, and samples the end of the next."""
+    def _advance_walk(self, old: _Walk) -> _Walk:
+        """Examines the interval from `left` to `right`, and samples the end of the next one."""
         left, right, watch = old.left, old.right, old.watch
         narrow, fires = self._is_narrow(left.t, right.t), self._fires(watch, right.value)
         undefined = (jnp.isnan(left.value) | jnp.isnan(right.value)).any(1)
-        # A condition that is still at zero has to be seen on its side before it can cross.
+        # A condition that is still at zero must be seen to leave zero before it can cross.
         unseen = fires & (watch.band >= 0)
-        unclear = (unseen | _leaves_doubt(left, right, watch.band)).any(1)
+        unclear = (unseen | _may_hide_crossings(left, right, watch.band)).any(1)
         doubt = computed_once(~narrow & (undefined | unclear))
 
         outcome = jnp.where(right.t == self.end, _CLEAR, _WALKING)
         outcome = jnp.where((fires & ~unseen).any(1), _BRACKETED, outcome)
-        # After its own update an event is crossed again, sooner than floats can tell.
+        # After its own update, an event crosses again sooner than the time can resolve.
         outcome = jnp.where((fires & (watch.band > 0)).any(1), Status.ENDLESS_EVENTS, outcome)
         outcome = jnp.where(doubt, _WALKING, jnp.where(undefined, Status.NON_FINITE, outcome))
         walking = old.outcome == _WALKING
@@ -191,11 +203,11 @@ class Search:
         off_zero = passed[:, None] & (jnp.abs(right.value) > watch.band)
         width = right.t - left.t
         stride = jnp.where(passed, jnp.maximum(watch.stride, 2 * width), watch.stride)
-        # How far its slope and curvature could take a condition in the whole span.
-        bend = jnp.abs(right.slope - left.slope) * (self.span / width)[:, None]
-        rise = (jnp.abs(right.slope) + bend / 8) * self.span[:, None]
+        # Estimate how far its slope and curvature could move each condition over the whole span.
+        curvature = jnp.abs(right.slope - left.slope) * (self.span / width)[:, None]
+        rise = (jnp.abs(right.slope) + curvature / 8) * self.span[:, None]
         flat = passed & (self.may_dip & (4 * rise < jnp.abs(right.value))).any(1)
-        stride = jnp.where(flat, jnp.minimum(stride, _BLIND_STRIDE * self.span), stride)
+        stride = jnp.where(flat, jnp.minimum(stride, _CAUTIOUS_STRIDE * self.span), stride)
         watch = watch._replace(
             side=jnp.where(off_zero & (right.value != 0), jnp.sign(right.value), watch.side),
             band=jnp.where(off_zero, _NO_BAND, watch.band),
@@ -206,11 +218,11 @@ class Search:
         right = select(outcome == _WALKING, self._stride_from(left.t, watch.stride), right)
         return _Walk(left, right, watch, old.rounds + 1, outcome)
 
-    def _narrow_down(
+    def _refine_bracket(
         self, start: Sample, end: Sample, firing: jax.Array, side: jax.Array
     ) -> tuple[Sample, Sample]:
-        """The neighbouring floats between which the first of the `firing` conditions crosses."""
-        bend = (end.slope - start.slope) / (end.t - start.t)[:, None]
+        """Returns the adjacent floats between which the first `firing` condition crosses."""
+        curvature = (end.slope - start.slope) / (end.t - start.t)[:, None]
 
         def is_open(left: Sample, right: Sample) -> jax.Array:
             return firing.any(1) & ~self._is_narrow(left.t, right.t)
@@ -222,17 +234,17 @@ class Search:
 
         def round_(old: _Bracket) -> _Bracket:
             (left, right), trial = ends(old), old.trial
-            radical = jnp.sqrt(jnp.maximum(trial.slope**2 - 2 * bend * trial.value, 0))
+            radical = jnp.sqrt(jnp.maximum(trial.slope**2 - 2 * curvature * trial.value, 0))
             distance = -2 * trial.value / (trial.slope - side * radical)
             root = trial.t + jnp.where(firing, distance, jnp.inf).min(1)
-            # The estimates may near a root from one side, so they are nudged to get to the other.
+            # The estimates may converge from one side, so they are nudged to the root's other side.
             nudge = 0.6 * jnp.maximum(old.nudge, 1) * self._resolution(left.t)
             low, high = left.t + nudge, right.t - nudge
             usable = (root >= left.t - nudge) & (root <= right.t + nudge) & (low <= high)
             t = jnp.where(usable, jnp.clip(root, low, high), (left.t + right.t) / 2)
             return _Bracket(left, right, sample(self.conditions, t), 2 * old.nudge)
 
-        nudge = jnp.asarray(2.0**-_PLAIN_ROUNDS, end.t.dtype)
+        nudge = jnp.asarray(2.0**-_PLAIN_ITERATIONS, end.t.dtype)
         first = _Bracket(start, end, end, nudge)
         return ends(while_needed(lambda bracket: is_open(*ends(bracket)).any(), round_, first))
 
@@ -241,7 +253,7 @@ class Search:
         return crossed & (watch.side != 0) & (watch.side != self.directions)
 
     def _stride_from(self, t: jax.Array, stride: jax.Array) -> Sample:
-        stride = jnp.minimum(stride, _LONGEST_STRIDE * (self.end - self.start))
+        stride = jnp.minimum(stride, _MAX_STRIDE * (self.end - self.start))
         t = jnp.minimum(t + jnp.maximum(stride, self._resolution(t)), self.end)
         return sample(self.conditions, t)
 
@@ -249,7 +261,7 @@ class Search:
         return right <= left + self._resolution(left)
 
     def _resolution(self, t: jax.Array) -> jax.Array:
-        """At least the spacing of floats near `t`, and less than twice that."""
+        """Returns at least the spacing of floats near `t`, and less than twice that spacing."""
         precision = jnp.finfo(t.dtype)
         return jnp.maximum(precision.eps * jnp.maximum(t, precision.eps * self.end), precision.tiny)
 
@@ -259,7 +271,7 @@ def sample(conditions: Callable[[jax.Array], jax.Array], t: jax.Array) -> Sample
     return Sample(t, value, jnp.where(jnp.isfinite(slope), slope, 0))
 
 
-def _look_afresh(watch: Watch, first: Sample, second: Sample) -> Watch:
+def _restart_watch(watch: Watch, first: Sample, second: Sample) -> Watch:
     band = jnp.maximum(watch.band, 0)
     at_zero = jnp.abs(first.value) <= band
     # An update that stops a condition at zero leaves it on the side that it came from.
@@ -274,7 +286,7 @@ def _look_afresh(watch: Watch, first: Sample, second: Sample) -> Watch:
     )
 
 
-def _leaves_doubt(a: Sample, b: Sample, band: jax.Array) -> jax.Array:
+def _may_hide_crossings(a: Sample, b: Sample, band: jax.Array) -> jax.Array:
     """Whether a condition could cross zero between two samples more often than their signs show."""
     width = (b.t - a.t)[:, None]
     rise_a, rise_b = width * a.slope, width * b.slope

@@ -20,7 +20,7 @@ T = TypeVar("T")
 class Window(NamedTuple):
     """A few consecutive outputs of each lane, in arrays of shape `(lanes, outputs, ...)`.
 
-    One lane's are a slice, which takes fewer kernels than an index does.
+    A single lane's window is a slice, which takes fewer kernels than indexing does.
     """
 
     start: jax.Array
@@ -33,7 +33,7 @@ class Window(NamedTuple):
         return lax.dynamic_slice_in_dim(x, self.start[0], width, 1, allow_negative_indices=False)
 
     def write(self, x: jax.Array, new: jax.Array) -> jax.Array:
-        """`x` with the `new` values of the outputs that are `in_step`."""
+        """Returns `x` with the `new` values of the outputs that are `in_step`."""
         if len(x) > 1:
             lanes, outputs = self._index()
             return scatter(x, (lanes, jnp.where(self.in_step, outputs, x.shape[1])), new)
@@ -53,22 +53,22 @@ class _Carry(NamedTuple):
 
 
 def has_outputs(step: Step, num_outputs: int) -> jax.Array:
-    """Whether `fold_outputs` has any to visit."""
+    """Whether `fold_outputs` has any outputs to visit."""
     return (step.start.outputs < _end_of_outputs(step, num_outputs)).any()
 
 
 def fold_outputs(
-    step: Step, num_outputs: int, most: int, visit: Callable[[T, Window], T], value: T
+    step: Step, num_outputs: int, max_outputs: int, visit: Callable[[T, Window], T], value: T
 ) -> T:
-    """Applies `value = visit(value, window)` until all outputs that `step` passed were seen.
+    """Applies `value = visit(value, window)` until all outputs within `step` have been visited.
 
-    Those are `most` at the most. The last output of a solve is not among them, since a step ends
-    exactly there. Windows are as wide as is cheaper than another round of the loop, and one that
-    holds them all needs no loop.
+    A step contains at most `max_outputs` outputs. The last output of a solve is not among them,
+    since a step ends exactly there. The width of a window balances its cost against that of another
+    iteration of the loop. If one window holds all the outputs, no loop is needed.
     """
-    likely = 2 ** (most.bit_length() // 2)  # Near the geometric mean of one output and all.
+    likely = 2 ** (max_outputs.bit_length() // 2)  # Near the geometric mean of 1 and the maximum.
     entries, widest = (2048, min(max(likely, 8), 32)) if cpu.is_target() else (2**18, 256)
-    width = int(np.clip(entries // known_or_large(step.y.size), 1, min(most, widest)))
+    width = int(np.clip(entries // known_or_large(step.y.size), 1, min(max_outputs, widest)))
     end = _end_of_outputs(step, num_outputs)
 
     def body(carry: _Carry) -> _Carry:
@@ -78,7 +78,7 @@ def fold_outputs(
         return _Carry(carry.first + width, visit(carry.value, Window(start, in_step)))
 
     start = _Carry(step.start.outputs, value)
-    if width == most:
+    if width == max_outputs:
         return body(start).value
     return while_loop(lambda carry: (carry.first < end).any(), body, start).value
 

@@ -1,8 +1,8 @@
-"""What events, jumps and switches add to a step of the loop. A solve with any is *hybrid*.
+"""What events, jumps and switches add to a step. A solve with any of them is called *hybrid*.
 
-A step ends at the next jump or timed switch at the latest, and an event or another switch cuts it
-short. At most one reset follows it, so several at one time are separated by steps of length 0.
-Outputs at the time of a reset are left to the next step, and so show the state after it.
+A step never passes the next jump or timed switch, and an event or a searched switch cuts it short.
+At most one reset follows a step, so simultaneous resets are separated by steps of length 0. Outputs
+at the time of a reset are left to the next step, so they show the state after the reset.
 """
 
 from typing import Any, NamedTuple
@@ -25,19 +25,19 @@ from .state import State
 from .step_end import StepEnd
 from .switches import SwitchWatch
 
-UNLIMITED = -1  # In place of a goal's count of resets.
+UNLIMITED = -1  # Stands for a goal's count of resets when there is no limit.
 
 
 class Events(NamedTuple):
     watch: Watch
     counts: jax.Array  # (lanes, events)
-    recent: jax.Array  # How many fired since the last output time.
+    recent: jax.Array  # How many events have fired since the last output time.
 
 
 class HybridState(NamedTuple):
     since: jax.Array  # The time of the last horizon or event.
-    was_reset: jax.Array  # At the end of the last step.
-    was_updated: Any  # Likewise, by a function of the user; if the solve has a mass matrix.
+    was_reset: jax.Array  # Whether the last step ended with a reset.
+    was_updated: Any  # Whether that reset called a user's update. `None` without a mass matrix.
     events: Events | None
     switches: SwitchWatch | None
 
@@ -49,7 +49,7 @@ class Hybrid:
         self.problem, self.resets = functions.problem, functions.problem.resets
 
     def extend(self, state: State) -> State:
-        """The state at the start, with the parts that only a hybrid solve has."""
+        """Returns the initial state, extended by the parts that only a hybrid solve has."""
         zero, count, events = state.position.steps, self.problem.num_events, None
         span = self.controller.span_at(state.position.t)
         if count:
@@ -73,13 +73,13 @@ class Hybrid:
         accepted: jax.Array,
         goal: Position,
     ) -> tuple[State, Reset]:
-        """The state `new` after a step from `old`, amended for any reset; and that reset."""
+        """Applies any reset to the state `new` after a step from `old`, and returns both."""
         start = old.position
-        # Steps that are recomputed must meet the same resets as before, and no further one.
+        # Recomputed steps must encounter the same resets as before, and no others.
         may_reset = accepted & (start.resets != goal.resets)
         end = self._end_of_step(old, new, proposal, segment, may_reset)
         y, position = end.updated(self.functions, start.jumps), self._position(start, end, goal)
-        # A reset that fails does not happen, but the outputs before it were reached.
+        # A reset that fails is not applied, but the outputs before it count as reached.
         status = jnp.where(end.resets & ~jnp.isfinite(y).all(1), Status.NON_FINITE, end.status)
         end = end._replace(cause=computed_once(jnp.where(status == RUNNING, end.cause, NO_RESET)))
 
@@ -90,18 +90,18 @@ class Hybrid:
         flight = zero_unless(t < proposal.end, t - old.hybrid.since)
         resumed = self.controller.resume(old.controller, new.controller, proposal, flight)
         since = jnp.where(broke, t, old.hybrid.since)
-        # Searched switches count against the step limit, which thereby ends any that pile up.
+        # Searched switches count towards the step limit, which ends the solve if they accumulate.
         own = end.cause - self.problem.num_events
-        counts_anew = end.resets & ((own <= JUMP) | (own == TIMED_SWITCH) & (t > start.t))
+        restarts_count = end.resets & ((own <= JUMP) | (own == TIMED_SWITCH) & (t > start.t))
         attempts = jnp.where(end.resets, old.attempts + 1, new.attempts)
         new = State(
             position=position,
             y=select(end.resets, y, new.y),
             memory=new.memory,
             controller=select(broke, resumed, new.controller),
-            attempts=zero_unless(~counts_anew, attempts),
+            attempts=zero_unless(~restarts_count, attempts),
             evals=new.evals,
-            status=self._blaming_sliding(
+            status=self._with_sliding_status(
                 jnp.where(accepted & (status == RUNNING), stop, status), old
             ),
             hybrid=HybridState(since, end.resets, self._is_update(end.cause), events, end.switches),
@@ -153,8 +153,8 @@ class Hybrid:
             end = end.at_first_switch(*search, old.hybrid.was_reset)
         return end.at_first_event(*search, whole) if events else end
 
-    def _blaming_sliding(self, status: jax.Array, old: State) -> jax.Array:
-        """The slope is NaN where sliding cannot be followed. This gives that failure its name."""
+    def _with_sliding_status(self, status: jax.Array, old: State) -> jax.Array:
+        """The slope is NaN where sliding cannot be followed. Reports that failure as `SLIDING`."""
         if self.resets.switches is None or not self.resets.switches.follows_sliding:
             return status
         levels = old.y[:, -self.resets.switches.size :].real
@@ -176,7 +176,7 @@ class Hybrid:
     def _count_events(
         self, events: Events | None, end: StepEnd, passed_output: jax.Array
     ) -> tuple[Events | None, jax.Array]:
-        """The events after a step that did not fail, and the status that it leaves."""
+        """Returns the record of events and the status after a step that did not fail."""
         status = jnp.where(
             ~end.resets & (end.t == self.controller.times[:, -1]), Status.OK, RUNNING
         )

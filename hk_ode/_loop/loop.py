@@ -1,7 +1,7 @@
-"""The loop itself: propose a step, compute it, accept or reject it, and see whether to stop.
+"""The loop itself: propose a step, compute it, accept or reject it, and check whether to stop.
 
-A lane's time has a derivative: each step is a fixed fraction of the way from that time to the
-horizon, and both can move with the output times, the jump times and earlier events.
+A lane's time is differentiable. Each step covers a fixed fraction of the distance from that time to
+the horizon, and both ends can depend on the output times, the jump times and earlier events.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,7 @@ from .._solution import Result, Status
 from .._tracing.functions import Arrays
 from .dense_output import T, Window, fold_outputs
 from .hybrid import UNLIMITED, Hybrid
-from .implicit import is_inconsistent, nothing_lies_ahead
+from .implicit import is_inconsistent, nothing_is_pending
 from .problem import Arguments, Problem
 from .records import Records, empty_records, piece_of
 from .resets import Reset, ResetFunctions
@@ -48,15 +48,15 @@ class _Carry(NamedTuple):
 class Progress(NamedTuple):
     state: State
     ys: Any  # The buffer of outputs, if one was given.
-    tape: Any  # Likewise.
-    records: Any  # Likewise.
+    tape: Any  # The tape, if one was given.
+    records: Any  # The records, if they were given.
 
 
 class Run(NamedTuple):
     """A finished solve."""
 
     result: Result
-    reached: jax.Array  # How many of its outputs have a value. The others are NaN.
+    reached: jax.Array  # How many outputs have a value. The others are NaN.
     end: State
     tape: Tape | None
 
@@ -69,7 +69,7 @@ class Loop:
         self.method = problem.method(problem.perturbed)
         self.controller = problem.controller(times, problem.perturbed is not None)
         self.num_outputs, self.num_steps = times.shape[1], self.controller.num_steps
-        # A step ends at the last output, and only a jump at the start can move the first.
+        # A step ends exactly at the last output, and only a jump at the start can change the first.
         self.num_interpolated = self.num_outputs - 2 + problem.has_jumps
         self.functions = ResetFunctions(problem, invariants)
         self.hybrid = problem.resets and Hybrid(self.functions, self.method, self.controller)
@@ -79,18 +79,18 @@ class Loop:
         return cls(problem, problem.lanes.precompute(problem.functions, args.consts), args.times)
 
     def of_lanes(self, lanes: jax.Array) -> "Loop":
-        """The loop of only these `lanes`."""
+        """Returns the loop restricted to these `lanes`."""
         own = take(only(self.problem.mapped_invariants, self.invariants), lanes)
         problem = self.problem.with_lanes(len(lanes))
         return Loop(problem, merge(own, self.invariants), self.times[lanes])
 
     def field(self) -> Field:
-        """The method's field. Call this outside loops, since it does any work before them."""
+        """Returns the method's field. Call this outside loops, since it precomputes invariants."""
         field = self.method.field(self.problem.functions, self.problem.lanes, self.invariants)
         return lambda y, t: field(y, computed_once(t))
 
     def blank_state(self, y0: jax.Array) -> State:
-        """The state at the start, apart from what takes evaluations of the field."""
+        """Returns the initial state, without the parts that need evaluations of the field."""
         t = jnp.zeros_like(self.times[:, 0])
         zero = t.astype(jnp.int32)
         state = State(
@@ -105,7 +105,7 @@ class Loop:
         return self.hybrid.extend(state) if self.hybrid else state
 
     def blank_step(self, state: State) -> Step:
-        """A step with the shapes of those that the tape holds."""
+        """Returns a placeholder with the shapes of the steps that the tape stores."""
         position, y = state.position, state.y
         t, no = position.t, jnp.zeros_like(position.steps, bool)
         slot = state.status if self.problem.num_event_times else None
@@ -134,7 +134,7 @@ class Loop:
         )
 
     def final_position(self) -> Position:
-        """The goal of a whole solve."""
+        """Returns the goal of a whole solve."""
         counts = self.num_outputs, self.num_steps or 0, UNLIMITED
         return Position(self.times[:, -1], *(jnp.full(len(self.times), n, "int32") for n in counts))
 
@@ -152,11 +152,11 @@ class Loop:
     def horizon(
         self, functions: ResetFunctions, times: jax.Array, position: Position, y: jax.Array
     ) -> jax.Array:
-        """The next time that a step has to land on."""
+        """Returns the next time that a step has to land on."""
         return functions.horizon(self.controller.horizon(times, position), position, y)
 
     def attempt(self, field: Field, old: State, goal: Position) -> tuple[State, Step, Segment]:
-        """Tries one step in all lanes. Those that are not active compute it too, and ignore it."""
+        """Attempts one step in all lanes. Inactive lanes compute it too, and discard the result."""
         start, active = old.position, self.is_active(old, goal)
         proposal, h = self._propose(old, goal)
         result = self.method.step(self._field_at(field, start), old.y, old.memory, start.t, h)
@@ -208,11 +208,11 @@ class Loop:
     def _after_implicit_step(
         self, old: State, new: State, found: Implicit, may_rest: jax.Array
     ) -> State:
-        """`new`, which stops if it has come to rest or the user's state broke its constraints."""
+        """Returns `new`, stopped if it is at rest or the user's state violated the constraints."""
         status = new.status
         if found.at_rest is not None:
             rests = may_rest & found.at_rest & (status == RUNNING)
-            rests &= nothing_lies_ahead(self.functions, self.controller.times, new)
+            rests &= nothing_is_pending(self.functions, self.controller.times, new)
             status = jnp.where(rests, Status.OK, status)
         if found.shift is not None:
             broken = is_inconsistent(self.problem.options, old, found.shift)
@@ -221,11 +221,11 @@ class Loop:
         return new._replace(status=status, evals=new.evals + more)
 
     def _propose(self, state: State, goal: Position) -> tuple[Proposal, jax.Array]:
-        """The controller's proposal, and its length with a derivative."""
+        """Returns the controller's proposal and its differentiable step size."""
         start, limit = state.position, goal.t
         if self.hybrid:
-            # Steps that are recomputed must meet the same resets, even if rounding moves one a
-            # little. So the goal's time binds only after the last of them.
+            # Recomputed steps must encounter the same resets, even if rounding moves a reset
+            # slightly. So the goal's time limits the steps only after the last reset.
             limit = jnp.where(start.resets >= goal.resets, limit, jnp.inf)
         horizon = self.horizon(self.functions, self.times, start, state.y)
         given = lax.stop_gradient((state.controller, start, horizon, limit))
@@ -242,14 +242,14 @@ class Loop:
         records: Any = None,
         limit: Any = None,
         may_defer: Any = None,
-        leaves: int = 0,
+        stragglers: int = 0,
     ) -> Progress:
         """Steps until every lane has stopped or reached `goal`, and fills the buffers it is given.
 
-        With a `limit`, it also ends once that many steps were written to the tape. Where the
-        number of steps is known, that must be a multiple of the tape's capacity. If `may_defer` is
-        set, it ends once half of its work has gone to idle lanes. It `leaves` so many lanes
-        unfinished.
+        With a `limit`, the loop also ends once that many steps have been written to the tape. If
+        the number of steps is known, `limit` must be a multiple of the tape's capacity. If
+        `may_defer` is set, the loop ends once half of its work has been spent on idle lanes. It
+        leaves up to `stragglers` lanes unfinished.
         """
         if self.problem.types_only:
             return Progress(state, ys, tape, records)
@@ -258,7 +258,7 @@ class Loop:
         def unfinished(carry: _Carry) -> jax.Array:
             now = carry.state.unstack()
             active = self.is_active(now, goal)
-            going = active.sum(dtype=jnp.int32) > leaves if leaves else active.any()
+            going = active.sum(dtype=jnp.int32) > stragglers if stragglers else active.any()
             if may_defer is not None:
                 work = now.evals.astype(jnp.float32)
                 going &= ~may_defer | (2 * work.mean() >= work.max())
@@ -293,7 +293,9 @@ class Loop:
             ys = jnp.pad(first, [(0, 0), (0, count - 1), (0, 0)])
         records, goal = self._empty_records(start), self.final_position()
         stragglers = 0 if self.problem.types_only else self.problem.stragglers
-        now = self.advance(start, goal, ys, tape, records, may_defer=may_defer, leaves=stragglers)
+        now = self.advance(
+            start, goal, ys, tape, records, may_defer=may_defer, stragglers=stragglers
+        )
         end, ys, tape, records = self._finish_stragglers(now, goal) if stragglers else now
         last = end.y[:, None]
         ys = jnp.concatenate([first if ys is None else ys[:, :-1], last], 1)
@@ -312,7 +314,7 @@ class Loop:
         return Run(result._replace(end=lax.stop_gradient(result.end)), reached, end, tape)
 
     def _finish_stragglers(self, now: Progress, goal: Position) -> Progress:
-        """Takes the few lanes that are still active to `goal`, as a smaller batch."""
+        """Advances the few lanes that are still active to `goal`, as a smaller batch."""
         lanes = chosen_first(self.is_active(now.state, goal), self.problem.stragglers)
         state, ys, records, goal = take((now.state, now.ys, now.records, goal), lanes)
         tape = now.tape and now.tape._replace(slots=take(now.tape.slots, lanes))
@@ -320,13 +322,13 @@ class Loop:
         whole = put(now._replace(tape=None), lanes, done._replace(tape=None))
         if now.tape is None:
             return whole
-        tape = now.tape.filled_up(self.blank_step(now.state), done.tape.written)
+        tape = now.tape.padded(self.blank_step(now.state), done.tape.written)
         return whole._replace(tape=tape._replace(slots=put(tape.slots, lanes, done.tape.slots)))
 
     def fold_outputs(self, step: Step, visit: Callable[[T, Window], T], value: T) -> T:
         """Applies `value = visit(value, window)` to the outputs that `step` passed."""
-        most = 1 if self.num_steps else self.num_interpolated
-        return fold_outputs(step, self.num_outputs, most, visit, value)
+        max_outputs = 1 if self.num_steps else self.num_interpolated
+        return fold_outputs(step, self.num_outputs, max_outputs, visit, value)
 
     def _empty_records(self, start: State) -> Records:
         t, kept, piece = start.position.t, self.problem.options.dense, None
@@ -349,6 +351,6 @@ class Loop:
 
 
 def integrate(problem: Problem, args: Arguments, may_defer: Any = None) -> tuple[Result, None]:
-    """Solves, and keeps no record for a gradient."""
+    """Solves the problem without keeping a record for the gradient."""
     loop = Loop.of(problem, args)
     return loop.run(loop.init(args.y0), may_defer=may_defer).result, None

@@ -1,4 +1,4 @@
-"""The description of a solve: its arrays, and all that is known while it is traced."""
+"""The description of a solve: its arrays, and everything that is known at trace time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ class Arguments(NamedTuple):
 
     y0: Any  # The state, as one vector.
     times: Any  # Two or more output times, from 0 and never decreasing.
-    consts: tuple[Any, ...]  # What the solve's functions captured.
+    consts: tuple[Any, ...]  # The values that the solve's functions close over.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,23 +29,24 @@ class Problem:
     method: Callable[[Arguments | None], Method]  # Takes `perturbed`.
     controller: Callable[[jax.Array, bool], Controller]  # Takes the arguments of `Controller`.
     options: Options
-    checkpoints: int  # The most steps that the gradient stores.
-    max_attempts: int | None = None  # At steps, from one output time or reset to the next.
-    for_derivatives: "Problem | None" = None  # If given, a differentiated solve is of this one.
+    checkpoints: int  # The maximum number of steps that the gradient stores.
+    max_attempts: int | None = None  # The step limit from one output time or reset to the next.
+    # If given, replaces this problem under differentiation.
+    for_derivatives: "Problem | None" = None
 
     # JAX's transformations fill in the rest.
     lanes: Lanes = field(default_factory=Lanes)
-    perturbed: Arguments | None = None  # In a differentiated solve, the arguments with a tangent.
-    stragglers: int = 0  # Once only so many lanes are left, they go on as a batch of their own.
-    types_only: bool = False  # Leaves out the loops, whose results have the types of their starts.
+    perturbed: Arguments | None = None  # Under differentiation, which arguments have a tangent.
+    stragglers: int = 0  # Once only this many lanes are active, they continue as a smaller batch.
+    types_only: bool = False  # Skips the loops, since their results have the types of their inputs.
 
     def with_lanes(self, count: int) -> "Problem":
-        """The same problem for some lanes of its one axis."""
+        """Returns the same problem with `count` lanes along its single lane axis."""
         return replace(self, lanes=self.lanes._replace(shape=(count,)), stragglers=0)
 
     @property
     def mapped_invariants(self) -> Mask:
-        """Those that have that axis."""
+        """Which invariants have the lane axis."""
         return self.functions.depending_on(self.lanes.mapped[0])
 
     def differentiated(self, perturbed: Arguments) -> "Problem":
@@ -53,7 +54,7 @@ class Problem:
 
     @property
     def resets(self) -> Resets | None:
-        """With these, the solve is hybrid."""
+        """The events, jumps and switches. The solve is hybrid if there are any."""
         return self.options.resets
 
     @property
@@ -96,11 +97,11 @@ class Problem:
 
     @property
     def max_rounds(self) -> int:
-        """Of a search within one step."""
+        """The maximum number of iterations of the search within one step."""
         return min(256 + 8 * self.options.mxstep, 2**30)
 
     @property
     def updates(self) -> dict[int, str]:
-        """The name of the update for each cause of a reset that has one."""
+        """Maps each cause of a reset that has an update to the name of that update."""
         names = [*(f"update_{j}" for j in range(self.num_events)), "jump"]
         return {cause: name for cause, name in enumerate(names) if name in self.functions}

@@ -13,7 +13,7 @@ from .state import Step
 
 
 class Records(NamedTuple):
-    """Buffers along their second axes. One that the solve does not need is `None`."""
+    """Buffers that are filled along their second axis, or `None` if the solve needs none."""
 
     pieces: Any
     event_times: Any
@@ -30,7 +30,7 @@ class Records(NamedTuple):
 
 
 def piece_of(path: Interpolant, end: jax.Array) -> Pieces:
-    """The part of a step up to `end`."""
+    """Returns the part of a step up to `end`."""
     nodes = nodes_of(len(path.terms) + 1).astype(end.dtype)[None]
     lengths = column(end - path.t, end)
     changes = path._replace(t=jnp.zeros_like(end), y=jnp.zeros_like(path.y))(lengths * nodes)

@@ -1,4 +1,4 @@
-"""The differentiable parts of a reset: when it happens, and what it makes of the state.
+"""The differentiable parts of a reset: when it happens, and how it changes the state.
 
 The loop and its adjoint both call these, so forward and reverse mode agree.
 """
@@ -20,21 +20,21 @@ from .problem import Problem
 
 T = TypeVar("T")
 
-# The causes of a reset. An event's is its number, and the others count on from the last event's.
+# The causes of a reset. The cause of an event is its index. The other causes below are offsets from
+# the number of events.
 NO_RESET = -1
-JUMP, TIMED_SWITCH, SEARCHED_SWITCH = range(3)  # To the last, the `Change` of levels is added.
+JUMP, TIMED_SWITCH, SEARCHED_SWITCH = range(3)  # The `Change` of levels is added to the last.
 
 
 class Reset(NamedTuple):
     """How a step of a hybrid solve ended. The tape holds one with each step."""
 
     cause: jax.Array
-    at_root: (
-        jax.Array
-    )  # False if its time is no root, as for an event that was due and is no longer 0.
+    # False if the time is not a root, as for a due event whose condition is no longer 0.
+    at_root: jax.Array
     y: jax.Array  # The state before the update.
-    follows_reset: jax.Array  # Whether the step before ended with one.
-    slot: Any = None  # Where the time of its event is recorded, or -1.
+    follows_reset: jax.Array  # Whether the previous step ended with a reset.
+    slot: Any = None  # The index at which the event's time is recorded, or -1.
 
 
 class ResetFunctions(NamedTuple):
@@ -42,24 +42,27 @@ class ResetFunctions(NamedTuple):
     invariants: Arrays
 
     def one_hot(self, cause: jax.Array) -> jax.Array:
-        """For each lane and event, whether that is the cause."""
+        """Returns, for each lane and event, whether that event is the cause."""
         return cause[:, None] == jnp.arange(self.problem.num_events, dtype=jnp.int32)[None]
 
     def call(self, name: str, *args: jax.Array) -> jax.Array:
         return self.problem.lanes.call(self.problem.functions, name, self.invariants, *args)
 
     def clocked(self, field: Field, jumps: jax.Array | None) -> Field:
-        """`field` as a function of the solver's time, after so many jumps."""
+        """Returns `field` as a function of the solver's time, after the given number of `jumps`."""
         return field if jumps is None else lambda y, t: field(y, self.call("clock", t, jumps))
 
     def with_mass(self, field: Field, t: jax.Array) -> Field:
-        """`field`, with the solve's mass matrix if it has one. `t` only shows the lanes."""
+        """Attaches the solve's mass matrix, if any, to `field`. `t` only supplies the lane axis."""
         if "mass" not in self.problem.functions:
             return field
         return MassField(field, self.call("mass", t))  # type: ignore[return-value]
 
     def horizon(self, stop: jax.Array, position: Position, y: jax.Array) -> jax.Array:
-        """The earliest of `stop`, the next timed switch and the next jump. A jump wins a tie."""
+        """Returns the earliest of `stop`, the next timed switch and the next jump.
+
+        The jump is chosen in a tie.
+        """
         if self.problem.has_timed_switches:
             switch = self.switch_time(position, y)
             stop = jnp.where(switch <= stop, switch, stop)
@@ -69,15 +72,15 @@ class ResetFunctions(NamedTuple):
         return jnp.where(jump <= stop, jump, stop)
 
     def switch_time(self, position: Position, y: jax.Array) -> jax.Array:
-        """The next crossing of a timed switch. Rounding must not put it in the past."""
+        """Returns the time of the next timed switch, which rounding must not put in the past."""
         time = computed_once(self.call("switch_time", lax.stop_gradient(y)))
         is_past = time < position.t
         return jnp.where(is_past, with_value(position.t, jnp.where(is_past, time, 0)), time)
 
     def roots(self, cause: jax.Array) -> list[tuple[int, jax.Array]]:
-        """The number of each condition that has roots, and the lanes in which it is the cause.
+        """Returns the index of each condition with roots, and the lanes in which it is the cause.
 
-        The margins of all switches count as one condition, after those of the events.
+        The margins of all switches count as one condition, which follows the events' conditions.
         """
         count = self.problem.num_events
         roots = [(j, cause == j) for j in range(count)]
@@ -90,20 +93,20 @@ class ResetFunctions(NamedTuple):
     def condition(
         self, number: int, cause: jax.Array, wanted: jax.Array, y: jax.Array, t: jax.Array
     ) -> jax.Array:
-        """One condition, to be differentiated in the `wanted` lanes."""
-        functions, (y, t) = self._mimicking(wanted, (y, t))
+        """Evaluates one condition, to be differentiated in the `wanted` lanes."""
+        functions, (y, t) = self._with_safe_lanes(wanted, (y, t))
         if number == self.problem.num_events:
             margins = functions.call("margins", y, t)
             own = (cause - number - SEARCHED_SWITCH) % margins.shape[1]
             is_own = own[:, None] == jnp.arange(margins.shape[1], dtype=jnp.int32)[None]
             return jnp.where(is_own, margins, 0).sum(1)
-        # The root of a step function gets the derivative 0 / 0 by this, and not 0.
+        # The added term makes the derivative of a step function's root 0 / 0 instead of 0.
         return functions.call(f"condition_{number}", y, t) + 0 * y.real.sum(1).astype(t.dtype)
 
     def event(
         self, cause: jax.Array, at_root: jax.Array, path: Interpolant, t: jax.Array, lag: Any
     ) -> tuple[jax.Array, jax.Array]:
-        """The time `t` of each lane's crossing and the state there, with its root's derivatives.
+        """Returns the time `t` and state of each lane's crossing, differentiable through the root.
 
         A crossing that is not `at_root` moves with the step's start.
         """
@@ -115,15 +118,15 @@ class ResetFunctions(NamedTuple):
         return time, path.at(time, lag)
 
     def update(self, name: str, wanted: jax.Array, y: jax.Array, when: jax.Array) -> jax.Array:
-        """`y`, updated in the `wanted` lanes. `when` is an event's time or a jump's number."""
-        functions, args = self._mimicking(wanted, (y, when))
+        """Updates `y` in the `wanted` lanes. `when` is an event's time or a jump's index."""
+        functions, args = self._with_safe_lanes(wanted, (y, when))
         return select(wanted, functions.call(name, *args), y)
 
-    def _mimicking(self, wanted: jax.Array, args: T) -> tuple["ResetFunctions", T]:
-        """These functions and `args`, changed so that the other lanes repeat a `wanted` one.
+    def _with_safe_lanes(self, wanted: jax.Array, args: T) -> tuple["ResetFunctions", T]:
+        """Returns these functions and `args`, with the other lanes copying a `wanted` lane.
 
-        They may have no finite value of their own here, as on the padding of a series. Their
-        cotangent is 0, but 0 * NaN would reach shared parameters.
+        The other lanes may have no finite value of their own here, as on the padding of a time
+        series. Their cotangent is 0, but 0 * NaN would reach shared parameters.
         """
         lanes = self.problem.lanes.over_invariants(self.problem.functions, 0)
 
@@ -141,7 +144,7 @@ class ResetFunctions(NamedTuple):
 def _root(
     condition: Callable[..., jax.Array], wanted: jax.Array, path: Callable[..., Any], t: jax.Array
 ) -> jax.Array:
-    """`t`, with the derivative of a root of the `condition` along the `path`."""
+    """Returns `t`, with the derivative of a root of the `condition` along the `path`."""
 
     def divide(linear: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
         return x / jnp.where(wanted, linear(jnp.ones_like(x)), 1)

@@ -15,27 +15,27 @@ _IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class State(NamedTuple):
-    """Every lane between two attempts at a step."""
+    """The state of every lane between two attempted steps."""
 
     position: Position
     y: jax.Array
-    memory: Any  # The method's own.
+    memory: Any  # The method's memory.
     controller: Any  # The step-size controller's own state.
-    attempts: jax.Array  # Since the last output time or reset.
-    evals: jax.Array  # Of the field.
+    attempts: jax.Array  # Steps attempted since the last output time or reset.
+    evals: jax.Array  # Evaluations of the field.
     status: jax.Array  # `RUNNING`, or the `Status` with which the lane stopped.
-    hybrid: Any = None  # What a solve with events or jumps keeps besides.
+    hybrid: Any = None  # The additional state of a hybrid solve.
 
 
 class Step(NamedTuple):
-    """What the gradient needs of an attempt. An inactive lane accepts none."""
+    """What the gradient needs from an attempted step. An inactive lane never accepts one."""
 
     start: Position
     end: Position
-    h: jax.Array  # The whole length, of which an event leaves a part unused.
-    fraction: jax.Array  # That length over the distance to the horizon.
-    y: jax.Array  # At the start.
-    saved: Any  # The method's own.
+    h: jax.Array  # The full step size, even if an event cuts the step short.
+    fraction: jax.Array  # The step size divided by the distance to the horizon.
+    y: jax.Array  # The state at the start of the step.
+    saved: Any  # The result of `Method.save`.
     accepted: jax.Array
     reset: Any = None  # In a hybrid solve, how the step ended.
 
@@ -43,12 +43,12 @@ class Step(NamedTuple):
 class Tape(NamedTuple):
     """The latest steps that any lane accepted, in a ring buffer.
 
-    It has one slot more than its capacity. Every attempt is written to the free slot, which is
-    cheaper than a branch, and only counted if some lane accepted it.
+    The tape has one more slot than its capacity. Every attempt is written to the free slot, which
+    is cheaper than a branch, but is counted only if some lane accepted it.
     """
 
     slots: Stacked[Step]
-    written: jax.Array  # How many steps were counted, those since overwritten included.
+    written: jax.Array  # How many steps have been counted, including overwritten ones.
 
     @classmethod
     def empty(cls, like: Step, capacity: int) -> "Tape":
@@ -60,7 +60,7 @@ class Tape(NamedTuple):
 
     @property
     def overwritten(self) -> jax.Array:
-        """How many steps are lost, and so the number of the oldest that is still here."""
+        """How many steps were overwritten, which is also the index of the oldest remaining step."""
         return jnp.maximum(self.written - self.capacity, 0)
 
     def _slot(self, number: jax.Array) -> jax.Array:
@@ -70,8 +70,8 @@ class Tape(NamedTuple):
         slots = write(self.slots, self._slot(self.written), Stacked.of(step, vectors=True))
         return Tape(slots, self.written + step.accepted.any().astype(jnp.int32))
 
-    def filled_up(self, idle: Step, written: jax.Array) -> "Tape":
-        """The tape as if `idle` had been counted again and again, until so many were `written`."""
+    def padded(self, idle: Step, written: jax.Array) -> "Tape":
+        """Returns the tape padded with copies of `idle` until its count reaches `written`."""
         size = self.capacity + 1
         is_new = (jnp.arange(size, dtype=jnp.int32) - self.written) % size < written - self.written
         idles = jax.tree.map(lambda x: x[:, None], Stacked.of(idle, vectors=True))
@@ -81,11 +81,11 @@ class Tape(NamedTuple):
         return read(self.slots, self._slot(number)).unstack()
 
     def own_steps(self, in_step: bool) -> tuple[jax.Array, Callable[[jax.Array], Step]]:
-        """How many steps each lane has here, and a map from `i` to each lane's `i`-th last.
+        """Returns each lane's number of steps, and a map from `i` to each lane's `i`-th last step.
 
-        Lanes reject at different times unless they go `in_step`, so that can be fewer than the tape
-        holds. `i` has one entry for each lane, or one for all. For a lane that has no such step,
-        the result is marked as not accepted.
+        Unless the lanes advance `in_step`, they reject at different times, so a lane can have fewer
+        steps than the tape holds. `i` has one entry per lane, or one entry for all lanes. If a lane
+        has no such step, its result is marked as not accepted.
         """
         held, size = self.written - self.overwritten, self.capacity + 1
 

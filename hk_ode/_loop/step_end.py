@@ -18,17 +18,17 @@ from .crossings import Crossing, Search, Watch
 from .resets import JUMP, NO_RESET, SEARCHED_SWITCH, TIMED_SWITCH, ResetFunctions
 from .switches import SwitchWatch, first_switch
 
-# An update may rely on its condition having crossed. So the state that it gets is past the root, by
-# the first of these fractions of a float's spacing that rounding does not undo.
+# An update may rely on its condition having crossed. So it is given a state past the root, by the
+# first of these fractions of the spacing of floats that rounding does not undo.
 _PAST_THE_ROOT = (2**-12, 2**-6)
-_TIE = 8  # In roundings of the time.
+_TIE = 8  # How far the search for an event looks past a switch, in rounding errors of the time.
 
 
 class StepEnd(NamedTuple):
     t: jax.Array
     lag: Any  # As in `Position`.
-    y: jax.Array  # Before any update.
-    cause: jax.Array  # Of the reset there.
+    y: jax.Array  # The state before any update.
+    cause: jax.Array  # The cause of the reset at `t`.
     at_root: jax.Array  # As in `Reset`.
     status: jax.Array  # `RUNNING`, or a failure.
     watch: Watch | None
@@ -46,7 +46,7 @@ class StepEnd(NamedTuple):
         wanted: jax.Array,
         was_reset: jax.Array,
     ) -> "StepEnd":
-        """This end, moved back in the `wanted` lanes to a switch, or to where the search failed."""
+        """Moves this end back to the first switch, or a failed search, in the `wanted` lanes."""
         invariants, plain_path, last = lax.stop_gradient((functions.invariants, path, self))
         plain = functions._replace(invariants=invariants)
         assert self.switches is not None
@@ -74,10 +74,10 @@ class StepEnd(NamedTuple):
         wanted: jax.Array,
         whole: "StepEnd",
     ) -> "StepEnd":
-        """Likewise, to an event. `whole` is the end before any switch moved it back.
+        """Moves this end back to the first event. `whole` is the end before any switch moved it.
 
-        An event goes before any other reset at the same time. A switch there could stop the state
-        just short of the event, so the search looks a few roundings past it.
+        An event precedes any other reset at the same time. A simultaneous switch could stop the
+        state just short of the event, so the search looks a few rounding errors past the switch.
         """
         problem = functions.problem
         assert problem.resets is not None and self.watch is not None
@@ -85,7 +85,8 @@ class StepEnd(NamedTuple):
         plain, terminal = functions._replace(invariants=invariants), problem.resets.terminal
 
         def conditions(t: jax.Array) -> jax.Array:
-            # The interpolant ends a rounding error away from the state that the solve goes on with.
+            # The interpolant ends a rounding error away from the state that the solve continues
+            # from.
             y = plain_path.at(t)
             return plain.conditions(with_value(select(t == last.t, last.y, y), y), t)
 
@@ -126,7 +127,7 @@ class StepEnd(NamedTuple):
         return select(crossing.status != RUNNING, failure, self)
 
     def updated(self, functions: ResetFunctions, jumps: Any) -> jax.Array:
-        """The state after the reset, in a lane that has passed so many `jumps`."""
+        """Returns the state after the reset. `jumps` is how many jumps each lane has passed."""
         y = self.y
         for cause, name in functions.problem.updates.items():
             wanted, at = self.cause == cause, jumps if name == "jump" else self.t
@@ -140,7 +141,7 @@ class StepEnd(NamedTuple):
         cause = self.cause - functions.problem.num_events
         is_timed, problem = cause == TIMED_SWITCH, functions.problem
         if problem.has_jumps and problem.has_timed_switches and problem.perturbed is None:
-            # Only a derivative needs a reset of its own for a switch at the time of a jump.
+            # A switch at the time of a jump needs a separate reset only under differentiation.
             is_timed |= (cause == JUMP) & (functions.call("switch_time", self.y) <= self.t)
         change = jnp.where(is_timed, Change.TIMED.value, Change.NONE.value)
         change = jnp.where(cause >= SEARCHED_SWITCH, cause - SEARCHED_SWITCH, change)

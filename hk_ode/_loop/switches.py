@@ -1,7 +1,7 @@
 """Finds the first time within a step at which a switch's argument leaves its level.
 
-Each searched switch has a margin, which falls through 0 there. Unlike an event's condition, it is
-known to belong on the positive side, so the search needs no history.
+Each searched switch has a margin, which falls through 0 at that time. Unlike an event's condition,
+a margin is known to start on the positive side, so the search needs no history.
 """
 
 from typing import Any, NamedTuple
@@ -21,14 +21,14 @@ from .resets import ResetFunctions
 
 NO_SWITCH = -1
 _FIRST_STRIDE = 2**-14  # As a fraction of the span.
-_CLEAR_OF_REST = 3  # In roundings of the time.
+_REST_OFFSET = 3  # In rounding errors of the time.
 
 
 class SwitchWatch(NamedTuple):
-    """What the search of one step hands to the next."""
+    """What the search in one step passes to the search in the next."""
 
     entered: jax.Array  # The switch that the state has just crossed, or `NO_SWITCH`.
-    stride: jax.Array  # It starts short and at most doubles, so it cannot skip whole periods.
+    stride: jax.Array  # Starts short and at most doubles, so it cannot skip whole periods.
 
     @classmethod
     def at_start(cls, span: jax.Array) -> "SwitchWatch":
@@ -40,7 +40,7 @@ class SwitchWatch(NamedTuple):
 
 class SwitchCrossing(NamedTuple):
     crossing: Crossing
-    change: jax.Array  # As the function "switch" takes it.
+    change: jax.Array  # In the encoding that the function "switch" takes.
     at_root: jax.Array
     lag: jax.Array
     watch: SwitchWatch
@@ -55,10 +55,11 @@ def first_switch(
     known: SwitchWatch,
     was_reset: jax.Array,
 ) -> SwitchCrossing:
-    """Searches `path` up to `end` in the `wanted` lanes. Nothing here has a derivative.
+    """Searches `path` up to `end` in the `wanted` lanes. Nothing here is differentiated.
 
-    The last two describe the end of the step before. If the margin that it entered falls at once,
-    both sides push the state onto the switch, and it starts to slide.
+    `known` and `was_reset` describe the end of the previous step. If the margin of the switch that
+    was just crossed falls immediately, both sides push the state onto the switch, and the state
+    starts to slide.
     """
     switches = functions.problem.switches
     assert switches is not None
@@ -102,15 +103,16 @@ def first_switch(
     def of_fired(flags: Any) -> jax.Array:
         return (flags & (numbers == number[:, None])).any(1)
 
-    # Where an argument comes to rest or leaves it, the root is taken from the side that moves.
-    # On a kink JAX gives half of the slope or none, which tells that from a rounding to 0.
+    # Where an argument comes to rest or leaves rest, the root is taken from the side on which it
+    # moves. At a kink, JAX gives half the slope or none, which distinguishes a kink from an
+    # argument that was rounded to 0.
     before, after = crossing.slopes
     touches = of_fired((crossing.after == 0) & (4 * after >= 3 * before) & ~sliding)
     side = jnp.where(touches, -1, jnp.where(of_fired(at_rest & ~is_linear), 1, 0)).astype(end.dtype)
-    t = jnp.clip(crossing.t * (1 + _CLEAR_OF_REST * jnp.finfo(end.dtype).eps * side), path.t, end)
+    t = jnp.clip(crossing.t * (1 + _REST_OFFSET * jnp.finfo(end.dtype).eps * side), path.t, end)
     crossing = crossing._replace(t=t)
-    # The time of a kink matters to the gradient only if a switch can follow at once. Otherwise its
-    # term would show nothing but the interpolant's error.
+    # The time of a kink matters to the gradient only if a switch can follow immediately. Otherwise
+    # its term in the gradient would consist only of the interpolant's error.
     is_root = of_fired(jnp.where(at_rest, after, before) < 0) & (not all(switches.is_kink))
     # A state that starts on a switch, or rests on it, leaves at a time that no root defines.
     sets_off = (first.slope != 0) & (floor == 0) & (was_reset | (path.t == 0))[:, None]

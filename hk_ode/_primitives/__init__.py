@@ -1,1 +1,1 @@
-"""The JAX primitives that lead `jit`, `vmap`, `jvp` and `grad` to the loop and its adjoint."""
+"""The JAX primitives that connect `jit`, `vmap`, `jvp` and `grad` to the loop and its adjoint."""

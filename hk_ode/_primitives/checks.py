@@ -1,8 +1,8 @@
-"""What `checkify` makes of a solve: it checks the user's functions, and not the solver.
+"""The `checkify` rule of a solve, which checks the user's functions but not the solver.
 
-The solver makes NaN and indexes out of bounds on purpose, and JAX cannot differentiate its loop in
-reverse. So the errors come from a solve of their own, in which only the functions are checked, and
-the results from the primitive as it is, with the functions' own checks taken out.
+The solver produces NaN and indexes out of bounds on purpose, and JAX cannot differentiate its loop
+in reverse mode. So the errors come from a separate solve, in which only the user's functions are
+checked. The results come from the primitive itself, with the functions' own checks removed.
 """
 
 from dataclasses import replace

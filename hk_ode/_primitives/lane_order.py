@@ -1,4 +1,4 @@
-"""Runs a pass of the loop on all lanes together, or on one after another where that is faster."""
+"""Runs a pass of the loop on all lanes together, or sequentially where that is faster."""
 
 import math
 from collections.abc import Callable
@@ -23,13 +23,13 @@ Pass = Callable[[Problem, Any, Arrays], tuple[Any, Arrays]]
 def over_lanes(
     run: Pass, problem: Problem, per_lane: Any, consts: Arrays, backward: bool = False
 ) -> tuple[Any, Arrays]:
-    """Calls `run` with the lane axes of `per_lane` flattened into one, and restores them after.
+    """Calls `run` with the lane axes of `per_lane` flattened into one, and then restores them.
 
-    A `backward` pass returns cotangents for the perturbed constants, and a forward one for none.
+    A `backward` pass returns cotangents for the perturbed constants. A forward pass returns none.
     """
     lanes = problem.lanes
     per_lane, consts = jax.tree.map(jnp.asarray, (per_lane, consts))  # Some are NumPy literals.
-    if not _in_turn(problem):
+    if not _runs_sequentially(problem):
         with on_mesh_of((per_lane, consts)):
             results, consts_bar = run(problem, jax.tree.map(lanes.flatten, per_lane), consts)
         return jax.tree.map(lanes.unflatten, results), consts_bar
@@ -48,9 +48,9 @@ def over_lanes(
     return results, merge(own_bar, shared_bar)
 
 
-def _in_turn(problem: Problem) -> bool:
+def _runs_sequentially(problem: Problem) -> bool:
     shape = problem.lanes.shape
-    # The loop needs to know how many lanes it has, and at least one. A scan needs neither.
+    # The loop needs a static, non-zero number of lanes. A scan does not.
     if 0 in shape or any(map(jax.export.is_symbolic_dim, shape)):
         return True
     if not shape or not cpu.is_target():

@@ -7,8 +7,8 @@
     tangent_jvp   (args, tangents, direction)     -> the derivative of `tangent`
     backward_jvp  (args, outputs_bar, direction)  -> those of `backward` and of the outputs
 
-They are primitives for the sake of `vmap`: a batched `custom_vjp` would keep a copy of every
-parameter's cotangent in every lane.
+They are primitives because of `vmap`: a batched `custom_vjp` would keep a copy of every parameter's
+cotangent in every lane.
 """
 
 from collections.abc import Callable
@@ -84,7 +84,9 @@ def _tangent_jvp(problem: Problem, operands: Operands) -> Outputs:
 
 
 def _backward_jvp(problem: Problem, operands: Operands) -> Direction:
-    """The Hessian of `outputs_bar . outputs(args)` by both, times the direction.
+    """Multiplies the direction by the Hessian of `outputs_bar . outputs(args)`.
+
+    The Hessian is taken with respect to both `args` and `outputs_bar`.
 
     A Hessian is symmetric, so this is its own transpose, and reverse mode over reverse mode needs
     no more memory than forward mode does.
@@ -99,12 +101,12 @@ def _backward_jvp(problem: Problem, operands: Operands) -> Direction:
 
 
 def _derivative(fn: Callable[[Any], Any], at: Any, tangents: Any) -> Any:
-    """The derivative of `fn` along `tangents`, in which `None` stands for 0."""
+    """Returns the derivative of `fn` along `tangents`, in which `None` stands for 0."""
     chosen = only(present(tangents, at), at)
     return jax.jvp(lambda chosen: fn(merge(chosen, at)), [chosen], [tangents])[1]
 
 
-# The results of each primitive, with any values for leaves.
+# The structure of each primitive's results. The values of the leaves are arbitrary.
 
 
 def _result(problem: Problem) -> Result:

@@ -21,17 +21,17 @@ from .._tracing.effects import effects_of
 _NO_REVERSE = Hooks(
     on_reverse_mode=raising(
         ValueError,
-        "This solver has reverse-mode derivatives up to the second, as in grad of grad. Take any "
-        "further one in forward mode, with jax.jvp or jax.jacfwd.",
+        "This solver supports reverse-mode derivatives up to the second order, as in grad of grad. "
+        "Take higher derivatives in forward mode, with jax.jvp or jax.jacfwd.",
     )
 )
 
 
 class Direction(NamedTuple):
-    """In which a first derivative is differentiated."""
+    """The direction along which a first derivative is differentiated."""
 
-    args: Any  # With `None` for those that stay as they are.
-    outputs: Any  # For `outputs_bar`.
+    args: Any  # Has `None` for arguments that are held fixed.
+    outputs: Any  # The direction for `outputs_bar`.
 
 
 class Operands(NamedTuple):
@@ -44,11 +44,11 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Params:
-    """The static part of one call. JAX hands it to every rule, beside a flat list of operands."""
+    """The static part of one call. JAX passes it to every rule, with a flat list of operands."""
 
     problem: Problem
     structure: Any  # Turns that list back into `Operands`.
-    in_axes: tuple[tuple[int | None, ...], ...] = ()  # Of `vmap`s around the body, outermost first.
+    in_axes: tuple[tuple[int | None, ...], ...] = ()  # For each enclosing `vmap`, outermost first.
     traces: dict[Any, core.ClosedJaxpr] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -57,13 +57,14 @@ class Params:
 
 
 class Primitive:
-    """By default it is evaluated, compiled and differentiated as `body` is.
+    """A primitive that by default is evaluated, compiled and differentiated like its `body`.
 
     Args:
-        name: as it shows in a jaxpr.
+        name: the name that appears in a jaxpr.
         body: computes the results from the problem and the operands.
-        results: gives a pytree like them from the problem.
-        is_forward: whether the body only solves forwards, so its types are known without its loops.
+        results: takes the problem, and returns a pytree with the structure of the results.
+        is_forward: whether the body only solves forwards, so that the types of its results are
+            known without tracing its loops.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class Primitive:
         return self.structure(problem).unflatten(results)
 
     def structure(self, problem: Problem) -> Any:
-        """That of the results."""
+        """Returns the pytree structure of the results."""
         return jax.tree.structure(self._results(problem))
 
     def inline(self, *leaves: Any, params: Params) -> list[Any]:
@@ -102,7 +103,7 @@ class Primitive:
             return reduce(jax.vmap, params.in_axes[::-1], body)(*leaves)
 
     def _trace(self, avals: Sequence[Any], params: Params, on_cpu: bool) -> core.ClosedJaxpr:
-        """Tracing is slow, and both the results' types and the lowering need it, so it is kept."""
+        """Traces the body, with a cache: tracing is slow, and both typing and lowering need it."""
         key = tuple(avals), on_cpu
         if key not in params.traces:
             with cpu.target(on_cpu):
@@ -110,7 +111,7 @@ class Primitive:
         return params.traces[key]
 
     def _abstract_eval(self, *avals: Any, params: Params) -> tuple[Any, Any]:
-        """Transformations ask for the types many times, and only the last result is lowered."""
+        """Transformations ask for the types many times, but only the final call is lowered."""
         if self._is_forward and not effects_of(params.problem.functions):
             params = params.without_loops
         closed = self._trace(avals, params, cpu.is_target())
@@ -120,7 +121,7 @@ class Primitive:
         closed = self._trace(ctx.avals_in, params, on_cpu)
         fn = partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts)
         module = ctx.module_context
-        # An exported program may later be divided among devices, or run on another version of XLA.
+        # An exported program may later be sharded across devices, or run on another version of XLA.
         is_final = not module.lowering_parameters.for_export
         if on_cpu and is_final and getattr(module.axis_context, "num_devices", None) == 1:
             fn = partial(call_with_single_kernels, Graph.of(closed.jaxpr), *closed.consts)

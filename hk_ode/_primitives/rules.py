@@ -1,9 +1,9 @@
 """The rules by which transformations go from one primitive of a solve to another.
 
 Differentiation turns `solve` into `forward` and `tangent`; reverse mode then transposes `tangent`
-into `backward`. Differentiating those again brings in `tangent_jvp` and `backward_jvp`. A record
-has no derivative, so these two solve afresh. `vmap` adds an axis to the problem's lanes, at any
-depth and through `jit`.
+into `backward`. Differentiating those again introduces `tangent_jvp` and `backward_jvp`. A record
+has no derivative, so these two solve the problem again. `vmap` adds an axis to the problem's lanes,
+at any depth and through `jit`.
 """
 
 from dataclasses import replace
@@ -28,7 +28,7 @@ __all__ = ["solve"]
 
 
 def _named(params: Params, primals: Any, tangents: Any) -> tuple[Operands, Operands]:
-    """The operands and their tangents, with `None` for those that are 0."""
+    """Returns the operands and their tangents, with `None` for those that are 0."""
     nonzero = [None if isinstance(x, ad.Zero) else x for x in tangents]
     return params.structure.unflatten(primals), params.structure.unflatten(nonzero)
 
@@ -50,7 +50,7 @@ def _with_tangents(result: Result, dots: Outputs) -> Result:
 
 
 def _linearize(params: Params, args: Arguments, dots: Arguments) -> tuple[Result, Any, Outputs]:
-    """A solve whose steps suit the derivative along `dots`, its record, and that derivative."""
+    """Returns a solve with steps suited to the derivative along `dots`, its record, and the JVP."""
     problem = params.problem.differentiated(present(dots, args))
     result, record = forward(problem, Operands(args))
     return result, record, tangent(problem, Operands(args, record, dots))
@@ -84,7 +84,7 @@ def _tangent_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, A
 
 
 def _backward_jvp(primals: Any, tangents: Any, *, params: Params) -> tuple[Any, Any]:
-    if params.in_axes:  # One `vmap` at a time goes outside the derivative.
+    if params.in_axes:  # Move one `vmap` at a time outside the derivative.
         dims, inner = params.in_axes[0], replace(params, in_axes=params.in_axes[1:])
 
         def one(primals: Any, nonzero: Any) -> tuple[Any, Any]:
@@ -106,7 +106,7 @@ def _or_zeros(chosen: Any, like: Any) -> Any:
 
 
 def _transpose(primitive: Primitive, cotangents: Any, *leaves: Any, params: Params) -> list[Any]:
-    """Of the three primitives that are linear in their `tangents` or their `direction`."""
+    """Transposes one of the three primitives that are linear in `tangents` or `direction`."""
     problem, named = params.problem, params.structure.unflatten
     operands, nothing = named(leaves), named([None] * len(leaves))
     wanted = named([ad.is_undefined_primal(x) for x in leaves])
@@ -129,7 +129,7 @@ def _transpose(primitive: Primitive, cotangents: Any, *leaves: Any, params: Para
 
 
 def _linear_type(primitive: Primitive, *avals: Any, params: Params) -> tuple[Any, Any]:
-    """Linear primitives are usually transposed and never run, so they are not traced for this."""
+    """Returns the result types without tracing: linear primitives are usually only transposed."""
     args, problem = params.structure.unflatten(avals).args, params.problem
 
     def unsplit(like: Any, *shape: int) -> Any:
@@ -155,7 +155,7 @@ def _vmap(primitive: Primitive, axis: Any, leaves: Any, dims: Any, *, params: Pa
     if axis.explicit_mesh_axis:
         results = vmap_gathered(bind, leaves, dims)
     elif primitive is backward:
-        # As in `vmap(grad(f))`, each new lane asks for a gradient of its own, so none is shared.
+        # As in `vmap(grad(f))`, each new lane needs its own gradient, so no cotangent is shared.
         results = bind(*leaves, params=replace(params, in_axes=(tuple(dims), *params.in_axes)))
     else:
         results = _add_lane_axis(primitive, axis.size, leaves, dims, params)
@@ -166,7 +166,7 @@ def _add_lane_axis(primitive: Primitive, size: int, leaves: Any, dims: Any, para
     """Gives all operands a leading axis, except constants that the new lanes share."""
     problem, named = params.problem, params.structure.unflatten
     has_axis: Operands = named([dim is not None for dim in dims])
-    # A constant must have the same axes as its tangents, and as a cotangent that each lane gets.
+    # A constant must have the same axes as its tangents, and as any per-lane cotangent of it.
     alike = [has_axis.args, has_axis.tangents, has_axis.direction and has_axis.direction.args]
     alike += [problem.perturbed] if primitive is backward_jvp else []
     mapped = tuple(map(any, zip(*(args.consts for args in alike if args), strict=True)))

@@ -1,8 +1,9 @@
-"""Solves a large batch one tile of lanes at a time, so that it does not cost its slowest lane.
+"""Solves a large batch one tile of lanes at a time, so that its slowest lane does not set the cost.
 
-All lanes of a tile compute until the last has finished. So a tile stops once half of its work has
-gone to idle lanes. Those that are still running, which are at most half, go to the end of a queue.
-They start again in a later tile, among other slow lanes. No lane's steps depend on the others.
+All lanes of a tile compute until the last one has finished. So a tile stops once half of its work
+has been spent on idle lanes. The lanes that are still running, at most half of the tile, go to the
+end of a queue. They start again in a later tile, among other slow lanes. No lane's steps depend on
+the other lanes.
 """
 
 from collections.abc import Callable
@@ -24,23 +25,24 @@ from .._solution import Result
 from .._tracing.effects import effects_of
 from .._tracing.functions import Arrays
 
-# Smaller tiles multiply matrices inefficiently, and larger ones gain nothing even on a light field.
+# Smaller tiles multiply matrices inefficiently, and larger ones gain nothing even on a cheap field.
 _SIZES = 128, 512
-_LEAST_TILES = 4
+_MIN_TILES = 4
 _COSTLY = 2**15  # Entries in the field's largest array, over all lanes.
 
 
 def tile_size(problem: Problem) -> int | None:
-    """The lanes in a tile, or `None` if the batch is not divided. An accelerator takes it whole."""
+    """Returns the lanes per tile, or `None` if the batch is not tiled, as on an accelerator."""
     size = min(max(cpu.LARGE_LANE // max(problem.functions.largest_array, 1), _SIZES[0]), _SIZES[1])
-    is_large = _is_divisible(problem) and problem.lanes.shape[0] >= _LEAST_TILES * size
+    is_large = _is_divisible(problem) and problem.lanes.shape[0] >= _MIN_TILES * size
     return size if is_large else None
 
 
 def with_stragglers(problem: Problem) -> Problem:
-    """A batch that is too small for tiles, set to finish its slowest quarter as a smaller one.
+    """Makes a batch that is too small for tiles finish its slowest quarter as a smaller batch.
 
-    That compiles each loop twice, so it is kept for plain explicit solves of a costly field.
+    That compiles each loop twice, so it is used only for explicit solves of a costly field without
+    resets.
     """
     shape, largest = problem.lanes.shape, problem.functions.largest_array
     if not _is_divisible(problem) or problem.resets or problem.method(None).traits.implicit:
@@ -69,7 +71,7 @@ def forward_in_tiles(
     size: int,
     args: Arguments,
 ) -> tuple[Result, Any]:
-    """`run(problem, args, may_defer)` for all lanes. It leaves deferred lanes `RUNNING`."""
+    """Calls `run(problem, args, may_defer)`, which leaves deferred lanes `RUNNING`, per tile."""
     (count,), places = problem.lanes.shape, jnp.arange(size, dtype=jnp.int32)
     tile, axes = problem.with_lanes(size), varying_axes(args)
 
@@ -80,7 +82,7 @@ def forward_in_tiles(
 
     def next_tile(queue: _Queue) -> _Queue:
         waiting = queue.tail - queue.head
-        used = places < waiting  # The last tile is filled up with copies of its first lane.
+        used = places < waiting  # The last tile is padded with copies of its first lane.
         lanes = queue.lanes[(queue.head + zero_unless(used, places)) % count]
         results = structure.unflatten(graph(*captured, lanes, waiting > size))
         deferred = results[0].status == RUNNING
@@ -106,10 +108,10 @@ def backward_in_tiles(
     record: Any,
     outputs_bar: Any,
 ) -> Arguments:
-    """`run(problem, args, record, outputs_bar)` for all lanes.
+    """Calls `run(problem, args, record, outputs_bar)` for all lanes.
 
-    The lanes of a tile must agree in how many steps their tapes have counted. Those that finished
-    in the same forward tile do.
+    The tapes of all lanes in a tile must have counted the same number of steps. That holds for
+    lanes that finished in the same forward tile.
     """
     assert problem.perturbed is not None
     (count,), (mapped,) = problem.lanes.shape, problem.lanes.mapped

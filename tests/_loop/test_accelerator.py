@@ -41,21 +41,21 @@ def loops_of_unknown_length(program):
 
 
 @pytest.mark.parametrize("outputs", [2, 4])
-def test_fixed_steps_never_ask_the_host(outputs):
+def test_fixed_steps_need_no_host_synchronisation(outputs):
     program, exact = growth(RK4(10), np.linspace(0, 1, outputs, dtype=np.float32))
     np.testing.assert_allclose(program(RATES), exact, rtol=1e-4)
     assert loops_of_unknown_length(program) == 0
 
 
-def test_fixed_steps_beyond_the_checkpoints_ask_once_a_tape():
+def test_fixed_steps_beyond_the_checkpoints_synchronise_once_per_tape():
     """Three loops choose the tapes. The last of the 37 steps' tapes is not full."""
     program, exact = growth(RK4(37, checkpoints=5), np.array([0, 1], np.float32))
     np.testing.assert_allclose(program(RATES), exact, rtol=1e-5)
     assert loops_of_unknown_length(program) == 3
 
 
-def test_dense_output_asks_no_more_than_a_plain_solve():
-    """One loop steps, one goes back, and three recompute."""
+def test_dense_output_synchronises_no_more_than_a_plain_solve():
+    """One loop steps forwards, one backpropagates, and three recompute."""
     program, exact = growth(Dopri5(), np.linspace(0, 1, 50, dtype=np.float32))
     np.testing.assert_allclose(program(RATES), exact, rtol=1e-4)
     assert loops_of_unknown_length(program) == 5

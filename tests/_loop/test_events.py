@@ -35,7 +35,7 @@ def bouncing(ball, t, **options):
 
 
 def height(ball, t, bounces):
-    """The closed form, at a time after so many bounces."""
+    """The closed form, at a time after the given number of bounces."""
     h, g, e = ball
     first = jnp.sqrt(2 * h / g)
     if bounces == 0:

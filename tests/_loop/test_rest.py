@@ -71,7 +71,7 @@ def test_an_explicit_solver_runs_until_an_event_in_either_direction():
 
 @pytest.mark.core
 @pytest.mark.parametrize("solver", [hk_ode.Dopri5(), hk_ode.RK4(1), hk_ode.JaxDopri5()])
-def test_a_solver_that_cannot_tell_rest_refuses(solver):
+def test_a_solver_that_cannot_detect_a_steady_state_refuses(solver):
     with pytest.raises(ValueError, match="cannot tell when to end"):
         hk_ode.solve(lambda y, t: -y, 1.0, [0, np.inf], solver=solver)
 
