@@ -24,41 +24,46 @@ _SAFETY, _MIN_FACTOR = 0.9, 0.2
 
 # A state is at rest while it would move by fewer than this many tolerances over the whole span.
 _AT_REST = 100.0
-_SHRINKAGE = 1 / 128  # Of the state, in the probe that shows the terms of its slopes.
-_LEAST_STEP = 50  # The shortest that the time resolves well, in roundings of the time.
-_LEAST_STEP_AT_KINK = 2  # The shortest that the derivative can ask for, if the field has kinks.
-# The same while the state slides, as a fraction of the span. It may slide along a kink, on which
-# the slope of the derivative jumps with every rounding.
-_LEAST_SLIDING_STEP = 1 / 2048
-_LEAST_IMPLICIT_STEPS = 16  # Per span, for a field that reads time.
-_LEAST_TIME = 1e-3  # Earlier times count as rounded like this fraction of the span.
+# The fraction by which the third probe shrinks the state, to measure the terms in its slopes.
+_SHRINKAGE = 1 / 128
+_MIN_STEP = 50  # The shortest step that the time resolves well, in rounding errors of the time.
+# The shortest step that the derivative may require if the field has kinks, in the same unit.
+_MIN_STEP_AT_KINK = 2
+# The same limit while the state slides, as a fraction of the span. The state may slide along a
+# kink, where the slope of the derivative jumps with every rounding error.
+_MIN_SLIDING_STEP = 1 / 2048
+_MIN_IMPLICIT_STEPS = 16  # Per span, for a field that reads time.
+# Earlier times are assumed to have the rounding error of this fraction of the span.
+_MIN_TIME = 1e-3
 
-# The errors of steps add up, so a tolerance shrinks in proportion to their number. The state's
-# default tolerance does so past the first of these counts, and a derivative's past the second.
+# Local errors accumulate, so a tolerance is tightened in proportion to the number of steps. That
+# begins after `_SHORT_SOLVE` steps for the state's default tolerance, and after `_LONG_SOLVE` steps
+# for a derivative's tolerance.
 _SHORT_SOLVE, _LONG_SOLVE = 25, 100
 
-# A batch in one state meets the kinks of all its rows. Of the steps that only the derivative needs
-# for them, one in so many counts towards the step limit.
+# A state that holds a batch meets the kinks of all its rows. Of the steps that only the derivative
+# needs at those kinks, one in this many counts towards the step limit.
 _STEPS_AT_KINKS = 16
 
 
 class _Limits(NamedTuple):
-    max_factor: float  # From one step size to the next.
-    least_steps: int  # Per span, while a field that reads time leaves the state steady.
-    time_scales: float  # In a step of a differentiated state at rest, at a tolerance of 1.
+    max_factor: float  # The maximum ratio of one step size to the previous one.
+    least_steps: int  # Steps per span, while a time-dependent field leaves the state steady.
+    # Time scales per step of a differentiated state at rest, at a tolerance of 1.
+    time_scales: float
 
 
 _ONE_STEP = _Limits(max_factor=10, least_steps=10, time_scales=6)
-# A predictor reaches no further than its slopes can tell. Each step takes only one sample of the
-# field, and is stable over a third of a time scale.
+# A multistep predictor cannot extrapolate far beyond its stored slopes. Each step evaluates the
+# field only once, and is stable only up to a third of a time scale.
 _MULTISTEP = _Limits(max_factor=2, least_steps=40, time_scales=1)
 
 
-def _most_tightening(options: Options, method: Traits) -> int:
-    """The largest factor by which a long solve divides a tolerance.
+def _max_tightening(options: Options, method: Traits) -> int:
+    """Returns the largest factor by which a long solve divides a tolerance.
 
-    The default tolerance shrinks further where no kinks make that costly, and for a method of low
-    order, which has many more errors to add up.
+    The default tolerance is tightened further if there are no kinks to make that costly, and for a
+    low-order method, which accumulates many more local errors.
     """
     if method.multistep or not options.rtol_is_default:
         return 4
@@ -67,18 +72,19 @@ def _most_tightening(options: Options, method: Traits) -> int:
 
 class StepSizes(NamedTuple):
     h: jax.Array  # The step size to try next.
-    h_at_rest: jax.Array  # A bound on it while a differentiated state is at rest; else infinite.
+    h_at_rest: jax.Array  # A bound on `h` while a differentiated state is at rest; else infinite.
     retries: jax.Array  # How many attempts in a row were rejected.
     history: History | None = None  # Under the default `atol`.
     tangent: TangentHistory | None = None  # Under gradient control.
-    rough_until: jax.Array | None = None  # With kinks, the end of the last step that missed.
+    # With kinks, the end of the last step that missed the tolerance.
+    rough_until: jax.Array | None = None
 
 
 class _Probe(NamedTuple):
     """What one evaluation of the field shows about the first step. Norms are in tolerances."""
 
     slope: jax.Array
-    change: jax.Array  # The norm of the slope less that of the probe before, which starts at 0.
+    change: jax.Array  # The norm of the difference from the previous probe's slope, initially 0.
     h: jax.Array  # The Euler step to the next probe.
 
 
@@ -87,18 +93,19 @@ class _Probing(NamedTuple):
     y: jax.Array  # Where to evaluate next.
     older: _Probe
     newer: _Probe
-    memory: Any  # The method's, from the first probe.
+    memory: Any  # The method's memory, from the first probe.
     # The slopes of the state and of any tangent at the first probe. The third probe replaces them
     # with their change when the state shrinks.
     slopes: jax.Array
 
 
 class Adaptive(Controller):
-    """Accepts a step if its estimated error is within tolerance, and sizes the next by it.
+    """Accepts a step if its error estimate is within tolerance, and sizes the next from it.
 
     A state at rest has no error to control, so its steps would grow without bound. They are bounded
-    in two cases. A field that reads time may yet change. And the derivative, which says how nearby
-    states move, needs short steps as much as they would, unless it has error control of its own.
+    in two cases. First, a time-dependent field may still change. Second, the derivative describes
+    how nearby states move, so it needs steps as short as those states would, unless it has its own
+    error control.
 
     Args:
         gradient_controlled: whether the method controls the error of a derivative.
@@ -121,7 +128,7 @@ class Adaptive(Controller):
         self.span = finite_span(self.times) if options.may_be_endless else self.times[:, -1]
         self.bounds_rest = differentiated and not gradient_controlled
         self.has_tangent = differentiated and gradient_controlled
-        self.most_tightening = _most_tightening(options, method)
+        self.max_tightening = _max_tightening(options, method)
         self.probes = 3 if options.atol_is_default else 2
         self.sizes = Sizes(options, method)
         self.tangent_tolerance = TangentTolerance(options, method, norm)
@@ -147,7 +154,7 @@ class Adaptive(Controller):
     def init(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
     ) -> tuple[StepSizes, Start, int]:
-        """Hairer's starting step size, aimed at the whole tolerance: his 1% of it wastes a step."""
+        """Chooses Hairer's initial step size, but for the full tolerance: his 1% wastes a step."""
         *_, first, second, memory, changes = self._probe(start, y0, blank)
         terms = jnp.where(jnp.isfinite(changes), jnp.abs(changes) / _SHRINKAGE, 0)
         order = 2 if self.method.multistep else self.method.order
@@ -163,8 +170,8 @@ class Adaptive(Controller):
         h = self._bound_if_steady(h, curvature * self.span, self.span)
 
         # At rest, the second probe was `_AT_REST` tolerances away, which gives the time scale of
-        # nearby states. A step is a fraction of some such time scales, or of the span if
-        # that is less, since the derivative of a zero field may vary in time.
+        # nearby states. A step is a fraction of a few such time scales, or of the span if that is
+        # shorter, since the derivative of a zero field may vary in time.
         at_rest = first.change * self.span <= _AT_REST
         accuracy = max(self.options.rtol, float(jnp.finfo(h.dtype).eps))
         reach = jnp.fmin(self.limits.time_scales * _AT_REST / second.change, self.span)
@@ -179,11 +186,11 @@ class Adaptive(Controller):
     def _probe(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
     ) -> _Probing:
-        """Evaluates the field at the start, and then a short Euler step on.
+        """Evaluates the field at the start, and again after a short Euler step.
 
-        A state at rest would not move in that step, so it is displaced in a fixed direction.
-        Under the default `atol`, a third evaluation at a slightly smaller state shows how large
-        the terms are that cancel in each slope.
+        A state at rest would not move in that step, so it is displaced in a fixed direction. Under
+        the default `atol`, a third evaluation at a slightly smaller state measures the size of the
+        terms that cancel in each slope.
         """
         y = lax.stop_gradient(y0)
         # Cosines of multiples of the golden angle make a direction that favours no pattern.
@@ -226,13 +233,13 @@ class Adaptive(Controller):
         zero = jnp.zeros_like(self.span)
         none = _Probe(jnp.zeros_like(y0), zero, zero)
         first = _Probing(0, y0, none, none, blank, jnp.stack([none.slope] * (1 + self.has_tangent)))
-        # As a loop, the evaluations compile the field once.
+        # Evaluating in a loop compiles the field only once.
         return while_loop(lambda carry: carry.count < self.probes, probe, first)
 
     def propose(
         self, state: StepSizes, start: Position, horizon: jax.Array, limit: jax.Array
     ) -> Proposal:
-        """Divides the rest of the way evenly, so that the last step is not wastefully short."""
+        """Divides the remaining distance evenly, so that the last step is not wastefully short."""
         longest = jnp.minimum(jnp.minimum(state.h, state.h_at_rest), self.options.hmax)
         if self.options.least_steps > 1:
             longest = jnp.minimum(longest, self.span / self.options.least_steps)
@@ -241,7 +248,7 @@ class Adaptive(Controller):
         if self.options.may_be_endless:
             end = jnp.where(jnp.isinf(horizon), t + longest, end)
         if self.method.multistep:
-            # A long step follows at `limit`, whose cotangent would magnify the error of a sliver.
+            # A long step follows `limit`, and its cotangent would magnify a tiny step's error.
             sliver = (end < jnp.minimum(limit, horizon)) & (4 * (limit - end) < end - t)
             limit = jnp.where(sliver, (t + limit) / 2, limit)
         return Proposal.between(t, jnp.minimum(end, limit), horizon)
@@ -250,10 +257,11 @@ class Adaptive(Controller):
         self, before: StepSizes, after: StepSizes, step: Proposal, flight: jax.Array
     ) -> StepSizes:
         length, span = step.h, self.span_at(step.end)
-        # A step that the horizon kept short, and that was easy, says nothing against longer ones.
+        # A step that the horizon shortened, and whose error was small, is no reason to shorten the
+        # next.
         h = jnp.where(after.h >= 2 * length, jnp.maximum(after.h, before.h), after.h)
         # A step far longer than the time between events risks rejection, and locates them coarsely.
-        floor = _LEAST_STEP * jnp.finfo(h.dtype).eps * span
+        floor = _MIN_STEP * jnp.finfo(h.dtype).eps * span
         bound = jnp.maximum(jnp.maximum(4 * flight, length / 4), floor)
         h = jnp.where(flight > 0, jnp.minimum(h, bound), h)
         return after._replace(h=self._bound_if_steady(h, jnp.zeros_like(h), span))
@@ -264,14 +272,14 @@ class Adaptive(Controller):
         error, order, slopes, tangent, implicit = result.estimate
         length, precision = proposal.h, jnp.finfo(proposal.h.dtype)
         as_column, span = self._as_column, self.span_at(start.t)
-        resolvable = length > _LEAST_STEP * precision.eps * start.t
+        resolvable = length > _MIN_STEP * precision.eps * start.t
         step = Step(as_column(length), as_column(state.retries), ~resolvable[:, None])
         change = Change.of(step, (y0, result.y), slopes, error)
-        tightening = jnp.clip(as_column(start.steps) / _LONG_SOLVE, 1, self.most_tightening)
+        tightening = jnp.clip(as_column(start.steps) / _LONG_SOLVE, 1, self.max_tightening)
         strictness = self._strictness(start, proposal)
-        if self.method.multistep:  # Its steps are so many that their errors add up sooner.
+        if self.method.multistep:  # It takes so many steps that their errors accumulate sooner.
             change = change._replace(error=change.error * tightening)
-        # A derivative that sees the kinks asks for far shorter steps at them than the state needs.
+        # A derivative that sees the kinks needs far shorter steps at them than the state does.
         has_kinks = tangent is not None and tangent.has_kinks
         if state.rough_until is not None and not has_kinks:
             at_kinks = self._strictness_at_kinks(start.t < state.rough_until)
@@ -279,15 +287,16 @@ class Adaptive(Controller):
         if state.history is None:
             scale = self._scale(change.magnitude) / strictness
         else:
-            t, speed = as_column(jnp.maximum(start.t, _LEAST_TIME * span)), jnp.abs(slopes[0])
+            t, speed = as_column(jnp.maximum(start.t, _MIN_TIME * span)), jnp.abs(slopes[0])
             scale, *histories = self.sizes.tolerance(state.history, change, speed, t, strictness)
-        speed, bend = jnp.abs(slopes[1]) / scale, change.bend / scale
-        unsteady = jnp.minimum(speed, bend * as_column(span / length))
+        speed, slope_change = jnp.abs(slopes[1]) / scale, change.slope_change / scale
+        unsteady = jnp.minimum(speed, slope_change * as_column(span / length))
         needed = [speed, unsteady][: 2 if self.reads_time else self.bounds_rest]
         error_ratio, *rates = self._norms(change.error / scale, *needed)
         if self.method.multistep:
-            # After a late restart, an estimate of low order can ask for steps that the time cannot
-            # resolve. The step itself is of one order more, so its error is about this much less.
+            # After a late restart, a low-order estimate can demand steps that the time cannot
+            # resolve. The step itself is one order higher, so its error is smaller by about this
+            # factor.
             gain = max(self.options.rtol, float(precision.eps)) ** (1 / (order + 1))
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
         suits_state, counts = error_ratio <= 1, jnp.ones_like(resolvable)
@@ -296,13 +305,13 @@ class Adaptive(Controller):
         elif state.rough_until is not None:
             missed = error_ratio > strictness[:, 0].astype(length.dtype)
             state = state._replace(rough_until=jnp.where(missed, proposal.end, state.rough_until))
-        least = self._least_step(start.t, y0, has_kinks)
+        least = self._min_step(start.t, y0, has_kinks)
         if tangent is not None and state.tangent is not None:
             ratio, *tangents = self.tangent_tolerance.error_ratio(
                 tangent, change, state.history, state.tangent, tightening, as_column(span)
             )
-            # A derivative that is singular at one time must not stop the solve there.
-            # The length is rounded, so a step that was asked to be the least may exceed it.
+            # A derivative that is singular at one time must not stop the solve there. The length is
+            # rounded, so a step that was requested at the minimum size may exceed that size.
             ratio = jnp.where(jnp.minimum(length, state.h) > least, ratio, 0)
             error_ratio = jnp.maximum(error_ratio, ratio.astype(length.dtype))
 
@@ -315,17 +324,17 @@ class Adaptive(Controller):
         if self.bounds_rest:
             left_rest = accepted & (rates[0] * span > _AT_REST)
             state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
-        # `fmax` ignores NaN, so a step that left the field's domain is tried again, shorter.
+        # `fmax` ignores NaN, so a step that left the field's domain is retried with a smaller size.
         factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / order), _MIN_FACTOR)
         h = jnp.minimum(length, state.h) * jnp.minimum(factor, self.limits.max_factor)
         if has_kinks and state.tangent is not None:
-            # Rounding would undo the slow growth of a step that the time hardly resolves.
+            # Rounding would undo the slow growth of a step that the time barely resolves.
             longest = length * self.tangent_tolerance.max_factor(state.tangent).astype(h.dtype)
             h = jnp.where(resolvable, jnp.minimum(h, longest), h)
             h = jnp.where(suits_state, jnp.maximum(h, least), h)
         h = self._bound_if_steady(h, rates[1], span) if self.reads_time else h
-        if self.reads_time and implicit is not None:  # No limit of stability keeps these short.
-            h = jnp.where(implicit.taken, jnp.minimum(h, span / _LEAST_IMPLICIT_STEPS), h)
+        if self.reads_time and implicit is not None:  # Stability does not limit implicit steps.
+            h = jnp.where(implicit.taken, jnp.minimum(h, span / _MIN_IMPLICIT_STEPS), h)
 
         underflow = h < jnp.maximum(precision.eps * start.t, precision.tiny)
         underflow &= ~accepted | (length == 0) & ~proposal.lands
@@ -334,38 +343,39 @@ class Adaptive(Controller):
         return Decision(accepted, state._replace(h=h), status, counts)
 
     def _strictness(self, start: Position, proposal: Proposal) -> jax.Array:
-        """What the default tolerance is divided by, for the steps that the solve is on course for.
+        """Returns the divisor of the default tolerance, from the projected number of steps.
 
-        It looks ahead because the first errors have the longest to grow, as in an orbit's period.
+        The number is projected because the earliest errors have the longest time to grow, as an
+        error in an orbit's period does.
         """
         if self.method.multistep or not self.options.rtol_is_default:
             return self._as_column(jnp.ones_like(self.span))
         steps = self._as_column(start.steps + 1) * self._as_column(
             self.span_at(start.t) / proposal.end
         )
-        return jnp.fmin(jnp.fmax(steps / _SHORT_SOLVE, 1), self.most_tightening)
+        return jnp.fmin(jnp.fmax(steps / _SHORT_SOLVE, 1), self.max_tightening)
 
     def _strictness_at_kinks(self, is_rough: jax.Array) -> jax.Array:
-        """What the tolerance is divided by in a field with kinks, as far as rounding allows.
+        """Returns the divisor of the tolerance in a field with kinks, limited by rounding error.
 
-        Over a step that missed the tolerance a kink is likely, so it is the whole factor by which
-        the method can understate one. Elsewhere it is less.
+        A kink is likely within a step that missed the tolerance, so there the divisor is the full
+        factor by which the method can underestimate the error at a kink. Elsewhere it is smaller.
         """
         most = max(1.0, 16 * self.options.rtol / self.options.field_eps)
         near = min(self.method.kink_ratio, most)
         return jnp.where(is_rough, near, max(1.0, near / 6))
 
-    def _least_step(self, t: jax.Array, y: jax.Array, has_kinks: bool) -> jax.Array:
-        """The shortest step that the derivative can ask for."""
-        least = (_LEAST_STEP_AT_KINK if has_kinks else _LEAST_STEP) * jnp.finfo(t.dtype).eps * t
+    def _min_step(self, t: jax.Array, y: jax.Array, has_kinks: bool) -> jax.Array:
+        """Returns the shortest step that the derivative may require."""
+        least = (_MIN_STEP_AT_KINK if has_kinks else _MIN_STEP) * jnp.finfo(t.dtype).eps * t
         switches = self.options.resets and self.options.resets.switches
         if not (has_kinks and switches and switches.follows_sliding):
             return least
         slides = is_sliding(y[:, -switches.size :].real).any(1)
-        return jnp.where(slides, _LEAST_SLIDING_STEP * self.span_at(t), least)
+        return jnp.where(slides, _MIN_SLIDING_STEP * self.span_at(t), least)
 
     def _bound_if_steady(self, h: jax.Array, rate: jax.Array, span: jax.Array) -> jax.Array:
-        """Bounds `h` where the state strays from rest or a straight line at a negligible `rate`."""
+        """Bounds `h` where the state leaves rest or a straight line at a negligible `rate`."""
         if not self.reads_time:
             return h
         negligible = min(_AT_REST, 1e-2 / max(self.options.rtol, 1e-30))
@@ -373,11 +383,11 @@ class Adaptive(Controller):
         return jnp.where(steady, jnp.minimum(h, span / self.limits.least_steps), h)
 
     def _as_column(self, x: jax.Array) -> jax.Array:
-        """One number per lane, in a form that combines with the magnitudes of entries."""
+        """Turns one number per lane into a column that broadcasts against the state's entries."""
         return x[:, None].astype(self.options.dtype)
 
     def _first_scale(self, magnitude: jax.Array, speed: jax.Array) -> jax.Array:
-        """The tolerance by which the first step is guessed, before any has shown the sizes."""
+        """Returns the tolerance for choosing the first step, before any sizes are known."""
         if not self.options.atol_is_default:
             return self._scale(magnitude)
         size = jnp.maximum(magnitude, column(self.span / 10, speed) * speed)
@@ -390,6 +400,6 @@ class Adaptive(Controller):
         return self.options.atols(size.shape) + self.options.rtol * size
 
     def _norms(self, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-        """The norm of each array. A reduction takes several kernels, so all share one."""
+        """Returns the norm of each array. A reduction takes several kernels, so all share one."""
         norms = self.options.norm(jnp.stack(arrays), self.norm)
         return jnp.unstack(norms.astype(self.span.dtype))

@@ -1,4 +1,4 @@
-"""What the loop asks of a step-size controller. Every array has a leading axis of lanes."""
+"""The interface of a step-size controller. Every array has a leading axis of lanes."""
 
 import abc
 from collections.abc import Callable
@@ -9,27 +9,27 @@ import jax.numpy as jnp
 
 from .._methods.base import Start, StepResult
 
-RUNNING = -1  # The status of a lane that has not stopped. One that has stopped has a `Status`.
+RUNNING = -1  # The status of a lane that has not stopped. A stopped lane has a `Status`.
 
 
 class Position(NamedTuple):
     """How far a lane has come."""
 
     t: jax.Array
-    outputs: jax.Array  # How many output times lie behind, the first one included.
-    steps: jax.Array  # Accepted ones.
-    resets: Any = None  # In a hybrid solve, how many events and jumps lie behind.
-    jumps: Any = None  # The jumps alone, if the solve has any.
-    # How much earlier than `t` the state's own time is, where a root lay between two floats.
+    outputs: jax.Array  # How many output times have been passed, including the first.
+    steps: jax.Array  # The number of accepted steps.
+    resets: Any = None  # In a hybrid solve, how many resets have been passed.
+    jumps: Any = None  # How many jumps have been passed, if the solve has any.
+    # How much earlier than `t` the state's true time is, if a root lay between two floats.
     lag: Any = None
 
 
 class Proposal(NamedTuple):
     """The step that a lane is about to try."""
 
-    end: jax.Array  # Its last time.
+    end: jax.Array  # The time at which the step ends.
     h: jax.Array
-    fraction: jax.Array  # How much of the way to the horizon it covers.
+    fraction: jax.Array  # The fraction of the distance to the horizon that it covers.
     lands: jax.Array  # Whether it ends on the horizon.
 
     @classmethod
@@ -43,31 +43,31 @@ class Attempt(NamedTuple):
 
     start: Position
     proposal: Proposal
-    y: jax.Array  # At the start.
+    y: jax.Array  # The state at the start of the step.
     result: StepResult
 
 
 class Decision(NamedTuple):
     accepted: jax.Array
-    state: Any  # The controller's own, for the next attempt.
+    state: Any  # The controller's state for the next attempt.
     status: jax.Array  # `RUNNING`, or the failure if no further attempt can succeed.
     counts: Any = True  # Whether the attempt counts towards the step limit.
 
 
 class Controller(abc.ABC):
-    """Chooses the steps of one solve, on the way to the *horizon*: the next time to land on.
+    """Chooses the steps of one solve towards the *horizon*, the next time that it must land on.
 
-    The gradient takes each step as a fixed fraction of that way, so only `horizon` has to be
-    differentiable. The gradient also runs the loop again from stored states, and a controller
-    should then choose the same steps.
+    The gradient treats each step as a fixed fraction of the distance to the horizon, so only
+    `horizon` has to be differentiable. The gradient also reruns the loop from stored states, and a
+    controller should then choose the same steps.
 
     Args:
         times: the output times, `(lanes, outputs)`, from 0 and never decreasing.
-        differentiated: whether the solve is.
+        differentiated: whether the solve is being differentiated.
     """
 
-    # The steps of the whole solve, if they are known beforehand. Then the loop passes one output
-    # at each horizon.
+    # The number of steps in the whole solve, if it is known in advance. The loop then passes one
+    # output at each horizon.
     num_steps: int | None = None
 
     def __init__(self, times: jax.Array, differentiated: bool):
@@ -75,13 +75,13 @@ class Controller(abc.ABC):
 
     @abc.abstractmethod
     def blank_state(self) -> Any:
-        """A pytree like what the controller carries between steps."""
+        """Returns a pytree like the state that the controller carries between steps."""
 
     @abc.abstractmethod
     def propose(
         self, state: Any, start: Position, horizon: jax.Array, limit: jax.Array
     ) -> Proposal:
-        """The next attempt. It must not pass `limit`, where a recomputation ends."""
+        """Proposes the next step. It must not pass `limit`, where a recomputation ends."""
 
     @abc.abstractmethod
     def decide(self, state: Any, attempt: Attempt) -> Decision:
@@ -90,7 +90,7 @@ class Controller(abc.ABC):
     def init(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
     ) -> tuple[Any, Start, int]:
-        """The first state, the method's `start(y0, 0)`, and how often the field was evaluated.
+        """Returns the initial state, the method's `start(y0, 0)`, and the number of evaluations.
 
         `blank` is a pytree like the method's memory.
         """
@@ -98,17 +98,18 @@ class Controller(abc.ABC):
         return self.blank_state(), first, int(first.slope is not None)
 
     def span_at(self, t: jax.Array) -> jax.Array:
-        """The length of the solve; or if that is infinite, a finite one that suits the time `t`."""
+        """Returns the length of the solve or, if that is infinite, a finite one suited to `t`."""
         return self.times[:, -1]
 
     def horizon(self, times: jax.Array, position: Position) -> jax.Array:
-        """The next of `times` to land on. A jump before it becomes the horizon in its place."""
+        """Returns the next of `times` to land on. An earlier jump replaces it as the horizon."""
         return times[:, -1]
 
     def resume(self, before: Any, after: Any, step: Proposal, flight: jax.Array) -> Any:
-        """The state after a step of a hybrid solve reached the horizon, or an event cut it short.
+        """Returns the state after a hybrid solve's step reached the horizon or was cut short.
 
-        `before` and `after` are the states around the decision on `step`. `flight` is the time from
-        the last horizon or event to that event, or 0 if there is none.
+        `before` and `after` are the controller's states before and after the decision on `step`. If
+        an event cut the step short, `flight` is the time to that event from the previous horizon or
+        event. Otherwise it is 0.
         """
         return after

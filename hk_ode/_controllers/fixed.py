@@ -9,10 +9,10 @@ from .base import RUNNING, Attempt, Controller, Decision, Position, Proposal
 
 
 class FixedSteps(Controller):
-    """Takes `steps` steps to each horizon. Its state is how many of those it has taken.
+    """Takes `steps` steps to each horizon. Its state counts the steps since the last horizon.
 
-    In a `hybrid` solve, jumps and events divide the way as output times do, so the number of steps
-    is not known beforehand. There only every `stride`-th output time is a horizon.
+    In a `hybrid` solve, jumps and events divide the span as output times do, so the number of steps
+    is not known in advance. In such a solve, only every `stride`-th output time is a horizon.
     """
 
     def __init__(
@@ -57,5 +57,5 @@ class FixedSteps(Controller):
 
 
 def _entry(times: jax.Array, index: jax.Array) -> jax.Array:
-    """Each lane's time at `index`, or its last."""
+    """Returns each lane's time at `index`, or its last time if `index` is out of range."""
     return jnp.take_along_axis(times, index[:, None], 1, mode="clip")[:, 0]

@@ -1,14 +1,16 @@
-"""One directional derivative of the solution, carried beside it so that its error is controlled.
+"""Integrates one directional derivative alongside the solution, so that its error is controlled.
 
 Steps that suit a solution need not suit its gradient: `y' = 1 + a cos 40t` at `a = 0` is solved
 exactly in one step, whose derivative with respect to `a` is far off. So a differentiated solve also
 integrates the variational equation `v' = (df/dy) v + (df/dp) dp`, for a random direction
-`(v(0), dp)` in the first state and all that is differentiated. It mixes every entry of the
-gradient, so a step that spoils one of them shows in the error of `v`. It only chooses steps.
+`(v(0), dp)` in the initial state and the differentiated parameters. `v` mixes every entry of the
+gradient, so a step that is inaccurate for any entry shows in the error of `v`. It is used only to
+choose the steps.
 
-A kink shows in one step only, and in proportion to how far the direction crosses it. One random
-direction crosses a hundred times less than usual at about one kink in a hundred, and two both do so
-at one in ten thousand. So for a field with kinks, `v` holds two directions side by side.
+A kink affects only one step, in proportion to the component of the direction across the kink. For
+one random direction, that component is a hundred times smaller than usual at about one kink in a
+hundred. For two directions, both are that small at one kink in ten thousand. So for a field with
+kinks, `v` holds two directions side by side.
 """
 
 from collections.abc import Callable
@@ -41,32 +43,33 @@ from .._tracing.lanes import Lanes
 from .sketch import SketchedProducts, random_entries
 from .tangent import tangent_rtol
 
-# The solution itself shows most of what a parameter governs, unless that is near 0. So such
-# parameters get more weight in the direction, lest the others drown them out.
+# The solution itself reveals most of a parameter's effect, unless the parameter is near 0. So such
+# parameters get more weight in the direction, to keep the others from masking them.
 _NEAR_ZERO, _WEIGHT_NEAR_ZERO = 1e-5, 4.0
 
-# Under the default `atol`, an entry at 0 does not show its units. A `v` that starts too large would
-# hide the parameters' share, whereas a small one is still held to its own size.
+# Under the default `atol`, an entry at 0 does not reveal its units. A `v` that starts too large
+# would hide the parameters' contribution, whereas a small `v` is still controlled relative to its
+# own size.
 _AT_ZERO = 1e-12
-_DEPTH = 1 / 16  # A large `v` is held to its own size down to this fraction of its peak.
+_DEPTH = 1 / 16  # Error control of a large `v` is relative down to this fraction of its peak.
 
-_DISTURBANCE = 0.3  # Of `v` in each step, in tolerances.
+_DISTURBANCE = 0.3  # The perturbation of `v` in each step, in tolerances.
 
 Pushforward = Callable[[Callable[..., jax.Array], tuple, tuple], tuple[jax.Array, jax.Array]]
 
 
 class _Memory(NamedTuple):
     v: jax.Array
-    inner: Any  # The wrapped method's, for the state `[y, v]`.
+    inner: Any  # The wrapped method's memory, for the state `[y, v]`.
     unit: jax.Array  # For each entry of `v`, the magnitude below which `atol` governs it.
 
 
 class GradientControl(Method):
-    """Runs `method` on `[y, v]`, and shows the loop only `y` and a `Tangent`.
+    """Runs `method` on `[y, v]`, and exposes only `y` and a `Tangent` to the loop.
 
     Args:
-        perturbed_y0: whether the solve is differentiated with respect to its first state.
-        perturbed: the same for each constant.
+        perturbed_y0: whether the solve is differentiated with respect to its initial state.
+        perturbed: whether it is differentiated with respect to each constant.
     """
 
     def __init__(
@@ -86,11 +89,11 @@ class GradientControl(Method):
         graph, self._captured = self._trace(jax.jvp, 1)
         self._has_kinks = compares(graph, graph.inputs[-2:])
         is_real = not jnp.iscomplexobj(graph.inputs[-2].aval)
-        # Two directions are measured as one complex one, and a TPU has no complex128.
+        # Two directions are measured as one complex direction, and a TPU has no complex128.
         can_join = is_real and (options.dtype.itemsize < 8 or jax.default_backend() != "tpu")
         self._directions = 2 if self._has_kinks and can_join else 1
-        self._noise = 0.0  # In `v`, as a fraction of `y`.
-        # JAX stands `custom_lin` in for the forward derivative that a `custom_vjp` lacks.
+        self._noise = 0.0  # The rounding noise in `v`, as a fraction of `y`.
+        # JAX substitutes `custom_lin` for the forward-mode derivative that a `custom_vjp` lacks.
         if any(eqn.primitive is core.primitives.custom_lin_p for eqn in equations(graph)):
             graph, self._captured = self._trace(self._differences, self._directions)
             self._noise = options.field_eps
@@ -99,7 +102,7 @@ class GradientControl(Method):
         self._extended = Functions({"field": Function(graph, *graph.split(graph.inputs[-2:]))})
 
     def field(self, functions: Functions, lanes: Lanes, invariants: Arrays) -> Field:
-        """The field of `[y, v]`, whose constants include the invariants of the original."""
+        """Returns the field of `[y, v]`, whose constants include the original's invariants."""
         lanes = lanes.over_invariants(functions, len(self._captured))
         invariants = lanes.precompute(self._extended, (*self._captured, *invariants))
         return self._method.field(self._extended, lanes, invariants)
@@ -112,7 +115,7 @@ class GradientControl(Method):
         return Start(_Memory(v, inner, unit), *jnp.split(slopes, 1 + self._directions, 1)[:2])
 
     def restart(self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array) -> _Memory:
-        """An update can depend on parameters of its own, so `v` starts afresh."""
+        """Reinitialises `v`, since an update can depend on parameters of its own."""
         unit = jnp.maximum(self._first_unit(y), memory.unit)
         v = self._first_v(y, unit, perturbed=True)
         inner = self._method.restart(field, jnp.concatenate([y, v], 1), memory.inner, t)
@@ -151,20 +154,20 @@ class GradientControl(Method):
         return self._method.linearize(field_vjp, saved)
 
     def _solution_part(self, tree: Any) -> Any:
-        """What the wrapped method gives for `[y, v]`, as it would for `y` alone."""
+        """Restricts a result of the wrapped method for `[y, v]` to the part for `y`."""
         parts = 1 + self._directions
         return jax.tree.map(
             lambda x: x[..., : x.shape[-1] // parts] if jnp.ndim(x) > 1 else x, tree
         )
 
     def _joined(self, v: jax.Array) -> jax.Array:
-        """Two directions become one complex one, whose magnitudes are their root mean squares."""
+        """Joins two directions into a complex one, whose magnitude is their root mean square."""
         return v if self._directions == 1 else lax.complex(*jnp.split(v * 0.5**0.5, 2, 1))
 
     def _first_unit(self, y: jax.Array) -> jax.Array:
-        """1, or the size below which a given `atol` governs if that is larger.
+        """Returns 1, or the magnitude below which a given `atol` governs if that is larger.
 
-        Under the default `atol` it is the entry's own magnitude, if that is smaller.
+        Under the default `atol`, it returns the smaller of 1 and the entry's own magnitude.
         """
         if not self._options.atol_is_default:
             return jnp.maximum(self._options.atols(y.shape) / self._rtol, 1)
@@ -173,19 +176,19 @@ class GradientControl(Method):
         return jnp.where(size > 0, size, _AT_ZERO if has_parameters else 1)
 
     def _first_v(self, y: jax.Array, unit: jax.Array, perturbed: bool) -> jax.Array:
-        """All lanes get the same direction, so that none depends on another.
+        """Returns the initial `v`, with one direction for all lanes so that they stay independent.
 
-        It is not 0 even if `y` is not `perturbed`, since it shows which steps are unstable.
+        `v` is non-zero even if `y` is not `perturbed`, since it reveals which steps are unstable.
         """
         unit = jnp.tile(unit, self._directions)
         entries = (1 if perturbed else _weight(y[0])) * random_entries((1, unit.shape[1]), 0)
         return (unit * entries.astype(unit.dtype)).astype(y.dtype)
 
     def _disturbed(self, v: jax.Array, unit: jax.Array) -> jax.Array:
-        """`v` after an explicit step, moved by a part of its tolerance.
+        """Returns `v` after an explicit step, perturbed by a fraction of its tolerance.
 
         Otherwise `y` and `v` can settle on an equilibrium to the last bit. They would then show no
-        error in a step that is unstable, and that multiplies the gradient's rounding errors.
+        error in an unstable step, which amplifies the gradient's rounding errors.
         """
         atol = self._options.atols(unit.shape) * (unit if self._options.atol_is_default else 1)
         tolerance = jnp.tile(atol, self._directions) + self._rtol * jnp.abs(v)
@@ -195,7 +198,7 @@ class GradientControl(Method):
     def _trace(self, pushforward: Pushforward, directions: int) -> tuple[Graph, list[Any]]:
         function = self._original["field"]
         rewrite = SketchedProducts(function.in_loop, function.args[0], self.traits.implicit)
-        # An implicit method needs the Jacobian of the whole.
+        # An implicit method needs the Jacobian of the whole extended field.
         held = (lambda x: x) if self.traits.implicit else lax.stop_gradient
 
         def extended(invariants: Arrays, state: jax.Array, t: jax.Array) -> jax.Array:
@@ -211,7 +214,7 @@ class GradientControl(Method):
                     for seed, x in enumerate(lax.stop_gradient(perturbed), 1 + i * len(perturbed))
                 )
                 slope, v_slope = pushforward(field, (perturbed, y), (direction, v))
-                # Where the derivative is undefined, as a root's is at 0, the solve must go on.
+                # The solve must continue where the derivative is undefined, as for `sqrt` at 0.
                 v_slopes.append(jnp.where(jnp.isfinite(v_slope), v_slope, 0))
             return jnp.concatenate([slope, *held(v_slopes)])
 
@@ -222,7 +225,7 @@ class GradientControl(Method):
     def _differences(
         self, field: Callable[..., jax.Array], primals: tuple, tangents: tuple
     ) -> tuple[jax.Array, jax.Array]:
-        """As `jax.jvp`, by one difference quotient for the parameters and one for the state."""
+        """Approximates `jax.jvp` by one finite difference each in the parameters and the state."""
         (parameters, y), (direction, v) = primals, tangents
         slope, step = field(parameters, y), self._options.field_eps ** (1 / 3)
         moved = jax.tree.map(lambda x, dx: x + step * dx, parameters, direction)
@@ -233,7 +236,7 @@ class GradientControl(Method):
 
 
 def _weight(x: jax.Array) -> float:
-    """Of each entry in a direction. The effects of many entries add up, so each gets less."""
+    """Returns each entry's weight in a direction, less for large arrays, whose effects add up."""
     return max(max(known_or_large(x.size), 1) ** -0.5, 0.1 if x.ndim > 1 else 0.25)
 
 

@@ -1,7 +1,7 @@
 """The default `atol`, which follows the size of each entry so that units do not matter.
 
-An entry's size is its magnitude, or how far it moves in one time scale of the solution if that is
-more. So a trough is resolved as well as a peak, and a passage through 0 costs nothing.
+An entry's size is the larger of its magnitude and the distance that it moves in one time scale of
+the solution. So a trough is resolved as well as a peak, and a zero crossing costs no extra steps.
 """
 
 from typing import Any, NamedTuple
@@ -13,23 +13,23 @@ from .._inputs.options import Options
 from .._methods.base import Traits
 from .noise import Change, Noise
 
-# Control is relative down to this fraction of an entry's peak, and absolute below it. That bounds
-# the steps that a decay to 0 takes.
+# Error control is relative down to this fraction of an entry's peak, and absolute below it. That
+# bounds the number of steps in a decay to 0.
 _DEPTH = 1e-6
 
-# An entry that starts at 0 may grow as a high power of the time, and no step gets that right in
-# relative terms. So its size is at least this fraction of that of the largest entry that moves.
-_BORROWED = 1e-11
+# An entry that starts at 0 may grow as a high power of the time, which no step size resolves to
+# relative accuracy. So its size is at least this fraction of the size of the largest moving entry.
+_MIN_SIZE_FROM_ZERO = 1e-11
 _GROWTH = 1e12  # An entry that has grown by this factor counts as one that started at 0.
 
 _BEYOND_PEAK = 8.0
 
-# An entry that sets off from rest is young for this fraction of the time at which it did.
-_YOUTH = 3e-3
+# After an entry leaves rest at time `t`, its *onset* lasts for this fraction of `t`.
+_ONSET = 3e-3
 
 
 class History(NamedTuple):
-    """What the steps so far have shown of each entry."""
+    """What the steps so far have shown about each entry."""
 
     peak: jax.Array  # The largest magnitude; 0 as long as the entry has not moved.
     first: jax.Array  # The magnitude at the start.
@@ -41,39 +41,39 @@ class History(NamedTuple):
         zero = jnp.zeros_like(magnitude)
         return cls(zero, magnitude, zero, Noise.at_start(terms))
 
-    def borrowed(self, sizes: jax.Array) -> jax.Array:
-        """The least size of each entry, given the `sizes` of all."""
+    def min_size(self, sizes: jax.Array) -> jax.Array:
+        """Returns the minimum size of each entry, given the `sizes` of all entries."""
         from_zero = self.peak >= _GROWTH * self.first
-        return jnp.where(from_zero, _BORROWED * sizes.max(1, keepdims=True), 0)
+        return jnp.where(from_zero, _MIN_SIZE_FROM_ZERO * sizes.max(1, keepdims=True), 0)
 
 
 class Sizes:
-    """Gives each entry the tolerance `atol * size + rtol * |y|`, and makes room for rounding."""
+    """Gives each entry the tolerance `atol * size + rtol * |y|`, plus an allowance for rounding."""
 
     def __init__(self, options: Options, method: Traits):
         self._options, self._method = options, method
         self.accuracy = max(options.rtol, options.least_atol)
-        # A step that just meets the tolerance covers about one over this of a time scale.
+        # About this many steps that just meet the tolerance cover one time scale.
         self._steps_per_scale = self.accuracy ** (-1 / method.order)
         self._steps_per_scale /= 2 if method.multistep else 4
 
     def size(self, change: Change) -> jax.Array:
-        """The largest of the first three terms of each entry's Taylor series over a time scale."""
+        """Returns the largest of each entry's first three Taylor terms over one time scale."""
         reach = self._steps_per_scale
-        movement = reach * change.h * jnp.maximum(change.speed, reach * change.bend)
+        movement = reach * change.h * jnp.maximum(change.speed, reach * change.slope_change)
         return jnp.maximum(change.magnitude, movement)
 
     def is_rough(self, change: Change) -> jax.Array:
         """Whether an error is ten times what a smooth entry with that curvature would show."""
         smooth = self.accuracy * self._steps_per_scale**2
-        return change.error > 10 * smooth * change.h * change.bend
+        return change.error > 10 * smooth * change.h * change.slope_change
 
-    def excuse(
+    def noise_allowance(
         self, noise: Noise, change: Change, tolerance: jax.Array, ceiling: jax.Array
     ) -> tuple[jax.Array, Noise]:
-        """The error that noise excuses, up to `ceiling`, and what is then known of the noise."""
+        """Returns the error attributed to noise, up to `ceiling`, and the updated `Noise`."""
         weight, eps = self._method.error_weight, self._options.field_eps
-        allowance, noise = noise.judge(change, tolerance, self.is_rough(change), weight, eps)
+        allowance, noise = noise.assess(change, tolerance, self.is_rough(change), weight, eps)
         return jnp.fmin(allowance, ceiling), noise
 
     def tolerance(
@@ -84,15 +84,15 @@ class Sizes:
         t: jax.Array,
         strictness: Any,
     ) -> tuple[jax.Array, History, History]:
-        """Each entry's tolerance in a step from `t`, and the history if it is accepted or not.
+        """Returns each entry's tolerance from `t`, and the histories on acceptance and rejection.
 
-        `strictness` divides what was asked for, but not the room that rounding needs.
+        `strictness` divides the requested tolerance, but not the allowance for rounding.
         """
         options, precision = self._options, jnp.finfo(self._options.dtype)
         moved = (history.peak > 0) | (change.speed > 0)
         peak = jnp.where(moved, jnp.maximum(history.peak, change.magnitude), 0)
         largest = jnp.maximum(history.peak, jnp.where(moved, change.start, 0)).max(1, keepdims=True)
-        floor = jnp.maximum(_DEPTH * peak, history.borrowed(largest))
+        floor = jnp.maximum(_DEPTH * peak, history.min_size(largest))
         size, magnitude = self.size(change), change.magnitude
         if options.resets and options.resets.switches:
             # A step may follow its branch far past a switch, to sizes that the solution never has.
@@ -101,23 +101,30 @@ class Sizes:
         asked = options.least_atol * jnp.maximum(size, floor) + options.rtol * magnitude
         strict = asked / strictness + float(precision.tiny / precision.eps)
 
-        # No step can place a kink or a jump more finely than the time is rounded. That excuses an
-        # entry that has just set off from rest, but not one that is about to blow up.
+        # No step can locate a kink or a jump more finely than the rounding error of the time. That
+        # error is allowed for in an entry that has just left rest, but not in one that is about to
+        # blow up.
         calm = jnp.where(t * first_speed <= history.peak, t, history.calm)
-        young = t - calm <= _YOUTH * t
-        misread = jnp.where(young & (calm < t), self._method.error_weight * change.bend, 0)
-        blur = float(precision.eps) * t * jnp.fmax(8 * change.error / change.h, misread)
-        bounded = jnp.where(
-            self.is_rough(change), jnp.minimum(blur, options.least_atol * largest), 0
+        in_onset = t - calm <= _ONSET * t
+        misread = jnp.where(
+            in_onset & (calm < t), self._method.error_weight * change.slope_change, 0
         )
-        strict += jnp.where(young, jnp.fmax(blur, 0), bounded)
+        time_error = float(precision.eps) * t * jnp.fmax(8 * change.error / change.h, misread)
+        bounded = jnp.where(
+            self.is_rough(change), jnp.minimum(time_error, options.least_atol * largest), 0
+        )
+        strict += jnp.where(in_onset, jnp.fmax(time_error, 0), bounded)
 
-        if options.field_eps > precision.eps:  # A coarse field is known to be noisy from the start.
-            noisy = change.h * history.noise.most(self._method.error_weight, options.field_eps)
+        if options.field_eps > precision.eps:  # A low-precision field is noisy from the start.
+            noisy = change.h * history.noise.max_error_rate(
+                self._method.error_weight, options.field_eps
+            )
             # Its terms shrink as the whole state does.
             left = jnp.where(moved, change.magnitude, 0).max(1, keepdims=True) / largest
             strict += noisy * jnp.fmin(left, 1)
-        allowance, noise = self.excuse(history.noise, change, strict, options.field_eps * largest)
+        allowance, noise = self.noise_allowance(
+            history.noise, change, strict, options.field_eps * largest
+        )
         rejected = history._replace(calm=calm, noise=noise)
         # A tolerance that has overflowed would accept a step that blew up.
         total = jnp.minimum(strict + allowance, min(self.accuracy, 1) * float(precision.max))

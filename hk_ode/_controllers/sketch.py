@@ -1,4 +1,4 @@
-"""Random directions, and a derivative along them that spares most products of matrices."""
+"""Random directions, and a derivative along them that avoids most matrix products."""
 
 import itertools
 import math
@@ -13,15 +13,15 @@ from jax.extend import core
 from .._jax.graph import Graph, Var, types
 from .._jax.shapes import known_or_large
 
-_LARGE_MATRIX = 32  # Rows and columns, from which a sketch saves time.
+_LARGE_MATRIX = 32  # A sketch saves time on a matrix with at least this many rows and columns.
 _LARGEST_CONSTANT = 2**14
 
 
 def random_entries(shape: tuple[int, ...], seed: int) -> Any:
-    """Magnitudes between 0.5 and 1.5 with either sign, so that none is lost and no two cancel.
+    """Returns magnitudes from 0.5 to 1.5 with random signs, so none is lost and no two cancel.
 
-    They come from a hash of the index, since JAX's generators are slow to compile. NumPy computes
-    those of a small array, which then needs no kernel at all.
+    The entries come from a hash of the index, since JAX's generators are slow to compile. NumPy
+    computes a small array, which then needs no kernel at all.
     """
     size = math.prod(shape)
     xp: Any = np if known_or_large(size) <= _LARGEST_CONSTANT else jnp
@@ -35,11 +35,12 @@ def random_entries(shape: tuple[int, ...], seed: int) -> Any:
 class SketchedProducts:
     """A rewrite of a field that gives each product `x @ w` with large weights a cheaper derivative.
 
-    Error control needs a derivative that changes as fast as the true one, and no exact value. So
-    of `dx @ w + x @ dw`, a term `a @ b` may become `(a @ u) (u @ b)`, for a random unit vector `u`.
-    That is done to the second term, where it amounts to another random direction. The first decides
-    whether steps are stable, and is sketched only if it never returns into the field, as a flow's
-    divergence does not, and the method is not `implicit`. The values of the products stay exact.
+    Error control needs a derivative that changes as fast as the true one, but not its exact value.
+    So in `dx @ w + x @ dw`, a term `a @ b` may be replaced by the sketch `(a @ u) (u @ b)`, for a
+    random unit vector `u`. The second term is always sketched, which amounts to choosing another
+    random direction. The first term determines whether steps are stable, so it is sketched only if
+    the method is not `implicit` and the product never feeds back into the field, as with a flow's
+    divergence. The values of the products stay exact.
     """
 
     def __init__(self, field: Graph, y: Var, implicit: bool):
@@ -72,7 +73,7 @@ class SketchedProducts:
 
         def term(primals: list[jax.Array], i: int, tangent: jax.Array) -> jax.Array:
             pair = [primals[0], tangent] if i else [tangent, primals[1]]
-            if i == weights:  # With no gain, so that a wide layer does not drown out one parameter.
+            if i == weights:  # No gain, so that a wide layer does not mask a single parameter.
                 return sketch(pair, 1)
             return exact(*pair) if eqn.outvars[0] in self._fed_back else sketch(pair, size**0.5)
 
@@ -87,7 +88,7 @@ class SketchedProducts:
 
 
 def _slopes_of_entries_read(field: Graph, y: Var) -> list[Any]:
-    """The parts of the field's result for leaves that it reads; or the whole, if that is unclear.
+    """Returns the slopes of the leaves that the field reads, or all slopes if that is unclear.
 
     The state's leaves are slices of `y`, and the last equation concatenates their slopes.
     """

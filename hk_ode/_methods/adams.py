@@ -5,12 +5,12 @@ is evaluated there, and the polynomial through all four slopes corrects the pred
 (Adams-Moulton). That is the PEC mode; see Hairer, Norsett and Wanner, Solving ODEs I, III.1 and
 III.5. The first two steps after a start have fewer slopes behind them, and so lower orders.
 
-Steps hand on the polynomial and not the slopes, as in Nordsieck's form, and in a unit of time that
-does not depend on their lengths. So its cotangent keeps its meaning if earlier steps come out
-differently when the gradient recomputes them.
+Each step passes on the polynomial rather than the slopes, as in Nordsieck's form, and in a unit of
+time that does not depend on the step sizes. So the polynomial's cotangent keeps its meaning if
+earlier steps come out differently when the gradient recomputes them.
 
-A polynomial is a list of coefficients, lowest first. Within a step, its variable is the fraction
-of the step that has passed.
+A polynomial is a list of coefficients, lowest degree first. Within a step, its variable is the
+fraction of the step that has passed.
 """
 
 import math
@@ -37,16 +37,16 @@ Polynomial = list[jax.Array]
 
 
 class _Memory(NamedTuple):
-    residue: jax.Array  # What rounding has left out of the state.
-    slopes: jax.Array  # The polynomial through the newest three, in the time from now over `unit`.
+    residue: jax.Array  # The compensation term: what rounding has left out of the state.
+    slopes: jax.Array  # The polynomial through the last three slopes, in time from now over `unit`.
     unit: jax.Array  # The time since the solve began.
-    ages: list[jax.Array]  # How old the two older slopes are; infinite until there are any.
+    ages: list[jax.Array]  # The ages of the two older slopes; infinite until they exist.
 
 
 class _Dense(NamedTuple):
     predictor: Polynomial
     slope: jax.Array  # At the step's end.
-    nodes: list[jax.Array]  # For each older slope, the step's length over its age at the end.
+    nodes: list[jax.Array]  # For each older slope, the step size divided by its age at the end.
 
 
 class PredictorCorrector(Method):
@@ -59,7 +59,7 @@ class PredictorCorrector(Method):
     def step(
         self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array, h: jax.Array
     ) -> StepResult:
-        # All steps since a start stretch alike when times move, so their ratios have no derivative.
+        # When times move, all steps since a start scale alike, so their ratios have no derivative.
         length, unit, old_unit, old_ages = lax.stop_gradient((h, t + h, memory.unit, memory.ages))
         ages = [age + length for age in old_ages]
         growth, to_unit, *nodes = _ratios([length, unit, length, length], [old_unit, length, *ages])
@@ -85,7 +85,10 @@ class PredictorCorrector(Method):
 
 
 def _correction(dense: _Dense, older: int) -> Polynomial:
-    """Bends the predictor to the new slope. It is 0 at the start, and at so many `older` slopes."""
+    """Returns the polynomial that corrects the predictor to the new slope.
+
+    It is 0 at the start of the step, and at the times of that many `older` slopes.
+    """
     zero = jnp.zeros_like(dense.slope)
     terms = [zero, dense.slope - sum(dense.predictor)]
     for node in dense.nodes[:older]:
@@ -100,7 +103,7 @@ def _corrected(dense: _Dense, older: int) -> Polynomial:
 
 
 def _about_the_end(terms: Polynomial) -> Polynomial:
-    """The same polynomial in `s - 1`."""
+    """Returns the same polynomial in `s - 1`."""
     indices = range(len(terms))
     return [sum((math.comb(j, i) * terms[j] for j in indices[i + 1 :]), terms[i]) for i in indices]
 
@@ -110,11 +113,11 @@ def _rescaled(terms: Polynomial, growth: jax.Array) -> Polynomial:
 
 
 def _mean(terms: Polynomial) -> jax.Array:
-    """Over the step."""
+    """Returns the mean of the polynomial over the step."""
     return sum((c / (i + 1) for i, c in enumerate(terms) if i), terms[0])
 
 
 def _ratios(a: list[jax.Array], b: list[jax.Array]) -> tuple[jax.Array, ...]:
-    """The ratios of lengths of time, or 0 where a step of length 0 leaves one undefined."""
+    """Returns the ratios of durations, or 0 where a step of length 0 leaves a ratio undefined."""
     divisors = jnp.stack(b)
     return jnp.unstack(jnp.stack(a) / jnp.where(divisors == 0, jnp.inf, divisors))

@@ -1,9 +1,9 @@
-"""What the loop and its adjoint ask of a method.
+"""The interface that the loop and its adjoint require of a method.
 
-A method has a *memory*, which it hands from one step to the next, and *dense data*, from which it
+A method has a *memory*, which it passes from one step to the next, and *dense data*, from which it
 interpolates within a step. Both are pytrees that only the method reads. Every array has a leading
-axis of lanes. It holds either one real number per lane, or vectors like the state along its last
-axis, which is how gradient control finds its own part.
+axis of lanes. An array holds either one real number per lane, or vectors like the state along its
+last axis. Gradient control relies on this layout to find its own part.
 """
 
 import abc
@@ -70,18 +70,21 @@ class Tangent:
 
 
 class Implicit(NamedTuple):
-    """What an implicit step has found out."""
+    """The additional results of an implicit step."""
 
-    taken: jax.Array  # Whether the step of this lane was one.
-    fastest_rate: jax.Array  # About the largest magnitude of an eigenvalue of the Jacobian.
-    at_rest: jax.Array | None  # Whether the state has stopped for good, if the solve must know.
-    shift: jax.Array | None  # With a mass matrix, from the first state onto the constraints.
+    taken: jax.Array  # Whether this lane's step was implicit.
+    fastest_rate: jax.Array  # An estimate of the Jacobian's spectral radius.
+    # Whether a steady state has been reached, if the solve needs to know.
+    at_rest: jax.Array | None
+    # With a mass matrix, the projection of the starting state onto the constraints, as a
+    # displacement.
+    shift: jax.Array | None
 
 
 class Estimate(NamedTuple):
-    """What error control needs of a step. A step that failed reports an `error` of NaN.
+    """What error control needs from a step. A step that failed reports an `error` of NaN.
 
-    Fixed steps read no estimate. There a step has failed if its state is not finite.
+    A fixed-step solve reads no estimate. It treats a step as failed if the state is not finite.
     """
 
     error: jax.Array  # The local error of each entry.
@@ -113,11 +116,11 @@ class Interpolant(NamedTuple):
     t: jax.Array
     h: jax.Array
     y: jax.Array
-    terms: list[jax.Array]  # Highest first, in the fraction of the step that remains.
+    terms: list[jax.Array]  # Highest degree first, in the fraction of the step that remains.
     lag: Any = None  # How long before `t` the step starts, as in `Position`.
 
     def __call__(self, times: jax.Array, lag: Any = None) -> jax.Array:
-        """The states at `times`, of shape `(lanes, n)`, or a `lag` before them."""
+        """Returns the states at `times`, of shape `(lanes, n)`, or a `lag` before them."""
         elapsed = times - self.t[:, None]
         if self.lag is not None and lag is None:
             elapsed += jnp.where(elapsed > 0, self.lag[:, None], 0)
@@ -129,12 +132,12 @@ class Interpolant(NamedTuple):
         return self.y[:, None] + column(elapsed, self.y) * mean
 
     def at(self, t: jax.Array, lag: Any = None) -> jax.Array:
-        """The state at one time per lane."""
+        """Returns the state at one time per lane."""
         return self(t[:, None], lag)[:, 0]
 
 
 class StepCotangent(NamedTuple):
-    """The cotangents of all that a step gives to the rest of a solve."""
+    """The cotangents of everything that a step contributes to the rest of a solve."""
 
     y: jax.Array  # The cotangents of the state and the memory at its end.
     memory: Any
@@ -144,23 +147,24 @@ class StepCotangent(NamedTuple):
     interpolated: Any  # If this is false, the cotangent of the dense data is 0 in every lane.
 
 
-# Takes those, and the cotangent of the field's parameters so far. Returns the cotangents of the
-# step's `t`, `h` and `y`, with that of its first memory as `data`; and the parameters' new total.
+# Takes a `StepCotangent` and the accumulated cotangent of the field's parameters. Returns the
+# cotangents of the step's `t`, `h` and `y`, with the cotangent of its initial memory as `data`; and
+# the parameters' new total.
 PullBack = Callable[[StepCotangent, Any], tuple[Segment, Any]]
 
 
 class Traits(NamedTuple):
-    """What the loop and the step-size controller need to know of a method."""
+    """What the loop and the step-size controller need to know about a method."""
 
     order: int
-    evals: int  # How often a step evaluates the field.
-    restart_evals: int  # How often `Method.restart` does.
-    error_weight: float = 1.0  # The largest coefficient of a slope in the error estimate.
-    weight: float = 0.0  # The largest in the step itself, if the method has stages.
-    jump_ratio: float = 1.0  # The most by which a step's error at a jump exceeds its estimate.
-    kink_ratio: float = 1.0  # By how much the estimate can understate the error at a kink.
+    evals: int  # Evaluations of the field per step.
+    restart_evals: int  # Evaluations of the field in `Method.restart`.
+    error_weight: float = 1.0  # The largest error coefficient.
+    weight: float = 0.0  # The largest weight of a stage in the step, if the method has stages.
+    jump_ratio: float = 1.0  # The largest ratio of a step's error at a jump to its estimate.
+    kink_ratio: float = 1.0  # The factor by which the estimate can understate the error at a kink.
     multistep: bool = False  # Its steps are short, build on earlier ones, and start at order 2.
-    implicit: bool = False  # Some or all of its steps take the field's Jacobian.
+    implicit: bool = False  # Some or all of its steps use the field's Jacobian.
     implicit_evals: int = 0  # How many more evaluations those steps take.
 
 
@@ -179,24 +183,25 @@ class Method(abc.ABC):
     ) -> StepResult:
         """Steps from `t` to `t + h`.
 
-        A step of length 0 must be finite. From `blank_memory`, it must leave a memory that serves
-        as that of `start` does, since the gradient differentiates it in the place of `start`.
+        A step of length 0 must give finite results. From `blank_memory`, such a step must leave a
+        memory equivalent to the one from `start`, since the gradient differentiates it in place of
+        `start`.
         """
 
     @abc.abstractmethod
     def interpolant(self, segment: Segment) -> Interpolant:
-        """The solution within a step, from its dense data."""
+        """Returns the solution within a step, from its dense data."""
 
     def restart(self, field: Field, y: jax.Array, memory: Any, t: jax.Array) -> Any:
-        """The memory with which to go on after an event or a jump has reset the state to `y`."""
+        """Returns the memory to use after an event or a jump has reset the state to `y`."""
         return self.start(field, y, t).memory
 
     def blank_memory(self, y: jax.Array, t: jax.Array) -> Any:
-        """A memory that takes no evaluation of the field."""
+        """Returns a memory without evaluating the field."""
         return self.start(lambda y, t: jnp.zeros_like(y), y, t).memory
 
     def field(self, functions: Functions, lanes: Lanes, invariants: Arrays) -> Field:
-        """The field that the loop passes to this method. It calls this before it starts."""
+        """Returns the field that the loop passes to this method. It is called before the loop."""
         return functools.partial(lanes.call, functions, "field", invariants)
 
     # The gradient. A method with a faster way than `jax.vjp` overrides the following together.
@@ -204,15 +209,15 @@ class Method(abc.ABC):
     differentiates_memory = True
 
     def save(self, memory: Any, dense: Any) -> Any:
-        """What the gradient stores of a step, from its first memory and its dense data."""
+        """Returns what the gradient stores of a step, given its initial memory and dense data."""
         return memory
 
     def blank_saved(self, y: jax.Array, t: jax.Array) -> Any:
-        """What `save` gives for a step of length 0 from `blank_memory`."""
+        """Returns what `save` gives for a step of length 0 from `blank_memory`."""
         return self.blank_memory(y, t)
 
     def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[Any, PullBack]:
-        """The dense data of a saved step, and the transpose of its derivative."""
+        """Returns the dense data of a saved step, and the transpose of its derivative."""
 
         def step(field: Field, at: Segment) -> tuple[jax.Array, Any, Any]:
             return self.step(field, at.y, at.data, at.t, at.h)[:3]
@@ -230,9 +235,10 @@ class Method(abc.ABC):
 
 
 def compensated_sum(y: jax.Array, increment: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Their sum, and the residue that rounding left out of it (Kahan, 1965).
+    """Returns `y + increment`, and the residue that rounding left out of it (Kahan, 1965).
 
-    Added to the next increment, the residue lets increments below the rounding of `y` add up.
+    Adding the residue to the next increment lets increments below the rounding error of `y`
+    accumulate.
     """
     total = y + increment
     return total, increment - (total - y)

@@ -66,8 +66,8 @@ _DENSE_WEIGHTS = [
 ]
 # fmt: on
 
-# The interpolant's last term has the factor x^4 (1 - x)^3, which is 1/119 at the most. It is the
-# error of the interpolant of order 6, of which that of order 7 leaves about a sixteenth.
+# The interpolant's last term has the factor x^4 (1 - x)^3, which is at most 1/119. That term is the
+# error of the order-6 interpolant, and the order-7 interpolant's error is about a sixteenth of it.
 _LAST_TERM_TO_ERROR = 1 / 119 / 16
 
 
@@ -88,15 +88,16 @@ DOP853 = _tableau()
 class Dop853(ExplicitRungeKutta):
     def __init__(self, tableau: Tableau = DOP853, restarts: bool = False):
         super().__init__(tableau, restarts)
-        # At a jump, the published estimate can be far below that of order 5, which the tableau has.
-        # A kink shows in the interpolant's estimate.
+        # At a jump, the published estimate can be far below the tableau's order-5 estimate. A kink
+        # shows in the interpolant's error estimate.
         self.traits = self.traits._replace(jump_ratio=64 * self.traits.jump_ratio, kink_ratio=1.0)
 
     def error_rate(self, k: Stages) -> jax.Array:
-        """The larger of the published estimate and that of the interpolant's error.
+        """Returns the larger of the published error estimate and the interpolant's error estimate.
 
-        The first combines estimates of orders 5 and 3. Alone, it lets outputs be a hundred
-        tolerances off where stability limits the steps, and thousands where the field has a kink.
+        The published estimate combines estimates of orders 5 and 3. On its own, it lets outputs be
+        a hundred tolerances off where stability limits the steps, and thousands off where the field
+        has a kink.
         """
         rows = DOP853.error, DOP853.b - _padded(_WEIGHTS_OF_ORDER_3), DOP853.dense[-1]
         fifth, third, last_term = (jnp.abs(k.combine(row)) for row in rows)

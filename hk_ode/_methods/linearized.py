@@ -1,9 +1,10 @@
 """The field of an implicit method, as real vectors with their Jacobian.
 
 The loop's state vector has one block for the solution, and one for each direction of gradient
-control. A block may end with the levels of switches, which never move. Here the vectors have the
-shape `(lanes, blocks, entries)` and hold only real entries that move. The Jacobian of the whole is
-block triangular with the solution's own along its diagonal, so one inverse serves all blocks.
+control. A block may end with the levels of switches, which are constant within a step. Here the
+vectors have the shape `(lanes, blocks, entries)` and hold only real entries, without the levels.
+The full Jacobian is block triangular, with the solution's Jacobian in each diagonal block, so one
+inverse serves all blocks.
 """
 
 from typing import Any, NamedTuple
@@ -17,17 +18,17 @@ from .._jax.manual_axes import repeat, vary, varying_axes, while_loop
 from .._jax.matrices import inverse, times
 from .base import Field, MassField
 
-_MOST_NEWTON_STEPS = 128
+_MAX_NEWTON_STEPS = 128
 
 
 class Jacobian(NamedTuple):
     slope: jax.Array  # The field itself.
     of_time: jax.Array  # Its derivative with respect to the time.
     own: jax.Array  # (lanes, entries, entries)
-    coupling: jax.Array  # Of the further blocks with respect to the first, one above the other.
+    coupling: jax.Array  # The Jacobians of the other blocks with respect to the first, stacked.
 
     def coupled(self, first: jax.Array, magnitudes: bool = False) -> jax.Array:
-        """What a change of the `first` block does to the slopes of the others."""
+        """Returns the effect of a change in the `first` block on the slopes of the other blocks."""
         product = times(jnp.abs(self.coupling) if magnitudes else self.coupling, first)
         return product.reshape(len(first), -1, first.shape[-1])
 
@@ -35,9 +36,9 @@ class Jacobian(NamedTuple):
 class _Newton(NamedTuple):
     count: Any
     move: jax.Array
-    change: jax.Array  # To try next.
+    change: jax.Array  # The update to try next.
     matrix: jax.Array  # The inverse at `move`.
-    length: jax.Array  # Of the whole change from there.
+    length: jax.Array  # The norm of the undamped Newton update from `move`.
     going: jax.Array
 
 
@@ -46,7 +47,7 @@ def _length(vectors: jax.Array) -> jax.Array:
 
 
 class Linearized:
-    """`field` near `state`, each of whose blocks has `size` entries, of which so many are `moving`.
+    """`field` near `state`. Each block has `size` entries, of which the first `moving` evolve.
 
     Attributes:
         y: the vectors of `state`.
@@ -69,13 +70,13 @@ class Linearized:
         return jnp.concatenate([blocks.real, blocks.imag], -1) if self._is_complex else blocks
 
     def state(self, vectors: jax.Array) -> jax.Array:
-        """The inverse of `vectors`, with zeros for levels. Further leading axes are kept."""
+        """Inverts `vectors`, with zeros for the levels. Additional leading axes are kept."""
         blocks = lax.complex(*jnp.split(vectors, 2, -1)) if self._is_complex else vectors
         padding = [(0, 0)] * (blocks.ndim - 1) + [(0, self._size - self._moving)]
         return jnp.pad(blocks, padding).reshape(*blocks.shape[:-2], -1)
 
     def __call__(self, move: jax.Array, t: jax.Array) -> jax.Array:
-        """The slopes after a `move` from the state."""
+        """Returns the slopes after a `move` from the state."""
         return self.vectors(self._field(self._state + self.state(move), t))
 
     def times_mass(self, vectors: jax.Array) -> jax.Array:
@@ -87,7 +88,7 @@ class Linearized:
         return self.mass is not None and (self.mass == 0).all(-1)[:, None]
 
     def jacobian(self, move: jax.Array, t: jax.Array) -> Jacobian:
-        """A derivative that is not finite, as that of a root is at 0, counts as 0."""
+        """Returns the Jacobian. A non-finite derivative, as for `sqrt` at 0, is taken as 0."""
         _, blocks, entries = self.y.shape
 
         def along(direction: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -96,7 +97,7 @@ class Linearized:
             tangents = vary([jnp.broadcast_to(of_move, move.shape), of_t], varying_axes(move))
             return jax.jvp(self, [move, t], tangents)
 
-        directions = jnp.eye(entries + 1, dtype=move.dtype)  # The last is that of the time.
+        directions = jnp.eye(entries + 1, dtype=move.dtype)  # The last direction is time.
         # This dummy dependence on `t` keeps XLA from hoisting work out of Auto's implicit branch.
         directions = jnp.where(jnp.isnan(t).all(), 0, directions)
         slope, columns = jax.vmap(along, out_axes=(None, -1))(directions)
@@ -106,9 +107,10 @@ class Linearized:
         return Jacobian(slope, of_time, columns[:, 0], coupling)
 
     def onto_constraints(self, t: jax.Array) -> jax.Array:
-        """The move that satisfies the constraints and leaves `mass @ y` as it is.
+        """Returns the move that satisfies the constraints and leaves `mass @ y` as it is.
 
-        A damped Newton's method finds it. Two more iterations give it its first two derivatives.
+        A damped Newton iteration finds the move. Two more iterations make its first and second
+        derivatives correct.
         """
         if self.mass is None:
             return jnp.zeros_like(self.y)
@@ -118,7 +120,7 @@ class Linearized:
             return -times(matrix, jnp.where(self.is_constraint, slope, 0))
 
         def newton(old: _Newton) -> _Newton:
-            """Tries a change, and halves it unless the old matrix finds a smaller one next."""
+            """Tries an update, and halves it if the next update with the old matrix is larger."""
             move = old.move + old.change
             slope, _, own, _ = self.jacobian(move, t)
             is_better = ~(_length(correction(old.matrix, slope)) > old.length)
@@ -132,7 +134,7 @@ class Linearized:
             return lax.stop_gradient(_Newton(old.count + 1, *select(old.going, new, old[1:])))
 
         def unfinished(now: _Newton) -> jax.Array:
-            return now.going.any() & (now.count < _MOST_NEWTON_STEPS)
+            return now.going.any() & (now.count < _MAX_NEWTON_STEPS)
 
         zero, going = jnp.zeros_like(self.y), jnp.ones_like(t, bool)
         first = _Newton(0, zero, zero, lax.stop_gradient(mass), _length(zero) + jnp.inf, going)

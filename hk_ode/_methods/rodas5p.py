@@ -12,7 +12,8 @@ the deviations `w[i] = z[i] - alpha[i] z[0]`, which vanish with the step:
     G w[i] = f(y + h a[i] . w, t + c[i] h) - f(y, t) + lead[i] (M w[0] - f(y, t)) + M mix[i] . w
 
 One more stage of that form measures the defect of the interpolant inside the step. The published
-estimate lacks it, and accepts steps of any length along which a stiff entry follows its forcing.
+error estimate lacks this check, so it accepts arbitrarily long steps while a stiff entry follows
+its forcing.
 """
 
 from typing import NamedTuple
@@ -65,7 +66,7 @@ _CHECKED = 0.6  # The fraction of the step at which the defect is measured.
 
 
 class Coefficients(NamedTuple):
-    """Each row has a weight for every stage. The last stage is that of the defect."""
+    """Each row has a weight for every stage. The last stage measures the defect."""
 
     a: np.ndarray
     c: np.ndarray
@@ -74,7 +75,7 @@ class Coefficients(NamedTuple):
     dense: np.ndarray  # As in `Tableau`, so its first row gives the end of the step.
 
     def without_jacobian(self) -> Tableau:
-        """The explicit method that this one is where `J` is 0."""
+        """Returns the explicit method to which this one reduces when `J` is 0."""
         count = len(self.c)
         of_slopes = np.eye(count) - np.outer(np.arange(count) > 0, np.eye(count)[0])
         stages = np.linalg.solve(np.eye(count) - self.mix, of_slopes)
@@ -83,7 +84,7 @@ class Coefficients(NamedTuple):
 
 
 def slope_weights(fraction: float) -> np.ndarray:
-    """Those of the rows of `dense` in the interpolant's slope, so far through a step."""
+    """Returns the weights of the rows of `dense` in the interpolant's slope at this `fraction`."""
     return np.array(
         [-(Polynomial([1, -1]) * Polynomial.basis(n)).deriv()(1 - fraction) for n in range(4)]
     )

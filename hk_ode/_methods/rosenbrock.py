@@ -1,7 +1,8 @@
 """The Rosenbrock method Rodas5P, for stiff problems and for equations with a mass matrix.
 
 A step inverts one matrix and needs no iteration; see Hairer and Wanner, Solving ODEs II, IV.7 and
-VI.4. `rosenbrock_stages.py` computes the stages, and this file all that follows from them.
+VI.4. `rosenbrock_stages.py` computes the stages, and this module computes everything that is
+derived from them.
 """
 
 from functools import partial
@@ -36,17 +37,18 @@ from .rosenbrock_stages import COUNT, Solved, combined, solve, solve_with_transp
 from .runge_kutta import traits_of
 
 _END_SLOPES = np.array([slope_weights(0), slope_weights(1)]) @ RODAS5P.dense
-_ROUNDINGS = 4.0  # The noise in a sum, in roundings of its terms.
+_ROUNDINGS = 4.0  # The noise in a sum, in rounding errors of its terms.
 
 
 class Memory(NamedTuple):
-    residue: jax.Array  # What rounding has left out of the state.
-    peak: jax.Array | None  # Each entry's largest magnitude, if the solve may have to come to rest.
+    residue: jax.Array  # The compensation term: what rounding has left out of the state.
+    # Each entry's largest magnitude, if the solve may end at a steady state.
+    peak: jax.Array | None
 
 
 class Dense(NamedTuple):
-    terms: jax.Array  # Of the interpolant, along the second axis.
-    shift: jax.Array | None  # From the state that the step was given onto the constraints.
+    terms: jax.Array  # The coefficients of the interpolant, along the second axis.
+    shift: jax.Array | None  # The displacement from the step's starting state onto the constraints.
 
 
 class Rosenbrock(Method):
@@ -80,18 +82,19 @@ class Rosenbrock(Method):
         return StepResult(end, Memory(residue, peak), dense, self._estimate(solved, peak, t, h))
 
     def _estimate(self, solved: Solved, peak: Any, t: jax.Array, h: jax.Array) -> Estimate:
-        """The larger of the errors at the step's end and inside it, less what rounding explains."""
+        """Estimates the larger of the errors at the step's end and inside it, less rounding."""
         near, w = solved.field, solved.stages
         length, noise = align_left(h, near.y).astype(near.y.dtype), self._noise(solved, h)
         before, last, defect = (GAMMA * length * w.get(i) for i in (6, 7, 8))
         error = jnp.maximum(jnp.maximum(jnp.abs(last), jnp.abs(defect)) - noise, 0)
         kept = jnp.abs(_diagonal(solved.kept))
         if self._options.rtol_is_default:
-            # That is tightened because errors add up, which those that each step damps do not.
+            # The default tolerance is tightened because errors accumulate, but errors that each
+            # step damps do not.
             error *= jnp.clip(kept, 1 / 8, 1)
         if self._options.has_kinks:
-            # The last stages are iterations of Newton's method. Past a kink the Jacobian may be far
-            # too large. Then they are all small and alike, and the error is their whole series.
+            # The last stages are Newton iterations. Past a kink the Jacobian may be far too large.
+            # The iterations are then all small and alike, and the error is the sum of their series.
             contraction = jnp.fmax(jnp.abs(1 - last / before), kept)
             error /= jnp.clip(4 * contraction, self._options.field_eps, 1)
         first, last = jnp.unstack(near.state(combined(w, _END_SLOPES)), axis=1)
@@ -109,7 +112,7 @@ class Rosenbrock(Method):
         y = y if shift is None else y + shift
         return Interpolant(t, h, y, list(jnp.unstack(terms, axis=1))[::-1])
 
-    # The gradient computes each step again, so it stores no matrix.
+    # The gradient recomputes each step, so it stores no matrix.
 
     differentiates_memory = False
 
@@ -141,7 +144,7 @@ class Rosenbrock(Method):
     def _results(
         self, near: Linearized, h: jax.Array, shift: jax.Array, stages: Looped
     ) -> tuple[jax.Array, Dense]:
-        """The increment of the state, and the dense data."""
+        """Returns the increment of the state, and the dense data."""
         terms = near.state(combined(stages, RODAS5P.dense))
         increment = column(h, terms) * terms[:, 0]
         if near.mass is None:
@@ -149,12 +152,12 @@ class Rosenbrock(Method):
         return near.state(shift) + increment, Dense(terms, near.state(shift))
 
     def _noise(self, solved: Solved, h: jax.Array) -> jax.Array:
-        """How far rounding moves the stages' increments. No shorter step helps a stiff entry."""
+        """Returns the stages' rounding noise, which no shorter step reduces in a stiff entry."""
         near, kept = solved.field, solved.kept
         size = jnp.abs(near.y + solved.shift)
         noise = times(jnp.abs(kept - identity_like(kept)), size)
         terms = None
-        if size.shape[1] > 1:  # The solution's rounding enters the slopes of its derivatives.
+        if size.shape[1] > 1:  # The solution's rounding error enters the slopes of its derivatives.
             terms = align_left(h, size).astype(size.dtype) * _coupled_terms(solved.jacobian, size)
         if near.mass is not None:
             others = 0 if terms is None else terms
@@ -166,13 +169,14 @@ class Rosenbrock(Method):
     def _is_at_rest(
         self, solved: Solved, peak: jax.Array, noise: jax.Array, t: jax.Array
     ) -> jax.Array:
-        """Whether every slope is 0 but for rounding, and the state would stay for as long again.
+        """Whether every slope is 0 up to rounding, and the state would hold for another time `t`.
 
-        A tolerance on the slopes would take a slow process for rest. Over a long step the rounding
-        of fast ones averages out, so its mean slope must be smaller still.
+        A tolerance on the slopes would mistake a slow process for a steady state. Over a long step
+        the rounding errors of fast processes average out, so the step's mean slope must be smaller
+        still.
 
-        An entry that decays to 0 never gets within its own rounding. It counts as 0 once it is far
-        below its peak, and the step is long enough to take it to wherever it is heading.
+        An entry that decays to 0 never has a slope within its own rounding error. It counts as 0
+        once it is far below its peak and the step is long enough to take it to its limit.
         """
         near, jacobian, options = solved.field, solved.jacobian, self._options
         size, rounding = jnp.abs(near.y + solved.shift), 2 * _ROUNDINGS * options.field_eps
@@ -191,7 +195,7 @@ def _diagonal(matrix: jax.Array) -> jax.Array:
 
 
 def peak_with(peak: jax.Array | None, y: jax.Array) -> jax.Array | None:
-    """The peaks that include `y`. Those of real and imaginary parts are kept apart."""
+    """Updates the peaks to include `y`. Real and imaginary parts have separate peaks."""
     if peak is None:
         return None
     y = lax.stop_gradient(y)
@@ -201,11 +205,11 @@ def peak_with(peak: jax.Array | None, y: jax.Array) -> jax.Array | None:
 
 
 def _terms(jacobian: Jacobian, sizes: jax.Array) -> jax.Array:
-    """The most by which each slope changes if the entries move by their `sizes`."""
+    """Returns a bound on the change in each slope if the entries move by their `sizes`."""
     terms = times(jnp.abs(jacobian.own), sizes)
     return terms if sizes.shape[1] == 1 else terms + _coupled_terms(jacobian, sizes)
 
 
 def _coupled_terms(jacobian: Jacobian, sizes: jax.Array) -> jax.Array:
-    """The part of `_terms` by which the first block moves the others."""
+    """Returns the part of `_terms` that is due to the first block's effect on the others."""
     return jnp.pad(jacobian.coupled(sizes[:, :1], magnitudes=True), [(0, 0), (1, 0), (0, 0)])

@@ -1,8 +1,8 @@
 """The stages of a Rosenbrock step, and the transpose of their derivative.
 
-`rodas5p.py` has their equations. The transpose solves the adjoint of those from the last stage to
-the first. The cotangent of the Jacobian is summed over the stages and pulled back once per step.
-The matrix inverse is never differentiated.
+`rodas5p.py` gives the stage equations. The transpose solves their adjoint equations from the last
+stage to the first. The cotangent of the Jacobian is summed over the stages and pulled back once per
+step. The matrix inverse is never differentiated.
 """
 
 from collections.abc import Callable
@@ -31,29 +31,29 @@ _SLOPES[1:, 0] = -1 - RODAS5P.lead[1:COUNT]
 
 
 class Solved(NamedTuple):
-    """The stages of a step, and what gave them."""
+    """The stages of a step, and the quantities that they were computed from."""
 
     field: Linearized
-    shift: jax.Array  # From the state onto any constraints.
+    shift: jax.Array  # The displacement from the state onto any constraints.
     jacobian: Jacobian
     inverse: jax.Array
     stages: Looped
 
     @property
     def kept(self) -> jax.Array:
-        """About what the step leaves of a small change in the state."""
+        """Approximates the matrix by which the step multiplies a small change in the state."""
         mass = self.field.mass
         return self.inverse if mass is None else times(mass.mT, self.inverse)
 
     @property
     def fastest_rate(self) -> jax.Array:
-        """About the largest magnitude of an eigenvalue of the Jacobian, whatever the units are."""
+        """An estimate of the Jacobian's spectral radius that does not depend on the units."""
         own = self.jacobian.own
         return jnp.sqrt(jnp.abs(own * own.mT).sum(-1).max(-1))
 
 
 class _Scales(NamedTuple):
-    """The equations of constraints are divided by the step, so that one of length 0 is regular."""
+    """Constraint equations are divided by the step size, so that a step of length 0 is regular."""
 
     length: jax.Array
     of_jacobian: jax.Array
@@ -70,12 +70,12 @@ class _Scales(NamedTuple):
 
 
 def combined(stages: Looped, weights: np.ndarray) -> jax.Array:
-    """The sum of the stages for each row of `weights`, along a second axis."""
+    """Returns the weighted sum of the stages for each row of `weights`, along a second axis."""
     return jnp.stack([stages.combine(row[: stages.k.shape[1]]) for row in weights], 1)
 
 
 def solve(near: Linearized, t: jax.Array, h: jax.Array, count: int) -> Solved:
-    """The first `count` stages."""
+    """Computes the first `count` stages."""
     shift = near.onto_constraints(t)
     return _solve(near, shift, near.jacobian(shift, t), t, h, count)
 
@@ -109,7 +109,7 @@ def _solve(
 
 
 class _Backward(NamedTuple):
-    moves_bar: Looped  # For each later stage, the cotangent of the state that it was given.
+    moves_bar: Looped  # For each later stage, the cotangent of its input state.
     multipliers: Looped  # For each later stage, the cotangent of its equation.
     t_bar: jax.Array
     h_bar: jax.Array
@@ -119,12 +119,12 @@ class _Backward(NamedTuple):
 def solve_with_transpose(
     field_vjp: FieldVjp, near: Linearized, at: Segment
 ) -> tuple[Solved, Callable[[jax.Array, Looped, Any], tuple[Segment, Any]]]:
-    """The stages, and a function `(shift_bar, stages_bar, total) -> (at_bar, total)`."""
+    """Returns the stages, and a function `(shift_bar, stages_bar, total) -> (at_bar, total)`."""
 
     def linearized(field: Field, at: Segment) -> tuple[jax.Array, Jacobian, Any]:
         moved = near.moved(field, at.y)
         shift = moved.onto_constraints(at.t)
-        # The slope is the first stage's evaluation, and is differentiated as the others are.
+        # The slope is the first stage's evaluation, and is differentiated like the other stages.
         return shift, moved.jacobian(shift, at.t)._replace(slope=jnp.zeros(())), moved.mass
 
     (shift, jacobian, _), linearized_vjp = field_vjp(linearized, at)
@@ -171,7 +171,7 @@ def _over_evaluations(
 def _over_linear_terms(
     solved: Solved, h: jax.Array, multipliers: Looped
 ) -> tuple[jax.Array, Jacobian, Any]:
-    """The cotangents of `h`, the Jacobian and the mass matrix, from the matrices' terms."""
+    """Returns the cotangents of `h`, the Jacobian and the mass matrix from the linear terms."""
     jacobian, stages, u = solved.jacobian, solved.stages.k[:, :, 0], multipliers.k[:, :, 0]
     outer, first = times(stages.mT, u.mT), u[:, :1]  # The sum of `u[i] w[i].T`, and `u[0]`.
     by_row = times(outer * jacobian.own, jnp.ones_like(first)) + first * jacobian.of_time

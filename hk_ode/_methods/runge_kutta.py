@@ -28,19 +28,19 @@ from .tableaux import Tableau
 
 
 class _Memory(NamedTuple):
-    residue: jax.Array  # What rounding has left out of the state.
-    slope: jax.Array | None  # The field at the last step's end, if that serves as a first stage.
+    residue: jax.Array  # The compensation term: what rounding has left out of the state.
+    slope: jax.Array | None  # The field at the end of the last step, if it is reused (FSAL).
 
 
 class _Backward(NamedTuple):
-    inputs_bar: Stages  # For each later stage, the cotangent of the state that it was given.
+    inputs_bar: Stages  # For each later stage, the cotangent of its input state.
     t_bar: Any
     h_bar: Any
     total: Any
 
 
 def _jump_ratio(tableau: Tableau) -> float:
-    """The largest ratio of error to estimate, for a slope that jumps between any two stages."""
+    """Returns the largest ratio of error to estimate if the slope jumps between any two stages."""
     ratios = []
     for earlier, later in itertools.pairwise(np.unique(tableau.c)):
         before = tableau.c <= earlier
@@ -50,7 +50,7 @@ def _jump_ratio(tableau: Tableau) -> float:
 
 
 def traits_of(tableau: Tableau) -> Traits:
-    """Those of a method that evaluates every stage."""
+    """Returns the traits of a method that evaluates every stage."""
     ratio = 1.0 if tableau.error.size == 0 else _jump_ratio(tableau)
     return Traits(
         order=tableau.order,
@@ -64,12 +64,13 @@ def traits_of(tableau: Tableau) -> Traits:
 
 
 class ExplicitRungeKutta(Method):
-    """Stages run in a loop, so that the field is compiled once and not once for each.
+    """Stages run in a loop, so that the field is compiled once rather than once per stage.
 
     Args:
-        restarts: whether the solve may go on after a reset. Some lane may then need a new first
-            stage after any step, so every step evaluates its own.
-        unroll: whether many lanes do without the loop, which can cost more than a light field does.
+        restarts: whether the solve may continue after a reset. Some lane may then need a new first
+            stage after any step, so every step evaluates its own first stage.
+        unroll: whether to unroll the loop for many lanes, where it can cost more than a cheap
+            field.
     """
 
     def __init__(self, tableau: Tableau, restarts: bool = False, unroll: bool = False):
@@ -107,7 +108,7 @@ class ExplicitRungeKutta(Method):
         return StepResult(end, memory, k.stacked(), estimate)
 
     def error_rate(self, k: Stages) -> jax.Array:
-        """The error estimate over the step size."""
+        """Returns the error estimate divided by the step size."""
         return k.combine(self.tableau.error)
 
     def interpolant(self, segment: Segment) -> Interpolant:
@@ -127,7 +128,8 @@ class ExplicitRungeKutta(Method):
         return Interpolant(segment.t, segment.h, segment.y, [*terms[::-1], first + constant])
 
     # The gradient stores the stages, so it holds the field's activations for one stage at a time.
-    # Each step differentiates its own first stage, even if it took that from the step before.
+    # Each step differentiates its own first stage, even if it reused that stage from the previous
+    # step.
 
     differentiates_memory = False
 
@@ -175,7 +177,7 @@ class ExplicitRungeKutta(Method):
         return Segment(done.t_bar, done.h_bar, y_bar, None), done.total
 
     def _stage_input(self, i: Any, segment: Segment) -> tuple[jax.Array, jax.Array]:
-        """The state and time at which stage `i` evaluates the field."""
+        """Returns the state and time at which stage `i` evaluates the field."""
         t, h, y, k = segment
         y = y + column(h, y) * k.combine(k.row(self.tableau.a, i, y.dtype))
         return y, t + k.row(self.tableau.c, i, t.dtype) * h

@@ -1,13 +1,14 @@
 """Explicit steps, and Rosenbrock steps in each lane for as long as that lane is stiff.
 
-The last two stages of the explicit method lie at the same time, so their difference shows the
-fastest rate of the field at no cost (Hairer and Wanner, Solving ODEs II, IV.2). A step is *held
-back* if that rate is near the limit of stability, or far above the rate of the solution itself.
-A lane changes over once it has spent on such steps what a few implicit ones would cost, and
-changes back once those are too short to pay. Each change back doubles its patience.
+The last two stages of the explicit method lie at the same time, so their difference estimates the
+fastest rate of the field at no cost (Hairer and Wanner, Solving ODEs II, IV.2). A step is
+*stability-limited* if that rate puts it near the stability limit, or is far above the rate of the
+solution itself. A lane changes to implicit steps once its stability-limited steps have cost as much
+as a few implicit steps would. It changes back once the implicit steps are too short to be worth
+their cost. Each change back doubles the evidence that the next change needs.
 
 The dense data are always explicit stages. For an implicit step they are the slopes of its quartic
-at their nodes, from which the explicit interpolant makes the same quartic.
+interpolant at the explicit nodes, from which the explicit interpolant rebuilds the same quartic.
 """
 
 from functools import partial
@@ -39,20 +40,20 @@ from .rosenbrock import Dense, Memory, Rosenbrock, peak_with
 from .rosenbrock_stages import combined
 from .runge_kutta import ExplicitRungeKutta
 
-_NEAR_LIMIT = 2.0  # The step times the fastest rate. The limit of stability is 3.3.
-_FAR_ABOVE = 10.0  # The fastest rate over that of the solution.
-_TRIAL = 6  # So many implicit steps in a row must fail to pay.
+_NEAR_LIMIT = 2.0  # The step size times the fastest rate. The stability limit is 3.3.
+_FAR_ABOVE = 10.0  # The ratio of the fastest rate to the rate of the solution.
+_TRIAL = 6  # A lane changes back after this many consecutive implicit steps that do not pay off.
 
-# The most entries in an array for the Jacobians of all lanes. Beyond it, all steps are explicit.
+# The maximum size of an array for the Jacobians of all lanes. Beyond it, all steps are explicit.
 _JACOBIAN_ENTRIES = 2**24
 
 
 class _Memory(NamedTuple):
     explicit: Any
     is_stiff: jax.Array
-    evidence: jax.Array  # Steps that spoke for the other method, less those that did not.
-    patience: jax.Array  # The evidence that an explicit lane needs.
-    reach: jax.Array  # The last explicit step times the fastest rate.
+    evidence: jax.Array  # Steps that favoured the other method, minus those that did not.
+    patience: jax.Array  # The evidence that an explicit lane needs in order to change.
+    reach: jax.Array  # The last explicit step size times the fastest rate.
     peak: jax.Array | None  # As in the implicit method.
 
 
@@ -71,8 +72,9 @@ class Switching(Method):
         more = self._implicit.traits.evals - explicit.traits.evals
         self.traits = explicit.traits._replace(implicit=True, implicit_evals=more)
         size = options.moving_size
-        self._most_lanes = _JACOBIAN_ENTRIES // (size * widest)
-        # About that of an implicit step, in explicit ones: stages, the Jacobian and its inverse.
+        self._max_lanes = _JACOBIAN_ENTRIES // (size * widest)
+        # The approximate cost of an implicit step, in explicit steps: the stages, the Jacobian and
+        # its inverse.
         self._cost = 1.5 + size / 6 + (size / 100) ** 3
         self._patience = round(4 * self._cost)
 
@@ -89,13 +91,13 @@ class Switching(Method):
     ) -> StepResult:
         is_stiff, peak = memory.is_stiff, peak_with(memory.peak, y)
         result = self._explicit.step(field, y, memory.explicit, t, zero_unless(~is_stiff, h))
-        if len(y) > self._most_lanes:
+        if len(y) > self._max_lanes:
             return result._replace(memory=memory._replace(explicit=result.memory))
         assert result.estimate is not None
         estimate, no = result.estimate._replace(order=None), jnp.zeros_like(is_stiff)
         implicit = Implicit(is_stiff, jnp.zeros_like(h), None if peak is None else no, None)
         result = result._replace(estimate=estimate._replace(implicit=implicit))
-        held_back, reach = self._is_held_back(*lax.stop_gradient((y, result.dense, h)))
+        limited, reach = self._is_stability_limited(*lax.stop_gradient((y, result.dense, h)))
         reach = jnp.where(is_stiff, memory.reach, jnp.fmin(reach.astype(h.dtype), _NEAR_LIMIT))
 
         def implicitly(at: Segment, others: tuple[StepResult, jax.Array]) -> Any:
@@ -109,7 +111,7 @@ class Switching(Method):
             return select(is_stiff, (result, pays), others)
 
         at = Segment(t, zero_unless(is_stiff, h), y, None)
-        result, suits_implicit = only_when(is_stiff.any(), implicitly, at, (result, held_back))
+        result, suits_implicit = only_when(is_stiff.any(), implicitly, at, (result, limited))
         assert result.estimate is not None
         memory = memory._replace(explicit=result.memory, reach=reach, peak=peak)
         memory = self._decide(memory, suits_implicit)
@@ -117,26 +119,31 @@ class Switching(Method):
         return result._replace(memory=memory, estimate=estimate)
 
     def _stages(self, dense: Dense) -> jax.Array:
-        """The explicit stages that stand for an implicit step."""
+        """Returns the explicit stages that represent an implicit step."""
         nodes = self._explicit.tableau.c
         return combined(Looped(dense.terms), np.array([slope_weights(node) for node in nodes]))
 
-    def _is_held_back(self, y: jax.Array, stages: jax.Array, h: jax.Array) -> tuple[Any, Any]:
-        """Whether an explicit step was, and its reach. Each entry counts relative to its size.
+    def _is_stability_limited(
+        self, y: jax.Array, stages: jax.Array, h: jax.Array
+    ) -> tuple[Any, Any]:
+        """Returns whether an explicit step was stability-limited, and its `reach`.
 
-        A state that has stopped is held back too, since only an implicit step can tell rest.
+        Each entry is measured relative to its size. A state that has stopped counts as limited too,
+        since only an implicit step can detect a steady state.
         """
         a, k = self._explicit.tableau.a, jnp.unstack(stages, axis=1)
         apart = sum(w * x for w, x in zip((a[-1] - a[-2]).tolist(), k, strict=True) if w)
         length, precision = column(h, y.real), jnp.finfo(y.dtype)
         sizes = jnp.abs(y) + length * jnp.abs(k[0]) + float(precision.tiny)
         changes = k[-1] - k[-2], apart, k[-1] - k[0], k[-1]
-        response, distance, bend, speed = row_maxima([length * jnp.abs(x) / sizes for x in changes])
-        reach = response / (distance + self._options.field_eps)
-        held_back = (reach > _NEAR_LIMIT) | (reach > _NEAR_LIMIT / 10) & (
-            reach * speed > _FAR_ABOVE * bend
+        response, distance, slope_change, speed = row_maxima(
+            [length * jnp.abs(x) / sizes for x in changes]
         )
-        return held_back | (speed <= float(precision.eps)), jnp.maximum(reach, _NEAR_LIMIT / 10)
+        reach = response / (distance + self._options.field_eps)
+        limited = (reach > _NEAR_LIMIT) | (reach > _NEAR_LIMIT / 10) & (
+            reach * speed > _FAR_ABOVE * slope_change
+        )
+        return limited | (speed <= float(precision.eps)), jnp.maximum(reach, _NEAR_LIMIT / 10)
 
     def _decide(self, memory: _Memory, suits_implicit: jax.Array) -> _Memory:
         is_stiff = memory.is_stiff
@@ -160,7 +167,7 @@ class Switching(Method):
 
     def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[jax.Array, PullBack]:
         stages, is_stiff = saved.data
-        if len(stages) > self._most_lanes:
+        if len(stages) > self._max_lanes:
             return self._explicit.linearize(field_vjp, saved._replace(data=stages))
         return stages, partial(self._pull_back, field_vjp, saved._replace(data=stages), is_stiff)
 
@@ -172,21 +179,21 @@ class Switching(Method):
         bar: StepCotangent,
         total: Any,
     ) -> tuple[Segment, Any]:
-        """Each method sees a step of length 0 and no cotangent in the lanes of the other."""
+        """In the other method's lanes, each method sees a step of length 0 and a zero cotangent."""
 
-        def share(lanes: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+        def restricted(lanes: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
             parts = saved.h, bar.y, bar.segment.data
             return jax.tree.map(partial(zero_unless, lanes), parts)
 
         def implicitly(at: Segment, so_far: tuple[Segment, Any]) -> tuple[Segment, Any]:
-            (start_bar, total), (_, y_bar, stages_bar) = so_far, share(is_stiff)
+            (start_bar, total), (_, y_bar, stages_bar) = so_far, restricted(is_stiff)
             dense, pull_back = self._implicit.linearize(field_vjp, at)
             if stages_bar is not None:
                 start_bar = start_bar._replace(data=jax.vjp(self._stages, dense)[1](stages_bar)[0])
             own, total = pull_back(bar._replace(y=y_bar, segment=start_bar), total)
             return select(is_stiff, own, so_far[0]), total
 
-        h, y_bar, stages_bar = share(~is_stiff)
+        h, y_bar, stages_bar = restricted(~is_stiff)
         _, pull_back = self._explicit.linearize(field_vjp, saved._replace(h=h))
         explicit_bar = bar._replace(y=y_bar, segment=bar.segment._replace(data=stages_bar))
         at = saved._replace(h=zero_unless(is_stiff, saved.h), data=None)

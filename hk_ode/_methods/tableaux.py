@@ -30,14 +30,18 @@ class Tableau:
 
     @property
     def end_stage(self) -> int | None:
-        """The stage that is the field at the step's end, if any. Later ones serve dense output."""
+        """The stage that evaluates the field at the step's end, if any.
+
+        Any later stages serve dense output.
+        """
         return next((i for i, row in enumerate(self.a) if np.array_equal(row, self.b)), None)
 
     def rounded(self, dtype: np.dtype) -> "Tableau":
-        """This tableau, with `a` and `b` rounded to `dtype` so as to keep their first moments.
+        """Returns this tableau with `a` and `b` rounded to `dtype`, preserving their first moments.
 
-        Plain rounding breaks the conditions of orders 1 to 3 by a rounding of the largest weight.
-        That error is the same in every step, so with large weights it soon outgrows any tolerance.
+        Plain rounding violates the conditions of orders 1 to 3 by the rounding error of the largest
+        weight. That error is the same in every step, so with large weights it soon exceeds any
+        tolerance.
         """
         if dtype == self.a.dtype:
             return self
@@ -46,7 +50,7 @@ class Tableau:
 
 
 def _rounded(weights: np.ndarray, nodes: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Rounds the largest weight first. Those that remain make up for its error in the moments."""
+    """Rounds the largest weight first. The remaining weights offset its error in the moments."""
     weights, order = weights.copy(), np.argsort(-np.abs(weights))[: np.count_nonzero(weights)]
     for done, i in enumerate(order, 1):
         error, rest = weights[i] - float(weights[i].astype(dtype)), order[done:]
@@ -59,12 +63,15 @@ def _rounded(weights: np.ndarray, nodes: np.ndarray, dtype: np.dtype) -> np.ndar
 
 
 def lower_triangle(rows: Sequence[Row]) -> np.ndarray:
-    """The square matrix with these rows below its diagonal."""
+    """Returns the square matrix with these rows below its diagonal."""
     return np.array([[*row, *[0] * (len(rows) + 1 - len(row))] for row in [(), *rows]], float)
 
 
 def hermite_basis(size: int) -> np.ndarray:
-    """Column n has n factors, which are 1 - x and x in turn. The first three make a cubic."""
+    """Returns a basis whose column n has n factors, alternately 1 - x and x.
+
+    The first three columns give the cubic Hermite interpolant.
+    """
     rest, basis = Polynomial([0, 1]), np.zeros((size, size))
     for n in range(size):
         basis[: n + 1, n] = (rest ** ((n + 1) // 2) * (1 - rest) ** (n // 2)).coef
@@ -72,7 +79,7 @@ def hermite_basis(size: int) -> np.ndarray:
 
 
 def _factored(tableau: Tableau) -> Tableau:
-    """The same method, whose large dense weights count only in the middle of a step."""
+    """Returns the same method in a basis in which its large dense weights act only mid-step."""
     basis = hermite_basis(len(tableau.dense))
     dense = np.linalg.solve(basis, tableau.dense)
     return replace(tableau, dense=np.where(abs(dense) < 1e-12, 0, dense), basis=basis)
@@ -81,7 +88,7 @@ def _factored(tableau: Tableau) -> Tableau:
 def _tableau(
     order: int, a: Sequence[Row], b: Row, error: Row = (), dense: Sequence[Row] = ()
 ) -> Tableau:
-    """A tableau from coefficients as they are published.
+    """Builds a tableau from coefficients as they are published.
 
     `a` has the rows below the diagonal. With `error`, the stage at the step's end is added to them.
     `dense` has, for each stage, the coefficients of x, x^2 and so on in its weight.

@@ -47,11 +47,11 @@ def test_a_term_that_starts_at_zero_has_the_right_gradient(solver):
     assert_allclose(*on_all_cases(jax.grad(lambda *x: final_sum(*x, solver))), atol=3e-4)
 
 
-def test_so_it_has_in_forward_mode():
+def test_a_term_that_starts_at_zero_has_the_right_forward_derivative():
     assert_allclose(*on_all_cases(jax.jacfwd(lambda *x: final_sum(*x, Dopri5()))), atol=1e-4)
 
 
-def test_so_it_has_through_a_custom_vjp_that_jax_cannot_differentiate_again():
+def test_a_term_at_zero_is_right_through_a_custom_vjp_that_jax_cannot_differentiate_again():
     def on_host(x):
         return jax.pure_callback(lambda x: x, jax.typeof(x), x, vmap_method="expand_dims")
 

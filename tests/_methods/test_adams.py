@@ -17,7 +17,7 @@ def turn(y, t):
     return 1j * t.astype(y.dtype) * y
 
 
-def test_steps_and_dense_output_have_order_4_at_one_evaluation_a_step(x64):
+def test_steps_and_dense_output_have_order_4_at_one_evaluation_per_step(x64):
     t, errors, steps = np.linspace(0, 6, 99), [], []
     for tol in 1e-6, 1e-9:
         solution = solve(turn, 1 + 0j, t, rtol=tol, atol=tol, solver=Adams())
@@ -49,7 +49,7 @@ def derivative(mode, solver, tol, scales, growth):
 
 @pytest.mark.unoptimized
 def test_the_gradient_is_exact_for_coarse_steps(x64):
-    """Forward mode differentiates the steps as written. The last lane has no way to go."""
+    """Forward mode differentiates the steps as written. The last lane has an empty span."""
     given = Adams(), 0.03, [0.3, 1, -2, 0], [0.0] * 4
     assert_allclose(derivative(jax.grad, *given)[0], derivative(jax.jacfwd, *given)[0], atol=1e-10)
 
@@ -115,7 +115,7 @@ def test_events_and_jumps_agree_with_runge_kutta_when_steps_are_recomputed(x64):
 
 @pytest.mark.parametrize("rate, interval", [(5.0, 24.0), (1.5, 72.0)])
 def test_it_restarts_late_in_a_long_solve_in_float32(rate, interval):
-    """Its first steps after a dose are then only a few roundings of the time long."""
+    """Its first steps after a dose then span only a few rounding errors of the time."""
     times = interval * np.arange(30)
     doses = Jumps(times, lambda y, t, i: (y[0] + 100, y[1]))
     solution = solve(

@@ -84,7 +84,7 @@ def test_robertson_in_float32_agrees_with_radau_in_lanes_and_in_any_units():
     np.testing.assert_allclose(slopes[:, 0], exact, rtol=1e-4)
 
 
-def test_second_derivatives_by_a_rate_and_the_end_time_with_few_checkpoints(x64):
+def test_second_derivatives_with_respect_to_a_rate_and_the_end_time_with_few_checkpoints(x64):
     def end(x):
         solver = hk_ode.Rodas5P(checkpoints=4)
         return hk_ode.odeint(

@@ -74,7 +74,7 @@ def test_a_step_its_dense_output_and_its_error_estimate_have_their_orders(name):
 
 @every_method
 def test_a_step_that_meets_nan_shows_it(name):
-    """It shows in the error estimate, or without one in the step's end."""
+    """NaN shows in the error estimate or, if there is none, in the state at the step's end."""
     method, h = METHODS[name][0], np.full(LANES, 0.3)
 
     @jax.jit
@@ -127,7 +127,7 @@ def test_a_restart_and_a_step_of_length_0_each_serve_as_a_start(name):
 
 @pytest.mark.parametrize("name", [n for n in METHODS if not METHODS[n][0].differentiates_memory])
 def test_a_methods_own_transpose_is_that_of_jax(name):
-    """The method's takes the memory as a function of the state, so JAX's is given the start too."""
+    """The method treats its memory as a function of the state, so JAX also transposes `start`."""
     method, rng = METHODS[name][0], np.random.default_rng(0)
     at = Segment(T, np.linspace(0, 0.5, LANES), exact(T), None)
 

@@ -71,7 +71,7 @@ def test_order_conditions_of_dopri8():
 
 
 def errors(solver, t, **options):
-    """Of y' = y^2 cos t, which is neither linear nor autonomous."""
+    """The equation is y' = y^2 cos t, which is neither linear nor autonomous."""
 
     def ys(t):
         return odeint(lambda y, t: y**2 * jnp.cos(t), 0.5, t, solver=solver, **options)
