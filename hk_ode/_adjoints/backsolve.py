@@ -1,11 +1,12 @@
 """The continuous adjoint (Chen et al. 2018): a second ODE, solved from each output time backwards.
 
-It stores no steps, so it serves a solver whose loop we cannot look into. It handles one lane.
+This adjoint stores no steps, so it works with a solver whose loop is opaque. It handles one lane.
 
-That ODE holds the state too, and a flow that contracts forwards amplifies the state's error
-backwards. So each backward solve must end near the state that the forward one had there. Where it
-does not, a forward solve stores states that cut the interval into shorter pieces, and the backward
-solve starts afresh from each. The pieces that remain form a stack of bounded depth.
+The adjoint ODE includes the state, and a flow that contracts forwards amplifies the state's error
+backwards. So each backward solve must end near the state that the forward solve had at that time.
+If it does not, a new forward solve stores states that split the interval into shorter pieces, and
+the backward solve restarts from each stored state. The remaining pieces form a stack of bounded
+depth.
 """
 
 import enum
@@ -28,19 +29,20 @@ from .._loop.problem import Arguments
 from .._tracing.functions import Arrays, DifferentiatedInvariants, Functions
 from .failure import read_cotangent
 
-_PIECES, _DEPTH = 4, 8  # A cut makes so many pieces, which may be cut again so many times.
+_PIECES, _DEPTH = 4, 8  # The number of pieces per cut, and the maximum depth of cuts.
 _STACK = 2 + _DEPTH * (_PIECES - 1)
-_REGROWTH = 1.1  # Of the longest piece to try, after each that succeeded.
+_REGROWTH = 1.1  # The factor by which the longest piece to try grows after each success.
 _LOOSEST_RTOL = 1e-4
-_EFFORT_OF_FAILURE = 64  # A backward solve that gives up counts as so many that arrive.
-_SECOND_ORDER_ROUNDS = 128  # Beyond one an output. Differentiating the gradient stores each.
+_EFFORT_OF_FAILURE = 64  # A failed backward solve counts as this many successful ones.
+# The iterations allowed beyond one per output. Differentiating the gradient stores each iteration.
+_SECOND_ORDER_ROUNDS = 128
 
 
 class Outputs(NamedTuple):
     ys: jax.Array
-    reached: jax.Array  # How many of them have a value. The others are NaN.
+    reached: jax.Array  # How many outputs have a value. The others are NaN.
     status: jax.Array
-    end: jax.Array  # How far the solve came.
+    end: jax.Array  # The time that the solve reached.
     noise: jax.Array  # The rounding error of each entry's slope at the start.
 
 
@@ -49,7 +51,7 @@ class Sizing(enum.Enum):
 
     GIVEN = enum.auto()  # Nothing: it is absolute.
     ENTRY = enum.auto()  # The size of each entry.
-    COTANGENT = enum.auto()  # The same, for a cotangent, whose slope jumps at a kink of the field.
+    COTANGENT = enum.auto()  # As `ENTRY`, for a cotangent, whose slope jumps at a kink.
     LEAF = enum.auto()  # The size of the largest entry, for a sum that the field does not read.
 
 
@@ -69,7 +71,7 @@ class Accuracy(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """What a solve takes over from the longer one that it is a part of."""
+    """What a solve inherits from the longer solve that it is part of."""
 
     t_max: jax.Array  # The field must not be evaluated beyond this time.
     longest_step: jax.Array
@@ -80,7 +82,7 @@ Solve = Callable[[Functions, Accuracy, Arguments, Setting], Outputs]
 
 
 class Residuals(NamedTuple):
-    """What the backward pass needs from the forward one."""
+    """What the backward pass needs from the forward pass."""
 
     args: Arguments
     setting: Setting
@@ -99,11 +101,11 @@ class _Piece(NamedTuple):
 
 class _Carry(NamedTuple):
     output: jax.Array  # The index of the output that ends the current interval.
-    times: jax.Array  # A stack of times in that interval, up to the one that it has come back to.
+    times: jax.Array  # A stack of times in that interval, up to the time reached going backwards.
     ys: jax.Array  # The states at those times.
-    top: jax.Array  # The index of the last of them. At 0, the interval is done.
-    longest: jax.Array  # The longest piece that is worth a try.
-    effort: jax.Array  # Spent on the interval, in backward solves.
+    top: jax.Array  # The index of the top of the stack. At 0, the interval is done.
+    longest: jax.Array  # The longest piece that is worth trying.
+    effort: jax.Array  # The work spent on the interval, counted in backward solves.
     noise: jax.Array  # The largest rounding error seen so far in the slope of each entry.
     y_bar: jax.Array
     invariants_bar: Arrays
@@ -120,14 +122,14 @@ class _Carry(NamedTuple):
 def pull_back(
     solve: Solve, functions: Functions, accuracy: Accuracy, residuals: Residuals, ys_bar: jax.Array
 ) -> Arguments:
-    """The cotangents of a solve's arguments. They are NaN if no pieces are short enough."""
+    """Returns the cotangents of a solve's arguments, or NaN if no pieces are short enough."""
     args, outputs, perturbed = residuals.args, residuals.outputs, residuals.perturbed.value
     require_varying(only(perturbed.consts, args.consts), outputs.ys)
     ys_bar, last, undefined = read_cotangent(ys_bar, outputs.reached)
     invariants = DifferentiatedInvariants(
         functions, functions.precompute, args.consts, perturbed.consts
     )
-    # Outputs that the gradient does not need may be NaN, so they give way to the last that it does.
+    # Outputs that the gradient does not need may be NaN, so the last needed output replaces them.
     index = jnp.minimum(jnp.arange(len(args.times), dtype=last.dtype), last)
     ys, times = outputs.ys[index], jnp.asarray(args.times)[index]
 
@@ -179,9 +181,9 @@ class _Backsolve(NamedTuple):
     longest_step: jax.Array
 
     def round(self, carry: _Carry) -> _Carry:
-        """Cuts the last piece if it is too long, and goes back over the last if that is not.
+        """Cuts the last piece if it is too long, then solves it backwards if it is short enough.
 
-        Under `vmap` every lane runs every solve, so one that is not wanted gets the length 0.
+        Under `vmap` every lane runs every solve, so a solve that is not needed is given length 0.
         """
         going = carry.unfinished()
         carry = self._next_interval(carry)
@@ -192,28 +194,28 @@ class _Backsolve(NamedTuple):
         piece = carry.last_piece()
         tried = going & (piece.length <= carry.longest)
         piece = piece._replace(length=zero_unless(tried, piece.length))
-        arrived, y_start, noise, y_bar, share = self._solve_backwards(piece, carry)
+        arrived, y_start, noise, y_bar, contribution = self._solve_backwards(piece, carry)
         noise = lax.stop_gradient(jnp.maximum(carry.noise, noise.astype(carry.noise.dtype)))
-        good = tried & arrived & self._returned(carry, y_start, y_bar, noise)
+        good = tried & arrived & self._matches_forward(carry, y_start, y_bar, noise)
 
         effort = carry.effort + jnp.where(arrived, 1, _EFFORT_OF_FAILURE)
         # The forward solve took up to `mxstep` steps, and a piece may be as short as one of them.
-        hopeless = too_long & ~has_room | (effort > 2 * self.accuracy.options.mxstep + 512)
+        gives_up = too_long & ~has_room | (effort > 2 * self.accuracy.options.mxstep + 512)
         shorter = jnp.where(tried, piece.length / 2, carry.longest)
         return carry._replace(
-            top=jnp.where(hopeless, 0, jnp.where(good, carry.top - 1, carry.top)),
+            top=jnp.where(gives_up, 0, jnp.where(good, carry.top - 1, carry.top)),
             longest=lax.stop_gradient(jnp.where(good, _REGROWTH * carry.longest, shorter)),
             effort=effort,
             noise=noise,
             y_bar=select(good, y_bar, carry.y_bar),
             invariants_bar=jax.tree.map(
-                lambda total, x: total + zero_unless(good, x), carry.invariants_bar, share
+                lambda total, x: total + zero_unless(good, x), carry.invariants_bar, contribution
             ),
-            undefined=carry.undefined | hopeless & (carry.y_bar != 0).any(),
+            undefined=carry.undefined | gives_up & (carry.y_bar != 0).any(),
         )
 
     def _next_interval(self, carry: _Carry) -> _Carry:
-        """If the stack is used up, fills it with the interval before."""
+        """Refills an empty stack with the preceding interval."""
         done = carry.top == 0
         output = jnp.where(done, carry.output - 1, carry.output)
 
@@ -231,7 +233,7 @@ class _Backsolve(NamedTuple):
         )
 
     def _sizes(self, carry: _Carry) -> jax.Array:
-        """The size of each entry at the start of the last piece, or at its end if that is 0."""
+        """Returns each entry's size at the start of the last piece, or at its end if that is 0."""
         stored = zero_unless(before(carry.top, _STACK), jnp.abs(carry.ys)).max(0)
         sizes = jnp.maximum(self.peaks[jnp.maximum(carry.output - 1, 0)], stored)
         return lax.stop_gradient(jnp.where(sizes > 0, sizes, jnp.abs(carry.last_piece().y_end)))
@@ -239,11 +241,11 @@ class _Backsolve(NamedTuple):
     def _cut(self, carry: _Carry, wanted: jax.Array) -> _Carry:
         """Replaces the last piece by shorter ones, by solving it forwards again.
 
-        Its end is replaced too, since the old state there has the error of a longer solve.
+        The state at the piece's end is replaced too, since it has the error of a longer solve.
         """
         piece, end = carry.last_piece(), carry.times[carry.top]
-        shares = jnp.linspace(0, 1, _PIECES + 1, dtype=end.dtype)
-        offsets = zero_unless(wanted, piece.length) * shares
+        fractions = jnp.linspace(0, 1, _PIECES + 1, dtype=end.dtype)
+        offsets = zero_unless(wanted, piece.length) * fractions
 
         def field(y: jax.Array, elapsed: jax.Array) -> jax.Array:
             return self.functions.field(self.invariants.values, y, piece.start + elapsed)
@@ -252,7 +254,7 @@ class _Backsolve(NamedTuple):
             shifted, consts = Functions.of(field=Graph.trace(field, piece.y_start, piece.length))
             args = Arguments(piece.y_start, offsets, consts)
             setting = Setting(self.times[-1] - piece.start, self.longest_step, self._sizes(carry))
-            return self.solve(shifted, _not_loose(self.accuracy), args, setting).ys[1:]
+            return self.solve(shifted, _for_gradient(self.accuracy), args, setting).ys[1:]
 
         def push(stack: jax.Array, new: jax.Array) -> jax.Array:
             old = lax.dynamic_slice_in_dim(stack, carry.top, _PIECES)
@@ -268,8 +270,12 @@ class _Backsolve(NamedTuple):
     def _solve_backwards(
         self, piece: _Piece, carry: _Carry
     ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, Arrays]:
-        """Whether it reached the piece's start; the state there; the rounding error of its slope;
-        its cotangent; and the share that the piece adds to the invariants' cotangents."""
+        """Solves the adjoint ODE backwards over `piece`.
+
+        Returns whether the solve reached the piece's start, the state there, the rounding error of
+        the state's slope, the state's cotangent, and the piece's contribution to the cotangents of
+        the invariants.
+        """
         functions, invariants, end = self.functions, self.invariants, piece.start + piece.length
         zeros, structure = jax.tree.flatten(invariants.zero_cotangents())
         parts = [piece.y_end, carry.y_bar, *zeros]
@@ -289,17 +295,20 @@ class _Backsolve(NamedTuple):
         sizes = self._sizes(carry)
         peaks = self._cotangent_sizes(carry, jnp.maximum(sizes, self.peaks[-1]))
         setting = Setting(end, self.longest_step, packing.pack([sizes, *peaks]).real)
-        accuracy = _with_cotangents(_not_loose(self.accuracy), packing)
+        accuracy = _with_cotangents(_for_gradient(self.accuracy), packing)
         outputs = self.solve(adjoint, accuracy, Arguments(state, span, consts), setting)
 
         arrived = outputs.reached == len(span)
-        y_start, y_bar, *shares = packing.unpack(zero_unless(arrived, outputs.ys[-1]))
+        y_start, y_bar, *contributions = packing.unpack(zero_unless(arrived, outputs.ys[-1]))
         noise = outputs.noise[: len(y_start)]
-        return arrived, y_start, noise, y_bar, jax.tree.unflatten(structure, shares)
+        return arrived, y_start, noise, y_bar, jax.tree.unflatten(structure, contributions)
 
     def _cotangent_sizes(self, carry: _Carry, sizes: jax.Array) -> list[jax.Array]:
-        """For the state and each invariant, the cotangent with which it would move the loss as much
-        as the most important entry of the state does. The state's entries have these `sizes`."""
+        """Returns a typical size for the cotangent of the state and of each invariant.
+
+        That is the cotangent with which each would affect the loss as much as the most important
+        entry of the state does. `sizes` are the sizes of the state's entries.
+        """
         y_bar, totals, values = lax.stop_gradient(
             (jnp.abs(carry.y_bar), carry.invariants_bar, self.invariants.perturbed)
         )
@@ -314,10 +323,10 @@ class _Backsolve(NamedTuple):
         of_state = jnp.where(known, jnp.minimum(effect / sizes, largest), largest)
         return [of_state, *jax.tree.leaves(jax.tree.map(of_invariant, totals, values))]
 
-    def _returned(
+    def _matches_forward(
         self, carry: _Carry, y: jax.Array, y_bar: jax.Array, noise: jax.Array
     ) -> jax.Array:
-        """Whether a backward solve that ended at `y` kept close to the forward one."""
+        """Whether a backward solve that ended at `y` stayed close to the forward solution."""
         options, sizes, piece = self.accuracy.options, self.peaks[-1], carry.last_piece()
         size = jnp.maximum(jnp.abs(piece.y_start), jnp.abs(piece.y_end))
         tolerances = float(np.clip(1e-2 / max(options.rtol, 1e-30), 3, 100))
@@ -326,7 +335,8 @@ class _Backsolve(NamedTuple):
             atols *= jnp.where(sizes > 0, jnp.minimum(sizes, 1), 1)
         atols = jnp.maximum(atols, float(jnp.finfo(y.dtype).tiny) ** 0.5)
         allowed = tolerances * (atols + options.rtol * size)
-        # Rounding from times when an entry is large excuses only what the loss does not feel.
+        # Rounding error from times when an entry is large is allowed only as far as it does not
+        # affect the loss.
         rounding = 8 * options.field_eps * sizes + 32 * noise * piece.length.astype(noise.dtype)
         effect = (jnp.abs(y_bar) * jnp.maximum(size, self._sizes(carry))).max()
         harmless = tolerances * max(options.rtol, options.field_eps) * effect / jnp.abs(y_bar)
@@ -334,10 +344,11 @@ class _Backsolve(NamedTuple):
         return options.norm(jnp.abs(y - piece.y_start) / allowed, "max") <= 1
 
 
-def _not_loose(accuracy: Accuracy) -> Accuracy:
-    """Tolerances for the gradient's own solves, no looser than the field's rounding requires.
+def _for_gradient(accuracy: Accuracy) -> Accuracy:
+    """Tightens loose tolerances for the gradient's own solves, as far as rounding allows.
 
-    At a loose tolerance their ordinary error would pass for straying, and every piece be cut.
+    At a loose tolerance, their ordinary error would be mistaken for divergence from the forward
+    solution, and every piece would be cut.
     """
     options = accuracy.options
     loosest = max(_LOOSEST_RTOL, options.field_eps / 8)
@@ -345,13 +356,13 @@ def _not_loose(accuracy: Accuracy) -> Accuracy:
 
 
 def tightened(options: Options, factor: float) -> Options:
-    """`options` with all tolerances multiplied by `factor`."""
+    """Returns `options` with all tolerances multiplied by `factor`."""
     atol = jax.tree.map(lambda x: factor * x, options.atol)
     return options._replace(rtol=factor * options.rtol, atol=atol)
 
 
 def _with_cotangents(accuracy: Accuracy, packing: Packing) -> Accuracy:
-    """Tolerances for the state, its cotangent and those of the invariants, packed in that order.
+    """Returns tolerances for the state, its cotangent and the invariants' cotangents, in order.
 
     The scale of a loss is arbitrary, so the `atol` of a cotangent always follows its size.
     """

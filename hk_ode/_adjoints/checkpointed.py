@@ -1,8 +1,8 @@
-"""The exact gradient of the accepted steps, in memory that a budget of checkpoints bounds.
+"""The exact gradient of the accepted steps, with memory bounded by a budget of checkpoints.
 
-The forward pass keeps its last steps on a tape. Earlier ones are recomputed by bisection: from the
-latest checkpoint, the loop runs half of the way and leaves another checkpoint there, until the rest
-fits on the tape.
+The forward pass keeps its last steps on a tape. Earlier steps are recomputed by bisection: from the
+latest checkpoint, the loop runs half of the remaining steps and stores another checkpoint, until
+the rest fit on the tape.
 """
 
 import math
@@ -29,19 +29,20 @@ from .cotangents import Cotangents, Outputs
 from .failure import read_cotangent
 from .reverse_steps import ReverseSteps
 
-_MAX_DEPTH = 12  # Of the bisection. Beyond 2^11 tapes of steps, the result is right but slower.
+# The maximum depth of the bisection. Beyond 2^11 tapes of steps, the result is correct but slower.
+_MAX_DEPTH = 12
 
 
 class _Record(NamedTuple):
     start: Stacked[State]
-    slots: Stacked[Step]  # Of the tape.
+    slots: Stacked[Step]  # The slots of the tape.
     written: Any  # The tape's count, repeated for each lane.
     reached: Any  # How many outputs have a value.
     end: Stacked[Position]  # Outputs that the steps did not pass hold the last state.
 
 
 def forward(problem: Problem, args: Arguments, may_defer: Any = None) -> tuple[Result, _Record]:
-    """The solution, and a record for `backward` whose arrays all have a leading axis of lanes."""
+    """Returns the solution, and a record for `backward` whose arrays have a leading lane axis."""
     loop = Loop.of(problem, args)
     start = loop.init(args.y0)
     run = loop.run(start, _empty_tape(loop, start), may_defer)
@@ -52,7 +53,7 @@ def forward(problem: Problem, args: Arguments, may_defer: Any = None) -> tuple[R
 
 
 def blank_record(problem: Problem) -> Any:
-    """A pytree like the record, found without tracing the loop, which is slow."""
+    """Returns a pytree like the record without tracing the loop, which would be slow."""
 
     def blank() -> _Record:
         loop = Loop(problem, (), jnp.zeros((1, 2), problem.options.dtype))
@@ -65,22 +66,23 @@ def blank_record(problem: Problem) -> Any:
 
 def _empty_tape(loop: Loop, start: State) -> Tape:
     capacity = loop.problem.checkpoints
-    if loop.num_steps:  # These are taken a whole tape at a time, so the tapes share them evenly.
+    if loop.num_steps:  # Fixed steps are taken a whole tape at a time, so divide them evenly.
         capacity = math.ceil(loop.num_steps / math.ceil(loop.num_steps / capacity))
     return Tape.empty(loop.blank_step(start), capacity)
 
 
 def backward(problem: Problem, args: Arguments, record: _Record, outputs_bar: Outputs) -> Arguments:
-    """The cotangents of the arguments, with `None` for constants that are not perturbed."""
+    """Returns the cotangents of the arguments, with `None` for constants that are not perturbed."""
     assert problem.perturbed is not None
     lanes, perturbed = problem.lanes, problem.perturbed.consts
     require_varying(only(perturbed, args.consts), args.y0)
     outputs = read_cotangent(outputs_bar.ys, record.reached)
     given = record.start.unstack().position.outputs  # 1, unless a jump moves the first output.
-    # A lane that needs no step may have failed because its arguments are NaN. It computes with
-    # the others, and 0 * NaN would reach shared parameters, so it gets another's arguments.
+    # A lane that needs no step may have failed because its arguments are NaN. It still computes
+    # with the other lanes, and 0 * NaN would reach shared parameters, so it is given another lane's
+    # arguments.
     needed = (outputs.last >= given) & (record.reached > given)
-    if outputs_bar.event_times is not None:  # A solve that failed has those of the events it met.
+    if outputs_bar.event_times is not None:  # A failed solve still has the times of its events.
         uses_times = (outputs_bar.event_times != 0).any(1)
         outputs = outputs._replace(last=jnp.where(uses_times, outputs.ys.shape[1], outputs.last))
         needed |= uses_times
@@ -89,7 +91,7 @@ def backward(problem: Problem, args: Arguments, record: _Record, outputs_bar: Ou
 
     precompute = partial(lanes.precompute, problem.functions)
     invariants = DifferentiatedInvariants(problem.functions, precompute, consts, perturbed)
-    # Rounding can differ the second time, and cost a solve that just met the limit more steps.
+    # Rounding can differ on recomputation, so a solve that just met the limit may need more steps.
     again = replace(problem, max_attempts=problem.max_attempts and 2 * problem.max_attempts)
     loop = Loop(again, invariants.values, times)
     reverse = ReverseSteps(loop, invariants, y0, outputs, outputs_bar.event_times)
@@ -122,9 +124,9 @@ def backward(problem: Problem, args: Arguments, record: _Record, outputs_bar: Ou
 class _Bisection(NamedTuple):
     bars: Cotangents
     tape: Tape  # Holds the last steps from the top checkpoint to `goal`, or none.
-    goal: Position  # How far back the cotangents have come.
+    goal: Position  # The position that the backward pass has reached.
     checkpoints: Stacked[State]  # A stack, along the second axis.
-    gaps: jax.Array  # Steps to each checkpoint from the one below, along the second axis.
+    gaps: jax.Array  # Steps to each checkpoint from the previous one, along the second axis.
     gap: jax.Array  # Steps from the top checkpoint to `goal`.
     top: jax.Array  # The index of the top checkpoint; -1 when all is done.
     diverged: jax.Array  # Lanes that failed while their steps were recomputed.
@@ -138,7 +140,7 @@ def _reverse_with_recomputation(
     origin = start.unstack().position
 
     def use_up_tape(old: _Bisection) -> _Bisection:
-        """Goes back over the tape, and drops the top checkpoint if that has been reached."""
+        """Backpropagates through the tape, and pops the top checkpoint if it has been reached."""
         tape, any_steps = old.tape, old.tape.written > 0
         oldest = select(needed, tape.step(tape.overwritten).start, origin)
         gap = jnp.where(any_steps, tape.overwritten, old.gap)
@@ -153,7 +155,7 @@ def _reverse_with_recomputation(
         )
 
     def recompute(old: _Bisection) -> _Bisection:
-        """Steps from the top checkpoint to the goal, or half way there to push a new one."""
+        """Steps from the top checkpoint to the goal, or halfway there to push a new checkpoint."""
         top, gap = old.top, old.gap
         half = lax.div(gap + capacity, jnp.int32(2 * capacity)) * capacity  # In whole tapes.
         limit = jnp.where((gap > capacity) & (top < _MAX_DEPTH - 1), half, jnp.iinfo(jnp.int32).max)
@@ -161,7 +163,7 @@ def _reverse_with_recomputation(
         state, _, tape, _ = loop.advance(state, old.goal, tape=old.tape, limit=limit)
         short = loop.is_before(state.position, old.goal)
         push = (short & (state.status == RUNNING)).any()
-        # The slot above the top is written whether or not it is pushed, which spares a branch.
+        # The slot above the top is written whether or not it is pushed, which avoids a branch.
         return old._replace(
             tape=tape._replace(written=jnp.where(push, 0, tape.written)),
             checkpoints=write(old.checkpoints, top + 1, Stacked.of(state)),
@@ -185,7 +187,7 @@ def _reverse_with_recomputation(
 
     if loop.problem.switches and loop.problem.switches.follows_sliding:
         # Rounding decides how often a state enters and leaves a switch that it slides along. So
-        # recomputed steps cannot be joined to those on the tape, and all are computed again.
+        # recomputed steps cannot be joined to the steps on the tape, and all steps are recomputed.
         end, again = record.end.unstack(), tape.overwritten > 0
         end = end._replace(resets=jnp.where(end.t == loop.times[:, -1], UNLIMITED, end.resets))
         first = first._replace(

@@ -1,4 +1,4 @@
-"""What the backward pass gathers, and how it differentiates the functions of a solve."""
+"""What the backward pass accumulates, and how it differentiates the functions of a solve."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Outputs(NamedTuple):
 
 
 class Cotangents(NamedTuple):
-    """The first three are those at the position that the backward pass has come back to."""
+    """`y`, `memory` and `t` are cotangents at the position that the backward pass has reached."""
 
     y: jax.Array
     memory: Any  # `None` unless the method differentiates it.
@@ -46,9 +46,9 @@ class Differentiable(NamedTuple):
     def vjp(
         self, fn: Callable[[ResetFunctions, Any], Any], x: Any
     ) -> tuple[Any, Callable[[Any, Arrays], tuple[Any, Arrays]]]:
-        """`fn(functions, x)`, and a function `(value_bar, total) -> (x_bar, total)`.
+        """Returns `fn(functions, x)`, and a function `(value_bar, total) -> (x_bar, total)`.
 
-        That adds the cotangent of the invariants to `total`.
+        The returned function adds the cotangent of the invariants to `total`.
         """
 
         def call(perturbed: Arrays, x: Any) -> Any:
@@ -65,6 +65,9 @@ class Differentiable(NamedTuple):
     def pull_back(
         self, fn: Callable[[ResetFunctions, Any], Any], x: Any, value_bar: Any, bars: Cotangents
     ) -> tuple[Any, Cotangents]:
-        """The cotangent of `x` in `fn(functions, x)`, and `bars` with the invariants' added."""
+        """Returns the cotangent of `x` in `fn(functions, x)`, and the updated `bars`.
+
+        The cotangent of the invariants is added to `bars.invariants`.
+        """
         x_bar, total = self.vjp(fn, x)[1](value_bar, bars.invariants)
         return x_bar, bars._replace(invariants=total)

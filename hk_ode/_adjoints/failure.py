@@ -1,8 +1,8 @@
 """What a failed solve contributes to a gradient, for every solver.
 
-Outputs that it reached have their true gradient. If the loss uses one that it did not reach, the
-gradient is NaN. If the loss masks those out, they add exactly nothing, so that one failed lane
-does not ruin the gradient of parameters that all lanes share.
+Outputs that the solve reached have their true gradient. If the loss uses an output that was not
+reached, the gradient is NaN. If the loss masks such outputs out, they contribute exactly zero, so
+that one failed lane does not ruin the gradient of parameters that all lanes share.
 """
 
 from typing import NamedTuple
@@ -21,11 +21,11 @@ class OutputCotangent(NamedTuple):
 
 
 def read_cotangent(ys_bar: jax.Array, reached: jax.Array) -> OutputCotangent:
-    """Sorts out the cotangent of a solve that got as far as `reached` outputs."""
+    """Interprets the cotangent of a solve in which only `reached` outputs have a value."""
     index = jnp.broadcast_to(jnp.arange(ys_bar.shape[-2], dtype=reached.dtype), ys_bar.shape[:-1])
     valid = index < reached[..., None]
     used = any_entry(ys_bar != 0)
     # A cotangent that is 0 can still have a derivative, as in a Hessian. So unused outputs are
-    # left out only of a solve that failed.
+    # skipped only if the solve failed.
     last = jnp.where(valid[..., -1], index[..., -1], jnp.where(valid & used, index, 0).max(-1))
     return OutputCotangent(zero_unless(valid, ys_bar), last, (used & ~valid).any(-1))

@@ -1,4 +1,4 @@
-"""Carries cotangents backwards over the reset at the end of a step: its update, then its event."""
+"""Backpropagates through the reset at the end of a step: first its update, then its event."""
 
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from .cotangents import Cotangents, Differentiable
 def over_updates(
     functions: Differentiable, step: Step, cause: jax.Array, bars: Cotangents
 ) -> Cotangents:
-    """The cotangents before each lane's update, from those after it."""
+    """Returns the cotangents before each lane's update, given the cotangents after it."""
 
     def over_update(name: str, wanted: jax.Array, bars: Cotangents) -> Cotangents:
         def update(functions: ResetFunctions, before: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -37,10 +37,11 @@ def over_updates(
 def over_event(
     functions: Differentiable, step: Step, path: Interpolant, wanted: jax.Array, bars: Cotangents
 ) -> tuple[Cotangents, Interpolant]:
-    """Turns the cotangents of an event's time and state into one of the interpolant that held it.
+    """Pulls the cotangents of an event's time and state back to the step's interpolant.
 
     This is the transpose of `ResetFunctions.event`, with one pass over the interpolant. Since the
-    condition stays 0, its time moves by minus the condition's change over its rate.
+    condition stays 0, the event's time changes by minus the change in the condition divided by the
+    condition's rate of change.
     """
     fixed = ResetFunctions(functions.problem, functions.invariants.values)
 

@@ -1,4 +1,4 @@
-"""Carries cotangents backwards over recorded steps: the exact derivative of what was computed."""
+"""Backpropagates through recorded steps, which gives the exact derivative of what was computed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,8 +25,8 @@ from .reverse_resets import over_event, over_updates
 
 
 class _Carry(NamedTuple):
-    done: jax.Array  # How many steps each lane has gone back, or all lanes have.
-    at_start: Any  # Whether a lane goes over the method's start next; `None` if none ever does.
+    done: jax.Array  # How many steps have been reversed, per lane or for all lanes.
+    at_start: Any  # Whether a lane reverses the method's start next; `None` if no lane ever does.
     bars: Cotangents
 
 
@@ -57,10 +57,11 @@ class _FieldVjp(NamedTuple):
 
 
 class ReverseSteps:
-    """Goes back over a step's reset, its outputs, the step itself, and last its length.
+    """Backpropagates through a step's reset, its outputs, the step itself, and finally its size.
 
-    Where the method started or restarted, its memory came from the state. The pass differentiates
-    that as a step of length 0, in a round of its own, and so compiles the field's derivative once.
+    Where the method started or restarted, its memory was computed from the state. The pass
+    differentiates that computation as a step of length 0, in a separate iteration, so that the
+    field's derivative is compiled only once.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class ReverseSteps:
             self.through_time |= any(x is not None for x in own)
 
     def last_cotangents(self, y_bar: jax.Array, t_bar: jax.Array | None) -> Cotangents:
-        """Those at the end of the solve, from the cotangents of its last state and time."""
+        """Returns the cotangents at the end of the solve, given those of the state and time."""
         times, memory = jnp.zeros_like(self.loop.times), None
         if self.loop.method.differentiates_memory:
             memory = jax.tree.map(jnp.zeros_like, self.blank_saved)
@@ -91,24 +92,25 @@ class ReverseSteps:
         return Cotangents(y_bar, memory, t_bar, times, self.functions.invariants.zero_cotangents())
 
     def over_tape(self, bars: Cotangents, tape: Tape) -> tuple[Cotangents, Tape]:
-        """Goes back over all steps that are still on the tape, and returns it empty."""
+        """Backpropagates through all steps still on the tape, and returns the tape empty."""
         starts, stragglers = self.loop.method.differentiates_memory, self.loop.problem.stragglers
         zero = jnp.zeros_like(tape.written, shape=len(self.y0) if starts else 1)
         carry = _Carry(zero, zero > 0 if starts else None, bars)
         carry, left = self._over_steps(carry, tape, stragglers)
         if stragglers:
             carry, left = self._over_stragglers(carry, tape, chosen_first(left > 0, stragglers))
-        # This 0 depends on the loop, so XLA knows that later writes follow it, and copies no tape.
+        # This 0 depends on the loop, so XLA orders later writes after it and does not copy the
+        # tape.
         return carry.bars, tape._replace(written=jnp.maximum(left[0], 0))
 
     def _over_stragglers(
         self, carry: _Carry, tape: Tape, lanes: jax.Array
     ) -> tuple[_Carry, jax.Array]:
-        """As `_over_steps`, for the remaining steps of these `lanes`."""
+        """Runs `_over_steps` on the remaining steps of these `lanes`."""
         loop, mapped = self.loop.of_lanes(lanes), self.loop.problem.mapped_invariants
         given = take((self.y0, self.outputs, self.event_times_bar), lanes)
         few = ReverseSteps(loop, self.functions.invariants.at(loop.invariants), *given)
-        # The cotangents of the invariants that lanes share go on adding up.
+        # The cotangents of shared invariants keep accumulating.
         totals = carry.bars.invariants
         per_lane = carry.bars._replace(invariants=only(mapped, totals))
         bars = take(per_lane, lanes)
@@ -120,8 +122,11 @@ class ReverseSteps:
         whole = whole._replace(invariants=merge(whole.invariants, bars.invariants))
         return carry._replace(bars=whole), left
 
-    def _over_steps(self, start: _Carry, tape: Tape, leaves: int) -> tuple[_Carry, jax.Array]:
-        """Goes back until only so many lanes have steps left, and says how many each has."""
+    def _over_steps(self, start: _Carry, tape: Tape, stragglers: int) -> tuple[_Carry, jax.Array]:
+        """Backpropagates until at most `stragglers` lanes have steps left.
+
+        Returns the carry, and how many steps each lane has left.
+        """
         starts = self.loop.method.differentiates_memory
         in_step = self.loop.num_steps is not None and not starts
         counts, step_before = tape.own_steps(in_step)
@@ -139,7 +144,7 @@ class ReverseSteps:
 
         def unfinished(carry: _Carry) -> jax.Array:
             going = carry.done < counts
-            return going.sum(dtype=jnp.int32) > leaves if leaves else going.any()
+            return going.sum(dtype=jnp.int32) > stragglers if stragglers else going.any()
 
         if in_step:
             end = repeat(tape.capacity, lambda _, carry: body(carry), start)
@@ -148,7 +153,7 @@ class ReverseSteps:
         return end, counts - end.done
 
     def _emptied(self, step: Step) -> Step:
-        """A step of length 0 from a blank memory, at the start of `step`."""
+        """Returns a step of length 0 from a blank memory, at the start of `step`."""
         zero, reset = jnp.zeros_like(step.h), step.reset
         reset = reset and reset._replace(cause=jnp.full_like(reset.cause, NO_RESET))
         return step._replace(
@@ -160,8 +165,9 @@ class ReverseSteps:
         needed = step.accepted & (step.start.outputs <= self.outputs.last)
         step = step._replace(accepted=needed)
         only_needed = partial(jax.tree.map, partial(zero_unless, needed))
-        # The other lanes compute too, with a cotangent of 0. Their step may hold NaN, and 0 * NaN
-        # would reach shared parameters. So they get an empty step at y0, where the field is finite.
+        # Lanes that are not needed compute too, with a cotangent of 0. Their step may hold NaN, and
+        # 0 * NaN would reach shared parameters. So they get an empty step at y0, where the field is
+        # finite.
         start, h = only_needed((step.start, step.h))
         y, saved = select(needed, (step.y, step.saved), (self.y0, self.blank_saved))
         needs_time = self.through_time or method.traits.implicit
@@ -179,7 +185,8 @@ class ReverseSteps:
         bars = bars._replace(invariants=total)
 
         if self.through_time:
-            # The length of a start cannot move, and its cotangent may be infinite.
+            # The zero step that stands for a start has a fixed size, whose cotangent may be
+            # infinite.
             horizon_bar = zero_unless(needed & (step.fraction != 0), step.fraction * h_bar)
             horizon = partial(loop.horizon, position=start, y=y)
             times_bar, bars = self.functions.pull_back(horizon, loop.times, horizon_bar, bars)
@@ -190,10 +197,10 @@ class ReverseSteps:
     def _over_uses(
         self, step: Step, segment: Segment, bars: Cotangents
     ) -> tuple[Cotangents, Segment, Any]:
-        """Goes back over a step's reset and outputs.
+        """Backpropagates through a step's reset and outputs.
 
-        Returns the cotangents at the step's own end, that of `segment`, and whether any lane read
-        the interpolant.
+        Returns the cotangents at the step's own end, the cotangent of `segment`, and whether any
+        lane read the interpolant.
         """
         loop, has_roots = self.loop, self.loop.problem.has_roots
         if step.reset:
@@ -221,13 +228,13 @@ class ReverseSteps:
             bar, times_bar = self._over_outputs(step, path, bar, bars.times)
             bars = bars._replace(times=times_bar)
         (segment_bar,) = path_vjp(bar)
-        # A stage costs an accelerator less than the host synchronisation that would skip it.
+        # On an accelerator, a stage costs less than the host synchronisation needed to skip it.
         return bars, segment_bar, interpolated if cpu.is_target() else True
 
     def _over_outputs(
         self, step: Step, path: Interpolant, bar: Interpolant, times_bar: jax.Array
     ) -> tuple[Interpolant, jax.Array]:
-        """Adds what the outputs within a step give to the cotangents of it and of their times."""
+        """Pulls the outputs within a step back to its interpolant and to the output times."""
 
         def visit(so_far: tuple[Any, jax.Array], window: Window) -> tuple[Any, jax.Array]:
             bar, times_bar = so_far

@@ -1,1 +1,1 @@
-"""What `odeint` asks of a solver, and the solvers that hand the work to another library."""
+"""The interface of a solver, and the solvers that delegate to another library."""

@@ -1,4 +1,4 @@
-"""Whether a solver can do what a call asks for, and the error if it cannot."""
+"""Checks that a solver supports what a call asks for."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,38 +21,40 @@ def check_solver(
     endless: bool | None,
     dense: int,
 ) -> None:
-    """`endless` is `None` if the last time is traced."""
+    """Raises if `solver` does not support the call. `endless` is `None` for a traced last time."""
     name = type(solver).__name__
     if type(solver).__module__.startswith("diffrax."):
-        raise TypeError(f"Wrap a solver of diffrax: solver=hk_ode.Diffrax(diffrax.{name}()).")
+        raise TypeError(f"Wrap a diffrax solver: solver=hk_ode.Diffrax(diffrax.{name}()).")
     if not isinstance(solver, Solver):
         raise TypeError(f"solver must be an instance such as hk_ode.Dopri5(), not {solver!r}.")
     if resets and not solver._does_resets:
         raise ValueError(
-            f"{name} cannot do events or jumps. Leave solver out, or pass "
-            "another, such as hk_ode.Dopri5() or hk_ode.RK4(steps)."
+            f"{name} cannot do events or jumps. Omit the solver argument, or pass "
+            "a native solver, such as hk_ode.Dopri5() or hk_ode.RK4(steps)."
         )
     if state.is_symbolic and isinstance(solver, JaxDopri5):
         raise ValueError(
-            "JaxDopri5 needs the size of the state, which jax.export has left symbolic. Leave "
-            "solver out, pass hk_ode.Dopri5(), or vmap the solve over the symbolic axis."
+            "JaxDopri5 needs the size of the state, which jax.export has left symbolic. Omit the "
+            "solver argument, pass hk_ode.Dopri5(), or vmap the solve over the symbolic axis."
         )
     if dense and not solver._does_resets:
-        raise ValueError(f"{name} cannot keep its steps for dense. Leave solver out.")
+        raise ValueError(
+            f"{name} cannot keep its steps for dense output. Omit the solver argument."
+        )
     if mass and mass.is_singular and not solver._is_implicit:
         raise ValueError(
-            f"mass is singular, so the equation has constraints, which {name} cannot solve. Leave "
-            "solver out, or pass hk_ode.Rodas5P()."
+            f"mass is singular, so the equation has constraints, which {name} cannot solve. Omit "
+            "the solver argument, or pass hk_ode.Rodas5P()."
         )
     if endless and not can_end(solver, resets):
         raise ValueError(
             f"The last time is infinite, but {name} cannot tell when to end. Give a finite time, "
-            "or leave solver out to solve until an event or until the state is at rest."
+            "or omit the solver argument to solve until a terminal event or a steady state."
         )
 
 
 def can_end(solver: Solver, resets: Resets | None) -> bool:
-    """Whether a solve with an infinite last time can."""
+    """Whether a solve with an infinite last time can terminate."""
     has_end = solver._is_implicit or (resets is not None and any(resets.terminal))
     return solver._takes_infinity and has_end
 
@@ -60,10 +62,11 @@ def can_end(solver: Solver, resets: Resets | None) -> bool:
 def can_tell_rest(
     graph: Graph, findings: Findings | None, resets: Resets | None, endless: bool | None
 ) -> bool:
-    """Whether the field, a `graph` of the user's time, has no kinks in time but located ones.
+    """Whether all of the field's kinks in time are located. `graph` takes the user's time.
 
     Raises:
-        ValueError: if it has, the last time is infinite, and no event can end the solve.
+        ValueError: if a kink in time is not located, the last time is infinite, and no event can
+            end the solve.
     """
     if findings:
         located = {var for switch in findings.switches for var in switch.members}
@@ -73,7 +76,7 @@ def can_tell_rest(
     if is_kinked and endless and not (resets and any(resets.terminal)):
         raise ValueError(
             "The last time is infinite, but func has kinks in time, as from interp or clip, so it "
-            "may change after the state seems at rest. Give a finite time. To go on from there "
-            "to rest, solve again with the input held at its last value."
+            "may change after the state seems at rest. Give a finite time. To continue from there "
+            "to a steady state, solve again with the input held at its last value."
         )
     return not is_kinked

@@ -1,4 +1,4 @@
-"""The ODE solvers of diffrax, held to the same contract on failure as ours."""
+"""The ODE solvers of diffrax, with the same behaviour on failure as the native solvers."""
 
 import copy
 from functools import partial
@@ -28,15 +28,15 @@ _OPTIONS = ("adjoint", "dt0", "max_steps", "stepsize_controller")
 _NO_FORWARD_MODE = Hooks(
     on_forward_mode=raising(
         TypeError,
-        "For a forward-mode derivative, as jvp, jacfwd and hessian need, give hk_ode.Diffrax "
+        "jvp, jacfwd and hessian need a forward-mode derivative. Give hk_ode.Diffrax "
         "adjoint=diffrax.ForwardMode(), or pass solver=hk_ode.Dopri5().",
     )
 )
 _NO_REVERSE_MODE = Hooks(
     on_reverse_mode=raising(
         ValueError,
-        "With adjoint=diffrax.ForwardMode() there is no reverse-mode derivative, as grad and "
-        "jacrev need. Leave that option out, or take jax.jacfwd.",
+        "With adjoint=diffrax.ForwardMode() there is no reverse-mode derivative, which grad and "
+        "jacrev need. Leave that option out, or use jax.jacfwd.",
     )
 )
 
@@ -67,17 +67,19 @@ class Diffrax(Solver):
     """A diffrax solver, for a method that hk_ode lacks.
 
     diffrax sees the state as one vector and the field as one term, so symplectic, IMEX and SDE
-    solvers are refused. It does not count evaluations, it does not control the error of a gradient,
-    and its step limit is for the whole solve: `mxstep` for each interval. An adaptive implicit
-    solver steps onto every output time, since its interpolant has no error control.
+    solvers are refused. diffrax does not count evaluations or control the error of a gradient. Its
+    step limit applies to the whole solve, and is `mxstep` times the number of output intervals. An
+    adaptive implicit solver ends a step at every output time, since its interpolant has no error
+    control.
 
     Args:
         solver: for example `diffrax.Kvaerno5()`.
         **options: `adjoint`, `dt0`, `max_steps` or `stepsize_controller`, for `diffeqsolve`. The
-            default controller follows `rtol`, `atol` and `hmax`, and holds every entry to them.
-            A default `atol` follows the size of each entry. Your own may have traced `jump_ts` and
-            `step_ts`. The derivative with respect to the time of a switch such as `t > on` is NaN
-            unless that time is among them, and no other switch shares it.
+            default controller follows `rtol`, `atol` and `hmax`, and applies the tolerances to
+            every entry. The default `atol` scales with the size of each entry. A controller that
+            you pass may have traced `jump_ts` and `step_ts`. The derivative with respect to the
+            time of a switch such as `t > on` is NaN unless that time is listed in one of them and
+            no other switch shares it.
     """
 
     _findings: Findings | None = None
@@ -91,7 +93,7 @@ class Diffrax(Solver):
         if not (isinstance(term, type) and issubclass(_diffrax().ODETerm, term)):
             raise TypeError(
                 f"{type(solver).__name__} needs the equation split into several terms, but hk_ode "
-                "has a single func. Take a solver for one ODETerm, such as diffrax.Tsit5() or "
+                "has a single func. Use a solver for one ODETerm, such as diffrax.Tsit5() or "
                 "diffrax.Kvaerno5(), or call diffrax.diffeqsolve yourself, with hk_ode.lift "
                 "around each function that uses Haiku."
             )
@@ -111,7 +113,7 @@ class Diffrax(Solver):
 
     @property
     def _controller(self) -> Any:
-        """The user's own, or `None`."""
+        """The step-size controller that the user passed, or `None`."""
         return dict(self._settings[1]).get("stepsize_controller")
 
     @property
@@ -144,14 +146,14 @@ class Diffrax(Solver):
         given: dict[str, Any],
         jumps: _Jumps | None,
     ) -> tuple[jax.Array, _Outcome]:
-        """Calls diffrax. Outputs that it did not reach are as it leaves them."""
+        """Calls diffrax. Outputs that it did not reach keep the values that diffrax gave them."""
         diffrax = _diffrax()
         y0, invariants = args.y0, functions.precompute(args.consts)
         slope = functions.field(invariants, y0, args.times[0])
         finite = jnp.isfinite(y0).all() & jnp.isfinite(slope).all()
         # diffrax would raise on bad times, and retry NaN up to its limit, so it gets an empty span.
         times = zero_unless(finite, args.times)
-        # It needs diffrax, which may be missing.
+        # Imported here because the module needs diffrax, which is optional.
         from .diffrax_controller import BetweenJumps, default_controller, landing
 
         controller = default_controller(solver, functions, options, y0, slope, times[-1])
@@ -201,8 +203,8 @@ class Diffrax(Solver):
         return ys, _Outcome(reached, status, steps)
 
     def _jumps(self, controller: Any, times: Times) -> tuple[_Jumps | None, jax.Array | None]:
-        """The jumps of a `controller` in offsets, and a zero whose derivative may be NaN."""
-        # A field with switches may jump at a time that the controller only steps to.
+        """Returns a `controller`'s jumps as offsets, and a zero whose derivative may be NaN."""
+        # A field with switches may jump at a time that is listed only in `step_ts`.
         names = ("jump_ts", "step_ts") if self._findings else ("jump_ts",)
         if not (listed := _times_named(controller, *names)):
             return None, None
@@ -220,7 +222,7 @@ class Diffrax(Solver):
     ) -> Result:
         given = _in_offsets(dict(self._settings[1]), times)
         jumps, missed = self._jumps(given.get("stepsize_controller"), times)
-        # A custom derivative cannot close over traced values, so those in the settings are passed.
+        # A custom derivative cannot close over tracers, so traced settings are passed as arguments.
         leaves, structure = jax.tree.flatten((self._settings[0], given, jumps))
         traced = [x if is_traced(x) else None for x in leaves]
         static = [None if is_traced(x) else x for x in leaves]
@@ -249,7 +251,7 @@ class Diffrax(Solver):
             return finish(ys, outcome, args.times), (vjp, outcome.reached)
 
         def backward(residuals: Any, result_bar: Result) -> tuple[Any]:
-            """diffrax's own gradient, under our rules for a solve that failed."""
+            """Returns diffrax's own gradient, with hk_ode's rules for a failed solve applied."""
             vjp, reached = residuals
             if isinstance(result_bar.ys, SymbolicZero):
                 return (None,)
@@ -277,13 +279,13 @@ def _name(path: Any) -> str | None:
 
 
 def _times_named(controller: Any, *names: str) -> list[jax.Array]:
-    """The arrays of these names in `controller` and in those that it wraps, unless empty."""
+    """Returns the non-empty arrays with these names in `controller` and in any that it wraps."""
     leaves = jax.tree.leaves_with_path(controller)
     return [leaf for path, leaf in leaves if _name(path) in names and leaf.size]
 
 
 def _in_offsets(options: dict[str, Any], times: Times) -> dict[str, Any]:
-    """`options`, with the times to step to as distances from `t[0]`, as diffrax's are."""
+    """Converts the times in `options` to offsets from `t[0]`, which is how diffrax sees time."""
 
     def convert(path: Any, leaf: Any) -> Any:
         if _name(path) not in ("jump_ts", "step_ts", "ts"):

@@ -1,4 +1,4 @@
-"""What decides the steps that diffrax takes. Importing this file needs diffrax."""
+"""Step-size control for diffrax's solvers. Importing this module requires diffrax."""
 
 import math
 from functools import partial
@@ -16,8 +16,9 @@ from .._jax.arrays import with_value
 from .._tracing.functions import Functions
 from .sizes import representable, slope_and_noise
 
-# An entry that more than doubles in a step, as when it leaves 0, has no size yet. So its change in
-# a short time counts too: a fraction of the time so far, or at the start a smaller one of the span.
+# An entry that more than doubles in a step, as when it leaves 0, has no established size yet. So
+# its change over a short time counts too. That time is a fraction of the elapsed time or, at the
+# start, a smaller fraction of the span.
 _OF_ELAPSED, _OF_SPAN = 2.0**-4, 2.0**-16
 
 
@@ -29,7 +30,7 @@ def default_controller(
     slope: jax.Array,
     span: jax.Array,
 ) -> Any:
-    """A controller that holds every entry to the tolerances of `options`."""
+    """Returns a controller that applies the tolerances of `options` to every entry."""
     y0, slope, span = lax.stop_gradient((y0, slope, span))
     atol, change = options.atols(y0.shape), jnp.abs(slope) * span.astype(options.dtype)
     hmax = options.hmax if options.hmax < math.inf else None
@@ -38,17 +39,17 @@ def default_controller(
         sizes = jnp.maximum(jnp.abs(y0), _OF_SPAN * change)
         atol *= jnp.minimum(jnp.where(sizes > 0, sizes, sizes.min(where=sizes > 0, initial=1)), 1)
     atol = representable(atol, options.rtol, y0, jnp.maximum(jnp.abs(slope), change))
-    plain = diffrax.PIDController(options.rtol, atol, dtmax=hmax, norm=_worst_entry)
+    plain = diffrax.PIDController(options.rtol, atol, dtmax=hmax, norm=_max_norm)
     if not options.atol_is_default:
         return plain
     implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
     return _SizedController(
-        options.rtol, atol, _worst_entry, plain, span, functions, options, implicit
+        options.rtol, atol, _max_norm, plain, span, functions, options, implicit
     )
 
 
 def landing(controller: Any, jumps: jax.Array | None, outputs: jax.Array | None) -> Any:
-    """An adaptive `controller` that also steps across `jumps` and onto `outputs`."""
+    """Wraps an adaptive `controller` so that it also steps across `jumps` and onto `outputs`."""
     if jumps is None and outputs is None:
         return controller
     clipped = diffrax.ClipStepSizeController(controller, *lax.stop_gradient((outputs, jumps)))
@@ -56,7 +57,7 @@ def landing(controller: Any, jumps: jax.Array | None, outputs: jax.Array | None)
     return _MovingSteps(clipped, targets)  # type: ignore[call-arg]
 
 
-def _worst_entry(tree: Any) -> jax.Array:
+def _max_norm(tree: Any) -> jax.Array:
     leaves = lax.stop_gradient(jax.tree.leaves(tree))
     return jnp.abs(jnp.concatenate([x.ravel() for x in leaves])).max()
 
@@ -66,10 +67,10 @@ def _of(path: str) -> Any:
 
 
 class BetweenJumps(diffrax.AbstractWrappedSolver):
-    """Sets the second of the field's `args` to bounds on its time, short of the jumps about a step.
+    """Bounds the field's time between the jumps around a step, through the second of its `args`.
 
-    Rounding can put a stage on the far side of a jump, and Kvaerno5 has one beyond the end of its
-    step. Error control would repair the solution then, but not its derivative.
+    Rounding can put a stage on the far side of a jump, and Kvaerno5 has a stage beyond the end of
+    its step. Error control would then repair the solution, but not its derivative.
     """
 
     solver: diffrax.AbstractSolver  # type: ignore[misc]
@@ -98,10 +99,10 @@ class BetweenJumps(diffrax.AbstractWrappedSolver):
 
 
 class _MovingSteps(diffrax.AbstractAdaptiveStepSizeController):
-    """Gives the end of a step the derivative of the first of `targets` that it lies at, or none.
+    """Gives a step's end the derivative of the first of `targets` that it lies at, or else zero.
 
-    diffrax would pass the derivative of a clipped step on to all later ones, and multiply it as
-    they grow. After a short step that magnifies their errors without bound.
+    diffrax would pass the derivative of a clipped step on to all later steps, and scale it up as
+    they grow. After a short step, that magnifies their errors without bound.
     """
 
     controller: Any
@@ -134,8 +135,8 @@ class _MovingSteps(diffrax.AbstractAdaptiveStepSizeController):
 class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
     """Makes `atol` a fraction of the largest value that each entry has had, up to 1.
 
-    After a rejected step it measures the rounding error of the slopes, and asks for no less. That
-    measurement fades with each accepted step.
+    After a rejected step, the controller measures the rounding error of the slopes, and keeps the
+    tolerance above it. That measurement decays with each accepted step.
     """
 
     rtol: Any  # An implicit solver reads these three.
@@ -166,10 +167,10 @@ class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
         size = jnp.maximum(size, rate * _OF_ELAPSED * end.astype(peak.dtype))
         given, floor = options.atols(peak.shape), 4 * noise * step
         if self.implicit:
-            # Its long steps damp the rounding of a stiff entry, so only one that is no more than
-            # accumulated rounding gets the floor.
-            drowned = jnp.abs(old) < 64 * noise * end.astype(peak.dtype)
-            floor = jnp.where(drowned, jnp.minimum(floor, given), 0)
+            # Long implicit steps damp the rounding error of a stiff entry, so the floor applies
+            # only to an entry that is no larger than its accumulated rounding error.
+            is_noise = jnp.abs(old) < 64 * noise * end.astype(peak.dtype)
+            floor = jnp.where(is_noise, jnp.minimum(floor, given), 0)
         atol = jnp.maximum(given * size, floor)
         atol = representable(atol, options.rtol, old, jnp.zeros_like(atol))
         plain = eqx.tree_at(lambda controller: controller.atol, self.plain, atol)
@@ -179,7 +180,8 @@ class _SizedController(diffrax.AbstractAdaptiveStepSizeController):
 
         def measure() -> jax.Array:
             field, time = partial(self.functions.field, invariants), start.astype(self.span.dtype)
-            # Each try measures at another point nearby, since one may happen to show no error.
+            # Each attempt measures at a different nearby point, since one point may show no error
+            # by chance.
             y = old * (1 + 256 * options.field_eps * jnp.sin(jnp.log(step))).astype(old.dtype)
             return jnp.maximum(noise, slope_and_noise(field, y, time, options.field_eps)[1])
 

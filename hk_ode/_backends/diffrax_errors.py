@@ -13,7 +13,7 @@ from .._jax.graph import Graph
 
 
 def without_throw(fn: Callable[[], Any]) -> Any:
-    """`fn()`, in which a direct linear solve that fails gives a result that is not finite."""
+    """Calls `fn()`, in which a failed direct linear solve returns a non-finite result."""
     graph, consts, structure = Graph.trace_tree(fn)
     return structure.unflatten(Graph.of(_cleared(graph.jaxpr))(*consts))
 

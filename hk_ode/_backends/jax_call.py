@@ -1,9 +1,9 @@
 """One call of `jax.experimental.ode.odeint`, guarded so that it cannot stop silently.
 
 When that solver gives up, it extrapolates its last step. So each output time gets a marker in the
-state, whose derivative is tiny from that time on and 0 before it: the marker is non-zero in that
-output exactly when the solver got there. One more marker, the watch, shows whether any step went
-where it should not.
+state, whose derivative is tiny from that time on and 0 before it. The marker is non-zero in that
+output exactly when the solver reached it. One more marker, the guard, shows whether any step went
+out of bounds.
 
 The solver's `atol` and `hmax` are single numbers, fixed at compile time. So each entry is measured
 in units of its own `atol`, and time in units of the longest step.
@@ -23,50 +23,54 @@ from .._jax.graph import Graph
 
 Field = Callable[[jax.Array, jax.Array], jax.Array]
 
-# The solver is asked for the last time so often. Each request renews its allowance of steps, so
-# the first that succeeds tells roughly how many it took.
+# The last time is requested this many times. Each request renews the solver's allowance of steps,
+# so the first request that succeeds shows roughly how many steps it took.
 REQUESTS = 4
-EXTRA_ENTRIES = 4  # The marker of the last time, the watch, a clock and a constant.
+EXTRA_ENTRIES = 4  # The marker of the last time, the guard, a clock and a constant.
 
 _ATOL = 2.0**-60  # It leaves room in float32 for entries far larger than their tolerance.
-_FAINT, _STEEP = _ATOL / 2**20, _ATOL * 2**40  # Slopes that no step notices, and none survives.
-_HOPELESS = 2.0**18  # Steps.
+# Error control ignores the first of these slopes, and rejects any step that meets the second.
+_TINY, _HUGE = _ATOL / 2**20, _ATOL * 2**40
+_STALL_STEPS = 2.0**18  # A solve that would need more steps than this has stalled.
 
 
 class Piece(NamedTuple):
-    """A stretch of a solve. Its times count from its own start, which keeps them precise."""
+    """A subinterval of a solve. Its times are measured from its start, which keeps them precise."""
 
     y0: jax.Array
     inner: jax.Array  # Output times before its end, in order.
     length: jax.Array
     longest_step: jax.Array
     room: jax.Array  # No step may end later than this.
-    lands: jax.Array  # Whether it is meant to be a single step, which ends exactly at `room`.
+    lands: jax.Array  # Whether the piece should be a single step that ends exactly at `room`.
     atol: jax.Array  # For each entry.
-    # The entries to solve for as differences from `y0`. The solver's interpolation has an error of
-    # some ten roundings of whatever it solves for, which would add up over many short pieces.
+    # The entries to solve for as differences from `y0`. The solver's interpolation is off by about
+    # ten rounding errors of the quantity that it solves for, which would accumulate over many short
+    # pieces.
     steady: jax.Array
 
 
 class Outcome(NamedTuple):
     ys: jax.Array  # At the inner times and at the end.
-    arrived: jax.Array  # Whether all of them were reached.
+    arrived: jax.Array  # Whether all of those times were reached.
     renewals: jax.Array  # How often the allowance of steps ran out after the last inner time.
-    met_limit: jax.Array  # If it did not arrive, whether it lacked steps, and did not meet NaN.
+    met_limit: jax.Array  # If it did not arrive, whether it ran out of steps rather than met NaN.
     stalled: jax.Array  # If so, whether its steps had become far too short ever to arrive.
-    # Whether it took several steps where it should land, or else a steady entry came near 0.
+    # For a piece that `lands`, whether it took several steps. For any other, whether a steady entry
+    # came near 0.
     strayed: jax.Array
 
 
 def solve_piece(field: Field, piece: Piece, rtol: float, allowance: int) -> Outcome:
-    """Holds the root of the sum of all entries' squared errors to their tolerances."""
+    """Solves one piece, with the 2-norm of the entries' errors in tolerances bounded by 1."""
     size, count, dtype = len(piece.y0), len(piece.inner) + 1, piece.y0.dtype
     origin = zero_unless(piece.steady | piece.lands, piece.y0)
     weights = _power_of_two(_ATOL / (piece.atol + rtol * jnp.abs(origin))).astype(dtype)
     least = zero_unless(~piece.lands, jnp.abs(origin) / 4)
 
-    # From a state of zeros the solver's first step has this length, so a piece that has it too is
-    # covered exactly. In any other piece, the constant lets the solver choose a longer first step.
+    # From a state of zeros, the solver's first step has this length, so a piece of the same length
+    # is covered exactly. In any other piece, the constant lets the solver choose a longer first
+    # step.
     first_step = (100 * jnp.asarray(1e-6, piece.atol.dtype)).astype(piece.length.dtype)
     single = piece.lands & (piece.length > 0)
     unit = jnp.where(single, piece.length / first_step, piece.longest_step)
@@ -74,20 +78,20 @@ def solve_piece(field: Field, piece: Piece, rtol: float, allowance: int) -> Outc
     wall = jnp.where(single, end, jnp.maximum(piece.room / unit, end))
     due = jnp.append(jnp.minimum(piece.inner / unit, end), end)
     constant = zero_unless(~single, jnp.ones(1, dtype))
-    past_wall = jnp.where(single, _FAINT, _STEEP)
+    past_wall = jnp.where(single, _TINY, _HUGE)
 
     def marked(state: jax.Array, s: jax.Array) -> jax.Array:
         y = origin + state[:size] / weights
         slope = field(y, unit * jnp.minimum(s, wall)) * unit.astype(dtype) * weights
-        watch = jnp.where(s > wall, past_wall, jnp.where((jnp.abs(y) < least).any(), _FAINT, 0))
-        extra = jnp.where(s >= due, _FAINT, 0), jnp.stack([watch, _FAINT, 0])
+        guard = jnp.where(s > wall, past_wall, jnp.where((jnp.abs(y) < least).any(), _TINY, 0))
+        extra = jnp.where(s >= due, _TINY, 0), jnp.stack([guard, _TINY, 0])
         return jnp.concatenate([slope, *(x.astype(dtype) for x in extra)])
 
     start = jnp.concatenate([(piece.y0 - origin) * weights, jnp.zeros(count + 2, dtype), constant])
     times = jnp.concatenate([jnp.zeros(1, end.dtype), due, jnp.full(REQUESTS - 1, end)])
-    share = 1 / math.sqrt(len(start))  # The solver takes the mean of the squares.
-    options = {"rtol": rtol * share, "atol": _ATOL * share, "mxstep": allowance, "hmax": 1.0}
-    # JAX would keep captured integers in a cache, where they leak, so all go in as arguments.
+    to_rms = 1 / math.sqrt(len(start))  # The solver takes the mean of the squares.
+    options = {"rtol": rtol * to_rms, "atol": _ATOL * to_rms, "mxstep": allowance, "hmax": 1.0}
+    # JAX would cache captured integers, where they leak, so all captured values are arguments.
     graph, captured = Graph.trace(marked, start, end)
     # The solver mixes the dtypes of time and state, which JAX's strict setting refuses.
     with jax.numpy_dtype_promotion("standard"):
@@ -109,9 +113,9 @@ def solve_piece(field: Field, piece: Piece, rtol: float, allowance: int) -> Outc
     finished = reached[-1] & jnp.isfinite(ys[-1]).all()
     unmarked = ~(jnp.abs(states[count - 1 :, size + count - 1]) > 0)
     # The clock's rounding error grows as a power of the number of steps that are extrapolated.
-    clock_error = jnp.abs(last[-2]) / (_FAINT * end).astype(weights.real.dtype)
-    stalled = ~(clock_error < float(jnp.finfo(dtype).eps) * _HOPELESS**4)
-    # After NaN the solver takes no step any more, and gives the same output at each request.
+    clock_error = jnp.abs(last[-2]) / (_TINY * end).astype(weights.real.dtype)
+    stalled = ~(clock_error < float(jnp.finfo(dtype).eps) * _STALL_STEPS**4)
+    # After NaN the solver takes no more steps, and gives the same output for each request.
     went_on = (jnp.isfinite(last) & (last != previous)).any()
     return Outcome(
         ys=ys,
@@ -124,7 +128,7 @@ def solve_piece(field: Field, piece: Piece, rtol: float, allowance: int) -> Outc
 
 
 def _power_of_two(x: jax.Array) -> jax.Array:
-    """The next power of 2 above `x`, by which a product is exact."""
+    """Returns the next power of 2 above `x`. Multiplication by a power of 2 is exact."""
     info = jnp.finfo(x.dtype)
     x = jnp.clip(x, info.tiny, 1 / info.tiny)
     exponent = lax.bitcast_convert_type(x, f"int{info.bits}") >> info.nmant

@@ -26,13 +26,13 @@ from .base import Solver
 from .pieces import solve_in_pieces
 
 _JAX_TOLERANCE = 1.4e-8  # The default of JAX's function, in any precision.
-_FEWEST_STEPS = 8  # Over the span, so that a state at rest does not skip a later input.
+_MIN_STEPS = 8  # Per span, so that a state at rest does not skip a later input.
 
 _NO_FORWARD_MODE = Hooks(
     on_forward_mode=raising(
         TypeError,
-        "The default solver, JaxDopri5, has no forward-mode derivative, as jvp, jacfwd and hessian "
-        "need. Pass solver=hk_ode.Dopri5(), or take jax.jacrev.",
+        "The default solver, JaxDopri5, has no forward-mode derivative, which jvp, jacfwd and "
+        "hessian need. Pass solver=hk_ode.Dopri5(), or use jax.jacrev.",
     )
 )
 
@@ -41,16 +41,16 @@ _NO_FORWARD_MODE = Hooks(
 class JaxDopri5(Solver):
     """JAX's own Dormand-Prince solver, with a continuous adjoint in constant memory.
 
-    It holds every entry to the tolerance, and its default tolerances are no looser than those of
-    JAX's function. It cannot count steps. Its gradient solves the problem again backwards, under
-    error control of its own.
+    It applies the tolerance to every entry, and its default tolerances are no looser than those of
+    `jax.experimental.ode.odeint`. It cannot count steps. Its gradient solves the problem again
+    backwards, with its own error control.
     """
 
     def _integrate(
         self, functions: Functions, options: Options, args: Arguments, times: Times
     ) -> Result:
         span = lax.stop_gradient(args.times[-1])
-        fewest = min(_FEWEST_STEPS, -(-options.mxstep // 2))
+        fewest = min(_MIN_STEPS, -(-options.mxstep // 2))
         longest = jnp.minimum(jnp.where(span > 0, span / fewest, 1), options.hmax)
         setting = Setting(span, longest, jnp.zeros(args.y0.shape, options.dtype))
         outputs = _solve(functions, Accuracy.of(options), _NO_FORWARD_MODE.attach(args), setting)
@@ -61,18 +61,20 @@ class JaxDopri5(Solver):
 
 
 def _for_sum_of_squares(accuracy: Accuracy) -> Accuracy:
-    """Tolerances for the root of the sum of squared errors, which bounds the error of each entry.
+    """Returns tolerances for the 2-norm of the errors, which bounds the error of each entry.
 
-    Defaults shrink to those of JAX's function, which bound the mean of the squares. For a smooth
-    field they stop at the state's rounding, since shorter steps would only add roundings. None
-    shrinks so far that the rounding errors of all entries together would exceed it.
+    Default tolerances are tightened to those of JAX's function, which bound the root mean square.
+    For a smooth field they stop at the state's rounding error, since shorter steps would only add
+    more rounding errors. No tolerance is tightened so far that the combined rounding error of all
+    entries would exceed it.
     """
     options, root = accuracy.options, math.sqrt(accuracy.options.size)
     wanted = options.rtol
     if options.rtol_is_default and wanted <= 100 * _JAX_TOLERANCE:
         rounding = float(jnp.finfo(options.dtype).eps) / 4
         wanted = max(_JAX_TOLERANCE, 0 if options.has_kinks else rounding)
-    # A default `atol` is far below `rtol` times the peak, and leaves its half to that.
+    # A default `atol` is far below `rtol` times the peak, so `rtol` must also cover the half of the
+    # tolerance that `atol` would supply.
     floor = root * options.field_eps / (25 if options.atol_is_default else 100)
     factor = min(max(wanted, floor) / options.rtol, root) if wanted else 1.0
     return accuracy._replace(options=backsolve.tightened(options, factor))

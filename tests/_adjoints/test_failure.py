@@ -1,4 +1,4 @@
-"""A failed lane that the loss masks out adds nothing to a gradient, and spoils none."""
+"""A failed lane that the loss masks out neither contributes to a gradient nor spoils it."""
 
 import jax
 import jax.numpy as jnp

@@ -81,7 +81,7 @@ def test_fixed_step_gradients_are_exact_for_coarse_steps(solver, x64):
 @pytest.mark.unoptimized
 @pytest.mark.parametrize("resets", [False, True])
 def test_the_last_stage_gets_its_cotangent_in_steps_that_are_interpolated(resets, x64):
-    """Only outputs and events give it one. The steps are coarse, so that its share is large."""
+    """Only outputs and events give it a cotangent. Coarse steps make its contribution large."""
     event = Event(lambda y, t: y[1] + 1, -1, lambda y, t: y + 0.5) if resets else None
 
     def loss(w):
@@ -138,7 +138,7 @@ def test_memory_follows_the_budget_and_not_the_steps():
 
 
 def end(solver):
-    """y0 exp(-a t^2 / 2), of x = (y0, a, t)."""
+    """Returns y0 exp(-a t^2 / 2) as a function of x = (y0, a, t)."""
 
     def fn(x):
         return odeint(lambda y, t: -x[1] * t * y, x[0], [0, x[2]], solver=solver)[1]
@@ -187,7 +187,7 @@ def test_the_default_solver_has_reverse_over_reverse():
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5()], ids=repr)
 def test_a_state_at_rest_in_many_dimensions(solver):
-    """Its values say nothing of how long a step its gradient can bear."""
+    """The state's values do not show how short the steps must be for its gradient."""
     rates = np.array([-30.0, -1.0, 2.0], np.float32)
 
     def loss(y0, push):
