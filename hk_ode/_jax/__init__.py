@@ -1,1 +1,1 @@
-"""Plumbing for JAX: traced graphs, pytrees, meshes and CPUs. It holds no numerical method."""
+"""JAX utilities for traced graphs, pytrees, meshes and CPUs. No numerical method lives here."""

@@ -1,4 +1,4 @@
-"""A condition on all lanes of a `vmap`, so that a branch on it stays a branch."""
+"""Reduces a flag over all lanes of a `vmap`, so that a `cond` on it does not become a `select`."""
 
 from typing import Any
 

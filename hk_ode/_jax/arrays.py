@@ -1,4 +1,4 @@
-"""Masking and indexing for arrays whose leading axis counts lanes, the elements of a `vmap`."""
+"""Masking and indexing for arrays whose leading axis indexes lanes, the elements of a `vmap`."""
 
 from functools import partial
 from typing import Any, TypeVar
@@ -13,24 +13,24 @@ T = TypeVar("T")
 
 
 def align_left(flags: jax.Array, x: jax.Array) -> jax.Array:
-    """`flags` shaped to broadcast against the leading axes of `x`."""
+    """Reshapes `flags` to broadcast against the leading axes of `x`."""
     return flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
 
 
 def column(time: jax.Array, y: jax.Array) -> jax.Array:
-    """Times with one more axis and the dtype of the states `y`, so that they multiply."""
+    """Adds an axis to `time` and casts it, so that it can multiply the states `y`."""
     return time[..., None].astype(y.dtype)
 
 
 def before(count: jax.Array, length: int) -> jax.Array:
-    """Flags along a new last axis of `length`, of which the first `count` are set."""
+    """Returns a mask along a new last axis of `length`, whose first `count` entries are true."""
     index = lax.broadcasted_iota(count.dtype, (*count.shape, length), count.ndim)
     return index < count[..., None]
 
 
 def count_up_to(rows: jax.Array, limit: jax.Array, inclusive: Any = True) -> jax.Array:
-    """How many entries of each sorted row are below its `limit`, or equal to it if `inclusive`."""
-    if rows.shape[1] <= 1024:  # Up to there, comparing with all is faster than bisection.
+    """Counts the entries of each sorted row that are below its `limit`, or equal if `inclusive`."""
+    if rows.shape[1] <= 1024:  # Up to this length, comparing every entry is faster than bisection.
         below, up_to = (op(rows, limit[:, None]).sum(1, dtype=jnp.int32) for op in (lax.lt, lax.le))
     else:
         search = (partial(jnp.searchsorted, side=side) for side in ("left", "right"))
@@ -39,12 +39,12 @@ def count_up_to(rows: jax.Array, limit: jax.Array, inclusive: Any = True) -> jax
 
 
 def chosen_first(flags: jax.Array, count: int) -> jax.Array:
-    """`count` different indices, which include those of the `flags` that are set, if they fit."""
+    """Returns `count` distinct indices, starting with those at which `flags` is true."""
     return jnp.argsort(~flags)[:count]
 
 
 def row_maxima(arrays: list[jax.Array]) -> list[jax.Array]:
-    """The maxima over the last axis of arrays with no negative entry, in a single kernel."""
+    """Computes the maxima over the last axis of non-negative arrays, in a single kernel."""
     zeros = [jnp.zeros((), x.dtype) for x in arrays]
     return lax.reduce(arrays, zeros, lambda a, b: list(map(lax.max, a, b)), [arrays[0].ndim - 1])
 
@@ -60,7 +60,7 @@ def zero_unless(wanted: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def nan_where(bad: jax.Array, x: jax.Array) -> jax.Array:
-    """`x` with NaN where `bad`. It multiplies, so that derivatives there are NaN too, and not 0."""
+    """Sets `x` to NaN where `bad`. It multiplies, so that derivatives there are NaN and not 0."""
     return x * align_left(jnp.where(bad, jnp.nan, 1).astype(x.dtype), x)
 
 
@@ -71,7 +71,7 @@ def with_value(value: jax.Array, x: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def moving_as(value: jax.Array, x: jax.Array) -> jax.Array:
-    """`value`, with the derivative of `x`. Only a derivative computes `x`."""
+    """`value`, with the derivative of `x`. `x` is computed only under differentiation."""
     return value
 
 
@@ -79,9 +79,10 @@ moving_as.defjvp(lambda primals, tangents: (moving_as(*primals), tangents[1]))
 
 
 def scatter(x: jax.Array, index: Any, new: jax.Array) -> jax.Array:
-    """`x` with `new` at `index`, which is ignored where it is out of bounds.
+    """Returns `x` with `new` at `index`. Indices that are out of bounds are ignored.
 
-    A GPU scatters numbers of over 64 bits one at a time, so their two parts go separately.
+    A GPU scatters elements wider than 64 bits serially, so the real and imaginary parts of
+    complex128 are scattered separately.
     """
     if x.dtype == jnp.complex128 and not cpu.is_target():
         return lax.complex(scatter(x.real, index, new.real), scatter(x.imag, index, new.imag))

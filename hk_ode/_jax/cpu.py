@@ -1,4 +1,4 @@
-"""Choices that make a program faster on a CPU and would not on an accelerator."""
+"""Optimisations that speed up a program on a CPU but not on an accelerator."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -13,8 +13,8 @@ from jax.extend import core
 from .graph import Graph, types
 from .shapes import known_or_large
 
-# Lanes of a `vmap` whose arrays have this many elements run one after another: each then stays in
-# the cache, and takes only its own steps. Accelerators get all lanes at once.
+# On a CPU, the lanes of a `vmap` run sequentially if their arrays have this many elements. Each
+# lane then stays in the cache and takes only its own steps. Accelerators run all lanes at once.
 LARGE_LANE = 2**14
 
 _SMALL_BYTES = 512  # XLA runs a loop three times as fast if none of its arrays is larger.
@@ -23,7 +23,7 @@ _platform_is_cpu: ContextVar[bool] = ContextVar("platform_is_cpu")
 
 
 def is_target() -> bool:
-    """Whether the program being traced is for a CPU. Until lowering, the default back end says."""
+    """Whether the traced program targets a CPU. Before lowering, the default back end decides."""
     return _platform_is_cpu.get(jax.default_backend() == "cpu")
 
 
@@ -38,11 +38,12 @@ def target(is_cpu: bool) -> Iterator[None]:
 
 
 def computed_once(x: jax.Array) -> jax.Array:
-    """`x`, in an array of its own. Integers must be small enough for float32.
+    """Forces XLA to materialise `x`. Integers must be exactly representable in float32.
 
-    XLA repeats cheap operations in each kernel that needs their result, however long their chain.
-    It never repeats a division, so this divides by a 1 that it cannot see; and so the cotangent.
-    The benchmarks `balls` and `compile` gain by it.
+    XLA recomputes a chain of cheap operations, however long, in every kernel that needs the result.
+    It never duplicates a division, so this function divides by a 1 that is hidden from the
+    compiler, which has the same effect on the cotangent. It speeds up the benchmarks `balls` and
+    `compile`.
     """
     if not is_target() or jnp.iscomplexobj(x):
         return x
@@ -51,10 +52,10 @@ def computed_once(x: jax.Array) -> jax.Array:
 
 
 def any_entry(flags: jax.Array) -> jax.Array:
-    """`flags.any(-1)`, as one slow kernel and not four fast ones: for use outside loops.
+    """Computes `flags.any(-1)` in one slow kernel instead of four fast ones. Use it outside loops.
 
-    XLA turns a long reduction into a chain of kernels, unless it has several results in use. One
-    kernel compiles sooner, as the benchmark `compile` shows.
+    XLA splits a long reduction into a chain of kernels unless the reduction has several results in
+    use. A single kernel compiles faster, as the benchmark `compile` shows.
     """
     if not is_target():
         return flags.any(-1)
@@ -65,9 +66,9 @@ def any_entry(flags: jax.Array) -> jax.Array:
 
 
 def with_plain_matmuls(fn: Callable[[], Any]) -> Any:
-    """Calls `fn`, with each `a.T @ b` pinned to the order that suits a CPU: the narrower one first.
+    """Calls `fn`, with the smaller operand first in each `a.T @ b`, which is faster on a CPU.
 
-    That is the form of a weight's gradient. Left alone, XLA turns it into a slower one.
+    The gradient of a weight matrix has this form. XLA would otherwise choose a slower layout.
     """
     if not is_target():
         return fn()
@@ -91,9 +92,10 @@ def _plain_matmul(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
 
 
 def room_in_small_loop(graph: Graph, y: jax.Array) -> int:
-    """How many entries `y` can gain and keep all arrays of a Dormand-Prince loop small.
+    """Returns how many entries `y` can gain while all arrays of a Dormand-Prince loop stay small.
 
-    That loop calls `graph`, and holds 7 stages like `y` in one array. It is 0 if any is too large.
+    The loop calls `graph` and stores 7 stages like `y` in one array. The result is 0 if any array
+    is already too large.
     """
     arrays = types(var for eqn in graph.eqns for var in (*eqn.invars, *eqn.outvars))
     sizes = [known_or_large(x.size) for x in (y, *arrays)]

@@ -1,4 +1,4 @@
-"""Support for explicit mesh axes, where the type of an array says how it is split over devices."""
+"""Support for explicit mesh axes, for which the sharding of an array is part of its type."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -13,13 +13,13 @@ T = TypeVar("T")
 
 
 def layout(x: Any) -> NamedSharding | None:
-    """How `x` is split over explicit axes, if it is."""
+    """Returns the sharding of `x` over explicit axes, or `None` if it is not sharded over any."""
     sharding = jax.typeof(x).sharding
     return sharding if any(sharding.spec) else None
 
 
 def lay_out(x: jax.Array, layout: NamedSharding | None) -> jax.Array:
-    """Splits the trailing axes of `x` as `layout` says."""
+    """Shards the trailing axes of `x` according to `layout`."""
     if layout is None:
         return x
     leading = [None] * (x.ndim - len(layout.spec))
@@ -27,13 +27,13 @@ def lay_out(x: jax.Array, layout: NamedSharding | None) -> jax.Array:
 
 
 def gather(x: jax.Array) -> jax.Array:
-    """`x`, whole on every device along explicit axes."""
+    """Replicates `x` along all explicit axes."""
     split = layout(x)
     return x if split is None else jax.sharding.reshard(x, split.update(spec=P()))
 
 
 def vmap_gathered(fn: Callable[..., T], args: Sequence[Any], dims: Sequence[int | None]) -> T:
-    """`vmap` with all lanes on every device, for loops that cannot split over explicit axes."""
+    """`vmap` with all lanes on every device, for loops that cannot shard over explicit axes."""
     lanes = None
 
     def whole(x: jax.Array, dim: int | None) -> jax.Array:
@@ -54,7 +54,7 @@ def vmap_gathered(fn: Callable[..., T], args: Sequence[Any], dims: Sequence[int 
 def call_with_gathered_lanes(fn: Callable[..., T], *args: Any) -> T:
     """Calls `fn`, so that a `vmap` over an explicit axis first gathers all lanes on every device.
 
-    That is for code which cannot be mapped over such an axis, as JAX's own solver cannot.
+    Use it for code that cannot be mapped over such an axis, such as JAX's own ODE solver.
     """
     leaves, structure = jax.tree.flatten(args)
 
@@ -68,7 +68,7 @@ def call_with_gathered_lanes(fn: Callable[..., T], *args: Any) -> T:
 
 
 def with_vmap(fn: Callable[..., T], mapped: Callable[..., T]) -> Callable[..., T]:
-    """`fn` of arrays, for which `vmap` calls `mapped(args, dims)`."""
+    """Wraps `fn`, a function of arrays, so that `vmap` calls `mapped(args, dims)` instead."""
 
     def rule(_: int, flags: list[bool], *args: Any) -> tuple[T, Any]:
         results = mapped(args, tuple(0 if flag else None for flag in flags))
@@ -80,7 +80,7 @@ def with_vmap(fn: Callable[..., T], mapped: Callable[..., T]) -> Callable[..., T
 
 
 def on_mesh_of(tree: Any) -> contextlib.AbstractContextManager:
-    """Puts new arrays on the mesh of those in `tree`, if the caller has not set one."""
+    """Creates new arrays on the mesh of the arrays in `tree`, unless the caller has set a mesh."""
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
     explicit = [mesh for mesh in meshes if mesh.explicit_axes]
     if explicit and jax.sharding.get_abstract_mesh().empty:

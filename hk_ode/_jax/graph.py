@@ -43,7 +43,7 @@ class Graph:
 
     @classmethod
     def trace_tree(cls, fn: Callable[..., Any], *args: Any) -> tuple["Graph", list[Any], Any]:
-        """As `trace`, and also the structure of the pytree whose leaves are the outputs."""
+        """Like `trace`, but also returns the pytree structure of the outputs."""
         # JAX caches traces by function object, which would keep the first captured values for ever.
         closed, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
         return cls.of(closed.jaxpr), list(closed.consts), jax.tree.structure(shapes)
@@ -62,7 +62,7 @@ class Graph:
         return jax.core.eval_jaxpr(self.jaxpr, (), *args)
 
     def cut(self, inputs: Sequence[Var], outputs: Sequence[Any], effects: bool = False) -> "Graph":
-        """The part that computes `outputs` from `inputs`, and the side effects if asked."""
+        """Returns the subgraph from `inputs` to `outputs`, keeping side effects if `effects`."""
         given = set(inputs)
         needed = set(variables(outputs)) - given
         eqns = []
@@ -73,7 +73,7 @@ class Graph:
         return Graph(inputs, outputs, eqns[::-1], self.debug_info)
 
     def downstream(self, sources: Iterable[Var], effects: bool = False) -> set[Var]:
-        """`sources` and all that is computed from them, or from side effects if asked."""
+        """Returns `sources` and all that depends on them or, with `effects`, on a side effect."""
         reached = set(sources)
         for eqn in self.eqns:
             if reached.intersection(variables(eqn.invars)) or (effects and eqn.effects):
@@ -83,7 +83,7 @@ class Graph:
     def split(self, late: Sequence[Var]) -> tuple["Graph", "Graph"]:
         """Splits off the work that does not depend on the inputs `late`.
 
-        The first graph takes the other inputs. The second takes its outputs and then `late`.
+        The first graph takes the other inputs. The second takes the first's outputs, then `late`.
         """
         dependent = self.downstream(late, effects=True)
         early: dict[Var, None] = {}  # An ordered set: the first graph's outputs.
@@ -95,7 +95,7 @@ class Graph:
                     continue
                 eqn = producers.get(var)
                 if eqn and eqn.primitive is core.primitives.broadcast_in_dim_p:
-                    # XLA fuses a broadcast into its user for free; stored, it would take memory.
+                    # XLA fuses a broadcast into its consumer for free; storing it takes memory.
                     pass_on(eqn.invars)
                 else:
                     early[var] = None
@@ -108,9 +108,9 @@ class Graph:
         return before, self.cut([*early, *late], self.outputs, effects=True)
 
     def call_inlined(self, *args: Any, rewrite: Callable[..., Any] = lambda *_: None) -> list[Any]:
-        """Calls the graph with the bodies of nested `jit`s spliced in.
+        """Calls the graph with the bodies of nested `jit`s inlined.
 
-        Where `rewrite(eqn, operands)` returns results, they stand in for those of the equation.
+        If `rewrite(eqn, operands)` returns results, they replace the results of that equation.
         """
         values = dict(zip(self.inputs, args, strict=True))
 
@@ -132,7 +132,7 @@ class Graph:
 
 
 def equations(graph: Graph) -> Iterator[core.JaxprEqn]:
-    """All equations, those in the bodies of calls and loops too."""
+    """Yields all equations, including those in the bodies of calls and loops."""
     for eqn in graph.eqns:
         yield eqn
         for body in core.jaxprs_in_params(eqn.params):

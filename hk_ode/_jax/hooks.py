@@ -1,4 +1,4 @@
-"""An identity that acts when JAX differentiates through it, to warn or to refuse in our words."""
+"""An identity primitive that runs hooks when it is differentiated, to warn or raise clearly."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ def _nothing() -> None:
 
 @dataclass(frozen=True)
 class Hooks:
-    on_derivative: Callable[[], None] = _nothing  # Of either mode.
-    on_forward_mode: Callable[[], None] = _nothing  # A tangent is about to be computed or mapped.
-    on_reverse_mode: Callable[[], None] = _nothing  # A tangent is transposed.
+    on_derivative: Callable[[], None] = _nothing  # Called in both forward and reverse mode.
+    on_forward_mode: Callable[[], None] = _nothing  # Called before a tangent is computed or mapped.
+    on_reverse_mode: Callable[[], None] = _nothing  # Called when a tangent is transposed.
 
     def attach(self, tree: T, is_tangent: bool = False) -> T:
         return jax.tree.map(lambda x: _hook.bind(x, hooks=self, is_tangent=is_tangent), tree)
@@ -49,7 +49,7 @@ def _transpose(cotangent: Any, _: Any, *, hooks: Hooks, is_tangent: bool) -> lis
 
 
 def _vmap(_: Any, xs: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
-    # JAX refuses to map the tangent of a `custom_vjp`, as `jacfwd` does, so this must come first.
+    # `jacfwd` maps tangents, which JAX rejects for a `custom_vjp`. The hook must run before that.
     return _hook.bind(_evaluate(*xs, **params), **params), dims[0]
 
 

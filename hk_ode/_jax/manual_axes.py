@@ -42,27 +42,31 @@ def vary(tree: T, axes: Axes) -> T:
 
 
 def while_loop(cond: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
-    """`lax.while_loop` for a carry that varies wherever any part of it does."""
+    """`lax.while_loop`, with the whole carry varying over every axis that any leaf varies over."""
     axes = varying_axes(carry)
     return lax.while_loop(cond, lambda carry: vary(body(carry), axes), vary(carry, axes))
 
 
 def repeat(rounds: int, body: Callable[[Any, T], T], carry: T) -> T:
-    """`rounds` of `body(i, carry)`. A GPU need not ask the host after each whether to go on."""
+    """Runs `body(i, carry)` `rounds` times. A fixed count needs no host synchronisation."""
     axes = varying_axes(carry)
     first, last = np.int32(0), np.int32(rounds)
     return lax.fori_loop(first, last, lambda i, now: vary(body(i, now), axes), vary(carry, axes))
 
 
 def when(flag: jax.Array, fn: Callable[[T], T], value: T) -> T:
-    """`fn(value)` if `flag` is set, else `value`. A loop updates in place, and a branch copies."""
+    """Returns `fn(value)` if `flag` is set, and otherwise `value`.
+
+    It uses a loop because a loop updates `value` in place, whereas a `cond` copies it.
+    """
     return while_loop(lambda carry: carry[0], lambda c: (~c[0], fn(c[1])), (flag, value))[1]
 
 
 def only_when(flag: jax.Array, fn: Callable[[Any, T], T], operands: Any, value: T) -> T:
-    """As `when`, for `fn(operands, value)`, whose work depends mostly on the `operands`.
+    """Like `when`, for an `fn(operands, value)` whose work depends mostly on `operands`.
 
-    XLA would move that work out of the loop, and so always do it. Here it depends on the flag.
+    XLA would hoist that work out of the loop and run it unconditionally. To prevent this, the
+    operands are made to depend on the flag.
     """
 
     def body(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
@@ -73,13 +77,13 @@ def only_when(flag: jax.Array, fn: Callable[[Any, T], T], operands: Any, value: 
 
 
 def unchecked(fn: Callable[..., T], *args: Any) -> T:
-    """Calls code whose loops do not keep track of varying axes. It must not communicate."""
+    """Calls `fn`, whose loops do not track varying axes. `fn` must not use collectives."""
     axes = varying_axes(args)
     if not axes:
         return fn(*args)
 
-    # As one jitted call, `fn` is not traced again later, when the check is back on. Only vmap
-    # would look inside, so it has a rule of its own below.
+    # `jit` keeps `fn` from being retraced later, when the check is on again. Only `vmap` would look
+    # inside the call, so it gets a custom rule below.
     @jax.jit
     def untyped(*args: Any) -> T:
         return fn(*jax.tree.map(lambda x: x[None][0], args))  # Any operation drops the axes.
@@ -93,10 +97,10 @@ def unchecked(fn: Callable[..., T], *args: Any) -> T:
 
 
 def hoist_casts(graph: Graph, consts: list[Any], axes: Axes) -> tuple[Graph, list[Any]]:
-    """Casts the replicated constants of a function of `(*consts, *args)` to varying, ahead of it.
+    """Moves the casts of replicated constants to varying out of a function of `(*consts, *args)`.
 
-    The transpose of such a cast is a sum over devices. In a solver's loop, which devices leave at
-    different times, it would wait for ever.
+    The transpose of such a cast is a sum over devices. Inside a solver's loop it would deadlock,
+    because devices leave the loop at different times.
     """
     if all(varying_axes(const) == axes for const in consts):
         return graph, consts
@@ -110,7 +114,7 @@ def hoist_casts(graph: Graph, consts: list[Any], axes: Axes) -> tuple[Graph, lis
 
 
 def require_varying(consts: Any, y0: jax.Array) -> None:
-    """Refuses to differentiate by a constant whose cast `hoist_casts` could not reach."""
+    """Rejects a derivative with respect to a constant whose cast `hoist_casts` could not move."""
     axes = varying_axes(y0)
     if any(varying_axes(const) != axes for const in jax.tree.leaves(consts)):
         raise ValueError(

@@ -11,12 +11,12 @@ from .arrays import read
 from .cpu import computed_once
 from .manual_axes import repeat
 
-# Up to this size, elimination in all lanes at once is faster than a library call for each.
+# Up to this size, eliminating in all lanes at once is faster than one library call per lane.
 _SMALL = 12
 
 
 def times(matrix: jax.Array, vectors: jax.Array) -> jax.Array:
-    """The products with `vectors`, of shape `(lanes, count, columns)`, in full precision."""
+    """Multiplies `vectors`, of shape `(lanes, count, columns)`, by `matrix` in full precision."""
     if matrix.shape[-1] > _SMALL:
         return jnp.einsum("lij,lkj->lki", matrix, vectors, precision="highest")
     # Unlike a reduction, these sums fuse with the operations around them.
@@ -33,7 +33,7 @@ def identity_like(matrix: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def inverse(matrix: jax.Array) -> jax.Array:
-    """The inverse, which is not finite for a singular matrix. Pivots ignore the scales of rows."""
+    """Inverts with scaled partial pivoting. The result is not finite for a singular matrix."""
     is_small, sizes = matrix.shape[-1] <= _SMALL, jnp.abs(matrix)
     # XLA's reductions are slow over a short axis.
     scales = reduce(jnp.maximum, jnp.unstack(sizes, axis=-1)) if is_small else sizes.max(-1)
@@ -53,7 +53,7 @@ def _gauss_jordan(matrix: jax.Array) -> jax.Array:
     take = partial(jnp.take_along_axis, mode="promise_in_bounds")
 
     def eliminate(i: jax.Array, carry: Any) -> Any:
-        a, row_of_column, column_of_row = carry  # The last is -1 until a row has been the pivot.
+        a, row_of_column, column_of_row = carry  # `column_of_row` is -1 until that row is a pivot.
         column, is_own = read(a.mT, i), indices[:, None] == i
         best = lax.argmax(jnp.where(column_of_row < 0, jnp.abs(column), -1), 1, jnp.int32)[:, None]
         pivot = jnp.where(is_own, 1, take(a, best[:, None], 1)) / take(column, best, 1)[:, None]

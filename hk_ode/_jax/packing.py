@@ -1,4 +1,4 @@
-"""Leaves of any shapes and dtypes as one vector."""
+"""Packs leaves of any shapes and dtypes into one vector."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from .precision import widest
 
 
 class Packing(NamedTuple):
-    """The types of a list of arrays, with which to join them and to take them apart again."""
+    """The shapes, dtypes and shardings needed to pack a list of arrays and unpack it again."""
 
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
@@ -37,7 +37,7 @@ class Packing(NamedTuple):
         return jnp.concatenate([gather(x).astype(self.dtype).ravel() for x in leaves])
 
     def unpack(self, vector: jax.Array) -> list[jax.Array]:
-        """The leaves of `vector`, whose leading axes they keep."""
+        """Splits the last axis of `vector` into the leaves. Each leaf keeps the leading axes."""
         leaves, start = [], 0
         for shape, dtype, size in zip(self.shapes, self.dtypes, self.sizes, strict=True):
             x = vector[..., start : start + size].reshape(vector.shape[:-1] + shape)

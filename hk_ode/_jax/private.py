@@ -1,6 +1,6 @@
 """The only file that touches JAX's private names.
 
-Each is imported where it is used, so that a JAX without it loses one feature and not the library.
+Each name is imported where it is used, so that a missing name breaks only one feature.
 """
 
 import contextlib
@@ -14,27 +14,27 @@ from jax.extend.core import jaxpr_as_fun
 
 
 def without_varying_check() -> contextlib.AbstractContextManager:
-    """Turns off `shard_map`'s `check_vma` for a part of its body, which JAX has no switch for."""
+    """Disables `shard_map`'s `check_vma` for part of its body. JAX has no public way to do so."""
     try:
         from jax._src.config import _check_vma
     except ImportError as error:
         raise ImportError(
             f"Inside shard_map, the default solver relies on a private name that JAX "
             f"{jax.__version__} lacks ({error}). It works with JAX 0.10.2 to 0.12.1. Install one "
-            "of those, pass check_vma=False to shard_map, or take solver=hk_ode.Dopri5()."
+            "of those, pass check_vma=False to shard_map, or use solver=hk_ode.Dopri5()."
         ) from error
     return _check_vma(False)
 
 
 class Errors(NamedTuple):
-    """What a rule of `checkify` is given: the errors so far, and the kinds that it looks for."""
+    """The input of a `checkify` rule: the errors so far and the kinds of error that are enabled."""
 
     context: tuple  # Newer versions of JAX pass one more argument around.
     error: checkify.Error
     enabled: frozenset
 
     def with_nan_check(self, primitive: Any, results: list[Any]) -> "Errors":
-        """Adds that the primitive made NaN, if its `results` hold any."""
+        """Adds a NaN error for `primitive` if its `results` contain NaN."""
         from jax._src.checkify import check_nans
 
         arguments: Any = *self.context, self.error, self.enabled, results
@@ -49,7 +49,7 @@ class Errors(NamedTuple):
 
 
 def def_checkify_rule(primitive: Any, rule: Callable[..., tuple[Errors, Any]]) -> None:
-    """`rule(errors, *operands, **params)`. Without one, `checkify` does not look inside."""
+    """Registers `rule(errors, *operands, **params)`, which lets `checkify` see into `primitive`."""
 
     def adapted(*args: Any, **params: Any) -> tuple[checkify.Error, Any]:
         first = [isinstance(x, checkify.Error) for x in args].index(True)
@@ -64,9 +64,9 @@ def def_checkify_rule(primitive: Any, rule: Callable[..., tuple[Errors, Any]]) -
 
 
 def as_user_checks(fn: Callable[..., Any], enabled: frozenset) -> Callable[..., Any]:
-    """`fn`, in which the `enabled` checks count as the user's own, and the others are dropped.
+    """Wraps `fn` so that the `enabled` checks count as user checks and all others are dropped.
 
-    So they can be reported without those checks being made in the code around `fn`.
+    Their failures can then be reported without enabling those checks in the code around `fn`.
     """
     (users,) = checkify.user_checks
 
@@ -82,7 +82,7 @@ def as_user_checks(fn: Callable[..., Any], enabled: frozenset) -> Callable[..., 
 
 
 def without_refs(fn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-    """`fn` of arrays, with plain values in place of the mutable arrays that it creates."""
+    """Wraps `fn` so that the mutable arrays that it creates are replaced by plain values."""
     try:
         from jax._src.state.discharge import discharge_state
     except ImportError as error:

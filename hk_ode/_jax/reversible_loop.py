@@ -1,4 +1,4 @@
-"""A while loop that reverse mode can differentiate, and that costs no more until it does."""
+"""A while loop that supports reverse mode, at no extra cost unless it is differentiated."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +18,7 @@ T = TypeVar("T")
 def reversible_while_loop(
     cond: Callable[[T], jax.Array], body: Callable[[T], T], carry: T, bound: int
 ) -> T:
-    """`lax.while_loop`, but under differentiation a scan that ends after `bound` rounds at most.
+    """`lax.while_loop`, which becomes a scan of at most `bound` iterations when differentiated.
 
     `cond` must not capture a traced value.
     """
@@ -30,10 +30,10 @@ def reversible_while_loop(
         return structure.unflatten(graph(*consts, *jax.tree.leaves(carry)))
 
     def bounded(consts: list[Any], carry: T) -> T:
-        def round_(carry: T, _: None) -> tuple[T, None]:
+        def iteration(carry: T, _: None) -> tuple[T, None]:
             return lax.cond(cond(carry), partial(step, consts), lambda same: same, carry), None
 
-        return lax.scan(round_, carry, length=bound)[0]
+        return lax.scan(iteration, carry, length=bound)[0]
 
     @jax.custom_jvp
     def loop(consts: list[Any], carry: T) -> T:

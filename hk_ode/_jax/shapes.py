@@ -8,7 +8,7 @@ _LARGE = 2**16
 
 
 def known_or_large(size: Any) -> int:
-    """A size that Python can compare, for a choice that bears on speed and not on the result."""
+    """Returns `size`, or a large number if it is symbolic. Use it for choices that affect speed."""
     return _LARGE if jax.export.is_symbolic_dim(size) else size
 
 

@@ -1,10 +1,10 @@
 """Marks a loop over small arrays, so that XLA compiles it as a single kernel for the CPU.
 
-Otherwise each of the hundreds of kernels in a step is dispatched separately, which takes longer
-than its arithmetic. XLA does this by itself, but only for loops that touch less than a kilobyte.
-It marks those with an attribute, which this file sets on larger ones. The attribute is not public,
-so it is set only for tested versions, and only on loops of operations that need no library call.
-That excludes scatters and products of two matrices.
+Otherwise each of the hundreds of kernels in a step is dispatched separately, and the dispatch takes
+longer than the arithmetic. XLA does this itself, but only for loops that touch less than a
+kilobyte. It marks such loops with an attribute, which this module also sets on larger loops. The
+attribute is not public, so it is set only for tested versions of JAX, and only on loops whose
+operations need no library call. That excludes scatters and products of two matrices.
 """
 
 import math
@@ -21,7 +21,7 @@ from .shapes import known_or_large
 
 _FIRST_UNTESTED_VERSION = 0, 13
 
-# The most elements in an array that is computed, and in one that is only indexed or passed on.
+# The maximum sizes of an array that is computed, and of one that is only indexed or passed on.
 _SMALL, _SMALL_BUFFER = 1024, 2**16
 
 _PASSING = "cond dynamic_slice dynamic_update_slice jit scan while"
@@ -51,8 +51,8 @@ def _single_kernel(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
     if not all(_is_small(inner) for body in bodies for inner in equations(body)):
         return _with_inner_kernels(eqn, operands) if eqn.primitive.name == "while" else None
 
-    # XLA aborts if such a kernel has an operand that it does not use. So all are returned as well,
-    # and barriers keep XLA from folding a constant one or dropping a result.
+    # XLA aborts if such a kernel has an unused operand, so the loop also returns all its operands.
+    # The barriers keep XLA from folding a constant operand or dropping a result.
     loop = jax.jit(lambda *operands: (eqn.primitive.bind(*operands, **eqn.params), operands))
     results, returned = loop(*lax.optimization_barrier(operands))
     results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
@@ -60,7 +60,7 @@ def _single_kernel(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
 
 
 def _with_inner_kernels(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
-    """Calls a `while` whose body may hold small loops, such as that over a step's stages."""
+    """Calls a `while` whose body may contain small loops, such as the loop over a step's stages."""
     body = eqn.params["body_jaxpr"]
     call = partial(call_with_single_kernels, Graph.of(body.jaxpr), *body.consts)
     params = eqn.params | {"body_jaxpr": jax.make_jaxpr(call)(*body.in_avals)}

@@ -1,4 +1,4 @@
-"""Keeps a loop's carry in few arrays, since XLA compiles and runs a kernel for each."""
+"""Packs a loop's carry into a few arrays, because XLA compiles and runs one kernel per array."""
 
 import math
 from collections.abc import Iterator
@@ -17,16 +17,19 @@ class Stacked(Generic[T]):
     """A pytree whose real, integer and boolean leaves of shape `(lanes,)` share two arrays."""
 
     reals: jax.Array
-    integers: jax.Array  # Booleans too.
+    integers: jax.Array  # Also holds the booleans.
     others: list[jax.Array]
     structure: Any = field(metadata={"static": True})
-    kinds: tuple[str, ...] = field(metadata={"static": True})  # Of each leaf.
-    # If the others share an array too, the shape of each between its first and last axes.
+    kinds: tuple[str, ...] = field(metadata={"static": True})  # One entry per leaf.
+    # If `others` is packed into one array, the shape of each leaf between its first and last axes.
     shapes: tuple[tuple[int, ...], ...] | None = field(metadata={"static": True})
 
     @classmethod
     def of(cls, tree: T, vectors: bool = False) -> "Stacked[T]":
-        """With `vectors`, the other leaves agree in dtype and last axis, and share a third."""
+        """Packs `tree`. With `vectors`, the remaining leaves are packed into a third array.
+
+        Those leaves must then have the same dtype and the same size along their last axis.
+        """
         leaves, structure = jax.tree.flatten(tree)
         kinds = tuple(
             x.dtype.kind if x.ndim == 1 and x.dtype.kind in "fib" else "other" for x in leaves

@@ -1,4 +1,4 @@
-"""The stages of a step, for a loop that XLA runs or for one that is unrolled as it is traced."""
+"""Storage for the stages of a step, in a compiled loop or in one that is unrolled while tracing."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -16,22 +16,22 @@ _MANY_LANES = 32
 
 
 class Looped(NamedTuple):
-    """The index of a stage is traced."""
+    """Stages in one array, for a compiled loop in which the stage index is traced."""
 
     k: jax.Array  # (lanes, stages, state)
 
     def loop(self, indices: range, body: Callable[[Any, T], T], carry: T, idle: Any = 0) -> T:
-        """The first `idle` rounds would change nothing. That count may be traced."""
+        """Runs `body` for each index, skipping `idle` initial no-ops. `idle` may be traced."""
         if isinstance(idle, int):
             first, step = indices[idle], indices.step
             return repeat(len(indices) - idle, lambda n, now: body(first + n * step, now), carry)
 
-        def round_(indexed: tuple[Any, T]) -> tuple[Any, T]:
+        def iteration(indexed: tuple[Any, T]) -> tuple[Any, T]:
             i, carry = indexed
             return i + indices.step, body(i, carry)
 
         first = indices.start + idle * indices.step
-        return while_loop(lambda now: now[0] != indices.stop, round_, (first, carry))[1]
+        return while_loop(lambda now: now[0] != indices.stop, iteration, (first, carry))[1]
 
     def row(self, table: np.ndarray, i: Any, dtype: Any) -> Any:
         """`table[i]`, as a `dtype`."""
@@ -44,7 +44,7 @@ class Looped(NamedTuple):
         return Looped(write(self.k, i, stage))
 
     def combine(self, weights: Any) -> jax.Array:
-        """A weighted sum of stages. It is no matmul, which accelerators would round coarsely."""
+        """Returns a weighted sum of the stages. It avoids a matmul, which accelerators round."""
         weights = jnp.unstack(jnp.asarray(weights, self.k.dtype))
         return _sum([w * x for w, x in zip(weights, jnp.unstack(self.k, axis=1), strict=True)])
 
@@ -56,7 +56,7 @@ class Looped(NamedTuple):
 
 
 class Unrolled(NamedTuple):
-    """As `Looped`. The index is a Python integer, so stages stay apart and zeros cost nothing."""
+    """Like `Looped`, but with a static index, so stages are separate and zero weights are free."""
 
     k: list[jax.Array]
 
@@ -89,7 +89,7 @@ Stages = Looped | Unrolled
 
 
 def stages_of(k: jax.Array, unroll: bool) -> Stages:
-    """The stages in `k`, of shape `(lanes, stages, state)`. Only many lanes gain by unrolling."""
+    """Wraps `k`, of shape `(lanes, stages, state)`. Unrolling pays off only with many lanes."""
     return Unrolled(list(jnp.unstack(k, axis=1))) if unroll and len(k) >= _MANY_LANES else Looped(k)
 
 

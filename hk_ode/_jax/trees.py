@@ -1,4 +1,4 @@
-"""Taking some leaves out of a pytree and putting them back, as to differentiate by those alone."""
+"""Selects leaves of a pytree and merges them back, to differentiate with respect to only some."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -14,12 +14,12 @@ def is_traced(tree: Any) -> bool:
 
 
 def only(mask: Any, tree: T) -> T:
-    """`tree` with `None` wherever `mask`, a like tree of booleans, is false."""
+    """Returns `tree` with `None` wherever `mask`, a matching tree of booleans, is false."""
     return jax.tree.map(lambda wanted, x: x if wanted else None, mask, tree)
 
 
 def present(chosen: Any, like: Any) -> Any:
-    """The mask of the leaves of `like` for which `chosen` has anything but `None`."""
+    """Returns a mask of the leaves of `like` for which `chosen` is not `None`."""
     return jax.tree.map(lambda _, x: x is not None, like, chosen)
 
 
@@ -36,13 +36,13 @@ def take(tree: T, rows: jax.Array) -> T:
 
 
 def put(tree: T, rows: jax.Array, new: T) -> T:
-    """`tree` with `new` in the given `rows` of every leaf. A row past the end is left out."""
+    """Writes `new` to the given `rows` of every leaf of `tree`. Rows past the end are dropped."""
     return jax.tree.map(lambda x, own: x.at[rows].set(own, mode="drop"), tree, new)
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Static(Generic[T]):
-    """Carries a Python value through a place that takes only pytrees of arrays."""
+    """Wraps a Python value so that it can be passed where only pytrees of arrays are accepted."""
 
     value: T

@@ -17,11 +17,12 @@ from .sliding import is_sliding, lower_levels, slide
 
 
 class SwitchedFunctions:
-    """Gives the calls that `Resets` lists, for a field with these `findings`.
+    """Builds the calls that `Resets` lists, for a field with the switches in `findings`.
 
     Args:
-        y0: the first state, without levels.
-        clocked: whether the field takes the user's time, and not the offset from the first.
+        y0: the initial state, without levels.
+        clocked: whether the field takes the user's time rather than the offset from the initial
+            time.
     """
 
     def __init__(self, findings: Findings, y0: jax.Array, times: Times, clocked: bool):
@@ -37,7 +38,7 @@ class SwitchedFunctions:
         return Switches(held.size, is_linear, is_sign, is_kink, self.findings.may_slide)
 
     def calls(self, others: Mapping[str, Call]) -> dict[str, Call]:
-        """All calls, given those for the state without levels."""
+        """Returns all calls, given the calls `others`, which take the state without levels."""
         held, y0, zero = self.held, self.y0, jnp.zeros((), self.held.dtype)
         calls = {name: self._passing_levels(name, call) for name, call in others.items()}
         calls["field"] = Call(self._field, (y0, others["field"].args[1]))
@@ -62,12 +63,12 @@ class SwitchedFunctions:
         return Call(fn, (self.y0, call.args[1]))
 
     def _split(self, state: jax.Array) -> tuple[jax.Array, jax.Array]:
-        # A probe of the field may displace the state, and the levels with it.
+        # Probing the field may perturb the whole state vector, so round the levels back.
         levels = lax.stop_gradient(state[self.count :]).real.astype(self.held.dtype)
         return state[: self.count], jnp.round(2 * levels, 0) / 2
 
     def _time(self, t: jax.Array, is_offset: bool = True) -> jax.Array:
-        """The user's time. Whether a function reads it must show in its graph."""
+        """Returns the user's time. If the field ignores it, the graph must not depend on `t`."""
         if not self.held.reads_time:
             return lax.stop_gradient(self.times.start)
         return self.times.at(t) if is_offset else t
@@ -93,12 +94,13 @@ class SwitchedFunctions:
             slide(held, y, time, levels, self.times.direction).weights,
         )
         margins = held.margins(held.arguments(y, time, low), low)[: held.searched]
-        # The state leaves a little late, so that it clearly moves away. The error is the square.
+        # Sliding ends slightly late, so that the state clearly moves away from the switch. The
+        # resulting error is quadratic in the delay.
         exits = weights * (1 - weights) + float(jnp.finfo(state.dtype).eps) ** 0.5
         return jnp.where(is_sliding(levels)[: held.searched], exits, margins)
 
     def _crossings(self, state: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The offset at which each timed switch crosses next, and whether its argument rises."""
+        """Returns each timed switch's next crossing as an offset, and whether it is rising."""
         held, (y, levels), timed = self.held, self._split(state), slice(self.held.searched, None)
         low = lower_levels(held, levels)
         arguments = partial(held.arguments, lax.stop_gradient(y), levels=low)
@@ -118,10 +120,10 @@ class SwitchedFunctions:
     def _switch(
         self, before: jax.Array, state: jax.Array, t: jax.Array, change: jax.Array
     ) -> jax.Array:
-        """`state` with the levels that follow a `change`, or an update of the state `before`.
+        """Returns `state` with its new levels, after a `change` or an update of the state `before`.
 
-        Of several switches that cross at one time, each gets a reset of its own, since each has its
-        own term in the derivative. So a level is read anew only if its argument has changed.
+        Switches that cross at the same time get one reset each, because each contributes its own
+        term to the derivative. A level is therefore recomputed only if its argument has changed.
         """
         held, (y, levels) = self.held, self._split(state)
         # Just after `t`, a timed switch that crosses at `t` is already on its new side.
@@ -136,7 +138,8 @@ class SwitchedFunctions:
         def choice(switch: Switch, argument: jax.Array, level: jax.Array) -> jax.Array:
             part = held.parts[switch]
             moved = (updated | switch.is_nested) & (argument != old[part]) & ~crossed[part]
-            # Only its argument tells where a switch goes from rest, or after a jump out of NaN.
+            # When a switch leaves level 0, or its argument stops being NaN, the new level can only
+            # be read from the argument.
             if switch.kind == "sign":
                 unknown = (levels[part] == 0) & (not switch.is_timed)
             else:
@@ -151,9 +154,10 @@ class SwitchedFunctions:
     def _crossed(
         self, state: jax.Array, change: jax.Array, arguments: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Which switch the `change` is about, and the levels after it.
+        """Returns a mask of the switch that `change` refers to, and the levels after the change.
 
-        A state that stops sliding gets the lower level. If that is wrong, it crosses at once.
+        A state that stops sliding gets the lower level. If that is wrong, it crosses again
+        immediately.
         """
         held, (_, levels) = self.held, self._split(state)
         is_sign, (lower, upper) = held.kinds == "sign", held.bounds(levels)

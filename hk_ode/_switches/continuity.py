@@ -1,10 +1,10 @@
-"""Tells a kink from a switch: `where(x > 0, x, 0.1 * x)` compares, and yet does not jump.
+"""Distinguishes kinks from switches: `where(x > 0, x, 0.1 * x)` compares, but is continuous.
 
-A comparison's jump is followed through the elementwise operations that use it. It is a kink if the
-jump vanishes on every path before anything else reads it. Each operation on the way is written out
-as a scalar formula, whose *leaves* are the results of other operations, and is evaluated in NumPy
-on both sides of the comparison's roots, for random leaves. Whatever stays in doubt is a switch,
-which is the safe mistake.
+The jump in a comparison's result is followed through the elementwise operations that use it. The
+comparison is a kink if the jump vanishes on every path before any other operation reads it. Each
+operation on the way is written as a scalar formula, whose *leaves* are the results of other
+operations. The formula is evaluated in NumPy on both sides of the comparison's roots, with random
+values for the leaves. A doubtful case is classified as a switch, which is the safe choice.
 """
 
 import functools
@@ -18,12 +18,12 @@ import numpy as np
 from .._jax.graph import Var, type_of, variables
 from .inlining import Eqn, FlatGraph, is_real
 
-_SAME = (
+_IDENTITIES = (
     *("broadcast_in_dim", "reshape", "squeeze", "transpose"),
     *("copy", "name", "pvary", "sharding_constraint", "stop_gradient"),
 )
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_SAME, lambda x: x),
+    **dict.fromkeys(_IDENTITIES, lambda x: x),
     **{name: getattr(np, name) for name in ("abs", "cbrt", "ceil", "cos", "cosh", "exp", "exp2")},
     **{name: getattr(np, name) for name in ("expm1", "floor", "log", "log1p", "round", "sign")},
     **{name: getattr(np, name) for name in ("sin", "sinh", "sqrt", "square", "tan", "tanh")},
@@ -41,27 +41,30 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 }
 _CAN_CANCEL = ("select_n", "mul", "div", "add", "add_any", "sub", "max", "min")
 
-_DEEPEST = 100  # What lies further back than so many operations is a leaf.
-_NEAR = 1e-13  # The relative distance from a root at which a limit is read.
+_MAX_DEPTH = 100  # A value more than this many operations back is treated as a leaf.
+_NEAR = 1e-13  # The relative distance from a root at which a one-sided limit is evaluated.
 _SAMPLES = 48
 _SIZES = np.outer(10.0 ** np.arange(-12, 12), [1.1, 1.9, 3.3, 5.9]).ravel()
-_GRID = np.concatenate([-_SIZES[::-1], _SIZES])  # On which roots are bracketed.
+_GRID = np.concatenate([-_SIZES[::-1], _SIZES])  # The grid on which roots are bracketed.
 
 # One entry for each axis that is longer than 1. Equal labels mean the same position along them.
 Labels = tuple[Any, ...]
 
 
 class _Line(NamedTuple):
-    name: str  # Of an operation, or the kind of a leaf.
-    operands: tuple[int, ...] = ()  # The numbers of earlier lines.
-    value: float = 0.0  # Of a literal.
+    name: str  # The name of an operation, or the kind of a leaf.
+    operands: tuple[int, ...] = ()  # The indices of earlier lines.
+    value: float = 0.0  # The value, if the line is a literal.
 
 
 Formula = tuple[_Line, ...]
 
 
 def is_kink(flat: FlatGraph, test: Eqn, later: Sequence[Eqn]) -> bool:
-    """Whether the graph's results stay continuous where `test` jumps. `later` may read it."""
+    """Whether the graph's results are continuous where `test` jumps.
+
+    `later` holds the equations after `test`, which may read its result.
+    """
     (outcome,) = test.outvars
     labels = tuple(range(len(_long_axes(outcome))))
     jumping: dict[Var, Labels] = {outcome: labels}
@@ -75,8 +78,11 @@ def is_kink(flat: FlatGraph, test: Eqn, later: Sequence[Eqn]) -> bool:
         (result,) = eqn.outvars
         if name in _CAN_CANCEL and is_real(result):
             entry = result, tuple(-1 - i if x is None else x for i, x in enumerate(own))
-            # Mostly it does not matter where the compared values came from.
-            writers = _Writer(flat, set(variables(test.invars)) & flat.moving), _Writer(flat, set())
+            # Usually the origin of the compared values is irrelevant, so try them as leaves first.
+            writers = (
+                _FormulaWriter(flat, set(variables(test.invars)) & flat.moving),
+                _FormulaWriter(flat, set()),
+            )
             if any(_is_continuous(*w.formula((outcome, labels), entry), eps) for w in writers):
                 continue
         jumping[result] = own
@@ -88,7 +94,7 @@ def _long_axes(atom: Any) -> list[int]:
 
 
 def operand_axes(eqn: Eqn) -> list[list[int]] | None:
-    """If `eqn` is elementwise: where the long axes of each operand are among the result's."""
+    """For an elementwise `eqn`, maps each operand's axes of size other than 1 to the result's."""
     name = _operation(eqn)
     if name is None:
         return None
@@ -108,7 +114,7 @@ def operand_axes(eqn: Eqn) -> list[list[int]] | None:
 
 
 def _operation(eqn: Eqn) -> str | None:
-    """The name in `_IN_NUMPY` of what `eqn` does."""
+    """Returns the key in `_IN_NUMPY` of the operation that `eqn` performs, if there is one."""
     name = eqn.primitive.name
     if name not in _IN_NUMPY and name != "convert_element_type":
         return None
@@ -123,7 +129,7 @@ def _operation(eqn: Eqn) -> str | None:
 
 
 def _labels_of_result(eqn: Eqn, jumping: dict[Var, Labels]) -> Labels | None:
-    """`None` unless each entry of the result reads one entry of the comparison."""
+    """Returns the result's labels if each entry reads one entry of the comparison, else `None`."""
     if (axes := operand_axes(eqn)) is None:
         return None
     found = set()
@@ -134,21 +140,21 @@ def _labels_of_result(eqn: Eqn, jumping: dict[Var, Labels]) -> Labels | None:
     return found.pop() if len(found) == 1 else None
 
 
-class _Writer:
-    """Writes out the formula of one entry of an array. It does not look behind the `leaves`."""
+class _FormulaWriter:
+    """Builds the formula of one entry of an array, without expanding the variables in `leaves`."""
 
     def __init__(self, flat: FlatGraph, leaves: set[Var]):
         self.flat, self.leaves, self.lines = flat, leaves, list[_Line]()
         self._numbers: dict[tuple[Var, Labels], int] = {}
 
     def formula(self, test: tuple[Var, Labels], entry: tuple[Var, Labels]) -> tuple[Formula, int]:
-        """That of `entry`, and how many of its first lines are that of `test`."""
+        """Returns the formula of `entry`, and the number of leading lines that compute `test`."""
         count = self.write(*test) + 1
         self.write(*entry)
         return tuple(self.lines), count
 
     def write(self, atom: Any, labels: Labels, depth: int = 0) -> int:
-        """The number of the line that gives the entry of `atom` at `labels`."""
+        """Returns the index of the line that computes the entry of `atom` at `labels`."""
         if not isinstance(atom, Var):
             if np.size(atom.val) != 1:
                 return self._line("fixed")
@@ -158,7 +164,7 @@ class _Writer:
         return self._numbers[atom, labels]
 
     def _define(self, var: Var, labels: Labels, depth: int) -> int:
-        is_leaf = var in self.leaves or depth > _DEEPEST
+        is_leaf = var in self.leaves or depth > _MAX_DEPTH
         if var in self.flat.definitions and not is_leaf:
             return self.write(self.flat.definitions[var], labels, depth)
         eqn = self.flat.producers.get(var)
@@ -179,7 +185,7 @@ class _Writer:
 
 
 class _Points(NamedTuple):
-    """Each takes its leaves from one random sample, except one moving leaf, which is `x`."""
+    """Evaluation points. Each takes its leaves from one random sample, but sets `leaf` to `x`."""
 
     sample: np.ndarray
     leaf: np.ndarray
@@ -188,14 +194,17 @@ class _Points(NamedTuple):
 
 @functools.cache
 def _random_leaf(number: int) -> np.ndarray:
-    """Half of the samples are near 1, where constants mostly are. The others are of any size."""
+    """Returns random values for a leaf.
+
+    About half have magnitudes near 1, as most constants do. The rest span many orders of magnitude.
+    """
     random = np.random.default_rng(number)
     decades = random.uniform(-1, 1, _SAMPLES) * random.choice([1, 6], _SAMPLES)
     return random.choice([-1, 1], _SAMPLES) * 10**decades
 
 
 def _evaluate(formula: Formula, at: _Points, inverted: int | None = None) -> np.ndarray:
-    """The last line. That number `inverted`, a comparison or a sign, gives the opposite answer."""
+    """Evaluates the last line. Line `inverted`, a comparison or a sign, has its result flipped."""
     values: list[Any] = []
     with np.errstate(all="ignore"):
         for number, (name, operands, value) in enumerate(formula):
@@ -212,7 +221,7 @@ def _evaluate(formula: Formula, at: _Points, inverted: int | None = None) -> np.
 
 @functools.lru_cache(maxsize=256)
 def _roots(test: Formula) -> tuple[_Points, np.ndarray]:
-    """Points where the test's answer changes, and distances at which it surely has."""
+    """Returns points at which the result of `test` changes, and distances that bracket each."""
     moving = [number for number, line in enumerate(test) if line.name == "moving"] or [-1]
     count = max(_SAMPLES, 4 * len(moving))
     sample, leaf = np.arange(count) % _SAMPLES, np.resize(moving, count)
@@ -232,8 +241,8 @@ def _roots(test: Formula) -> tuple[_Points, np.ndarray]:
 def _is_continuous(formula: Formula, count: int, eps: float) -> bool:
     """Whether `formula` is continuous at the roots of the test in its first `count` lines.
 
-    Constants are rounded, so its pieces need not meet exactly. They do if the gap between them is
-    less than either changes by within a few roundings of the root.
+    Constants are rounded, so the pieces need not meet exactly. They count as meeting if the gap is
+    smaller than the change of a piece within a few rounding errors of the root.
     """
     roots, distance = _roots(formula[:count])
     if not len(distance):
@@ -241,18 +250,18 @@ def _is_continuous(formula: Formula, count: int, eps: float) -> bool:
     sides, growth = np.array([-1.0, 1.0])[:, None, None], max(8 * eps / _NEAR, 1e3) ** (1 / 3)
     steps = sides * growth ** np.arange(4)[None, :, None]
     values = _evaluate(formula, roots._replace(x=roots.x + steps * distance))
-    # Beside other leaves, which may in truth be tiny, no gap counts as lost in rounding.
+    # With several leaves, whose true values may be tiny, a gap is not attributed to rounding.
     is_scalar = sum(line.name in ("moving", "fixed", "flag") for line in formula) == 1
     with np.errstate(all="ignore"):
         left, right = values[:, 0]
         change = np.fmax.reduce(np.abs(values - values[:, :1]), (0, 1))
         allowed = change / 2 + max(eps * is_scalar, 1e-12) * np.abs(left) + 1e-300
         meet = np.isfinite(left - right) & (np.abs(left - right) <= allowed)
-        # No solution crosses a pole, such as that in the slope of log |x|.
+        # No solution crosses a pole, such as the pole in the derivative of log |x|.
         is_pole = (np.abs(values[:, :-1]) > growth / 4 * np.abs(values[:, 1:])).all(1).any(0)
     undefined = ~np.isfinite(left) & ~np.isfinite(right) & (left != -right)
 
-    # Another condition may mask the jump in every sample, so the test must be seen to matter.
+    # Another condition may mask the jump in every sample, so require that the test has an effect.
     reach = sides * np.array([1e-5, 0.1, 100])[None, :, None] * np.maximum(np.abs(roots.x), 1)
     away = roots._replace(x=roots.x + reach)
     plain, inverted = _evaluate(formula, away), _evaluate(formula, away, count - 1)

@@ -25,7 +25,7 @@ from .inlining import (
 )
 
 # Each crossing costs a step, and each level an entry of the state.
-MOST_SEARCHED, MOST_TIMED = 1024, 16384
+MAX_SEARCHED, MAX_TIMED = 1024, 16384
 
 _MAY_HIDE_A_JUMP = ("abs", "atan2", "eq", "ne", "rem", "bitcast_convert_type")
 _BY_RANK = ("argmax", "argmin", "top_k", "approx_top_k", "sort")
@@ -43,14 +43,18 @@ class Switch:
     """Equations that jump together, at the same values of one argument.
 
     Attributes:
-        kind: "sign" for comparisons, whose argument is the difference of their operands; else
+        kind: "sign" for comparisons, whose argument is the difference of their operands; otherwise
             "floor", "ceil", "round" or "trunc".
-        members: the result of each equation, with -1 if it has its operands the other way round.
-        shape: of the levels. It is `()` if all entries of the argument are copies of one.
-        is_linear: whether the argument is, in the state and the time, while the levels are fixed.
-        is_timed: whether it is, and in the time alone. Its crossings are then known beforehand.
-        is_kink: whether the field is continuous there. It is never the cause of a refusal.
-        is_nested: whether it depends on the level of another switch.
+        members: maps the result of each equation to 1, or to -1 if its operands are swapped.
+        shape: the shape of the levels. It is `()` if all entries of the argument are copies of one
+            value.
+        is_linear: whether the argument is linear in the state and the time while the levels are
+            fixed.
+        is_timed: whether the argument is linear and depends only on the time. Its crossings are
+            then known in advance.
+        is_kink: whether the field is continuous across the switch. A kink never causes a derivative
+            to be rejected.
+        is_nested: whether the argument depends on the level of another switch.
     """
 
     kind: str
@@ -68,12 +72,12 @@ class Switch:
 
 
 class Findings(NamedTuple):
-    graph: Graph  # (*consts, y, time) -> dy, with all switches in view.
+    graph: Graph  # (*consts, y, time) -> dy, with every switch as a top-level equation.
     consts: list[Any]
-    switches: list[Switch]  # Those that can be located, in the order of the graph.
-    may_slide: bool  # Whether a level can change the rate of a searched argument.
-    has_forward_mode: bool  # Whether the whole field has.
-    obstacle: str | None  # Where the field has a switch that cannot be located, and why not.
+    switches: list[Switch]  # The switches that can be located, in the order of the graph.
+    may_slide: bool  # Whether a level can affect the rate of change of a searched argument.
+    has_forward_mode: bool  # Whether the whole field has a forward-mode derivative.
+    obstacle: str | None  # The source line of a switch that cannot be located, and the reason.
 
 
 def place_of(eqn: Eqn) -> str:
@@ -81,7 +85,7 @@ def place_of(eqn: Eqn) -> str:
 
 
 def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
-    """What there is to know of the switches in `graph(*consts, y, time)`, if it has any."""
+    """Analyses the switches in `graph(*consts, y, time)`. Returns `None` if it has none."""
     y, time = graph.inputs[-2:]
     if not (_may_jump(graph) or any(time in variables(eqn.invars) for eqn in graph.eqns)):
         return None
@@ -93,9 +97,9 @@ def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
     found = _find(flat, graph, consts)
     if not found or found.obstacle or all(s.is_kink or s.is_timed for s in found.switches):
         return found
-    # A kink can set off a state that rests on a switch. The time of that crossing has a derivative
-    # only if a step starts at the kink. But a state may slide along a kink of its own, which then
-    # cannot be located.
+    # A kink can start moving a state that rests on a switch. The time of that crossing has a
+    # derivative only if a step starts at the kink, so kinks are located too. But a state may slide
+    # along a kink that depends on the state, and such a kink cannot be located.
     more = _find(flatten(kinks="timed" if found.may_slide else "all"), graph, consts)
     has_more = more and not more.obstacle and len(more.switches) > len(found.switches)
     return more if has_more else found
@@ -113,15 +117,15 @@ def _find(flat: FlatGraph, graph: Graph, consts: Sequence[Any]) -> Findings | No
         jumps = [switch.first for switch in switches if not switch.is_kink]
         obstacles += [f"at {place_of(eqn)}, in a state of symbolic size" for eqn in jumps]
         return Findings(whole, consts, [], False, False, obstacles[0]) if obstacles else None
-    # A mode that is kept in the state has the slope 0, and changes only by updates.
+    # A discrete mode stored in the state has derivative 0, and changes only through updates.
     moving = reached(whole, {y: ~zeros(whole), time: True})
     switches = [s for s in switches if not moving.keys().isdisjoint(variables(s.first.invars))]
-    one_way = [eqn for eqn in whole.eqns if _lacks_forward_mode(flat, eqn)]
-    located = _locatable(whole, switches, one_way, obstacles)
+    reverse_only = [eqn for eqn in whole.eqns if _lacks_forward_mode(flat, eqn)]
+    located = _locatable(whole, switches, reverse_only, obstacles)
     if not located and not obstacles:
         return None
     obstacle = obstacles[0] if obstacles else None
-    return Findings(whole, consts, located, _may_slide(whole, located), not one_way, obstacle)
+    return Findings(whole, consts, located, _may_slide(whole, located), not reverse_only, obstacle)
 
 
 def _may_slide(graph: Graph, switches: list[Switch]) -> bool:
@@ -135,7 +139,7 @@ def _may_slide(graph: Graph, switches: list[Switch]) -> bool:
 
 
 def _kind(eqn: Eqn) -> str | None:
-    """The kind of switch that `eqn` is, if its operands move and its jump matters."""
+    """Returns the kind of switch that `eqn` would be if its operands vary and its jump matters."""
     name = eqn.primitive.name
     if not (eqn.invars and is_real(eqn.invars[0])):
         return None
@@ -145,7 +149,7 @@ def _kind(eqn: Eqn) -> str | None:
 
 
 def _may_jump(graph: Graph) -> bool:
-    """A quick look, which spares most fields the rest."""
+    """A cheap, conservative test that lets most fields skip the full analysis."""
     names = (*_MAY_HIDE_A_JUMP, *_BY_RANK, *_POOLING_DERIVATIVES)
     return any(
         _kind(eqn)
@@ -164,8 +168,8 @@ def _hides_switch(body: Graph, sources: list[Var]) -> bool:
 
 
 def _classify(flat: FlatGraph) -> tuple[list[Switch], list[str]]:
-    """The switches, and a sentence on each jump that is not one of the kinds that have levels."""
-    # What reaches the result only through `stop_gradient` has the derivative that the user chose.
+    """Returns the switches, and a description of each discontinuity that has no levels."""
+    # Skip values that reach the result only through `stop_gradient`, as the user intended.
     used, eqns = set(variables(flat.outputs)), []
     for eqn in reversed(flat.eqns):
         if used.intersection(eqn.outvars) and eqn.primitive.name != "stop_gradient":
@@ -198,7 +202,7 @@ def _classify(flat: FlatGraph) -> tuple[list[Switch], list[str]]:
 
 
 def _operands(flat: FlatGraph, eqn: Eqn) -> tuple[Hashable, ...]:
-    """What `eqn` compares or rounds. `sign(a - b)`, `a - b > 0` and `a > b` compare the same."""
+    """Returns a key for the operands, equal for `sign(a - b)`, `a - b > 0` and `a > b`."""
     a, *others = eqn.invars
     if all(map(is_zero, others)):
         difference = flat.producer(a, "sub") if _kind(eqn) == "sign" else None
@@ -227,18 +231,18 @@ def _lacks_forward_mode(flat: FlatGraph, eqn: Eqn) -> bool:
 
 
 def _locatable(
-    graph: Graph, switches: Iterable[Switch], one_way: list[Eqn], obstacles: list[str]
+    graph: Graph, switches: Iterable[Switch], reverse_only: list[Eqn], obstacles: list[str]
 ) -> list[Switch]:
-    """The `switches` that can be located, with their attributes set. Others join `obstacles`."""
+    """Returns the `switches` that can be located, with attributes set. Others go to `obstacles`."""
     y, time = graph.inputs[-2:]
     of_result = {var: switch for switch in switches for var in switch.members}
-    # With the levels fixed: each value's degree as a polynomial, or 2 if that is more, and what it
-    # depends on.
+    # With the levels fixed, track each value's polynomial degree (2 stands for anything nonlinear)
+    # and what it depends on.
     degrees: dict[Var, int] = {y: 1, time: 1}
-    of_state, of_levels, of_one_way, varied = {y}, set[Var](), set[Var](), set[Var]()
+    of_state, of_levels, of_reverse_only, varied = {y}, set[Var](), set[Var](), set[Var]()
     varied.update(var for var in graph.inputs if type_of(var).size > 1)
     located: list[Switch] = []
-    room = {False: MOST_SEARCHED, True: MOST_TIMED}
+    room = {False: MAX_SEARCHED, True: MAX_TIMED}
     for eqn in graph.eqns:
         operands = variables(eqn.invars)
         own = [degrees.get(atom, 0) if isinstance(atom, Var) else 0 for atom in eqn.invars]
@@ -250,11 +254,11 @@ def _locatable(
             switch.is_linear, switch.is_nested = max(own) <= 1, not of_levels.isdisjoint(operands)
             switch.is_timed = switch.is_linear and of_state.isdisjoint(operands)
             causes = [] if switch.is_kink else obstacles
-            if not of_one_way.isdisjoint(operands):
+            if not of_reverse_only.isdisjoint(operands):
                 causes.append(f"at {place_of(eqn)}, on a value with no forward-mode derivative")
             elif switch.size > room[switch.is_timed]:
-                most = MOST_TIMED if switch.is_timed else MOST_SEARCHED
-                causes.append(f"in more than {most} entries, some at {place_of(eqn)}")
+                limit = MAX_TIMED if switch.is_timed else MAX_SEARCHED
+                causes.append(f"in more than {limit} entries, some at {place_of(eqn)}")
             elif switch.size:
                 room[switch.is_timed] -= switch.size
                 located.append(switch)
@@ -262,11 +266,11 @@ def _locatable(
             of_levels.update(eqn.outvars)
             continue
         degrees.update(dict.fromkeys(eqn.outvars, _degree(eqn, own)))
-        for found in of_state, of_levels, of_one_way:
+        for found in of_state, of_levels, of_reverse_only:
             if not found.isdisjoint(operands):
                 found.update(eqn.outvars)
-        if any(eqn.outvars == other.outvars for other in one_way):
-            of_one_way.update(eqn.outvars)
+        if any(eqn.outvars == other.outvars for other in reverse_only):
+            of_reverse_only.update(eqn.outvars)
     return located
 
 

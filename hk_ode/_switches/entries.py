@@ -1,6 +1,7 @@
-"""Which entries of a graph's arrays are zero, and which depend on given entries.
+"""Finds which entries of a graph's arrays are zero, and which depend on given entries.
 
-Both follow entries through the operations that only rearrange them, and assume the worst of others.
+Both analyses track entries through operations that only rearrange them, and are conservative about
+other operations.
 """
 
 import functools
@@ -15,7 +16,7 @@ from .inlining import Eqn
 
 
 def reached(graph: Graph, sources: Mapping[Var, Any]) -> dict[Var, np.ndarray]:
-    """Masks of the entries that depend on those marked in `sources`. It leaves out empty ones."""
+    """Returns the non-empty masks of the entries that depend on the entries marked in `sources`."""
     masks = {
         var: np.broadcast_to(mask, type_of(var).shape)
         for var, mask in sources.items()
@@ -37,7 +38,7 @@ def reached(graph: Graph, sources: Mapping[Var, Any]) -> dict[Var, np.ndarray]:
 
 
 def zeros(graph: Graph) -> np.ndarray:
-    """A mask of the entries of the graph's one result that are 0, whatever its inputs are."""
+    """Returns a mask of the entries of the graph's single result that are 0 for all inputs."""
     masks: dict[Var, Any] = {}
 
     def read(atom: Any) -> np.ndarray:
@@ -55,7 +56,7 @@ def zeros(graph: Graph) -> np.ndarray:
 
 
 def _rearranged(eqn: Eqn, operands: list[np.ndarray]) -> list[np.ndarray] | None:
-    """The results of `eqn` on masks, if it only rearranges entries."""
+    """Applies `eqn` to masks if it only rearranges entries, and otherwise returns `None`."""
     name, params = eqn.primitive.name, eqn.params
     x, shape = operands[0], type_of(eqn.outvars[0]).shape if eqn.outvars else ()
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):

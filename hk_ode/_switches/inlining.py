@@ -1,7 +1,7 @@
-"""A field as one list of equations, in which each value is computed once.
+"""Flattens a field into one list of equations, in which each value is computed once.
 
-Calls are spliced in, and so are branches and short loops where they hide a switch. Equations that
-repeat an earlier one are dropped, so that the two `y[0]` in `where(y[0] > 0, y[0], 0)` are one.
+Calls are inlined, as are branches and short loops that contain a switch. Duplicate equations are
+removed, so that both `y[0]` in `where(y[0] > 0, y[0], 0)` become the same variable.
 """
 
 import contextlib
@@ -26,10 +26,10 @@ ROUNDINGS = ("floor", "ceil", "round")
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _RULES = ("custom_jvp_call", "custom_vjp_call", "custom_linear_solve")
-_MOST_UNROLLED = 2048  # Equations that one loop may turn into.
+_MAX_UNROLLED = 2048  # The maximum number of equations that one loop may be unrolled into.
 
-# JAX builds these from several operations that jump together. One rounding does as well.
-_PLAINER: dict[str, Callable[..., Any]] = {
+# JAX builds these from several operations that jump together. These forms have only one.
+_SIMPLER_FORMS: dict[str, Callable[..., Any]] = {
     "remainder": lambda x, p: x - p * jnp.floor(x / p),
     "floor_divide": lambda x, p: jnp.floor(x / p),
     "divmod": lambda x, p: (jnp.floor(x / p), x - p * jnp.floor(x / p)),
@@ -37,14 +37,15 @@ _PLAINER: dict[str, Callable[..., Any]] = {
 }
 
 
-# A kink with a flat side can hide a pulse of its forcing from error control. These put it in view.
+# A kink with a flat side can hide a pulse in its forcing from error control. These forms expose the
+# kink as a comparison, which can be located.
 _AS_COMPARISON: dict[str, Callable[..., Any]] = {
     "max": lambda a, b: jnp.where((a > b) | (a != a), a, b),
     "min": lambda a, b: jnp.where((a < b) | (a != a), a, b),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "relu": lambda x: jnp.where(x <= 0, 0, x),
 }
-_NOT_MONOTONIC = ("sin", "cos", "abs", "square", "integer_pow", "jit")  # The last is `interp`.
+_NOT_MONOTONIC = ("sin", "cos", "abs", "square", "integer_pow", "jit")  # "jit" is for `interp`.
 _KEEP_TURNS = ("add", "sub", "neg", "broadcast_in_dim", "reshape", "squeeze", "slice", "transpose")
 _LAYERS = ("dot_general", "conv_general_dilated")
 
@@ -58,17 +59,21 @@ def is_zero(atom: Any) -> bool:
 
 
 def identity(atom: Any) -> Hashable:
-    """Equal for atoms that surely have the same value."""
+    """Returns a key that is equal only for atoms that are certain to have the same value."""
     if isinstance(atom, Var):
         return atom
     return atom.aval.dtype, atom.aval.shape, np.asarray(atom.val).tobytes()
 
 
 def bodies(eqn: Eqn) -> list[Graph]:
-    """The graphs that `eqn` calls, unless it has a derivative rule, which answers for them."""
+    """Returns the graphs that `eqn` calls and that may contain a switch.
+
+    There are none if `eqn` has its own derivative rule, which is trusted to handle them.
+    """
     if eqn.primitive.name in _RULES or _is_continuous_in_jax(eqn):
         return []
-    if eqn.primitive.name == "while":  # A test of convergence only decides how well it converges.
+    # Skip the condition: a convergence test affects only the accuracy.
+    if eqn.primitive.name == "while":
         return [Graph.of(eqn.params["body_jaxpr"].jaxpr)]
     return list(map(Graph.of, core.jaxprs_in_params(eqn.params)))
 
@@ -79,7 +84,7 @@ def is_opaque_search(eqn: Eqn) -> bool:
 
 
 def _file_in_jax(eqn: Eqn) -> Path | None:
-    """Where the function that `eqn` calls is defined, if it is one of JAX's."""
+    """Returns the file that defines the function that `eqn` calls, if it is part of JAX."""
     if eqn.primitive.name != "jit":
         return None
     file = Path(eqn.params["jaxpr"].jaxpr.debug_info.func_filename or "")
@@ -87,7 +92,7 @@ def _file_in_jax(eqn: Eqn) -> Path | None:
 
 
 def _is_jaxs_relu(eqn: Eqn) -> bool:
-    """A user's own rule for that function wraps JAX's."""
+    """Whether `eqn` is JAX's `relu` itself, and not a user's derivative rule that wraps it."""
     body = eqn.params["call_jaxpr"].jaxpr
     names = [inner.primitive.name for inner in equations(Graph.of(body))]
     in_jax = Path(body.debug_info.func_filename or "").is_relative_to(jax.__path__[0])
@@ -95,32 +100,37 @@ def _is_jaxs_relu(eqn: Eqn) -> bool:
 
 
 def _is_continuous_in_jax(eqn: Eqn) -> bool:
-    """JAX's linear algebra, its special functions and `interp` all compare, yet do not jump."""
+    """Whether `eqn` calls a JAX function that compares but is continuous.
+
+    Examples are linear algebra, the special functions and `interp`.
+    """
     file = _file_in_jax(eqn)
     if file is None:
         return False
     plain_interp = eqn.params["name"] == "_interp" and len(eqn.invars) + len(eqn.outvars) == 4
-    is_norm = "norm" in eqn.params["name"]  # The slope of some norms jumps.
-    is_guard = eqn.params["name"] == "standardize"  # It clips a variance against rounding.
+    is_norm = "norm" in eqn.params["name"]  # The derivative of some norms is discontinuous.
+    # It clips a variance only to guard against rounding.
+    is_guard = eqn.params["name"] == "standardize"
     return plain_interp or is_guard or (file.name in ("linalg.py", "special.py") and not is_norm)
 
 
 class FlatGraph:
-    """`graph` with its calls spliced in.
+    """`graph` with its calls inlined.
 
     Args:
         sources: the inputs that change during a solve.
-        time: which of them is the time, if that is known.
-        hides_switch: says whether a body has a switch, given the inputs of it that change.
-        kinks: which to locate besides forced ones: "timed" for those of the time alone, or "all".
-        angles: whether to put the jump of `arctan2` in view.
+        time: the source that is the time, if known.
+        hides_switch: returns whether a body contains a switch, given the body's inputs that change.
+        kinks: the kinks to locate besides forced ones: "timed" for those that depend only on the
+            time, or "all".
+        angles: whether to expose the discontinuity of `arctan2` as a switch.
 
     Attributes:
-        consts: values that the bodies had captured.
+        consts: the values that the inlined bodies captured.
         moving: the values that change continuously with `sources`.
-        definitions: for the result of a function with its own derivative rule, the same value as
-            its body computes it. Nothing else reads those equations.
-        closed: equations that hide a switch and could not be spliced in.
+        definitions: maps the result of a function with a custom derivative rule to the same value
+            as computed by its inlined body. Nothing else reads those equations.
+        closed: the equations that contain a switch but could not be inlined.
     """
 
     def __init__(
@@ -138,11 +148,11 @@ class FlatGraph:
         self.definitions: dict[Var, Any] = {}
         self.closed: list[Eqn] = []
         self.moving, self._hides_switch = set(sources), hides_switch
-        self._dependent = set(self.moving)  # Also those that change only in jumps.
+        self._dependent = set(self.moving)  # Also includes piecewise-constant values.
         self._of_state, self._of_layer = self.moving - {time}, set[Var]()
         self._forced: set[Var] = set()
         self._kinks, self._angles = kinks, angles
-        self._extrema: dict[Hashable, Eqn] = {}  # The maximum or minimum behind a value.
+        self._extrema: dict[Hashable, Eqn] = {}  # The `max` or `min` that computes each value.
         self._computed: dict[Hashable, Sequence[Var]] = {}
         self.outputs = self._splice(graph, [], graph.inputs, None)
 
@@ -150,9 +160,10 @@ class FlatGraph:
         return isinstance(atom, Var) and atom in self.moving
 
     def locates_kink(self, eqn: Eqn) -> bool:
-        """Whether a kink at `eqn` is to be located. One in a network never is.
+        """Whether to locate a kink at `eqn`. A kink after a neural network layer is never located.
 
-        A *forced* one always is: it reads a function of the time that rises and falls.
+        Otherwise a *forced* kink, which reads a non-monotonic function of the time, is always
+        located.
         """
         operands = variables(eqn.invars)
         is_timed = self._kinks == "timed" and self._of_state.isdisjoint(operands)
@@ -160,7 +171,7 @@ class FlatGraph:
         return is_wanted and self._of_layer.isdisjoint(operands)
 
     def reads_angle(self) -> bool:
-        """Whether the jump of some `arctan2` by a whole turn can reach the results."""
+        """Whether the jump of an `arctan2` by 2π can affect the results."""
         turning: set[Var] = set()
         for eqn in self.eqns:
             name = eqn.primitive.name
@@ -186,7 +197,7 @@ class FlatGraph:
         return eqn if eqn and eqn.primitive.name in names else None
 
     def _splice(self, graph: Graph, consts: Sequence[Any], args: Sequence[Any], place: Any) -> list:
-        """Adds the equations of `graph`, as if written at `place` if that is given."""
+        """Inlines the equations of `graph`, with `place`, if given, as their source location."""
         captured = [Var(var.aval) for var in graph.inputs[: len(consts)]]
         self.consts.update(zip(captured, consts, strict=True))
         atoms = dict(zip(graph.inputs, [*captured, *args], strict=True))
@@ -206,18 +217,21 @@ class FlatGraph:
         name, operands = eqn.primitive.name, eqn.invars
         if self._dependent.isdisjoint(variables(operands)):
             return self._append(eqn)
-        if plainer := self._plainer(eqn):
-            fn, own = plainer
+        if simpler := self._simpler_form(eqn):
+            fn, own = simpler
             return self._splice(*Graph.trace(fn, *types(own)), own, eqn.source_info)
         if name in _CALLS and bodies(eqn):
             body = eqn.params[_CALLS[name]]
-            # JAX reuses the traces of its own functions, which then show an earlier caller.
+            # JAX caches the traces of its functions, so their source locations name an earlier
+            # caller.
             place = eqn.source_info if _file_in_jax(eqn) else place
             return self._splice(bodies(eqn)[0], getattr(body, "consts", ()), operands, place)
 
         hides = any(self._hides_switch(body, self._moving_in(eqn, body)) for body in bodies(eqn))
-        if opened := self._opened(eqn, hides):
-            return self._splice(*Graph.trace(opened, *types(operands)), operands, eqn.source_info)
+        if flattened := self._without_control_flow(eqn, hides):
+            return self._splice(
+                *Graph.trace(flattened, *types(operands)), operands, eqn.source_info
+            )
         results = self._append(eqn)
         if hides:
             self.closed.append(self.producers[results[0]] if results else eqn)
@@ -257,8 +271,8 @@ class FlatGraph:
         if moving and name in _LAYERS:
             self._of_layer.update(eqn.outvars)
 
-    def _plainer(self, eqn: Eqn) -> tuple[Callable[..., Any], Sequence[Any]] | None:
-        """A function and its operands that compute the same as `eqn`, with a switch in view."""
+    def _simpler_form(self, eqn: Eqn) -> tuple[Callable[..., Any], Sequence[Any]] | None:
+        """Returns a function and operands that are equivalent to `eqn` and expose its switch."""
         name, operands = eqn.primitive.name, eqn.invars
         if not any(self.moves(atom) and is_real(atom) for atom in operands):
             return None
@@ -267,18 +281,18 @@ class FlatGraph:
         if name in _AS_COMPARISON and self.locates_kink(eqn):
             return partial(_promoting, _AS_COMPARISON[name]), operands
         if name == "atan2" and self._angles:
-            return partial(_promoting, _held_turn), [*self._append(eqn), operands[0]]
+            return partial(_promoting, _unwrapped_angle), [*self._append(eqn), operands[0]]
         if is_opaque_search(eqn):
             return eqn.params["_prim"].expand, operands
         if name == "rem":
             return lambda x, p: x - p * (x / p).astype(jnp.int32).astype(x.dtype), operands
-        if _file_in_jax(eqn) and (fn := _PLAINER.get(eqn.params["name"])):
-            # A derivative of the function has the same name, and further operands or results.
+        if _file_in_jax(eqn) and (fn := _SIMPLER_FORMS.get(eqn.params["name"])):
+            # A derivative of the function has the same name, but more operands or results.
             with jax.numpy_dtype_promotion("standard"), contextlib.suppress(TypeError):
                 if len(jax.tree.leaves(jax.eval_shape(fn, *types(operands)))) == len(eqn.outvars):
                     return partial(_promoting, fn), operands
         if name in ("eq", "ne"):
-            # `clip(x) == x` asks whether each bound is slack, as the derivative of a maximum does.
+            # `clip(x) == x` tests whether each bound is inactive, as the derivative of `max` does.
             for x, clipped in operands, operands[::-1]:
                 if bounds := self._bounds(x, clipped):
                     tests, limits = zip(*bounds, strict=True)
@@ -295,7 +309,7 @@ class FlatGraph:
         return None
 
     def _bounds(self, x: Any, clipped: Any) -> list[tuple[Callable[..., Any], Any]] | None:
-        """If maxima and minima make `clipped` of `x`: the comparisons under which they keep it."""
+        """If `clipped` is `x` after `max` and `min`, returns the tests for it to equal `x`."""
         if identity(x) == identity(clipped):
             return []
         if extremum := self._extrema.get(identity(clipped)):
@@ -311,7 +325,7 @@ class FlatGraph:
         return atom
 
     def _moving_in(self, eqn: Eqn, body: Graph) -> list[Var]:
-        """The inputs of `body` that may move. A loop's carry can come to, from any operand."""
+        """Returns the inputs of `body` that may vary. Any operand can make a loop's carry vary."""
         if not any(map(self.moves, eqn.invars)):
             return []
         is_scan = eqn.primitive.name == "scan"
@@ -325,15 +339,15 @@ class FlatGraph:
             if is_inexact(var) and (count <= i < count + carry or self.moves(operands[i]))
         ]
 
-    def _opened(self, eqn: Eqn, hides: bool) -> Callable[..., Any] | None:
-        """A function without control flow that computes the same as `eqn`, if one is called for."""
+    def _without_control_flow(self, eqn: Eqn, hides: bool) -> Callable[..., Any] | None:
+        """Returns a function equivalent to `eqn` without control flow, if one is needed."""
         name, params = eqn.primitive.name, eqn.params
         if name == "cond" and not eqn.effects:
             wanted = hides or not self._dependent.isdisjoint(variables(eqn.invars[:1]))
             return partial(_all_branches, params["branches"]) if wanted else None
         if name == "scan" and hides:
             size = params["length"] * len(params["jaxpr"].eqns)
-            return partial(_unrolled, params) if 0 < size <= _MOST_UNROLLED else None
+            return partial(_unrolled, params) if 0 < size <= _MAX_UNROLLED else None
         return None
 
 
@@ -342,8 +356,8 @@ def _promoting(fn: Callable[..., Any], *args: Any) -> Any:
         return fn(*args)
 
 
-def _held_turn(angle: jax.Array, y: jax.Array) -> jax.Array:
-    """`angle`, which is `arctan2(y, x)`. While `y < 0` is held, it goes on smoothly past ±π."""
+def _unwrapped_angle(angle: jax.Array, y: jax.Array) -> jax.Array:
+    """Returns `angle = arctan2(y, x)`, continued smoothly past ±π while `y < 0` is held fixed."""
     turn = jnp.full_like(angle, 2 * np.pi)
     down, up = jnp.where(angle > np.pi / 2, -turn, 0), jnp.where(angle < -np.pi / 2, turn, 0)
     return angle + jnp.where(y < 0, *lax.stop_gradient((down, up)))

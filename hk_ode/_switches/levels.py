@@ -1,7 +1,8 @@
-"""A field with its switches held at given levels, and how far each is from its next crossing.
+"""A field with its switches held at given levels, and each switch's margin to its next crossing.
 
-The level of a comparison is the sign of its argument, and that of a rounding is its result. While
-the state slides along a switch, the level is 0.5 or the mean of its two neighbours.
+The level of a comparison is the sign of its argument, and the level of a rounding is its result.
+While the state slides along a switch, the level is 0.5 for a comparison and the mean of the two
+neighbouring levels for a rounding.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from .._jax.graph import Graph, Var, type_of, variables
 from .detection import Findings, Switch
 from .inlining import Eqn
 
-# Takes a switch, its argument, and the level of that. Returns the level to go on with.
+# Takes a switch, its argument and the level that the argument implies. Returns the level to use.
 Choice = Callable[[Switch, jax.Array, jax.Array], jax.Array]
 
 _OUTCOMES = {
@@ -33,7 +34,7 @@ _UNDEFINED_IF_NEGATIVE = ("sqrt", "rsqrt", "log", "pow")
 
 
 class HeldField:
-    """Vectors have one entry for each level: first the searched ones, then the timed ones."""
+    """A field with its switches held. Vectors have one entry per level: searched, then timed."""
 
     def __init__(self, findings: Findings, dtype: np.dtype):
         self.dtype, self._consts, self._graph = dtype, findings.consts, findings.graph
@@ -66,7 +67,7 @@ class HeldField:
         return self.choose(y, time, lambda switch, *_: levels[self.parts[switch]])[0]
 
     def choose(self, y: jax.Array, time: jax.Array, choice: Choice) -> tuple[jax.Array, jax.Array]:
-        """All arguments and levels. `choice` settles each switch before later ones read it."""
+        """Returns all arguments and levels. `choice` sets each level before it is read."""
         seen = {}
 
         def record(switch: Switch, argument: jax.Array, level: jax.Array) -> jax.Array:
@@ -78,7 +79,7 @@ class HeldField:
         return jnp.concatenate(arguments), jnp.concatenate(levels)
 
     def bounds(self, levels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The arguments at which each level ends, below and above. They may be infinite."""
+        """Returns the argument's lower and upper bound for each level. They may be infinite."""
         is_sign = self.kinds == "sign"
         above = np.array([_ABOVE[kind] for kind in self.kinds], self.dtype)
 
@@ -89,15 +90,15 @@ class HeldField:
         return lower, jnp.where(is_sign, jnp.where(levels > 0, jnp.inf, 0), end_of(levels))
 
     def margins(self, arguments: jax.Array, levels: jax.Array) -> jax.Array:
-        """Positive within the bounds, and smooth where they pass through 0 at either."""
+        """Returns values that are positive within the bounds and cross 0 smoothly at each bound."""
         margins = jnp.where(levels == 0, -jnp.abs(arguments), levels * arguments)
         if (self.kinds != "sign").any():
             lower, upper = (_finite(x) for x in self.bounds(levels))
             margins = jnp.where(
                 self.kinds == "sign", margins, (arguments - lower) * (upper - arguments)
             )
-        # A curved argument can come to rest on a bound, as a clipped one does. That is a crossing,
-        # unless the bound belongs to the level.
+        # A nonlinear argument, such as a clipped value, can come to rest on a bound. That counts as
+        # a crossing unless the bound belongs to the level.
         belongs = self.is_linear | (levels == jnp.round(arguments))
         margins += jnp.where((margins == 0) & belongs, jnp.finfo(self.dtype).tiny, 0).astype(
             self.dtype
@@ -134,15 +135,15 @@ class HeldField:
                 entries = (x.ravel()[: switch.size] for x in (argument, level))
                 levels[switch] = choice(switch, *entries).reshape(switch.shape)
             held = _outcome(eqn, switch.members[result] * levels[switch])
-            # The field shows a NaN as it would without us.
+            # A NaN argument gives the same result as in the original field.
             return [held if switch.is_timed else jnp.where(jnp.isnan(argument), plain, held)]
 
         return graph.call_inlined(*self._consts, y, time, rewrite=rewrite)
 
     def _find_guarded(self) -> set[Var]:
-        """Roots and logarithms in a branch that a switch selects, as in `where(x > 0, log(x), 0)`.
+        """Finds roots and logarithms that a switch guards, as in `where(x > 0, log(x), 0)`.
 
-        A step takes that branch a little past the crossing, where it may not be defined.
+        A step evaluates the selected branch slightly past the crossing, where it may be undefined.
         """
         graph = self._graph
         switched, moving = graph.downstream(self._of_result), graph.downstream(graph.inputs[-2:])
@@ -176,7 +177,7 @@ def _outcome(eqn: Eqn, level: jax.Array) -> jax.Array:
 
 
 def _reflected(eqn: Eqn, operands: list[Any], past: jax.Array) -> jax.Array:
-    """The result of `eqn`, continued as an even function once some switch is `past` its bound."""
+    """Evaluates `eqn`, extended as an even function once some switch is `past` its bound."""
     x, *others = operands
     undefined = jnp.isnan(eqn.primitive.bind(*lax.stop_gradient(operands), **eqn.params))
     return eqn.primitive.bind(jnp.where(past & undefined, -x, x), *others, **eqn.params)

@@ -1,7 +1,7 @@
-"""Runs a solve with switches: once without sliding, and again with it if some lane needs that.
+"""Runs a solve with switches: first without sliding, and again with it if any lane slides.
 
-Sliding takes several evaluations of the field for one, and a branch around those would slow down
-every step of the solves that never slide.
+The sliding field costs several evaluations of the ordinary field. A branch around those evaluations
+would slow down every step, even in solves that never slide.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def solve_with_switches(
     consts: Arrays,
     zero: Any,
 ) -> Result:
-    """Calls `integrate` on `y0` followed by its levels at the time `zero`."""
+    """Calls `integrate` on `y0` with its levels at the time `zero` appended."""
     assert resets.switches is not None
     fixed, blank, zero = lax.stop_gradient((consts, jnp.pad(y0, (0, resets.switches.size)), zero))
     change = jnp.full_like(zero, Change.FIRST.value, jnp.int32)

@@ -1,4 +1,4 @@
-"""The option `switches=`, and the refusal of a derivative that would miss a jump."""
+"""The option `switches=`, and the error for a derivative that would miss a discontinuity."""
 
 from typing import Any, Literal, get_args
 
@@ -24,7 +24,10 @@ def check_switch_policy(switches: Any) -> None:
 
 
 def split_field(field: Traced) -> tuple[Traced, Traced]:
-    """From a field that also returns the user's time: the slope, and the slope given that time."""
+    """Splits a field that also returns the user's time into two functions that return `dy/dt`.
+
+    The first takes the field's original time argument, and the second takes the user's time.
+    """
     graph, (slope, time) = field.graph, field.graph.outputs
     return (
         field._replace(graph=graph.cut(graph.inputs, [slope], effects=True)),
@@ -32,30 +35,33 @@ def split_field(field: Traced) -> tuple[Traced, Traced]:
     )
 
 
-def without_derivative(result: Result, findings: Findings, solver: str, is_told: bool) -> Result:
-    """`result`, which refuses a derivative since a switch was not located.
+def without_derivative(
+    result: Result, findings: Findings, solver: str, has_jump_times: bool
+) -> Result:
+    """Returns `result`, modified to raise when differentiated because a switch was not located.
 
-    A solver that `is_told` the times of the jumps lacks only the derivative with respect to those
-    that `jump_motion` cannot follow.
+    If the user gave the solver the jump times (`has_jump_times`) and all switches are timed, it
+    raises only for derivatives with respect to values that move a jump that `jump_motion` cannot
+    follow.
     """
     jumps = [switch for switch in findings.switches if not switch.is_kink]
     if not (jumps or findings.obstacle):
         return result
     if findings.obstacle:
         cause = (
-            f"func jumps {findings.obstacle}, and such a switch cannot be located. Make func "
-            "continuous there: softmax can stand in for argmax, and a sigmoid for a comparison. In "
-            "a CNF, whose divergence jumps at every kink of ReLU, take a smooth activation such as "
-            "tanh or softplus."
+            f"func is discontinuous {findings.obstacle}, and such a switch cannot be located. Make "
+            "func continuous there, for example by replacing argmax with softmax or a comparison "
+            "with a sigmoid. In a CNF, the divergence is discontinuous at every kink of ReLU, so "
+            "use a smooth activation such as tanh or softplus."
         )
     else:
         cause = (
-            f"func jumps at {place_of(jumps[0].first)}, and {solver} cannot locate a "
-            "switch. Leave solver out, or pass solver=hk_ode.Dopri5()."
+            f"func is discontinuous at {place_of(jumps[0].first)}, and {solver} cannot locate "
+            "switches. Omit the solver argument, or pass solver=hk_ode.Dopri5()."
         )
     message = f"The derivative of this solve would be wrong: {cause} {_IGNORE}"
     hooks = Hooks(on_derivative=raising(ValueError, message))
-    if is_told and not findings.obstacle and all(switch.is_timed for switch in jumps):
+    if has_jump_times and not findings.obstacle and all(switch.is_timed for switch in jumps):
         graph = findings.graph
         operands = [atom for s in jumps if not _crosses_once(s) for atom in s.first.invars]
         read = {x for eqn in graph.cut(graph.inputs, operands).eqns for x in variables(eqn.invars)}
@@ -71,17 +77,17 @@ def without_derivative(result: Result, findings: Findings, solver: str, is_told:
 def jump_motion(
     findings: Findings, times: Times, jumps: jax.Array, margins: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The derivatives of the offsets `jumps`, taken from the switches within `margins` of them.
+    """Computes the derivatives of the offsets `jumps` from the switches within `margins` of them.
 
     Returns:
-        Zeros that have those derivatives. And one more zero, whose derivative is NaN with respect
-        to all that moves a switch which has no jump to itself.
+        Zeros that carry those derivatives, and a scalar zero whose derivative is NaN with respect
+        to anything that moves a switch without a jump time of its own.
     """
     graph, switches = findings.graph, [s for s in findings.switches if not s.is_kink]
     inputs = [*graph.inputs[:-2], graph.inputs[-1]]
 
     def arguments(time: jax.Array) -> jax.Array:
-        parts = [jnp.ones(1, time.dtype)]  # This entry never crosses; there may be no other.
+        parts = [jnp.ones(1, time.dtype)]  # A dummy that never crosses, in case there is no other.
         for switch in filter(_crosses_once, switches):
             operands = graph.cut(inputs, switch.first.invars)(*findings.consts, time)
             a, b, *_ = *(jnp.asarray(x).astype(time.dtype) for x in operands), 0
@@ -98,7 +104,8 @@ def jump_motion(
     found &= found.sum(1, keepdims=True, dtype=jnp.int32) == 1
     motion = jnp.where(found, (crossings - lax.stop_gradient(crossings))[None], 0).sum(1)
     missed = _undefined_where(inside & ~found.any(0), crossings).sum()
-    if not all(map(_crosses_once, switches)):  # Their offsets move with the first time.
+    # The other switches' offsets depend on the initial time.
+    if not all(map(_crosses_once, switches)):
         missed += _undefined_where(True, times.start)
     return motion, missed
 

@@ -1,8 +1,9 @@
-"""The motion of a state that the fields on both sides of a switch push back onto it.
+"""Sliding motion, which occurs when the fields on both sides of a switch point towards it.
 
-It is the mixture of the two that runs along the switch (Filippov, Differential Equations with
-Discontinuous Righthand Sides, 1988). On several switches at once the mixture is unique if their
-jumps add up, as those of separate frictions do. Otherwise the slope is NaN, and the solve fails.
+The state follows the convex combination of the two fields that is tangent to the switch (Filippov,
+Differential Equations with Discontinuous Righthand Sides, 1988). On several switches at once, the
+combination is unique if their jumps are additive, as those of independent friction forces are.
+Otherwise the derivative is NaN and the solve fails.
 """
 
 from functools import partial
@@ -15,12 +16,12 @@ import numpy as np
 from .._jax.arrays import nan_where
 from .levels import HeldField
 
-MOST_SLIDING = 16  # Switches that one lane can slide along at once.
+MAX_SLIDING = 16  # The maximum number of switches that one lane can slide along at once.
 
 
 class Motion(NamedTuple):
     slope: jax.Array
-    weights: jax.Array  # Of the upper level, for each searched switch. It slides within [0, 1].
+    weights: jax.Array  # The weight of each searched switch's upper level, in [0, 1] while sliding.
 
 
 def is_sliding(levels: jax.Array) -> jax.Array:
@@ -34,8 +35,8 @@ def lower_levels(field: HeldField, levels: jax.Array) -> jax.Array:
 def slide(
     field: HeldField, y: jax.Array, time: jax.Array, levels: jax.Array, direction: jax.Array
 ) -> Motion:
-    """The motion at `y`. `direction` is the derivative of `time` along the solve."""
-    count, sliding = min(field.searched, MOST_SLIDING), is_sliding(levels)
+    """Computes the sliding motion at `y`. `direction` is the rate of change of `time`, 1 or -1."""
+    count, sliding = min(field.searched, MAX_SLIDING), is_sliding(levels)
     low, high = lower_levels(field, levels), field.neighbours(levels)[1]
     # Row j marks the j-th switch that slides, if there is one.
     ranks = jnp.cumsum(sliding, dtype=jnp.int32)[None]
@@ -56,7 +57,7 @@ def slide(
     weights = -rates[0] / matrix[0] if count == 1 else jnp.linalg.solve(matrix, -rates[0])
 
     slope = slopes[0] + (weights.astype(y.dtype)[:, None] * jumps).sum(0)
-    # Where an argument is flat, as past the end of a clip, nothing says how to keep it there.
+    # Where an argument is locally constant, as in a saturated clip, the weights are undetermined.
     is_flat = (rates[0] == 0) & (jnp.diag(rates[1 : count + 1]) == 0) & (jumps != 0).any(1)
     slope = nan_where((is_flat & marks.any(1)).any(), slope)
     if count > 1:

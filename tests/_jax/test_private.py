@@ -1,4 +1,4 @@
-"""A JAX that lacks a private name gets a message with the ways out."""
+"""If JAX lacks a private name that we use, the error lists the workarounds."""
 
 import sys
 

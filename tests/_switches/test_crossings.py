@@ -205,7 +205,7 @@ def test_no_pulse_is_missed_and_each_end_has_its_own_derivative():
 
 
 @pytest.mark.parametrize("backwards", [False, True])
-def test_a_duty_cycle_has_derivatives_by_its_period_and_its_width(backwards):
+def test_a_duty_cycle_has_derivatives_with_respect_to_its_period_and_its_width(backwards):
     def solved(p):
         def field(y, t):
             return -0.003 * y + jnp.where(t % p[0] < p[1], 1, 0.0)
