@@ -1,4 +1,4 @@
-"""The compiled part of a solve: from the checked arguments to the solver, and back."""
+"""The compiled part of a solve: runs the solver on checked arguments and converts its result."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from ._backends.base import Solver
 from ._dense import DenseSolution, Pieces, nodes_of
 from ._inputs.events import Resets
 from ._inputs.options import Options
-from ._inputs.resolution import is_blurred
+from ._inputs.resolution import is_rounding_significant
 from ._inputs.times import Times, last_finite
 from ._jax.arrays import before, moving_as, nan_where, with_value, zero_unless
 from ._jax.packing import Packing
@@ -17,7 +17,7 @@ from ._solution import Result, Status
 from ._switches.passes import solve_with_switches
 from ._tracing.functions import Arrays, Functions
 
-_FAR = 1e30
+_NEAR_OVERFLOW = 1e30
 
 
 def run(
@@ -29,12 +29,14 @@ def run(
     consts: Arrays,
     times: Times,
 ) -> Result:
-    """The solver's result, with the state's leaves for `ys` and the user's time for `end`."""
-    # Bad times take the way of any other failure: a solver that is handed NaN stops at once.
+    """Runs the solver. The result has the state's leaves in `ys` and the user's time in `end`."""
+    # Invalid times fail like any other error: a solver stops at once if its initial state is NaN.
     y0 = y0 + jnp.where(times.valid, 0, jnp.nan).astype(y0.dtype)
     offsets, span = times.offsets, times.offsets[-1]
     if (options.resets or options.dense) and y0.size == 0:
-        raise ValueError("Events, jumps and dense need a state with an entry, but y0 is empty.")
+        raise ValueError(
+            "y0 is empty, but events, jumps and dense output need a state with at least one entry."
+        )
     if (options.resets or options.dense) and len(offsets) == 1:  # A jump may lie at that one time.
         result = _integrate(
             functions, solver, options, Arguments(y0, offsets.repeat(2), consts), times
@@ -47,14 +49,16 @@ def run(
         result = _integrate(functions, solver, options, Arguments(y0, offsets, consts), times)
         status = result.status
     if times.coarseness is not None:
-        blurred = is_blurred(result.ys, times.coarseness)
-        result = result._replace(ys=nan_where(blurred, result.ys))
-        status = jnp.where(blurred, Status.BAD_TIMES, status)
+        inaccurate = is_rounding_significant(result.ys, times.coarseness)
+        result = result._replace(ys=nan_where(inaccurate, result.ys))
+        status = jnp.where(inaccurate, Status.BAD_TIMES, status)
     if options.may_be_endless:
         # Steps that grow without bound end in an overflow.
-        in_vain = (status == Status.STEP_LIMIT) | (status != Status.OK) & (result.end > _FAR)
+        gave_up = (status == Status.STEP_LIMIT) | (status != Status.OK) & (
+            result.end > _NEAR_OVERFLOW
+        )
         status = jnp.where(
-            in_vain & (result.end >= last_finite(offsets)) & jnp.isinf(span), Status.NO_REST, status
+            gave_up & (result.end >= last_finite(offsets)) & jnp.isinf(span), Status.NO_REST, status
         )
     if options.dense:
         pieces = _with_derivatives(functions, solver, options, y0, consts, times, result)
@@ -84,10 +88,11 @@ def _with_derivatives(
     times: Times,
     result: Result,
 ) -> Pieces:
-    """The steps of `result`, whose derivatives come from a solve with their nodes as its outputs.
+    """Returns the steps of `result`, with derivatives from a second solve at their nodes.
 
-    A derivative computes steps again, and rounding can make those differ. So it can only be asked
-    for at given times. A plain solve does not run the second one.
+    Differentiation recomputes the steps, and rounding can make the new steps differ from the stored
+    ones, so derivatives are only meaningful at fixed times. The second solve runs only under
+    differentiation.
     """
     pieces, count = result.pieces, result.pieces.changes.shape[1]
     fractions = np.append(0, nodes_of(count)).astype(pieces.start.dtype)[None]

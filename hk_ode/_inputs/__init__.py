@@ -1,1 +1,1 @@
-"""Checks the arguments of a solve, and puts them in the form that solvers take."""
+"""Checks the arguments of a solve and converts them to the form that solvers take."""

@@ -13,7 +13,7 @@ from .numbers import check_count
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Event:
-    """Ends a solve, or changes its state, where a condition crosses zero.
+    """Ends a solve, or updates its state, when a condition crosses zero.
 
     >>> import hk_ode, jax.numpy as jnp
     >>> fall = lambda y, t: jnp.array([y[1], -9.81])
@@ -23,15 +23,18 @@ class Event:
     1.4278
 
     Args:
-        condition: `condition(y, t, *args)` returns a scalar, continuous in `y` and `t`. A zero at
-            the start of the solve, or just after the event's own update, is no crossing. It should
-            change as a distance does: a narrow dip in a flat one can be missed, unless `hmax` is
-            as narrow.
-        direction: 1 fires where the condition rises as the solve proceeds, -1 where it falls, and
-            0 at both.
-        update: `update(y, t, *args)` returns the state with which the solve goes on. Without it
-            the solve ends, as a success, and later outputs hold the state at the event.
-        record: how many of its times `Solution.event_times` holds, from the first on.
+        condition: a function `condition(y, t, *args)` that returns a scalar and is continuous in
+            `y` and `t`. A zero at the start of the solve, or just after the event's own update,
+            does not count as a crossing. The condition should vary like a signed distance: if it is
+            flat except for a narrow dip, the dip can be missed unless `hmax` is no larger than its
+            width.
+        direction: the crossings at which the event fires. Use 1 if the condition must be rising as
+            the solve proceeds, -1 if it must be falling, and 0 for both.
+        update: a function `update(y, t, *args)` that returns the state from which the solve
+            continues. Without an update the event is terminal: the solve ends successfully, and
+            later outputs hold the state at the event.
+        record: the number of firing times to store in `Solution.event_times`, starting with the
+            first.
     """
 
     condition: Callable[..., Any]
@@ -43,12 +46,12 @@ class Event:
         if not callable(self.condition):
             raise TypeError(
                 f"An Event's condition must be a function (y, t, *args), not {self.condition!r}. "
-                "For times that are known beforehand, take hk_ode.Jumps."
+                "For times that are known in advance, use hk_ode.Jumps."
             )
         if callable(self.direction) or self.direction not in (-1, 0, 1):
             raise ValueError(
                 f"direction must be 1 (rising), -1 (falling) or 0 (both), not {self.direction!r}. "
-                "Pass an update by name, as update=."
+                "Pass an update function by keyword, as update=."
             )
         _check_update(self.update, "(y, t, *args)")
         if self.record != 0:
@@ -58,7 +61,9 @@ class Event:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Jumps:
-    """Known times at which the field breaks, and the state may jump. The solver lands on each.
+    """Known times at which the field or the state may be discontinuous.
+
+    The solver steps exactly to each of these times and restarts there.
 
     >>> import hk_ode
     >>> doses = hk_ode.Jumps([1.0, 2.0], update=lambda y, t, i: y + 5)
@@ -66,10 +71,12 @@ class Jumps:
     [0.    5.    2.516]
 
     Args:
-        times: ordered as the output times are. They may repeat, be traced and be differentiated.
-            Those outside the solve's span are ignored, so `inf` pads a series.
-        update: `update(y, t, i, *args)` returns the state after the jump at `times[i]`. An output
-            at that time is this state. Without it the state stays as it is.
+        times: the jump times, ordered in the same direction as the output times. They may repeat,
+            be traced and be differentiated. Times outside the span of the solve are ignored, so a
+            series can be padded with `inf`.
+        update: a function `update(y, t, i, *args)` that returns the state after the jump at
+            `times[i]`. An output at that time holds the updated state. Without an update, the state
+            is unchanged.
     """
 
     times: Any
@@ -87,14 +94,19 @@ def _check_update(update: Any, arguments: str) -> None:
 
 
 class Switches(NamedTuple):
-    """The switches of the field, whose levels are the last entries of the state vector."""
+    """Describes the switches of the field, whose levels are the last entries of the state vector.
+
+    The *searched* switches come first; the loop has to search for their crossings. The *timed*
+    switches follow; their crossings are known in advance. The tuples have one entry per searched
+    switch.
+    """
 
     size: int
-    is_linear: tuple[bool, ...]  # For each of the first ones, whose crossings are searched for.
-    is_sign: tuple[bool, ...]  # Likewise, whether it is a comparison and not a rounding.
-    is_kink: tuple[bool, ...]  # Likewise, whether the field is continuous there.
-    may_slide: bool  # Whether a level can change the rate of a searched argument.
-    follows_sliding: bool = False  # If not, the solve stops where the state starts to slide.
+    is_linear: tuple[bool, ...]  # Whether the argument is linear in the state and the time.
+    is_sign: tuple[bool, ...]  # Whether the switch is a comparison rather than a rounding.
+    is_kink: tuple[bool, ...]  # Whether the field is continuous across the switch.
+    may_slide: bool  # Whether a level can affect the rate of change of a searched argument.
+    follows_sliding: bool = False  # If false, the solve stops where the state starts to slide.
 
     @property
     def searched(self) -> int:
@@ -111,8 +123,9 @@ SLIDES, TOUCHES = 1, 2
 class Change(enum.IntEnum):
     """What happens to the levels at a reset.
 
-    Any other change is the number of a searched switch that crosses, plus their count times
-    `SLIDES` if the state starts to slide along it, or times `TOUCHES` if it stops on the bound.
+    A non-negative value is the index of the searched switch that crosses. The number of searched
+    switches times `SLIDES` is added if the state starts to slide along the switch, or times
+    `TOUCHES` if the argument comes to rest on the boundary of its level.
     """
 
     NONE = -1
@@ -121,30 +134,30 @@ class Change(enum.IntEnum):
 
 
 class Resets(NamedTuple):
-    """What can interrupt a solve, without its functions and arrays.
+    """A static description of what can interrupt a solve: events, jumps and switches.
 
-    The functions are lifted beside the field, under these names:
+    Their functions are lifted along with the field, with these names and arguments:
 
-        condition_<j>, update_<j>   of (y, t), for event number j
-        jump                        of (y, n), the update of the n-th jump within the span
-        jump_time                   of (n,), its time; infinite once there are no more
-        clock                       of (t, n), the user's time, held strictly before that jump and
-                                    after the one before. With jumps, the field takes this time.
-        margins                     of (y, t), positive for each searched switch within its level
-        switch_time                 of (y,), the next crossing of a timed switch, or infinity
-        switch                      of (y before an update, y, t, change), y with its new levels
-        sliding_field, sliding_margins   take the place of two of these to follow sliding
+        condition_<j>, update_<j>   (y, t) -> the condition and the update of event j
+        jump                        (y, n) -> the state after the n-th jump within the span
+        jump_time                   (n,) -> the offset of that jump, or infinity if none is left
+        clock                       (t, n) -> the user's time, clipped to lie strictly between jumps
+                                    n - 1 and n. With jumps, the field takes this time.
+        margins                     (y, t) -> per searched switch, positive while within its level
+        switch_time                 (y,) -> the next crossing of a timed switch, or infinity
+        switch                      (y before an update, y, t, change) -> y with its new levels
+        sliding_field, sliding_margins   replace field and margins in a solve that follows sliding
     """
 
-    directions: tuple[int, ...]  # Of each event.
-    terminal: tuple[bool, ...]  # Likewise.
+    directions: tuple[int, ...]  # One entry per event.
+    terminal: tuple[bool, ...]  # One entry per event.
     jumps: bool
     switches: Switches | None = None
-    records: tuple[int, ...] = ()  # How many times of each event are kept.
+    records: tuple[int, ...] = ()  # The number of firing times to store for each event.
 
     @property
     def restarts(self) -> bool:
-        """Whether the solve can go on after a reset."""
+        """Whether the solve can continue after a reset."""
         return self.jumps or self.switches is not None or not all(self.terminal)
 
     @classmethod

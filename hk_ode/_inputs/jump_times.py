@@ -1,4 +1,4 @@
-"""The times of `Jumps`: checked, rid of their padding, and placed among the output times."""
+"""Checks the times of `Jumps`, removes their padding and places them among the output times."""
 
 from typing import Any, NamedTuple
 
@@ -16,36 +16,38 @@ from .numbers import as_array, distance, fits, is_float, is_integer, minus
 from .resolution import JUMP_TIME, ends_of, is_unresolved, why_unresolved
 from .times import Times
 
-# The field's time stays so many roundings away from a jump, so that a test such as
-# `floor(t / period)` falls on the right side too.
+# The time passed to the field stays this many rounding errors away from a jump, so that an
+# expression such as `floor(t / period)` also falls on the correct side.
 _MARGIN = 4
 
 
 class JumpTimes(NamedTuple):
-    """Entry `n` of each array is for the `n`-th jump within the span. Padding follows them."""
+    """Entry `n` of each array describes the `n`-th jump within the span. Padding comes last."""
 
-    indices: jax.Array  # Into the user's times.
+    indices: jax.Array  # Indices into the user's jump times.
     time: jax.Array
-    offsets: jax.Array  # Like those of the output times. The padding, one at least, is infinite.
-    bounds: jax.Array  # The lowest and the highest time that the field may see before that jump.
+    offsets: jax.Array  # Offsets from the initial time, then at least one infinite padding entry.
+    # The range of times that the field may see between the previous jump and this jump.
+    bounds: jax.Array
     valid: jax.Array  # False for traced times that are NaN, out of order or rounded too coarsely.
 
     def clock(self, times: Times, offset: jax.Array, n: jax.Array) -> jax.Array:
-        """The user's time, on the near side of the jumps around it."""
+        """Returns the user's time at `offset`, clipped to lie between jumps `n - 1` and `n`."""
         time = times.at(offset)
         return with_value(jnp.clip(time, *self.bounds[n]), time)
 
     def for_update(self, n: jax.Array) -> jax.Array:
-        """The time of a jump, marked so that the graph of an update shows whether it is read."""
+        """Returns the time of jump `n`, tagged so that an update's graph shows if it is read."""
         return checkpoint_name(self.time[n], JUMP_TIME)
 
 
 def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
-    """Checks the times of `jumps` against the output times `t`. Bad ones raise, unless traced."""
+    """Checks the jump times against the output times `t`. Invalid times raise unless traced."""
     if not isinstance(jumps, Jumps):
         raise TypeError(
-            f"jumps must be one hk_ode.Jumps(times), not {jumps!r}. For several kinds of jump, "
-            "merge their times in order, and let the update tell them apart by its index."
+            f"jumps must be a single hk_ode.Jumps(times), not {jumps!r}. For several kinds of "
+            "jump, merge their times in order and use the index that the update receives to tell "
+            "them apart."
         )
     traced = is_traced((jumps.times, t))
     xp: Any = jnp if traced else np
@@ -54,7 +56,7 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
     sign = xp.where(t[-1] >= t[0], 1, -1).astype(t.dtype)
     inside = (sign * given >= sign * t[0]) & (sign * given <= sign * t[-1]) & xp.isfinite(given)
 
-    # One more entry, which is never inside, ends every lane's jumps.
+    # Append an entry that is outside the span, so that every lane's jumps end with padding.
     index = xp.argsort(xp.append(~inside, True), stable=True)
     inside = xp.append(inside, False)[index]
     time = xp.where(inside, xp.append(given, t[-1])[index], t[-1])
@@ -64,7 +66,7 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
         i, j = index[in_order.argmin() :][:2]
         cause = f"times[{i}] = {given[i]} is followed by {given[min(j, len(given) - 1)]}"
         raise ValueError(
-            f"The jump times must be ordered as t is, from {t[0]} to {t[-1]}, but "
+            f"The jump times must be ordered like t, from {t[0]} to {t[-1]}, but "
             f"{'one is NaN' if np.isnan(given).any() else cause}. Sort them, and pad with inf."
         )
 
@@ -85,9 +87,10 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
 
 
 def _comparable(given: Any, t: Any) -> tuple[int, Any, Any, Any]:
-    """An origin, and both from there in their coarser precision, where 0.7 is `float32(0.7)`.
+    """Converts jump and output times to the coarser of their dtypes, so 0.7 equals `float32(0.7)`.
 
-    Last comes whether that precision resolves the span. If not, concrete output times raise.
+    Returns an origin, the jump times and the output times measured from that origin, and whether
+    the dtype resolves the span. If it does not and the output times are concrete, raises instead.
     """
     given, t = both = [as_array(x) for x in (given, t)]
     if given.ndim != 1:
@@ -116,13 +119,13 @@ def _comparable(given: Any, t: Any) -> tuple[int, Any, Any, Any]:
         if not is_traced(t) and not resolved:
             raise ValueError(
                 f"The jump times and t are compared as {dtype}, but {why_unresolved(ends, dtype)}"
-                ". Measure all times from t[0], or give both as integers or as float64."
+                ". Measure all times from t[0], or pass both as integers or as float64."
             )
     return origin, minus(given, origin, dtype), minus(t, origin, dtype), resolved
 
 
 def _near_start(given: Any, t: Any) -> int:
-    """The first output time; or if that is a traced integer, a jump time that it could be near."""
+    """Returns `t[0]` or, if that is traced, a concrete jump time that fits its dtype, or else 0."""
     if not is_traced(t):
         return int(t[0])
     limits = np.iinfo(t.dtype)
@@ -131,7 +134,7 @@ def _near_start(given: Any, t: Any) -> int:
 
 
 def _among_outputs(offsets: jax.Array, outputs: jax.Array, following: Any, same: Any) -> jax.Array:
-    """`offsets`, with no rounding that would put a jump on the wrong side of an output."""
+    """Adjusts `offsets` so that rounding puts no jump on the wrong side of an output time."""
     plain, outputs = lax.stop_gradient((offsets, outputs))
     previous, tiny = outputs[jnp.maximum(following - 1, 0)], jnp.finfo(outputs.dtype).tiny
     lowest = jnp.maximum(jnp.nextafter(previous, jnp.full_like(previous, jnp.inf)), tiny)

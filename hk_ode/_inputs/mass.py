@@ -1,4 +1,4 @@
-"""The mass matrix of `M y' = f`, and the equivalent equation that the solvers get."""
+"""The mass matrix of `M y' = f`, and the equivalent equation that is passed to the solvers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from .state import StateTree
 
 
 class Mass:
-    """A matrix, or the diagonal of one, on the leaves of the state in one vector."""
+    """A mass matrix, or its diagonal, acting on the flattened state."""
 
     def __init__(self, given: Any, state: StateTree, dtype: np.dtype):
         self._dtype, self._is_traced = dtype, is_traced(given)
@@ -32,11 +32,11 @@ class Mass:
 
     @property
     def is_singular(self) -> bool | None:
-        """`None` if the matrix is traced, so that it is not known."""
+        """Whether the matrix is singular, or `None` if that is unknown because it is traced."""
         return None if self._is_traced else bool(self._is_constraint.any())
 
     def divided(self) -> Callable[[jax.Array], jax.Array]:
-        """The function from `f` to `y'`, which gives NaN if the matrix is singular."""
+        """Returns the function that maps `f` to `y'`. It gives NaN if the matrix is singular."""
         xp, value = self._xp, self._value
         if value.ndim == 1:
             return self._multiplying(1 / value)
@@ -45,7 +45,7 @@ class Mass:
         return self._multiplying(xp.where(self._is_constraint.any(), np.nan, matrix))
 
     def separated(self) -> tuple[Callable[[jax.Array], jax.Array], jax.Array]:
-        """A combination of the equations, and its mass matrix, with rows of 0 for constraints."""
+        """Returns row operations on `f` and the resulting matrix, with constraints as zero rows."""
         xp, rows = self._xp, self._rows
         with full_precision():
             matrix = xp.diag(rows * self._value) if rows.ndim == 1 else rows @ self._value
@@ -61,9 +61,10 @@ class Mass:
         return multiply
 
     def _row_operations(self, value: Any) -> tuple[Any, Any]:
-        """What makes each row of the matrix 0 or of unit size, and which of them become 0.
+        """Returns row operations that make each row zero or of unit size, and a mask of zero rows.
 
-        The rank is judged after scaling rows and columns, so that their units do not matter.
+        The rank is determined after scaling the rows and columns, so it does not depend on their
+        units.
         """
         xp = self._xp
 
@@ -97,7 +98,7 @@ def _read(given: Any, state: StateTree, xp: Any) -> Any:
         raise ValueError(
             f"mass must be a matrix of shape ({size}, {size}), or its diagonal as a pytree like "
             f"the state, {jax.tree.map(jnp.shape, state.tree)}, in which a number may stand for a "
-            f"leaf. It is {jax.tree.map(jnp.shape, given)}."
+            f"leaf. Got shape {jax.tree.map(jnp.shape, given)}."
         )
     with jax.numpy_dtype_promotion("standard"):
         return xp.concatenate([xp.broadcast_to(x.ravel(), y.size) for x, y in pairs])

@@ -15,7 +15,7 @@ _TIME_NAMES = ("t", "time", "_t")
 def explain_calls(
     func: Callable[..., Any], call: Callable[..., Any], name: str = "func"
 ) -> Callable[..., Any]:
-    """`call`, which uses `func`. If the signature of `func` looks wrong, the user hears of it."""
+    """Wraps `call`, a caller of `func`, to give advice if the signature of `func` looks wrong."""
     call = pointing_at_users_line()(call)
     order = f"hk_ode calls {name}(y, t, *args), with the state first"
     try:
@@ -30,8 +30,8 @@ def explain_calls(
         warnings.warn(f"hk_ode: {advice}", stacklevel=2)
     elif isinstance(func, hk.Module) and not _could_be_time(second):
         advice = (
-            f"The module {type(func).__name__} takes no time, but {order}. "
-            "Pass lambda y, t: module(y)."
+            f"The module {type(func).__name__} takes no time argument, but {order}. Pass lambda y, "
+            "t: module(y)."
         )
     else:
         return call

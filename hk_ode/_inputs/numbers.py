@@ -1,4 +1,4 @@
-"""Arithmetic on the user's numbers in which no integer wraps, as it would in JAX's 32 bits."""
+"""Arithmetic on the user's numbers that avoids overflowing JAX's 32-bit integers."""
 
 from numbers import Integral
 from typing import Any
@@ -19,7 +19,7 @@ def is_integer(x: Any) -> bool:
 
 
 def as_array(x: Any) -> Any:
-    """A NumPy array, or JAX's if `x` is traced. Integers too wide for it become floats."""
+    """Converts `x` to a NumPy array, or a JAX array if traced. Oversized integers become floats."""
     if not is_traced(x):
         array = np.asarray(x)
         is_wide = array.dtype == object and all(isinstance(n, int | float) for n in array.flat)
@@ -32,7 +32,7 @@ def as_array(x: Any) -> Any:
 
 
 def fits(x: Any, dtype: Any) -> bool:
-    """Whether the integers `x` are sure to keep their values as a `dtype`."""
+    """Whether the integers `x` are certain to keep their values when cast to `dtype`."""
     if is_traced(x):
         return np.can_cast(x.dtype, dtype)
     limits = np.iinfo(dtype)
@@ -40,7 +40,7 @@ def fits(x: Any, dtype: Any) -> bool:
 
 
 def distance(a: Any, b: Any) -> Any:
-    """`|a - b|` for integers of one dtype. It is unsigned, since it may not fit that dtype."""
+    """Returns `|a - b|` for integers of one dtype. The result is unsigned, so that it fits."""
     xp: Any = jnp if is_traced((a, b)) else np
     unsigned = f"u{a.dtype.itemsize}"
     return xp.subtract(xp.maximum(a, b).astype(unsigned), xp.minimum(a, b).astype(unsigned))
@@ -58,9 +58,9 @@ def minus(x: Any, origin: int, dtype: Any) -> Any:
 
 
 def in_two_parts(x: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """`x` as a float `dtype`, and what that rounding leaves out."""
+    """Returns `x` rounded to the float `dtype`, and the rounding error."""
     xp: Any = jnp if is_traced(x) else np
-    if is_integer(x):  # Its last eight bits are split off, so that no conversion can overflow.
+    if is_integer(x):  # Split off the low eight bits, so that no conversion can overflow.
         low = x % 256 if x.dtype.itemsize > 1 else 0 * x
         rounded, high = x.astype(dtype), (x - low).astype(dtype if xp is jnp else float)
         return jnp.asarray(rounded), jnp.asarray(high - rounded + low.astype(dtype), dtype)

@@ -18,29 +18,29 @@ from .state import StateTree
 
 Norm = Literal["max", "rms"]
 
-# The default tolerance of a field that keeps at least so many bits of mantissa.
+# Maps a minimum number of mantissa bits in the field to the default tolerance.
 _DEFAULT_TOLERANCES = {52: 1.4e-8, 21: 1e-6, 15: 1e-5, 10: 1e-4, 0: 1e-3}
-_MOST_DENSE_STEPS = 2**20
+_MAX_DENSE_STEPS = 2**20
 
 
 class Options(NamedTuple):
-    """Checked options of a solve, and the leaves that make up its state vector."""
+    """The checked options of a solve, and the layout of its state vector."""
 
     rtol: float
-    atol: tuple[float | tuple[float, ...], ...]  # For each leaf: one, or one for each entry.
+    atol: tuple[float | tuple[float, ...], ...]  # Per leaf: one value, or one per entry.
     mxstep: int
     hmax: float
     leaf_sizes: tuple[int, ...]
-    dtype: np.dtype  # The real one of the vector.
+    dtype: np.dtype  # The real dtype that corresponds to the state vector's dtype.
     field_eps: float  # The relative rounding error of the field.
     resets: Resets | None = None
     rtol_is_default: bool = False
-    atol_is_default: bool = False  # Then it is a fraction of each entry's size.
-    has_kinks: bool = False  # Whether the slope of the field may jump within a step.
+    atol_is_default: bool = False  # If true, `atol` is a fraction of each entry's magnitude.
+    has_kinks: bool = False  # Whether the derivative of the field may jump within a step.
     may_be_endless: bool = False  # Whether the last time is infinite, or traced.
-    seeks_rest: bool = False  # Whether such a solve may end once the state is at rest.
-    least_steps: int = 1  # Over the span, under error control.
-    dense: int = 0  # How many steps are kept for `Solution.evaluate`.
+    seeks_rest: bool = False  # Whether such a solve may end at a steady state.
+    least_steps: int = 1  # The minimum number of steps that an adaptive solver takes over the span.
+    dense: int = 0  # The maximum number of steps stored for `Solution.evaluate`.
 
     @property
     def size(self) -> int:
@@ -48,7 +48,7 @@ class Options(NamedTuple):
 
     @property
     def moving_size(self) -> int:
-        """The size without the levels of any switches."""
+        """The size of the state vector, excluding the levels of any switches."""
         switches = self.resets and self.resets.switches
         return self.size - (switches.size if switches else 0)
 
@@ -57,7 +57,7 @@ class Options(NamedTuple):
         return min(float(np.min(atol)) for atol in self.atol)
 
     def with_resets(self, resets: Resets | None) -> "Options":
-        """The levels of any switches are one more leaf. They are constant, and so have no error."""
+        """Sets `resets`. Switch levels become an extra leaf, which is constant and has no error."""
         if resets is None or resets.switches is None:
             return self._replace(resets=resets)
         sizes = *self.leaf_sizes, resets.switches.size
@@ -66,7 +66,7 @@ class Options(NamedTuple):
         )
 
     def atols(self, shape: tuple[int, ...]) -> jax.Array:
-        """Each entry's `atol`, for states of `shape`."""
+        """Returns the `atol` of each entry, broadcast to states of `shape`."""
         if len(set(self.atol)) == 1 and isinstance(self.atol[0], float):
             return jnp.full(shape, self.atol[0], self.dtype)
         pairs = zip(self.atol, self.leaf_sizes, strict=True)
@@ -74,7 +74,7 @@ class Options(NamedTuple):
         return jnp.broadcast_to(jnp.concatenate(leaves), shape)
 
     def norm(self, x: jax.Array, kind: Norm) -> jax.Array:
-        """Along the last axis: the worst entry, or the worst root mean square of a leaf."""
+        """Reduces the last axis to its largest magnitude, or the largest RMS of any leaf."""
         if kind == "max":
             return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(-1)
         squares = jnp.square(jnp.abs(x))
@@ -104,14 +104,14 @@ def read_options(
     for entry in (entry for atol in atols for entry in np.unique(atol)):
         if not (min(rtol, entry) >= 0 and 0 < rtol + entry < math.inf):
             raise ValueError(
-                "rtol and atol must be finite, not negative and not both 0; "
-                f"got {rtol} and {entry}."
+                f"rtol and atol must be finite, non-negative and not both 0; got {rtol} and "
+                f"{entry}."
             )
     mxstep, hmax = _number("mxstep", mxstep), _number("hmax", hmax)
     if not mxstep >= 1:
         raise ValueError(f"mxstep must be at least 1, not {mxstep}.")
     if not hmax > 0:
-        raise ValueError(f"hmax must be positive, also when time runs backwards, not {hmax}.")
+        raise ValueError(f"hmax must be positive, even when time runs backwards, not {hmax}.")
     # Errors are divided by atol + rtol |y|, which must not be 0 where an entry of y is.
     atols = [np.maximum(atol, float(precision.tiny)) for atol in atols]
     return Options(
@@ -128,15 +128,15 @@ def read_options(
 
 
 def read_dense(dense: Any, size: int) -> int:
-    """How many steps are kept. For `True` that is 4096, or fewer for a large state."""
+    """Returns the number of steps to store. `True` means 4096, or fewer for a large state."""
     if isinstance(dense, bool | np.bool_):
         return int(np.clip(2**22 // max(known_or_large(size), 1), 128, 4096)) if dense else 0
-    check_count("dense", dense, _MOST_DENSE_STEPS)
+    check_count("dense", dense, _MAX_DENSE_STEPS)
     return int(dense)
 
 
 def _leaf_atols(state: StateTree, atol: Any, given: Callable[[Any], Any]) -> list[np.ndarray]:
-    """For each leaf of the state: one number, or a vector with one for each of its entries."""
+    """Returns the `atol` of each leaf of the state: one number, or a vector with one per entry."""
     try:
         tree = given(None) if atol is None else atol
         leaves = jax.tree.leaves(jax.tree.broadcast(state.arranged(tree), state.tree))
@@ -152,7 +152,7 @@ def _leaf_atols(state: StateTree, atol: Any, given: Callable[[Any], Any]) -> lis
         if array.ndim > y.ndim or any(n not in (1, m) for n, m in trailing):
             raise TypeError(
                 f"atol{path} has shape {array.shape}, which does not broadcast to the shape of "
-                f"y0{path}, {y.shape}. Give one number, or one for each entry."
+                f"y0{path}, {y.shape}. Pass one number, or one per entry."
             )
         if array.size != 1 and jax.export.is_symbolic_dim(y.size):
             raise ValueError(
@@ -174,5 +174,5 @@ def _numbers(name: str, value: Any) -> np.ndarray:
 
 def _number(name: str, value: Any) -> float:
     if np.ndim(value) != 0:
-        raise TypeError(f"{name} must be one real number, not {value!r}.")
+        raise TypeError(f"{name} must be a real scalar, not {value!r}.")
     return float(_numbers(name, value))

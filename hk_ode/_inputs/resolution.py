@@ -1,11 +1,13 @@
-"""Refuses a solve whose functions read a time that floats cannot resolve.
+"""Rejects a solve whose functions read a time that floating point cannot resolve.
 
-Solvers count from the first time, so they lose nothing to a large one. But a function that reads
-the time gets the user's, rounded to a float, and so sees a staircase.
+Solvers measure time from the initial time, so a large initial time costs them no accuracy. But a
+function that reads the time receives the user's time rounded to a float, which advances in discrete
+increments.
 
-A large time, such as a timestamp, is refused before the solve if the stairs are too coarse for the
-span. A short span at an ordinary time is common, as between two close observations, and harmless if
-the state hardly moves in it. So there the solve runs, and how far the state moved decides.
+A large time, such as a timestamp, is rejected before the solve if those increments are too coarse
+for the span. A short span at an ordinary time is common, for example between two close
+observations, and is harmless if the state barely changes. In that case the solve runs, and the
+change in the state decides whether the result is accepted.
 """
 
 from typing import Any
@@ -25,10 +27,10 @@ from .times import Times, finite_span
 
 Ends = tuple[Any, Any, Any]  # The first and the last time, and the span, as floats.
 
-JUMP_TIME = "hk_ode_jump_time"  # The name that marks the time which the update of a jump is given.
+JUMP_TIME = "hk_ode_jump_time"  # Names the time that is passed to the update of a jump.
 
-_COARSE = 1e-4  # A time is large if its floats are so far apart: from 1024 on, in float32.
-_MOST_BLUR = 1e-3  # The spacing over the span, times the relative change of the state.
+_COARSE = 1e-4  # A time is large if its float spacing exceeds this: from 1024 on, in float32.
+_MAX_ROUNDING_EFFECT = 1e-3  # The limit on (float spacing / span) * (relative change of the state).
 
 _READERS = {
     "field": "func",
@@ -39,7 +41,7 @@ _READERS = {
 
 
 def check_resolution(functions: Functions, t: Any, times: Times) -> Times:
-    """Raises for concrete times that are read and too coarse, and marks traced ones as invalid."""
+    """If a function reads times that are too coarse, raises or, if traced, marks them invalid."""
     traced, dtype = is_traced(t), times.offsets.dtype
     last = jnp.where(jnp.isinf(times.end), times.at(times.span), times.end)
     ends = lax.stop_gradient((times.start, last, times.span)) if traced else ends_of(t)
@@ -55,16 +57,16 @@ def check_resolution(functions: Functions, t: Any, times: Times) -> Times:
     if refused:
         raise ValueError(
             f"{_READERS[reader.partition('_')[0]]} reads t, but {why_unresolved(ends, dtype)}. "
-            "Measure time from t[0], or turn on jax_enable_x64 and pass t as a float64 array."
+            "Measure time from t[0], or enable jax_enable_x64 and pass t as a float64 array."
         )
     return times._replace(coarseness=jnp.asarray(coarseness, dtype))
 
 
-def is_blurred(ys: jax.Array, coarseness: jax.Array) -> jax.Array:
-    """Whether the outputs `ys` moved so far that the rounding of the time shows in them."""
+def is_rounding_significant(ys: jax.Array, coarseness: jax.Array) -> jax.Array:
+    """Whether the outputs `ys` changed enough for the rounding of the time to affect them."""
     ys = lax.stop_gradient(ys)
     moved, size = (jnp.abs(x).max(initial=0) for x in (ys - ys[:1], ys))
-    return coarseness.astype(size.dtype) * moved > _MOST_BLUR * size
+    return coarseness.astype(size.dtype) * moved > _MAX_ROUNDING_EFFECT * size
 
 
 def ends_of(t: Any) -> Ends:
@@ -84,17 +86,18 @@ def is_unresolved(ends: Ends, dtype: Any) -> Any:
 def why_unresolved(ends: Ends, dtype: Any) -> str:
     (first, _, span), (spacing, _) = ends, _coarseness(ends, dtype)
     return (
-        f"near t = {first:g} a {dtype} moves in steps of {spacing:g}, and the span is only {span:g}"
+        f"near t = {first:g} a {dtype} advances in steps of {spacing:g}, and the span is only "
+        f"{span:g}"
     )
 
 
 def _is_refused(spacing: Any, coarseness: Any) -> Any:
-    # Where the whole span lies between two floats, a state that stays still proves nothing.
+    # If the whole span lies between two adjacent floats, an unchanged state proves nothing.
     return (spacing > _COARSE) & (coarseness > _COARSE) | (coarseness > 2)
 
 
 def _coarseness(ends: Ends, dtype: Any) -> tuple[Any, Any]:
-    """The widest spacing of the floats in a span, and that as a fraction of the span."""
+    """Returns the largest spacing of floats within a span, and its ratio to the span."""
     first, last, span = ends
     xp: Any = jnp if is_traced(ends) else np
     largest = xp.maximum(abs(first), abs(last)).astype(dtype)

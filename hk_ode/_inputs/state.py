@@ -1,4 +1,4 @@
-"""The user's state pytree, and the check that a derivative fits it."""
+"""The user's state pytree, and the checks that derivatives and updates match it."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from .numbers import as_array, fits, is_integer
 
 
 class StateTree:
-    """`y0` taken apart into floating-point leaves."""
+    """The initial state `y0`, flattened into floating-point leaves."""
 
     def __init__(self, y0: Any):
         self.structure: Any
@@ -27,19 +27,19 @@ class StateTree:
 
     @property
     def is_symbolic(self) -> bool:
-        """Whether `jax.export` leaves the size of the state open."""
+        """Whether `jax.export` has left the size of the state symbolic."""
         return any(jax.export.is_symbolic_dim(leaf.size) for leaf in self.leaves)
 
     def arranged(self, tree: Any) -> Any:
-        """`tree` in the state's containers, wherever the order of its entries leaves no doubt."""
+        """Converts `tree` to the state's containers wherever the correspondence is unambiguous."""
         return _arrange(tree, self.tree)
 
     def derivative(self, dy: Any) -> list[jax.Array]:
-        """The leaves of `dy` in the state's shapes."""
+        """Checks the derivative `dy` and returns its leaves in the state's shapes."""
         return self._like_state(dy, "func", "derivative", "dy")
 
     def updated(self, y: Any) -> list[jax.Array]:
-        """Likewise for what an update returned."""
+        """Checks the result `y` of an update and returns its leaves in the state's shapes."""
         return self._like_state(y, "update", "new value", "new_y")
 
     def _like_state(self, tree: Any, source: str, noun: str, name: str) -> list[jax.Array]:
@@ -74,7 +74,7 @@ class StateTree:
 
 
 def _arrange(tree: Any, like: Any) -> Any:
-    """Joins a list that stands for an array, and takes apart an array that stands for a list."""
+    """Joins a list where `like` has an array, and splits an array where `like` has a list."""
     if type(like) is type(tree) is dict and like.keys() == tree.keys():
         return {key: _arrange(tree[key], like[key]) for key in like}
     if isinstance(like, jax.Array) and type(tree) in (list, tuple) and tree:
@@ -89,7 +89,7 @@ def _arrange(tree: Any, like: Any) -> Any:
 
 
 def _join(parts: list | tuple, like: jax.Array) -> Any:
-    """The rows of an array, or the pieces of a vector, as one array. Others stay as they are."""
+    """Joins the rows of an array or the pieces of a vector. Returns `parts` if they do not fit."""
     xp: Any = jnp if is_traced(parts) else np
     try:
         floats = jax.tree.map(_without_wide_integers, parts)
@@ -110,7 +110,7 @@ def _floating(leaf: Any, name: str) -> jax.Array:
 
 
 def _without_wide_integers(leaf: Any) -> Any:
-    """`leaf`, as floats if it holds integers that JAX would wrap or refuse."""
+    """Converts `leaf` to floats if it holds integers that would overflow in JAX."""
     if isinstance(leaf, int):
         return leaf if abs(leaf) < 2**31 else float(leaf)
     if isinstance(leaf, jax.Array) or not is_integer(array := as_array(leaf)):
@@ -119,12 +119,12 @@ def _without_wide_integers(leaf: Any) -> Any:
 
 
 def _check_range(given: Any, dtype: np.dtype, name: str) -> None:
-    """Refuses a leaf that a narrower `dtype` would make infinite, or 0 throughout."""
+    """Rejects a leaf that would overflow, or underflow entirely to 0, in the narrower `dtype`."""
     if isinstance(given, jax.Array) or (array := as_array(given)).itemsize <= dtype.itemsize:
         return
     peak, limits = float(np.abs(array).max(initial=0)), jnp.finfo(dtype)
     if 0 < peak < float(limits.tiny) or float(limits.max) < peak < np.inf:
         raise ValueError(
-            f"{name} reaches {peak:g}, which is out of the range of {dtype}. Give it in other "
-            "units, or turn on jax_enable_x64."
+            f"{name} has a largest magnitude of {peak:g}, which is outside the range of {dtype}. "
+            "Rescale it to other units, or enable jax_enable_x64."
         )

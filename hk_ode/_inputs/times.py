@@ -1,4 +1,4 @@
-"""Output times. Solvers see only the distance from the first one, which never decreases."""
+"""Output times. Solvers see only the offset from the initial time, which never decreases."""
 
 from typing import Any, NamedTuple
 
@@ -15,23 +15,23 @@ from .numbers import as_array, distance, in_two_parts, is_float, is_integer
 
 
 class Times(NamedTuple):
-    """The output times as offsets from the first, and what it takes to turn them back."""
+    """The output times as offsets from the initial time, with the data to convert them back."""
 
     offsets: jax.Array  # |t - t[0]|
     start: jax.Array
     end: jax.Array
-    bounds: tuple[jax.Array, jax.Array]  # The two again, the lower first, with no derivative.
+    bounds: tuple[jax.Array, jax.Array]  # `start` and `end`, sorted and with no derivative.
     direction: jax.Array  # 1 or -1
     valid: jax.Array  # False for traced times that are not finite and monotonic, or too coarse.
-    residue: jax.Array  # What rounding has left out of `start`.
-    coarseness: jax.Array | None = None  # The floats' spacing over the span, if that may matter.
+    residue: jax.Array  # The rounding error of `start`.
+    coarseness: jax.Array | None = None  # Float spacing divided by the span, if it may matter.
 
     @property
     def span(self) -> jax.Array:
         return finite_span(self.offsets)
 
     def at(self, offset: jax.Array) -> jax.Array:
-        """The user's time. Its value is held inside the span; its derivative is left alone."""
+        """Returns the user's time, clipped to the span. Clipping does not affect the derivative."""
         time = self.start + self.direction * offset
         return with_value(jnp.clip(time, *self.bounds), time)
 
@@ -42,20 +42,20 @@ def last_finite(offsets: Any) -> Any:
 
 
 def finite_span(offsets: Any) -> Any:
-    """The last offset. For one that is infinite, the last finite one stands in, or else 1."""
+    """Returns the last finite offset, or 1 if that is 0 and an infinite offset follows."""
     xp: Any = jnp if isinstance(offsets, jax.Array) else np
     last = last_finite(offsets)
     return xp.where(xp.isinf(offsets[..., -1]) & (last == 0), 1, last)
 
 
 def is_endless(t: Any) -> bool | None:
-    """Whether the last of the checked times `t` is infinite; `None` if that is not known yet."""
+    """Whether the last of the checked times `t` is infinite, or `None` if it is traced."""
     last = t[-1] if isinstance(t, list | tuple) or not is_traced(t) else t
     return None if is_traced(last) else bool(np.isinf(as_array(last)))
 
 
 def read_times(t: Any, dtype: np.dtype) -> Times:
-    """Checks `t` and casts it to at least `dtype`. Bad times raise, unless they are traced."""
+    """Checks `t` and casts it to `dtype` or wider. Invalid times raise unless they are traced."""
     traced = is_traced(t)
     if jnp.issubdtype(getattr(t, "dtype", int), jnp.floating):
         dtype = widest(dtype, jax.dtypes.canonicalize_dtype(t.dtype))
@@ -81,7 +81,7 @@ def read_times(t: Any, dtype: np.dtype) -> Times:
     finite = (xp.isfinite(offsets) | xp.isinf(t)).all() & xp.isfinite(t[0])
     if not traced and not finite:
         raise ValueError(
-            f"The times must be finite in {dtype}, but t = {t}. Only the last may be inf itself."
+            f"The times must be finite in {dtype}, but t = {t}. Only the last time may be inf."
         )
     if not traced and not in_order.all():
         i = in_order.argmin()

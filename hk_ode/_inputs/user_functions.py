@@ -1,4 +1,4 @@
-"""The user's functions in the form that solvers call: of one state vector, and a time from 0."""
+"""Wraps the user's functions for the solvers, which pass a flat state vector and a time offset."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ from .times import Times
 
 
 class UserFunctions:
-    """Each method gives calls by name, ready to be lifted. `Resets` lists the names."""
+    """Each method returns named calls that are ready to be lifted. `Resets` lists the names."""
 
     def __init__(self, state: StateTree, packing: Packing, times: Times, args: tuple):
         self.state, self.packing, self.times, self.args = state, packing, times, args
@@ -29,10 +29,11 @@ class UserFunctions:
     def field(
         self, func: Callable[..., Any], clocked: bool, mass: Mass | None, divides: bool
     ) -> dict[str, Call]:
-        """A `clocked` field takes the user's time, and any other the offset from the first.
+        """Wraps the field. It takes the user's time if `clocked`, and otherwise the time offset.
 
-        It returns the user's time beside the slope, which shows where that is in its graph. Unless
-        the field `divides` by the `mass`, a second call gives the matrix that remains.
+        The wrapped field returns the user's time along with the derivative, so that the time can be
+        identified in its graph. If `divides` is true, it applies the inverse of `mass`. Otherwise a
+        second call, "mass", returns the mass matrix that the solver must apply.
         """
         combine, others = (lambda slope: slope), {}
         if mass is not None and divides:
@@ -68,7 +69,8 @@ class UserFunctions:
             "jump_time": Call(lambda n: jumps.offsets[n], (first,)),
             "clock": Call(partial(jumps.clock, self.times), (self.zero, first)),
         }
-        # With no jump at all an update has no data to index, but its modules must take their names.
+        # Without jumps an update has no data to index. It is still traced inside a Haiku transform,
+        # so that its modules claim their names.
         is_empty = len(jumps.indices) == 1
         if update is None or (is_empty and not inside_transform()):
             return calls
@@ -79,13 +81,13 @@ class UserFunctions:
                 return call(self._tree(y), jumps.for_update(n), jumps.indices[n])
             except (TracerArrayConversionError, TracerIntegerConversionError) as error:
                 raise TypeError(
-                    "The index of a jump is traced, as its time and state are, so it cannot index "
-                    "a list or a NumPy array. Write jnp.asarray(values)[i]."
+                    "The index passed to a jump's update is traced, like the time and the state, "
+                    "so it cannot index a list or a NumPy array. Write jnp.asarray(values)[i]."
                 ) from error
             except IndexError as error:
                 if is_empty:
                     error.add_note(
-                        "There are no jump times. Pad them with inf, and their data too."
+                        "The jump times are empty. Pad them with inf, and pad their data to match."
                     )
                 raise
 
@@ -114,6 +116,6 @@ class UserFunctions:
         if not jnp.issubdtype(value.dtype, jnp.floating):
             raise TypeError(
                 f"An event's condition must return a real float that crosses zero, not "
-                f"{value.dtype}. In place of y < 1, return y - 1 and pass direction=-1."
+                f"{value.dtype}. Instead of y < 1, return y - 1 and pass direction=-1."
             )
         return value.reshape(()).astype(self.zero.dtype)

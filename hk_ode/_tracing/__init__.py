@@ -1,1 +1,1 @@
-"""From a user's Haiku functions to the pure functions that a solver calls, and their cache."""
+"""Turns the user's Haiku functions into pure functions for a solver, and caches the programs."""

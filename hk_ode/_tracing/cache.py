@@ -1,8 +1,8 @@
-"""Compiles a solve that is called outside `jit` once, and recognises it by what it computes.
+"""Caches the program of a solve that is called outside `jit`, keyed by what it computes.
 
-JAX traces a cached program again from the first call's graphs for each new transformation. So the
-graphs get copies of all NumPy arrays. A user's derivative rule is Python code, which can be neither
-copied nor compared, so a call that may run one is not cached.
+For each new transformation, JAX retraces a cached program from the graphs of the first call, so
+those graphs hold copies of all NumPy arrays. A user's derivative rule is Python code that can be
+neither copied nor compared, so a call that may run such a rule is not cached.
 """
 
 import contextlib
@@ -33,16 +33,19 @@ def _inside_jit() -> bool:
 
 @functools.lru_cache(maxsize=32)
 def _slot(key: Hashable) -> dict[str, Any]:
-    """Where the program for `key` is kept, until it is the least recently used."""
+    """Returns the dictionary that holds the program for `key` in a least-recently-used cache."""
     return {}
 
 
 def call_cached(
     run: Callable[..., Any], functions: Functions, static: tuple, *args: Any, differentiates: bool
 ) -> Any:
-    """`run(functions, *static, *args)`, which `differentiates` the functions itself or does not."""
+    """Calls `run(functions, *static, *args)`, reusing a compiled program if possible.
+
+    `differentiates` says whether `run` itself differentiates the functions.
+    """
     fn = functools.partial(run, functions, *static)
-    if _inside_jit():  # That will do the compiling.
+    if _inside_jit():  # The enclosing `jit` compiles the solve.
         return fn(*args)
     program, graphs = jax.jit(fn), {name: f.graph for name, f in functions.items()}
     may_run_rules = differentiates or is_traced(args)
@@ -54,10 +57,10 @@ def call_cached(
 
 
 def make_shareable(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
-    """Outside `jit`: the graph with copies of its arrays, and its floats as captured values.
+    """Outside `jit`, copies the graph's arrays and turns its float literals into captured values.
 
-    So a number that changes from call to call costs no compilation, yet the function saw it as the
-    plain number that it is, and could branch on it.
+    A number that changes between calls then causes no recompilation, although the function saw it
+    as a concrete number and could branch on it.
     """
     if _inside_jit():
         return graph, captured
@@ -76,7 +79,7 @@ def make_shareable(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]
 
 
 def _copy(tree: Any) -> Any:
-    """Equations, or any part of them, with copies in place of NumPy arrays."""
+    """Returns equations, or any part of them, with every NumPy array copied."""
 
     def body(jaxpr: core.Jaxpr) -> core.Jaxpr:  # In newer JAX, a closed jaxpr is its own `.jaxpr`.
         return jaxpr.replace(eqns=_copy(jaxpr.eqns), outvars=_copy(jaxpr.outvars))
@@ -96,7 +99,7 @@ def _copy(tree: Any) -> Any:
 
 
 def has_users_rule(graph: Graph) -> bool:
-    """Whether any custom derivative rule is not one that JAX gave to a function of its own."""
+    """Whether the graph has a custom derivative rule that is not a known rule of JAX's own."""
     for eqn in equations(graph):
         if eqn.primitive in _CUSTOM_RULES:
             body = eqn.params["call_jaxpr"].jaxpr
@@ -104,7 +107,7 @@ def has_users_rule(graph: Graph) -> bool:
                 eqn.primitive is core.primitives.custom_jvp_call_p
                 and body.debug_info.func_name in _JAX_RULES
                 and Path(body.debug_info.func_filename or "").is_relative_to(jax.__path__[0])
-                # A user's rule for such a function wraps it, and JAX's rule with it.
+                # A user's rule for such a function wraps JAX's, so the body has a nested rule.
                 and not any(inner.primitive in _CUSTOM_RULES for inner in equations(Graph.of(body)))
             )
             if not is_jaxs:
@@ -113,7 +116,7 @@ def has_users_rule(graph: Graph) -> bool:
 
 
 def _describe(tree: Any) -> Hashable:
-    """A key that is equal only for graphs, or parameters of equations, that compute the same."""
+    """Returns a key that is equal only for equivalent graphs or equation parameters."""
 
     def leaf(x: Any) -> Any:
         if isinstance(x, core.ClosedJaxpr):

@@ -1,7 +1,8 @@
 """Side effects in the functions of a solve: mutable arrays, and collectives.
 
-A solver evaluates a function many times, and each lane or device at times of its own. So a value
-from outside has a meaning only if it is the same throughout, and then it can be taken beforehand.
+A solver evaluates a function many times, and each lane or device does so at different times. A
+value from outside the function is therefore meaningful only if it is constant during the solve, in
+which case it can be computed beforehand.
 """
 
 from typing import Any
@@ -15,20 +16,21 @@ from .._jax.private import without_refs
 from .functions import Functions
 
 _WRITES = (
-    "The ODE function, a condition or an update writes to a jax.new_ref that it captured. A solver "
-    "evaluates it many times, also in steps that it rejects, so no write would mean anything. "
-    "Write after the solve; to add something up along the way, make it a part of the state."
+    "The ODE function, a condition or an update writes to a jax.new_ref that it captured. The "
+    "solver evaluates these functions many times, including in rejected steps, so the writes would "
+    "be meaningless. Write after the solve instead. To accumulate a quantity during the solve, "
+    "make it part of the state."
 )
 _COLLECTIVE = (
     "The ODE function, a condition or an update uses a collective, such as pmean or psum, over the "
-    "axis {axis!r}, on a value or in control flow that depends on y or t. But each {part} takes "
-    "its own steps, so they are not at the same time. Solve the batch as one state, outside "
-    "{map}, and reduce over its leading axis, as in y.mean(0)."
+    "axis {axis!r}, on a value or in control flow that depends on y or t. Each {part} takes its "
+    "own steps, so the collective would combine values from different times. Solve the batch as "
+    "one state, outside {map}, and reduce over its leading axis, as in y.mean(0)."
 )
 
 
 def hoist_effects(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
-    """A function of `(*captured, *args)` with no mutable array and no collective of a `vmap`."""
+    """Removes mutable arrays and `vmap` collectives from a function of `(*captured, *args)`."""
     if any(_is_ref(atom) for eqn in equations(graph) for atom in eqn.invars):
         graph, captured = _read_refs(graph, captured)
     if any(map(_named_axes, graph.eqns)):
@@ -37,24 +39,24 @@ def hoist_effects(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
 
 
 def refuse_collectives(functions: Functions, axes: Axes) -> None:
-    """For a solve whose steps differ along mesh `axes`, where devices would wait for ever."""
+    """Rejects collectives over mesh `axes` along which the steps differ, as they would deadlock."""
     for eqn in (eqn for function in functions.values() for eqn in equations(function.graph)):
         is_call = any(core.jaxprs_in_params(eqn.params))
         if not is_call and eqn.primitive is not core.primitives.axis_index_p:
             for axis in axes.intersection(_named_axes(eqn)):
                 raise ValueError(
                     _COLLECTIVE.format(axis=axis, part="device", map="shard_map")
-                    + " Or take fixed steps, as hk_ode.RK4(steps) does, and no events."
+                    + " Or use a fixed-step solver, such as hk_ode.RK4(steps), without events."
                 )
 
 
 def effects_of(functions: Functions) -> set[core.Effect]:
-    """Those that remain in a solve, such as prints and checks."""
+    """Returns the side effects that remain in a solve, such as prints and checks."""
     return {effect for function in functions.values() for effect in function.graph.jaxpr.effects}
 
 
 def _read_refs(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
-    """Reads captured mutable arrays now, and turns the function's own into plain values."""
+    """Reads captured mutable arrays now, and turns those the function creates into plain values."""
     # A trace has effects on the arrays that it captured, and none on those that it created.
     args = types(graph.inputs[len(captured) :])
     effects = jax.make_jaxpr(lambda *args: graph(*captured, *args))(*args).effects
@@ -97,5 +99,5 @@ def _named_axes(eqn: core.JaxprEqn) -> set[Any]:
 
 
 def _kind(effect: core.Effect) -> str:
-    """JAX has no public names for the classes of its effects."""
+    """Returns the class name of `effect`, because JAX does not export its effect classes."""
     return type(effect).__name__

@@ -32,9 +32,9 @@ class Function(NamedTuple):
 
 
 class Functions(Mapping[str, Function]):
-    """Functions by name, with one tuple of constants and one of invariants for them all.
+    """Named functions, which share one tuple of constants and one tuple of invariants.
 
-    So `vmap`, gradients and the cache treat a further function as they do the one named "field".
+    This lets `vmap`, gradients and the cache treat every function as they treat "field".
     """
 
     def __init__(self, functions: Mapping[str, Function]):
@@ -42,7 +42,7 @@ class Functions(Mapping[str, Function]):
 
     @classmethod
     def of(cls, **traced: tuple[Graph, Sequence[Any]]) -> tuple["Functions", Arrays]:
-        """The functions of graphs and their captured values, and those values that they use."""
+        """Builds functions from graphs and captured values, and returns the used values too."""
         functions, consts = {}, []
         for name, (graph, captured) in traced.items():
             graph = graph.cut(graph.inputs, graph.outputs, effects=True)
@@ -67,17 +67,17 @@ class Functions(Mapping[str, Function]):
     __eq__, __hash__ = object.__eq__, object.__hash__  # JAX hashes static arguments.
 
     def renamed(self, names: Mapping[str, str], consts: Arrays) -> tuple["Functions", Arrays]:
-        """The functions that are the values of `names`, under its keys; and their `consts`."""
-        own = dict(zip(self, (part for _, part in self._share_out(consts)), strict=True))
+        """Selects functions and their `consts`. `names` maps each new name to an existing name."""
+        own = dict(zip(self, (part for _, part in self._split_consts(consts)), strict=True))
         chosen = Functions({new: self[old] for new, old in names.items()})
         return chosen, tuple(x for old in names.values() for x in own[old])
 
     def precompute(self, consts: Arrays) -> Arrays:
         """The invariants of all functions."""
-        return tuple(x for graph, own in self._share_out(consts) for x in graph(*own))
+        return tuple(x for graph, own in self._split_consts(consts) for x in graph(*own))
 
     def call(self, name: str, invariants: Arrays, *args: jax.Array) -> jax.Array:
-        """The one array that a function returns."""
+        """Calls the function `name` and returns its single result."""
         (result,) = self[name].in_loop(*self.own_invariants(name, invariants), *args)
         return result
 
@@ -92,7 +92,7 @@ class Functions(Mapping[str, Function]):
     def depending_on(self, consts: Mask) -> Mask:
         """Which invariants depend on the chosen constants."""
         flags: list[bool] = []
-        for graph, chosen in self._share_out(consts):
+        for graph, chosen in self._split_consts(consts):
             reached = graph.downstream(compress(graph.inputs, chosen))
             flags += [var in reached for var in graph.outputs]
         return tuple(flags)
@@ -111,23 +111,23 @@ class Functions(Mapping[str, Function]):
 
     @property
     def largest_array(self) -> int:
-        """The most elements in an array that the field computes from the state."""
+        """The size of the largest array that the field computes from the state."""
         graph, (y, _t) = self["field"].in_loop, self["field"].args
         return max(known_or_large(aval.size) for aval in types(graph.downstream([y])))
 
-    def _share_out(self, consts: Arrays) -> Iterator[tuple[Graph, Arrays]]:
-        """Each function's work before the loop, with its own part of `consts`."""
+    def _split_consts(self, consts: Arrays) -> Iterator[tuple[Graph, Arrays]]:
+        """Yields each function's `before_loop` graph with its own part of `consts`."""
         remaining = iter(consts)
         for function in self.values():
             yield function.before_loop, tuple(islice(remaining, len(function.before_loop.inputs)))
 
 
 class DifferentiatedInvariants:
-    """The invariants of a solve, and the way back from their cotangents to those of constants.
+    """The invariants of a solve, with the VJP that maps their cotangents to those of constants.
 
     Attributes:
         values: all invariants.
-        perturbed: the same, with `None` for those that no perturbed constant moves.
+        perturbed: the invariants, with `None` for each that depends on no perturbed constant.
     """
 
     def __init__(
@@ -144,7 +144,7 @@ class DifferentiatedInvariants:
         self.perturbed, self._vjp, self.values = jax.vjp(run, only(perturbed, consts), has_aux=True)
 
     def at(self, values: Arrays) -> "DifferentiatedInvariants":
-        """A copy with the `values` of other lanes, which is of no use for `pull_back`."""
+        """Returns a copy with the `values` of other lanes. Do not call `pull_back` on the copy."""
         other = copy.copy(self)
         other.values, other.perturbed = values, only(present(self.perturbed, values), values)
         return other

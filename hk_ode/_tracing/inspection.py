@@ -1,4 +1,4 @@
-"""What a traced field shows about itself: how precise it is, and whether it may jump."""
+"""Inspects a traced field for its precision, its smoothness and its differentiability."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -25,7 +25,7 @@ _BITS_ON_PLATFORM = {
     ("tpu", lax.Precision.DEFAULT): 7,
     ("tpu", lax.Precision.HIGH): 15,
 }
-# A TPU computes these in float32 with errors of up to thousands of roundings.
+# A TPU computes these in float32 with errors of up to thousands of units in the last place.
 _COARSE_ON_TPU, _BITS_ON_TPU = ("tanh", "logistic", "log", "log1p"), 12
 _BITS_OF_ALGORITHM = {
     _PRESET.BF16_BF16_BF16: 7,
@@ -52,7 +52,10 @@ def _dependent(graph: Graph, sources: Iterable[Var]) -> Iterator[tuple[core.Jaxp
 
 
 def mantissa_bits(graph: Graph, sources: Iterable[Var]) -> int:
-    """The coarsest rounding of anything that depends on `sources`. Other rounding is no noise."""
+    """Returns the fewest mantissa bits to which any value that depends on `sources` is rounded.
+
+    Other values are rounded the same way in every evaluation, so they add no noise.
+    """
     return min((_rounds_to(eqn) for eqn, _ in _dependent(graph, sources)), default=52)
 
 
@@ -77,7 +80,7 @@ def compares(graph: Graph, sources: Iterable[Var]) -> bool:
     """Whether anything that depends on `sources` is compared, so that the results may jump."""
 
     def is_comparison(eqn: core.JaxprEqn, operands: list[bool]) -> bool:
-        # The derivative of a maximum asks which operand equals the result.
+        # The derivative of a maximum tests which operand equals the result.
         picks = eqn.primitive is _P.eq_p and all(operands)
         orders = eqn.primitive in (_P.lt_p, _P.le_p, _P.gt_p, _P.ge_p)
         return (picks or orders or eqn.primitive is _P.sort_p) and is_inexact(eqn.invars[0])
@@ -86,7 +89,7 @@ def compares(graph: Graph, sources: Iterable[Var]) -> bool:
 
 
 def has_kinks(graph: Graph, sources: Iterable[Var]) -> bool:
-    """Whether a maximum, a minimum or a magnitude is taken of anything that `sources` move."""
+    """Whether `max`, `min`, `abs` or `clamp` is applied to a value that depends on `sources`."""
     eqns = [eqn for eqn, _ in _dependent(_differentiable_part(graph), sources)]
     smooth = [eqn for eqn in eqns if eqn.params.get("name") in _SMOOTH_DESPITE_KINKS]
     inside = set(map(id, equations(replace(graph, eqns=smooth))))
@@ -95,7 +98,7 @@ def has_kinks(graph: Graph, sources: Iterable[Var]) -> bool:
 
 
 def forward_derivatives(graph: Graph) -> int:
-    """How often, up to twice, the graph can be differentiated in forward mode."""
+    """Returns how many times, up to 2, the graph can be differentiated in forward mode."""
     avals = types(graph.inputs)
     inexact = tuple(map(is_inexact, graph.inputs))
 
@@ -111,16 +114,16 @@ def forward_derivatives(graph: Graph) -> int:
         fn = differentiated(fn)
         try:
             traced, _ = Graph.trace(fn, *avals)
-        except Exception:  # A primitive or a user's rule may refuse with any error.
+        except Exception:  # A primitive or a user's rule may raise any kind of error.
             return order
-        # JAX stands `custom_lin` in for the forward derivative that a `custom_vjp` lacks.
+        # JAX emits `custom_lin` in place of the forward derivative that a `custom_vjp` lacks.
         if any(eqn.primitive is _P.custom_lin_p for eqn in equations(traced)):
             return order
     return 2
 
 
 def _differentiable_part(graph: Graph) -> Graph:
-    """What is held fixed by `stop_gradient`, as the level of a switch is, does not count."""
+    """Drops `stop_gradient` equations, so that held values such as switch levels are ignored."""
     used = graph.cut(graph.inputs, graph.outputs).eqns
     return replace(graph, eqns=[eqn for eqn in used if eqn.primitive.name != "stop_gradient"])
 

@@ -18,12 +18,12 @@ class Lanes(NamedTuple):
 
     States and times have all these axes in front, flattened into one inside the loop. A constant
     has only the axes that it is mapped over, so that a shared parameter and its gradient exist
-    once and not once a lane.
+    once rather than once per lane.
     """
 
     shape: tuple[int, ...] = ()
-    mapped: tuple[Mask, ...] = ()  # For each axis, the constants that have it.
-    checks: frozenset | None = None  # Under `checkify`, those to make in the functions.
+    mapped: tuple[Mask, ...] = ()  # For each axis, a mask of the constants that are mapped over it.
+    checks: frozenset | None = None  # Under `checkify`, the checks to enable in the functions.
 
     def with_outer(self, size: int, mapped: Mask) -> "Lanes":
         return self._replace(shape=(size, *self.shape), mapped=(mapped, *self.mapped))
@@ -48,7 +48,7 @@ class Lanes(NamedTuple):
     def call(
         self, functions: Functions, name: str, invariants: Arrays, *args: jax.Array
     ) -> jax.Array:
-        """A function in every lane. Its transpose sums over lanes within its own matmuls."""
+        """Calls a function in every lane. Its transpose sums over lanes inside its own matmuls."""
         fn = self._checked(lambda invariants, args: functions.call(name, invariants, *args))
         for mapped in self.mapped[::-1]:
             fn = jax.vmap(fn, (_vmap_axes(functions.depending_on(mapped)), 0))
@@ -58,21 +58,21 @@ class Lanes(NamedTuple):
         return fn if self.checks is None else as_user_checks(fn, self.checks)
 
     def over_invariants(self, functions: Functions, shared: int) -> "Lanes":
-        """The same lanes, with `shared` arrays and the functions' invariants for constants."""
+        """Returns these lanes with new constants: `shared` unmapped arrays, then the invariants."""
         mapped = ((False,) * shared + functions.depending_on(mask) for mask in self.mapped)
         return self._replace(mapped=tuple(mapped))
 
     def any_using(self, const: int, flags: jax.Array) -> jax.Array:
-        """For each copy of constant number `const`, whether any lane that uses it has its flag."""
+        """For each copy of constant number `const`, whether any lane that uses it is flagged."""
         shared = [axis for axis, mapped in enumerate(self.mapped) if not mapped[const]]
         return self.unflatten(flags).any(tuple(shared))
 
     def fill_in(self, good: jax.Array, x: jax.Array) -> jax.Array:
-        """`x`, in which lanes that are not `good` have the value of one that is."""
+        """Returns `x` with the value of a `good` lane copied into every lane that is not good."""
         return select(good, x, x[jnp.argmax(good)]) if self.shape else x
 
     def fill_in_const(self, good: jax.Array, const: int, x: jax.Array) -> jax.Array:
-        """As `fill_in`, for the copies of constant number `const` that no good lane uses."""
+        """Like `fill_in`, for the copies of constant number `const` that no good lane uses."""
         axes = [axis for axis, mapped in enumerate(self.mapped) if mapped[const]]
         if not axes:
             return x

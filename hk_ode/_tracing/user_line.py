@@ -1,4 +1,4 @@
-"""Says where the user's function took a traced value for a number. JAX would name our wrapper."""
+"""Reports the user's line that needed a concrete value, where JAX would name our wrapper."""
 
 import contextlib
 import traceback
@@ -16,24 +16,29 @@ _LIBRARIES: Any = (_OURS, *(package.__path__[0] for package in (jax, hk, np)), c
 
 _REMEDIES: dict[type[Exception], str] = {
     errors.TracerBoolConversionError: (
-        "In place of if, while, and, or, not, min and max, write jnp.where(t < 1, a, b), "
+        "Instead of if, while, and, or, not, min and max, write jnp.where(t < 1, a, b), "
         "jax.lax.cond, &, |, ~, jnp.minimum and jnp.maximum."
     ),
     errors.ConcretizationTypeError: (
-        "In place of float(), int() and the functions of math, use .astype() and jax.numpy."
+        "Instead of float(), int() and the functions of the math module, use .astype() and "
+        "jax.numpy."
     ),
     errors.TracerArrayConversionError: (
-        "In place of NumPy's functions use those of jax.numpy, and index jnp.asarray(values)."
+        "Instead of NumPy's functions, use those of jax.numpy. To index a NumPy array, write "
+        "jnp.asarray(values)[i]."
     ),
     errors.TracerIntegerConversionError: (
-        "In place of a list, index jnp.asarray(values); in place of range, use jax.lax.fori_loop."
+        "To index a list, write jnp.asarray(values)[i]. Instead of range, use jax.lax.fori_loop."
     ),
 }
 
 
 @contextlib.contextmanager
 def pointing_at_users_line() -> Iterator[None]:
-    """Rewords JAX's error, unless the value was traced outside the function: it says that well."""
+    """Rewords JAX's error for a traced value that was used as a concrete one.
+
+    If the value was traced outside the user's function, JAX's message is already clear and is kept.
+    """
     try:
         yield
     except tuple(_REMEDIES) as error:
@@ -45,6 +50,6 @@ def pointing_at_users_line() -> Iterator[None]:
                 f"{frame.name} at {frame.filename}:{frame.lineno} needs a concrete value"
                 + (f", in `{frame.line}`" if frame.line else "")
                 + ". hk_ode traces the function once for the whole solve, so y, t and the result "
-                f"of every JAX operation in it have no value yet. {remedy}",
+                f"of every JAX operation in it are tracers, with no concrete value. {remedy}",
             )
         raise

@@ -19,10 +19,11 @@ from .._jax.graph import Graph, Var, equations, type_of, types, variables
 from .cache import describe_operation, has_users_rule
 
 MANY_LEAVES = 32
-_LEAST_GROUP = 8
+_MIN_GROUP_SIZE = 8
 
 _P = core.primitives
-# JAX's own operations, except those that `vmap` changes: it takes every branch, and other bits.
+# JAX's own operations, except those whose behaviour `vmap` changes: it runs every branch of control
+# flow, and generates different random bits.
 _NOT_MAPPED = "cond", "while", "rng_", "random_"
 _MAPPED = {
     p
@@ -32,8 +33,8 @@ _MAPPED = {
 
 
 def vectorized(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
-    """The same function, and what it captures, with each large group of equations as one."""
-    if any(eqn.effects for eqn in graph.eqns):  # Their order must not change.
+    """Returns an equivalent graph and its captured values, with each large group as one `vmap`."""
+    if any(eqn.effects for eqn in graph.eqns):  # Side effects must keep their order.
         return graph, captured
     args = graph.inputs[len(captured) :]
     groups = _groups(graph.cut(graph.inputs, graph.outputs), args)
@@ -41,7 +42,7 @@ def vectorized(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
     def run(*given: Any) -> list[Any]:
         values = _Values(dict(zip(graph.inputs, (*captured, *given), strict=True)))
         for group in groups:
-            if len(group) < _LEAST_GROUP:
+            if len(group) < _MIN_GROUP_SIZE:
                 for eqn in group:
                     values.run(eqn, graph)
             else:
@@ -52,7 +53,7 @@ def vectorized(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
 
 
 def _groups(graph: Graph, args: Sequence[Var]) -> list[list[core.JaxprEqn]]:
-    """The equations that are alike, in an order in which each group can run."""
+    """Groups the equations that are alike, and returns the groups in topological order."""
     groups: dict[Hashable, list[core.JaxprEqn]] = defaultdict(list)
     numbers: dict[Hashable, int] = {}
     origins: dict[Var, Hashable] = {var: var for var in args}  # All constants are alike.
@@ -134,7 +135,7 @@ class _Values:
             self._rows.update({var: _Row(stack, number) for var, stack in pairs})
 
     def _stacked(self, atoms: Sequence[Any]) -> Any:
-        """The operands of a group. If one is a row, all are, and of the same stack."""
+        """Stacks one operand across a group. If any is a row, all are rows of the same stack."""
         if not variables(atoms):
             return np.array([atom.val for atom in atoms], type_of(atoms[0]).dtype)
         if variables(atoms)[0] not in self._rows:
@@ -143,7 +144,7 @@ class _Values:
         return _take(rows[0].stack, np.array([row.number for row in rows]))
 
     def _joined(self, atoms: Sequence[Any]) -> jax.Array:
-        """The concatenation of vectors, as a selection from that of their whole stacks."""
+        """Concatenates vectors by indexing into the concatenation of the stacks that hold them."""
         sources, offsets, entries, end = [], {}, [], 0
         for atom in atoms:
             is_row = isinstance(atom, Var) and atom in self._rows
@@ -168,7 +169,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _take(x: jax.Array, rows: np.ndarray) -> jax.Array:
-    """`x[rows]`, as a slice where that will do."""
+    """Returns `x[rows]`, as a slice if the rows are consecutive."""
     if len(rows) and (np.diff(rows) == 1).all():
         return x[int(rows[0]) : int(rows[-1]) + 1]
     return jnp.asarray(x).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -44,7 +44,7 @@ def test_bad_ones_are_refused_at_init_and_at_apply(options, message):
 
 
 def test_bad_arguments_are_refused_at_once():
-    with pytest.raises(TypeError, match=r"take hk_ode.Jumps"):
+    with pytest.raises(TypeError, match=r"use hk_ode.Jumps"):
         Event(1.5)
     with pytest.raises(ValueError, match="as update="):
         Event(lambda y, t: y, lambda y, t: -y)

@@ -1,4 +1,4 @@
-"""Common mistakes get the remedy."""
+"""The errors for common mistakes name the remedy."""
 
 import math
 import re
@@ -116,9 +116,9 @@ def test_a_python_branch_on_the_time_names_the_users_line(call):
     "func, remedy",
     [
         (lambda y, t: max(y, 0), "jnp.maximum"),
-        (lambda y, t: math.sin(t), "functions of math"),
+        (lambda y, t: math.sin(t), "the math module"),
         (lambda y, t: np.sin(y), "NumPy's functions"),
-        (lambda y, t: [1.0, 2.0][t.astype(int)], "In place of a list"),
+        (lambda y, t: [1.0, 2.0][t.astype(int)], "To index a list"),
     ],
 )
 def test_other_uses_of_a_traced_value_as_a_number(func, remedy):

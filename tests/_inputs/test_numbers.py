@@ -1,4 +1,4 @@
-"""No integer wraps on its way to a float."""
+"""Integers do not overflow when they are converted to floats."""
 
 import haiku as hk
 import jax
