@@ -1,4 +1,4 @@
-"""The solution as a function of time: one polynomial for each step, known at a few nodes."""
+"""Dense output: the solution as one polynomial per step, stored by its values at a few nodes."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -14,16 +14,16 @@ from ._jax.packing import Packing
 
 
 class Pieces(NamedTuple):
-    """One entry for each step. Times are offsets from the first."""
+    """The polynomial pieces, one entry per step. Times are offsets from the initial time."""
 
     start: Any
     end: Any
-    y: Any  # At the start, with no derivative.
-    changes: Any  # From there to each node. These carry the derivative of the state.
+    y: Any  # The state at the start of the step. It has no derivative.
+    changes: Any  # The change from `y` to each node. It carries the derivative of the state.
 
 
 def nodes_of(count: int) -> np.ndarray:
-    """Chebyshev's, as fractions of a step. None lies at an end, where the state may jump."""
+    """Chebyshev nodes as fractions of a step. They exclude the ends, where the state may jump."""
     return (1 - np.cos(np.pi * (np.arange(count) + 0.5) / count)) / 2
 
 
@@ -31,9 +31,9 @@ def nodes_of(count: int) -> np.ndarray:
 @dataclasses.dataclass(frozen=True)
 class DenseSolution:
     pieces: Pieces
-    count: jax.Array  # Of the pieces in use.
-    last: jax.Array  # The last output, which holds once an event or rest has ended the solve.
-    start: jax.Array  # These three are as in `Times`.
+    count: jax.Array  # The number of pieces in use.
+    last: jax.Array  # The last output, which applies after a terminal event or a steady state.
+    start: jax.Array  # `start`, `residue` and `direction` are as in `Times`.
     residue: jax.Array
     direction: jax.Array
     span: jax.Array
@@ -58,7 +58,9 @@ class DenseSolution:
     def __call__(self, times: Any) -> Any:
         times = as_array(times)
         if not (is_float(times) or is_integer(times)):
-            raise TypeError(f"evaluate takes real times, not {times.dtype}.")
+            raise TypeError(
+                f"The times passed to evaluate must be real numbers, not {times.dtype}."
+            )
         evaluate = DenseSolution._vectors
         for _ in range(self.count.ndim):  # The solution may have come out of `vmap`.
             evaluate = jax.vmap(evaluate, (0, None, None, None))
@@ -93,7 +95,7 @@ class DenseSolution:
 
 
 def _lagrange(x: jax.Array, count: int) -> jax.Array:
-    """The weight of each node in the polynomial through all."""
+    """Evaluates the Lagrange basis polynomials of `count` Chebyshev nodes at `x`."""
     nodes = nodes_of(count).tolist()
     factors = [[(x - other) / (node - other) for other in nodes if other != node] for node in nodes]
     return jnp.stack([jnp.stack(own).prod(0) for own in factors], 1)

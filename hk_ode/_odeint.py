@@ -67,37 +67,47 @@ def odeint(
     (3, 3)
 
     Args:
-        func: returns the derivative, with the structure and shapes of the state.
-        y0: the first state, any pytree of arrays.
-        t: output times, monotonic in either direction. They may repeat. If the last is infinite,
-            the solve ends at a terminal event or once the state has come to rest.
-        *args: passed on to `func` as they are.
-        rtol: relative error allowed in a step. The default follows the precision of the state and
-            of `func`: 1.4e-8 for float64, 1e-6 for float32, and up to 1e-3 for coarser ones. A
-            function is called with that default, and returns the tolerance.
-        atol: absolute error allowed in a step, likewise; or a pytree of those, like the state. If
-            none is given, it follows the size of each entry, so that units do not matter.
-        mxstep: most attempted steps, and most events, from one output time to the next.
-        hmax: longest step.
-        solver: unless given, `JaxDopri5()`; or `Auto()` with events, jumps, switches, a mass matrix
-            or an infinite time.
-        events: an `Event`, or a list of them. Of several at one time, the first fires first.
-        jumps: `Jumps`, at which the solver lands and starts afresh.
-        mass: the constant `M` of `M dy/dt = func(y, t)`: a matrix on the leaves of the state in
-            one vector, or its diagonal as a pytree like the state. A singular one states a
-            differential-algebraic equation of index 1, whose constraints `y0` must satisfy.
-        switches: the places where `func` jumps, as `where(y < 1, 2, 0)` and `sign(y)` do. With
-            `"locate"` the solver finds them and stops at each crossing; where it cannot, it refuses
-            a derivative. `"ignore"` treats `func` as smooth, so a derivative misses the jumps.
-        state_updates: what becomes of Haiku state that `func` writes. `"start"` keeps the writes
-            of one call at `(y0, t[0])`, `"discard"` drops them, and `"error"` refuses them.
-        solve_at_init: solve at init too. Otherwise init returns `y0` at every time.
+        func: the field. It returns the time derivative of the state, with the same structure and
+            shapes as the state.
+        y0: the initial state, any pytree of arrays.
+        t: the output times, increasing or decreasing. Times may repeat. If the last time is
+            infinite, the solve ends at a terminal event or when it reaches a steady state.
+        *args: extra arguments, passed to `func` unchanged.
+        rtol: the relative error tolerance per step. The default depends on the precision of the
+            state and of `func`: 1.4e-8 for float64, 1e-6 for float32, and up to 1e-3 for lower
+            precisions. If `rtol` is a function, it is called with the default and returns the
+            tolerance to use.
+        atol: the absolute error tolerance per step: a number or a function, as for `rtol`, or a
+            pytree of these with the structure of the state. By default it scales with the magnitude
+            of each entry, so that the accuracy does not depend on the units.
+        mxstep: the maximum number of attempted steps, and of events, between two consecutive output
+            times.
+        hmax: the maximum step size.
+        solver: the solver to use. The default is `JaxDopri5()`, or `Auto()` if the problem has
+            events, jumps, switches, a mass matrix, an infinite last time or a state of symbolic
+            size.
+        events: an `Event` or a list of events. Simultaneous events fire in the order of the list.
+        jumps: a `Jumps` object. The solver steps exactly to each of its times and restarts there.
+        mass: the constant mass matrix `M` in `M dy/dt = func(y, t)`. Pass either a matrix that acts
+            on the flattened and concatenated leaves of the state, or its diagonal as a pytree like
+            the state. A singular matrix defines a differential-algebraic equation, which must have
+            index 1 and whose constraints `y0` must satisfy.
+        switches: how to treat discontinuities of `func`, such as those of `where(y < 1, 2, 0)` and
+            `sign(y)`. With `"locate"`, the solver detects them and stops at each crossing; if it
+            cannot locate a switch, differentiating the solve raises an error. With `"ignore"`,
+            `func` is treated as smooth, so derivatives omit the effect of the discontinuities.
+        state_updates: what to do when `func` writes Haiku state. `"start"` keeps the writes of one
+            call at `(y0, t[0])`, `"discard"` drops all writes, and `"error"` raises an error.
+        solve_at_init: whether to solve during Haiku's `init` too. By default, `init` skips the
+            solve and returns `y0` at every output time.
 
     Returns:
-        The state at each time, with a leading time axis. Outputs that were not reached are NaN.
+        The state at each output time, with a leading time axis on every leaf. Outputs that the
+        solver did not reach are NaN.
 
     Raises:
-        SolveError: if the solve failed, and that is known at once: not under `jit` or `vmap`.
+        SolveError: if the solve fails. Under `jit` or `vmap` the status is traced, so no error is
+            raised.
     """
     solution = _solve(
         func,
@@ -139,10 +149,13 @@ def solve(
     solve_at_init: bool = False,
     dense: bool | int = False,
 ) -> Solution:
-    """Like `odeint`, but returns a `Solution` with status and counts, and a failure does not raise.
+    """Like `odeint`, but returns a `Solution` with a status instead of raising on failure.
 
-    Its default solver is always `Auto()`, which counts steps and has every derivative. With `dense`
-    it keeps its steps for `Solution.evaluate`: at most so many, or up to 4,096 for `True`.
+    The arguments are those of `odeint`, with two differences. First, the default solver is always
+    `Auto()`, which counts its steps and supports forward-mode, reverse-mode and higher-order
+    derivatives. Second, `dense` stores the steps so that `Solution.evaluate` can interpolate the
+    solution: pass the maximum number of steps to store, or `True` for 4,096 (fewer for a large
+    state).
 
     >>> import hk_ode
     >>> solution = hk_ode.solve(lambda y, t: y**2, 1.0, [0.0, 0.5, 2.0])
@@ -190,7 +203,7 @@ def _solve(
     solve_at_init: bool,
     dense: bool | int = False,
 ) -> Solution:
-    """`if_smooth` is the default solver where nothing interrupts the solve."""
+    """Implements `odeint` and `solve`. `if_smooth` is the default solver for a plain smooth ODE."""
     listed = read_events(events)
     resets = Resets.of(listed, jumps)
     check_switch_policy(switches)
@@ -239,10 +252,10 @@ def _solve(
     options = read_options(state, rtol, atol, mxstep, hmax, mantissa_bits(field.graph, field.args))
     y, times = vary((user.y0, check_resolution(functions, t, times)), axes)
 
-    looks = switches == "locate" and solver._controls_error and user.y0.size != 0
-    findings = find_switches(*in_users_time) if looks else None
+    detects_switches = switches == "locate" and solver._controls_error and user.y0.size != 0
+    findings = find_switches(*in_users_time) if detects_switches else None
     solver = Auto() if findings and is_default else solver
-    if findings and not divides:  # Sliding takes the field for the slope.
+    if findings and not divides:  # Sliding assumes that the field returns `dy/dt` itself.
         findings = findings._replace(has_forward_mode=False)
     if findings and solver._is_told_of_jumps:
         solver = solver._with_switches(findings)
@@ -252,7 +265,8 @@ def _solve(
         functions, consts = pure_functions(*trace_calls(switched.calls(plain), None, axes), leaves)
         resets = Resets.of(listed, jumps, switched.switches)
 
-    # Our own clock clamps the time, so kinks are sought in the field of the user's time.
+    # The conversion from offsets clips the time, which would count as a kink. So look for kinks in
+    # the field as a function of the user's time.
     own = in_users_time.graph, in_users_time.graph.inputs[-2:]
     kinked = has_kinks(*own) or (compares(*own) and not (resets and resets.switches))
     may_be_endless = can_end(solver, resets) and endless is not False

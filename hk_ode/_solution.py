@@ -1,4 +1,4 @@
-"""What a solve returns, and how it fails."""
+"""The result of a solve, its status codes, and the messages that explain a failure."""
 
 import dataclasses
 import enum
@@ -11,7 +11,7 @@ from ._dense import DenseSolution
 
 
 class Status(enum.IntEnum):
-    """Why a solve ended. It compares with the integer array `Solution.status`."""
+    """The reason why a solve ended. Compare the integer array `Solution.status` with these."""
 
     OK = 0
     STEP_LIMIT = 1
@@ -27,48 +27,57 @@ class Status(enum.IntEnum):
 
 _EXPLANATIONS = {
     Status.STEP_LIMIT: (
-        "it hit the step limit before an output time. Raise mxstep or loosen rtol and atol. If the "
-        "problem is stiff, take hk_ode.Rodas5P(), in float64 if need be; if the solution blows up, "
-        "end earlier. If only a differentiated solve fails, its gradient needs the steps. "
-        'Each crossing of a switch in func takes a step too, unless you pass switches="ignore".'
+        "it hit the step limit before the next output time. Raise mxstep, or loosen rtol and atol. "
+        "If the problem is stiff, use hk_ode.Rodas5P(), in float64 if necessary. If the solution "
+        "blows up, end the solve earlier. If the solve fails only when it is differentiated, the "
+        "extra steps are needed for an accurate gradient. Each crossing of a switch in func also "
+        'takes a step, unless you pass switches="ignore".'
     ),
     Status.STEP_UNDERFLOW: (
-        "the step size underflowed. The solution may blow up there; otherwise loosen rtol and "
-        "atol, or use float64."
+        "the step size underflowed. The solution may blow up at that time. If it does not, loosen "
+        "rtol and atol, or use float64."
     ),
     Status.NON_FINITE: (
-        "it met a non-finite value. Check y0, the parameters, func and any condition or update for "
-        "NaN or infinity. With a fixed-step solver, take more steps."
+        "it encountered a non-finite value. Check y0, the parameters, func and any condition or "
+        "update for NaN or infinity. With a fixed-step solver, increase the number of steps."
     ),
     Status.BAD_TIMES: (
-        "the times are not finite and monotonic, or the jump times are NaN or in another order. "
-        "Sort them; to pad a series, repeat its last time, and pad its jump times with inf. "
-        "Or a function reads a time, or jumps lie at times, that floats cannot resolve over so "
-        "short a span. Then measure time from t[0], or use float64."
+        "the output times are not finite and monotonic, or the jump times are NaN or not ordered "
+        "like the output times. Sort the times; to pad a series, repeat its last output time and "
+        "pad its jump times with inf. The other possible cause is that floating point cannot "
+        "resolve the jump times, or the time that a function reads, because the span is too short "
+        "for times of this magnitude. In that case, measure time from t[0] or use float64."
     ),
     Status.ENDLESS_EVENTS: (
-        "events fired without end, as the bounces of a ball do before it comes to rest: sooner "
-        "than the time can resolve, or more than mxstep times before an output time. Add an event "
-        "that ends the solve or lets the state rest, or raise mxstep if they are meant."
+        "events fired without end, like the bounces of a ball as it comes to rest. Either they "
+        "were closer together than floating point can resolve, or more than mxstep fired between "
+        "two output times. Add an event that ends the solve or brings the state to rest, or raise "
+        "mxstep if that many events are intended."
     ),
     Status.SLIDING: (
-        "the state is sliding along a switch of func, pushed onto it from both sides, and that "
-        "motion is NaN or cannot be followed: on more than 16 switches at once, on several whose "
-        "jumps do not add up, or in a func with no forward-mode derivative. Smooth the switch, as "
-        "tanh(v / width) does for sign(v)."
+        "the state is sliding along a switch of func, because the field points towards the switch "
+        "from both sides, and the sliding motion is NaN or cannot be computed. It cannot be "
+        "computed on more than 16 switches at once, on several switches whose jumps are not "
+        "additive, or if func has no forward-mode derivative. Smooth the switch, for example by "
+        "replacing sign(v) with tanh(v / width)."
     ),
     Status.INCONSISTENT: (
-        "y0 or an update breaks the constraints, which are the equations where mass has no term. "
-        "Make func 0 in those. If it is, they do not determine the remaining entries of the state, "
-        "as in a system of index 2 or more; differentiate them until they do. A mass that is "
-        "nearly singular needs float64."
+        "y0 or the result of an update violates the algebraic constraints, which are the equations "
+        "in which mass leaves no derivative. Choose a state for which func is 0 in those "
+        "equations. If it already is, the constraints do not determine the remaining entries of "
+        "the state, as in a system of index 2 or more; differentiate the constraints until they "
+        "do. If mass is nearly singular, use float64."
     ),
     Status.NO_REST: (
-        "the last time is infinite, but no event ended the solve and the state did not come to "
-        "rest. It may oscillate or drift; give a finite time. Only Rodas5P, and Auto where it can "
-        "take the Jacobian, can tell rest. A slow approach may need float64 or a larger mxstep."
+        "the last time is infinite, but no event ended the solve and it did not reach a steady "
+        "state. If the solution oscillates or drifts, pass a finite last time. If it converges "
+        "slowly, use float64 or a larger mxstep. Only Rodas5P, and Auto when it can compute the "
+        "Jacobian, can detect a steady state."
     ),
-    Status.DENSE_LIMIT: "it took more steps than dense keeps. Give more, as in dense=20_000.",
+    Status.DENSE_LIMIT: (
+        "it took more steps than the dense output can store. Pass a larger limit, such as "
+        "dense=20_000."
+    ),
 }
 
 
@@ -77,36 +86,39 @@ class SolveError(RuntimeError):
 
 
 class Result(NamedTuple):
-    """What a solver returns: a `Solution` for the state as one vector."""
+    """A solver's counterpart of `Solution`, in which the state is one flat vector."""
 
     ys: Any
     status: jax.Array
     num_steps: jax.Array | None
     num_evals: jax.Array | None
-    end: jax.Array  # How far from the first time it is known to have come.
+    end: jax.Array  # The last time known to be reached, as an offset from the initial time.
     event_counts: jax.Array | None = None
-    event_times: Any = None  # The recorded ones of all events, one after another.
-    pieces: Any = None  # The steps, if they are kept. `run` makes a `DenseSolution` of them.
+    event_times: Any = None  # The recorded times of all events, concatenated.
+    pieces: Any = None  # The stored steps, if any. `run` turns them into a `DenseSolution`.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Solution:
-    """The result of `solve`. Under `vmap`, every part has an entry for each lane.
+    """The result of `solve`. Under `vmap`, every attribute has one entry per lane.
 
-    It is a frozen dataclass and a pytree, so `dataclasses.replace` makes a changed copy.
+    A `Solution` is a pytree and a frozen dataclass. Use `dataclasses.replace` to make a modified
+    copy.
 
     Attributes:
-        ys: the state at each output time; NaN at those that were not reached.
-        status: a `Status`, as an integer array.
-        num_steps: accepted steps, or `None` if the solver cannot count them.
-        num_evals: evaluations of the function, rejected steps included, or `None`.
-        end_time: `t[-1]`, the time at which an event or rest ended the solve, or the last time
-            that a failed solve is known to have reached.
-        event_counts: how often each event fired: one count for an `Event`, an array of them for a
-            list, and `None` without events.
-        event_times: the first `record` times at which an event fired, padded with infinity: an
-            array for an `Event`, a list of them for a list, and `None` if no event has a `record`.
+        ys: the state at each output time. Outputs that the solver did not reach are NaN.
+        status: a `Status` code, as an integer array.
+        num_steps: the number of accepted steps, or `None` if the solver cannot count them.
+        num_evals: the number of evaluations of the field, including those in rejected steps, or
+            `None` if the solver cannot count them.
+        end_time: the time at which the solve ended. This is `t[-1]`, the time of a terminal event
+            or a steady state, or the last time that a failed solve is known to have reached.
+        event_counts: the number of times that each event fired. It is a scalar if `events` was one
+            `Event`, a vector if it was a list, and `None` if no events were passed.
+        event_times: the first `record` times at which each event fired, padded with infinity. It is
+            an array if `events` was one `Event`, a list of arrays if it was a list, and `None` if
+            no event sets `record`.
     """
 
     ys: Any
@@ -119,10 +131,11 @@ class Solution:
     _dense: DenseSolution | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     def evaluate(self, times: Any) -> Any:
-        """The state at `times`, of any shape and order, from a solve with `dense`.
+        """Interpolates the state at `times`. The solve must have been run with `dense`.
 
-        It is NaN outside the span and wherever the solve did not reach. Its axes are those of any
-        lanes, of `times` and of the state.
+        `times` may have any shape and order. The result is NaN outside the span and at times that
+        the solve did not reach. Its axes are those of any lanes, then those of `times`, then those
+        of the state.
 
         >>> import hk_ode
         >>> solution = hk_ode.solve(lambda y, t: -y, 1.0, [0.0, 2.0], dense=True)
@@ -130,7 +143,9 @@ class Solution:
         0.3679 0.6065 nan
         """
         if self._dense is None:
-            raise ValueError("This solve kept no steps to evaluate. Pass dense=True to solve.")
+            raise ValueError(
+                "This solution has no dense output to evaluate. Pass dense=True to solve."
+            )
         return self._dense(times)
 
     @property
@@ -151,5 +166,5 @@ class Solution:
                 when = f" after reaching t = {time:.7g}"
             raise SolveError(
                 f"The solve failed ({status.name}){when}: {_EXPLANATIONS[status]} "
-                "hk_ode.solve returns the status and the outputs reached instead of raising."
+                "To get the status and the outputs reached instead of an error, use hk_ode.solve."
             )

@@ -1,4 +1,4 @@
-"""The native solvers. Each puts a method and a step-size controller on the one loop."""
+"""The native solvers. Each runs a method and a step-size controller in the shared loop."""
 
 import abc
 from dataclasses import dataclass, field, replace
@@ -28,10 +28,10 @@ from ._solution import Result
 from ._tracing.functions import Functions
 from ._tracing.inspection import forward_derivatives
 
-_LIGHT_ENTRIES, _LIGHT_OPERATIONS = 8, 48  # The most that a light field has.
-_MOST_STEPS = 2**31 - 1  # Of a whole solve, which counts them in int32.
-_MOST_CHECKPOINTS = 2**20
-_MOST_FOR_JACOBIAN, _MOST_FOR_SWITCHING = 4096, 1024  # Entries of the state.
+_LIGHT_ENTRIES, _LIGHT_OPERATIONS = 8, 48  # The size limits of a light field.
+_MAX_STEPS = 2**31 - 1  # The limit for a whole solve, which counts its steps in int32.
+_MAX_CHECKPOINTS = 2**20
+_MOST_FOR_JACOBIAN, _MOST_FOR_SWITCHING = 4096, 1024  # These are numbers of entries in the state.
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ class _Native(Solver):
 
     def __post_init__(self) -> None:
         if self.checkpoints is not None or not isinstance(self, Auto):
-            check_count("checkpoints", self.checkpoints, _MOST_CHECKPOINTS)
+            check_count("checkpoints", self.checkpoints, _MAX_CHECKPOINTS)
 
     def _steps_to_keep(self, options: Options) -> int:
         return self.checkpoints
 
     @abc.abstractmethod
     def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
-        """The parts that the loop runs."""
+        """Returns the components that the integration loop runs."""
 
     def _method(self, functions: Functions, options: Options) -> Method:
         return self._explicit(functions, options)
@@ -57,8 +57,8 @@ class _Native(Solver):
     def _explicit(self, functions: Functions, options: Options) -> ExplicitRungeKutta:
         if options.resets is None:
             return ExplicitRungeKutta(self._tableau)
-        # Unrolling can double the time to compile. It was seen to pay for a gradient only where a
-        # light field has resets.
+        # Unrolling can double the compilation time. In measurements, it sped up gradients only for
+        # light fields with resets.
         operations = sum(1 for _ in equations(functions["field"].in_loop))
         is_light = functions.largest_array <= _LIGHT_ENTRIES and operations <= _LIGHT_OPERATIONS
         return ExplicitRungeKutta(self._tableau, options.resets.restarts, unroll=is_light)
@@ -84,7 +84,7 @@ class _AdaptiveStep(_Native):
             raise TypeError(f"control_gradient must be a bool, not {self.control_gradient!r}.")
 
     def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
-        @cache  # Gradient control traces the field, which the passes need not each do again.
+        @cache  # Gradient control traces the field, so the passes share one instance.
         def method_for(perturbed: Arguments | None) -> Method:
             if perturbed is None or not self.control_gradient:
                 return method
@@ -105,35 +105,39 @@ class _AdaptiveStep(_Native):
 class Dopri5(_AdaptiveStep):
     """The adaptive Dormand-Prince method of order 5, with exact gradients of its accepted steps.
 
-    Under `vmap`, every lane takes its own steps while shared parameters have one gradient.
+    Under `vmap`, each lane chooses its own steps, and the gradient of a shared parameter is
+    accumulated once for all lanes.
 
     Args:
-        checkpoints: how many steps the gradient keeps in memory. It recomputes the rest.
-        norm: `"max"` holds every entry of the state to the tolerance. `"rms"` holds only each
-            leaf's root mean square to it, so easy entries can hide the error of a hard one.
-        control_gradient: when the solve is differentiated, choose steps that keep its derivative
-            within the tolerance too.
+        checkpoints: the number of steps to keep in memory for the gradient. The other steps are
+            recomputed in the backward pass.
+        norm: the error norm. `"max"` applies the tolerance to every entry of the state. `"rms"`
+            applies it only to the root mean square of each leaf, so accurate entries can hide a
+            large error in another entry.
+        control_gradient: whether, when the solve is differentiated, to choose steps that also keep
+            the error of the derivative within the tolerance.
     """
 
     _tableau = tableaux.DOPRI5
 
 
 class Tsit5(_AdaptiveStep):
-    """The adaptive Tsitouras method of order 5. It works as `Dopri5` does."""
+    """The adaptive Tsitouras method of order 5. It takes the same arguments as `Dopri5`."""
 
     _tableau = tableaux.TSIT5
 
 
 class Bosh3(_AdaptiveStep):
-    """The adaptive Bogacki-Shampine method of order 3. It works as `Dopri5` does."""
+    """The adaptive Bogacki-Shampine method of order 3. It takes the same arguments as `Dopri5`."""
 
     _tableau = tableaux.BOSH3
 
 
 class Dopri8(_AdaptiveStep):
-    """The adaptive Dormand-Prince method of order 8 (DOP853). It works as `Dopri5` does.
+    """The adaptive Dormand-Prince method of order 8 (DOP853).
 
-    It suits smooth fields at tight tolerances. A step evaluates the field 15 times.
+    It suits smooth fields at tight tolerances, and evaluates the field 15 times per step. Its
+    arguments and gradients are as for `Dopri5`.
     """
 
     def _method(self, functions: Functions, options: Options) -> Method:
@@ -144,8 +148,9 @@ class Dopri8(_AdaptiveStep):
 class Adams(_AdaptiveStep):
     """An adaptive Adams-Bashforth-Moulton method of order 4, with one evaluation per step.
 
-    It suits a smooth field that is costly to evaluate, such as a flow's. Its arguments and its
-    gradient are as for `Dopri5`. After an event or a jump it starts again, with short steps.
+    It suits smooth fields that are expensive to evaluate, such as those of continuous normalizing
+    flows. After an event or a jump it restarts with short steps. Its arguments and gradients are as
+    for `Dopri5`.
     """
 
     def _method(self, functions: Functions, options: Options) -> Method:
@@ -163,25 +168,26 @@ class _Implicit(_AdaptiveStep):
         size = options.moving_size
         if known_or_large(size) > _MOST_FOR_JACOBIAN:
             raise ValueError(
-                f"Implicit steps take a dense Jacobian, so the state may have at most "
-                f"{_MOST_FOR_JACOBIAN:,} entries, but it has {size}. For a batch of states, vmap "
-                "the solve. Otherwise take an explicit solver such as hk_ode.Tsit5()."
+                "Implicit steps use a dense Jacobian, so the state may have at most "
+                f"{_MOST_FOR_JACOBIAN:,} entries, but it has {size}. If the state is a batch, vmap "
+                "the solve. Otherwise use an explicit solver such as hk_ode.Tsit5()."
             )
         if not forward_derivatives(functions["field"].in_loop):
             raise TypeError(
-                "Implicit steps need the Jacobian of func, which has no forward-mode derivative: "
-                "it calls a custom_vjp function or a callback. Give that a jax.custom_jvp rule."
+                "Implicit steps need the Jacobian of func, but func has no forward-mode derivative "
+                "because it calls a custom_vjp function or a callback. Give that function a "
+                "jax.custom_jvp rule."
             )
         return Rosenbrock(options)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rodas5P(_Implicit):
-    """The adaptive Rosenbrock method of order 5 by Steinebach, for stiff problems and DAEs.
+    """Steinebach's adaptive Rosenbrock method of order 5, for stiff problems and DAEs.
 
-    Each step takes the dense Jacobian of the field and inverts one matrix, so the state may have
-    at most 4,096 entries. Its arguments and its gradient are as for `Dopri5`. It keeps more
-    `checkpoints`, since each is only one copy of the state.
+    Each step computes the dense Jacobian of the field and inverts one matrix, so the state may have
+    at most 4,096 entries. Its arguments and gradients are as for `Dopri5`, except that
+    `checkpoints` defaults to 256, since a checkpoint is only one copy of the state.
     """
 
     checkpoints: int = 256
@@ -189,13 +195,15 @@ class Rodas5P(_Implicit):
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(_Implicit):
-    """`Dopri5`, and `Rodas5P` in each lane for as long as that lane is stiff.
+    """Uses `Dopri5`, and changes to `Rodas5P` in each lane for as long as that lane is stiff.
 
-    It stays explicit if the field has no second derivative, or the Jacobian is too large: for a
-    state of over 1,024 entries, or a wide field in many lanes. With a mass matrix that is singular
-    or traced, all its steps are implicit. Its arguments and its gradient are as for `Dopri5`, but
-    unless `checkpoints` is given, it keeps more steps of a small state: 64 for up to 16 entries,
-    and 256 for up to 8 if the solve has jumps or switches in time.
+    It takes only explicit steps if the field has no second derivative or the Jacobian is too large,
+    which is the case for a state of more than 1,024 entries or a wide field in many lanes. It takes
+    only implicit steps if the mass matrix is singular or traced.
+
+    Its arguments and gradients are as for `Dopri5`, except that the default of `checkpoints` is
+    larger for a small state: 64 for up to 16 entries, and 256 for up to 8 entries if the solve has
+    jumps or switches that depend only on time.
     """
 
     _tableau = tableaux.DOPRI5
@@ -219,8 +227,8 @@ class Auto(_Implicit):
 
 @dataclass(frozen=True)
 class _FixedStep(_Native):
-    steps: int = None  # type: ignore[assignment]  # So that leaving it out gets the message below.
-    _stride: int = field(default=1, init=False, repr=False)  # As for `FixedSteps`.
+    steps: int = None  # type: ignore[assignment]  # Omitting it raises the clearer error below.
+    _stride: int = field(default=1, init=False, repr=False)  # See `FixedSteps`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -228,9 +236,9 @@ class _FixedStep(_Native):
             name = type(self).__name__
             raise TypeError(
                 f"{name} needs the number of steps between output times, as in {name}(steps=20). "
-                "For steps that follow a tolerance, take hk_ode.Dopri5()."
+                "For adaptive step sizes, use hk_ode.Dopri5()."
             )
-        check_count("steps", self.steps, _MOST_STEPS)
+        check_count("steps", self.steps, _MAX_STEPS)
 
     @property
     def _controls_error(self) -> bool:
@@ -246,7 +254,7 @@ class _FixedStep(_Native):
     ) -> Result:
         intervals = len(args.times) - 1
         check_count(
-            f"For {intervals + 1:,} output times, steps", self.steps, _MOST_STEPS // intervals
+            f"For {intervals + 1:,} output times, steps", self.steps, _MAX_STEPS // intervals
         )
         return super()._integrate(functions, options, args, times)
 
@@ -257,22 +265,23 @@ class _FixedStep(_Native):
 
 
 class RK4(_FixedStep):
-    """The classical method of order 4, with `steps` equal steps between output times.
+    """The classical Runge-Kutta method of order 4, with `steps` equal steps between output times.
 
-    Jumps and events part the way as output times do. Nothing controls the error: `rtol`, `atol`
-    and `hmax` do not apply, and `mxstep` bounds only events. `checkpoints` is as for `Dopri5`.
+    Jumps and events divide the span into intervals just as output times do. There is no error
+    control: `rtol`, `atol` and `hmax` are ignored, and `mxstep` limits only the number of events.
+    `checkpoints` is as for `Dopri5`.
     """
 
     _tableau = tableaux.RK4
 
 
 class Midpoint(_FixedStep):
-    """The explicit midpoint method, of order 2. It works as `RK4` does."""
+    """The explicit midpoint method, of order 2. It takes fixed steps, as `RK4` does."""
 
     _tableau = tableaux.MIDPOINT
 
 
 class Euler(_FixedStep):
-    """Euler's method, of order 1. It works as `RK4` does."""
+    """The explicit Euler method, of order 1. It takes fixed steps, as `RK4` does."""
 
     _tableau = tableaux.EULER

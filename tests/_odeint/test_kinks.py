@@ -1,4 +1,4 @@
-"""Values and gradients are within the promise where the slope of the field jumps."""
+"""Values and gradients meet the promised accuracy where the derivative of the field jumps."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from scipy.optimize import brentq
 from hk_ode import Adams, Bosh3, Dopri5, Dopri8, Tsit5, odeint
 
 SOLVERS = [Dopri5(), Tsit5(), Bosh3(), Dopri8(), Adams()]
-PROMISE = 1000  # Tolerances.
+PROMISE = 1000  # The promised error bound, as a multiple of the tolerance.
 
 
 def name_of(solver):
@@ -24,7 +24,8 @@ def tolerances(result, exact):
 
 KNOTS, LEVELS = np.linspace(0, 3, 12, dtype="f"), np.cos(2.4 * np.arange(12), dtype="f")
 
-# For each: the slopes of two entries, given a parameter and NumPy or JAX; the start; and the span.
+# Each case has a field of two entries that takes a parameter and NumPy or JAX, an initial state and
+# a span.
 FIELDS = {
     "contact": (lambda y, t, p, xp: (y[1], 1000 * p * xp.maximum(-y[0], 0) - 9.81), (1, 0), 2),
     "clip": (lambda y, t, p, xp: (y[1], -p * xp.clip(3 * y[0], -1, 1)), (1, 0), 10),
@@ -89,7 +90,7 @@ def network(seed, rows, width):
 
 
 def exact_gradient(y, first, last):
-    """That of a row's sum at time 3. Between two kinks, the flow is a matrix exponential."""
+    """The gradient of a row's sum at time 3. Between kinks, the flow is a matrix exponential."""
     y, first, last = (np.float64(x) for x in (y, first, last))
     t, jacobian, active = 0, np.eye(4), y @ first > 0
     while t < 3:
@@ -129,7 +130,7 @@ def test_relu_networks_have_the_right_gradient(solver, networks):
 
 
 @pytest.mark.parametrize("solver", [Adams(checkpoints=4096)], ids=name_of)
-def test_so_has_a_batch_with_thousands_of_kinks_in_one_state(solver):
+def test_a_batch_with_thousands_of_kinks_in_one_state_has_the_right_gradient(solver):
     y0, *weights = network(0, 128, 64)
     exact = np.array([exact_gradient(y, *weights) for y in y0[:32]])
     assert tolerances(network_gradient(solver)(y0, *weights)[:32], exact) < PROMISE

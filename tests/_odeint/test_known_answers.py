@@ -1,4 +1,4 @@
-"""Solves with known answers, most of which the stock solver gets wrong without a word."""
+"""Solves with known answers, most of which the stock solver silently gets wrong."""
 
 import collections
 from functools import partial
@@ -43,7 +43,7 @@ def _run(solver, case, y0, t, a, weights):
 
 
 def run(solver, field, y0, t, a=1.0, weights=None):
-    """The solution, and the gradient of a weighted sum of outputs for `(y0, t, a)`."""
+    """The solution, and the gradient of a weighted sum of outputs with respect to `(y0, t, a)`."""
     weights = np.eye(len(t))[-1] if weights is None else weights
     numbers = (np.asarray(x, np.float32) for x in (y0, t, a, weights))
     return jax.device_get(_run(solver, list(FIELDS).index(field), *numbers))

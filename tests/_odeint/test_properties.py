@@ -17,7 +17,7 @@ LANES = 3
 
 
 def random_tree(rng, depth=2):
-    """Of shapes and dtypes."""
+    """Returns a random pytree of shapes and dtypes."""
     if depth == 0 or rng.random() < 0.3:
         shape = tuple(rng.integers(1, 3, rng.integers(3)).tolist())
         return jax.ShapeDtypeStruct(shape, rng.choice([np.float32, np.float64]))

@@ -88,8 +88,8 @@ def pendulum(y, t, xp, damping=0.0):
     return y[1], 0.5 - xp.sin(y[0]) - damping * y[1]
 
 
-# For each: the slopes, given NumPy or JAX; the start; the span; and the size of an entry below
-# which its error is absolute.
+# Each case has a field that takes NumPy or JAX, an initial state, a span, and the magnitude below
+# which an entry's error is measured as absolute.
 HARD = {
     "growth from a seed": (lambda y, t, xp: [y[0] * (1 - y[0])], [1e-9], 20, 0),
     "tiny decay": (lambda y, t, xp: [-y[0]], [1e-9], 10, 0),
