@@ -1,4 +1,4 @@
-"""What all flows share: the call protocol, densities and sampling."""
+"""The base class of flows, with the call protocol, densities and sampling."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from . import overrides
 from .checks import (
     check_choice,
     check_count,
-    context_with_stand_ins,
+    context_with_placeholders,
     in_row,
     infer_event_ndims,
     nan_in,
@@ -22,7 +22,7 @@ from .checks import (
     read_rows,
     row_sum,
     wide_dtype,
-    with_stand_ins,
+    with_placeholders,
 )
 from .divergence import DIVERGENCES
 from .manifolds import FLAT
@@ -30,7 +30,9 @@ from .noise import Noise, is_distribution
 
 
 class Flow(hk.Module):
-    """An invertible map from data to noise, and so a distribution. A subclass writes `transform`.
+    """An invertible map from data to noise, which defines a distribution over the data.
+
+    A subclass implements `transform`, and inherits the call, `log_prob` and `sample`.
 
     >>> import haiku as hk, hk_ode, jax.numpy as jnp
     >>> class Log(hk_ode.Flow):
@@ -41,16 +43,17 @@ class Flow(hk.Module):
     -0.9189
 
     Args:
-        event_ndims: how many trailing axes of `x` make one row. `None`, for a map that acts on each
-            entry alone, follows a call's `logpx` or the chain that it is in, and is 1 otherwise.
-        base: the distribution of the noise, standard normal unless given. It is anything with
+        event_ndims: the number of trailing axes of `x` that form one row. Pass `None` for an
+            elementwise map. The number is then inferred from a call's `logpx` or from the enclosing
+            chain, and is 1 otherwise.
+        base: the distribution of the noise, by default standard normal. It is any object with
             `log_prob(z)` and `sample(seed=, sample_shape=)` over one event, as in distrax and TFP,
-            or a function from the context to such a thing. It may hold Haiku parameters.
+            or a function of the context that returns such an object. It may hold Haiku parameters.
         name: the module's name.
     """
 
     _manifold = FLAT
-    _skips_nan = False  # Whether `transform` itself keeps NaN from harming other rows.
+    _skips_nan = False  # Whether `transform` itself keeps a NaN from affecting other rows.
 
     def __init__(self, event_ndims: int | None = 1, *, base: Any = None, name: str | None = None):
         super().__init__(name=name)
@@ -75,9 +78,10 @@ class Flow(hk.Module):
     def transform(
         self, x: jax.Array, *, context: Any = None, reverse: bool = False, is_training: bool = False
     ) -> tuple[jax.Array, jax.Array]:
-        """`x` mapped towards the noise, or with `reverse` away from it, and the log-determinant.
+        """Maps `x` towards the noise, or towards the data if `reverse` is set.
 
-        That has an entry for each row, or for each entry of `x`, or is one number for every row.
+        Returns the mapped `x` and the log-determinant of the map. The log-determinant has one value
+        per row, has one value per entry of `x`, or is a scalar that applies to every row.
         """
         raise NotImplementedError
 
@@ -97,19 +101,19 @@ class Flow(hk.Module):
         """Returns `z`, or `(z, logpz)` if `logpx` is given. Only then is a divergence computed.
 
         Args:
-            x: `(*rows, *event)`.
-            logpx: `rows` or `(*rows, 1)`. `logpz` is `logpx` less the map's log-determinant, and
-                has the shape `rows`.
-            context: any pytree, for the fields and the base.
-            reverse: go from noise to data.
-            is_training: norms update their statistics.
-            divergence: `"hutchinson"` or `"exact"`, in place of each `ODEfunc`'s choice.
-            solver: in place of each `CNF`'s own.
-            rtol: in place of each `CNF`'s own.
-            atol: in place of each `CNF`'s own.
+            x: an array of shape `(*rows, *event)`.
+            logpx: log-densities of shape `rows` or `(*rows, 1)`. `logpz` is `logpx` minus the
+                log-determinant of the map, and has shape `rows`.
+            context: any pytree. It is passed to the fields and to the base distribution.
+            reverse: whether to map from noise to data.
+            is_training: whether batch norms update their statistics.
+            divergence: `"hutchinson"` or `"exact"`, to override the choice of every `ODEfunc`.
+            solver: overrides the solver of every `CNF`.
+            rtol: overrides the relative tolerance of every `CNF`.
+            atol: overrides the absolute tolerance of every `CNF`.
 
         Raises:
-            SolveError: if a `CNF` could solve no row, and that is known at once, as in `odeint`.
+            SolveError: if a `CNF` fails on every row and the status is not traced, as in `odeint`.
         """
         check_choice("divergence", divergence, (None, *DIVERGENCES))
         with overrides.added(divergence=divergence, solver=solver, rtol=rtol, atol=atol):
@@ -125,35 +129,38 @@ class Flow(hk.Module):
         ndims = self._ndims_of(x, logpx)
         x, logpx, rows = read_rows(x, logpx, ndims)
         self._init_base(x, context)
-        # A row that is NaN would spoil the gradient of the parameters, even if the loss masks it.
-        lost = in_row(jnp.isnan(x), ndims)
-        lost &= ~lost.all() & (not self._skips_nan)
+        # A NaN row would make the parameters' gradient NaN, even if the loss masks that row.
+        invalid = in_row(jnp.isnan(x), ndims)
+        invalid &= ~invalid.all() & (not self._skips_nan)
         result = self.transform(
-            with_stand_ins(x, lost), context=context_with_stand_ins(context, lost), **options
+            with_placeholders(x, invalid),
+            context=context_with_placeholders(context, invalid),
+            **options,
         )
         shapes = tuple(map(np.shape, result)) if isinstance(result, tuple | list) else None
         if shapes not in [(x.shape, shape) for shape in (rows, x.shape, ())]:
             raise ValueError(
                 f"{type(self).__name__}.transform must return an array like x, {x.shape}, and a "
-                f"log-determinant of that shape, of the rows' {rows} or of (). It returned "
-                f"{shapes or 'no pair'}."
+                f"log-determinant of that shape, of the rows' shape {rows} or of shape (). "
+                f"It returned {shapes or 'no pair'}."
             )
         z, log_det = result
         if logpx is None:
-            return nan_in(lost, z), None
+            return nan_in(invalid, z), None
         if np.shape(log_det) == x.shape:
             log_det = row_sum(log_det, ndims)
         elif np.ndim(log_det) and any(n != 1 and n in x.shape[len(rows) :] for n in rows):
-            self._check_follows_rows(x, rows, context, options)
+            self._check_log_det_is_per_row(x, rows, context, options)
         with promoting():
-            return nan_in(lost, z), nan_in(lost, logpx - log_det)
+            return nan_in(invalid, z), nan_in(invalid, logpx - log_det)
 
-    def _check_follows_rows(
+    def _check_log_det_is_per_row(
         self, x: jax.Array, rows: tuple[int, ...], context: Any, options: dict[str, Any]
     ) -> None:
-        """Tells a log-determinant for each of `d` rows from one for each of `d` columns.
+        """Rejects a per-column log-determinant whose shape happens to equal that of the rows.
 
-        It traces `transform` with more rows: under the same context, or else one that grows too.
+        To tell the two apart, this traces `transform` with more rows. It first tries the same
+        context, and then a context that is enlarged to match.
         """
 
         def grown(leaf: Any) -> Any:
@@ -175,8 +182,8 @@ class Flow(hk.Module):
                 return
             raise ValueError(
                 f"{type(self).__name__}.transform returns a log-determinant whose shape, {rows}, "
-                f"follows the event of x, {x.shape}, and matches the rows only by chance. Return "
-                "its sum, or broadcast it to the shape of x."
+                f"follows the event of x, {x.shape}, and matches the rows only by coincidence. "
+                "Return its sum, or broadcast it to the shape of x."
             )
 
     def log_prob(
@@ -190,14 +197,16 @@ class Flow(hk.Module):
         rtol: Any = None,
         atol: Any = None,
     ) -> jax.Array:
-        """The log-density of each row of `x`. The arguments are those of a call.
+        """Returns the log-density of each row of `x`. The arguments are the same as for a call.
 
-        It is exact, unless `is_training` is set or a `divergence` was chosen, here or on an
-        `ODEfunc`. In training it is Hutchinson's estimate unless one was chosen. A row that holds a
-        NaN or cannot be solved gets NaN, and one that holds an infinity gets minus infinity.
+        By default the density is exact, and with `is_training=True` it is Hutchinson's estimate. A
+        `divergence` given here or to an `ODEfunc` overrides both defaults. The result is NaN for a
+        row that contains a NaN or cannot be solved, and minus infinity for a row that contains an
+        infinity.
 
         Raises:
-            ValueError: for an event of over 256 entries, if that choice is left open.
+            ValueError: if the density would be exact by default and the event has more than 256
+                entries. Choose a `divergence` explicitly in that case.
         """
         x, _, rows = read_rows(x, None, self._ndims)
         options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
@@ -206,14 +215,15 @@ class Flow(hk.Module):
         x = jnp.where(jnp.isinf(x) & ~infinite.all(), jnp.nan, x)
         with overrides.added(exact_by_default=not is_training, base_is_normal=self._base_is_normal):
             z, change = self(x, zeros, context=context, is_training=is_training, **options)
-        # A lost row has no noise, and must not spoil a gradient. A failed solve, all NaN, must.
+        # An invalid row has no `z`, and must not make the gradient NaN. If the whole solve failed,
+        # so that every row is NaN, the gradient must be NaN too.
         outside, undefined = (change == jnp.inf) | (infinite & is_number), jnp.isnan(change)
         undefined |= in_row(jnp.isnan(z), self._ndims)
-        lost = outside | (undefined & ~undefined.all())
-        base = self._base_at(context_with_stand_ins(context, lost))
-        density = base.log_prob(with_stand_ins(z, lost))
+        invalid = outside | (undefined & ~undefined.all())
+        base = self._base_at(context_with_placeholders(context, invalid))
+        density = base.log_prob(with_placeholders(z, invalid))
         with promoting():
-            return jnp.where(outside, -jnp.inf, nan_in(lost, density - change))
+            return jnp.where(outside, -jnp.inf, nan_in(invalid, density - change))
 
     def sample(
         self,
@@ -225,7 +235,7 @@ class Flow(hk.Module):
         rtol: Any = None,
         atol: Any = None,
     ) -> jax.Array:
-        """Draws an array of `shape`, event axes included."""
+        """Draws samples as an array of the given `shape`, which includes the event axes."""
         noise = self._base_at(context).sample(shape, dtype)
         with overrides.added(base_is_normal=self._base_is_normal):
             return self(noise, context=context, reverse=True, solver=solver, rtol=rtol, atol=atol)
@@ -242,9 +252,9 @@ class Flow(hk.Module):
         rtol: Any = None,
         atol: Any = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """Samples, as `sample` draws them, and their log-densities, from one pass.
+        """Draws samples as `sample` does, and computes their log-densities in the same pass.
 
-        The density is exact or estimated as that of `log_prob` is.
+        The same rules as in `log_prob` decide whether the density is exact or estimated.
         """
         options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
         base = self._base_at(context)
@@ -265,13 +275,13 @@ class Flow(hk.Module):
         return 0 if logpx is None else infer_event_ndims(np.shape(x), np.shape(logpx))
 
     def _init_base(self, x: jax.Array, context: Any) -> None:
-        """A use that needs no base creates its parameters too, so any use serves for `init`."""
+        """Creates the base's parameters even if it is unused, so `init` can use any method."""
         if self._base is not None and hk.running_init():
             self._base_at(context).log_prob(x)
 
     @hk.name_like("base")
     def _base_at(self, context: Any) -> Noise:
-        """One method calls a `base` function, so its modules have the same names for every use."""
+        """Builds the base. Only this method calls a `base` function, so module names are stable."""
         is_fixed = self._base is None or is_distribution(self._base)
         return Noise(self._base if is_fixed else self._base(context), self._ndims, self._manifold)
 
@@ -279,7 +289,7 @@ class Flow(hk.Module):
 class SolvingFlow(Flow):
     """A flow that may solve an ODE, and so defines `_map_with_density` in place of `transform`.
 
-    That lets it skip the divergence if no density is asked for.
+    This lets the flow skip the divergence when no density is requested.
     """
 
     def __init__(self, event_ndims: int | None, *, base: Any, name: str | None):

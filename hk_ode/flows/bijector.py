@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from .base import Flow
-from .checks import read_rows, wide_dtype, with_stand_ins
+from .checks import read_rows, wide_dtype, with_placeholders
 
 
 def as_distrax(flow: Flow, context: Any = None) -> Any:
-    """`flow` as a `distrax.Bijector` from noise to data. It needs the `distrax` extra.
+    """Wraps `flow` as a `distrax.Bijector` from noise to data. Requires the `distrax` extra.
 
-    Use it inside the Haiku transform that built the flow. Its log-determinants are exact, whatever
-    divergence the flow has, since distrax takes them to be. The batch axes of a context, all but
-    its last, match the rows from the right, as in distrax. At `init`, call the flow before reading
-    a `Transformed`'s shape or dtype, which distrax finds by tracing it.
+    Use the bijector inside the Haiku transform that built the flow. Its log-determinants are always
+    exact, whichever divergence the flow has, because distrax assumes that they are. The batch axes
+    of a context (all but its last axis) are aligned with the rows from the right, as in distrax. At
+    `init`, call the flow before you read the shape or dtype of a `Transformed`, because distrax
+    finds them by tracing the flow.
     """
     try:
         import distrax
@@ -32,7 +33,7 @@ def as_distrax(flow: Flow, context: Any = None) -> Any:
                 f"With events of several axes, it is unclear which of the rows {rows} the context "
                 "belongs to. Use hk.vmap, so that each call has one context or one axis of rows."
             )
-        # A flow matches a context from the left, so the axes of the samples go last.
+        # A flow aligns a context with the rows from the left, so the sample axes go last.
         samples = tuple(range(len(rows) - batch_ndims))
         last = tuple(axis + batch_ndims for axis in samples)
         x = jnp.moveaxis(x, samples, last)
@@ -40,7 +41,8 @@ def as_distrax(flow: Flow, context: Any = None) -> Any:
             return jnp.moveaxis(flow(x, context=context, reverse=reverse), last, samples)
         zeros = jnp.zeros(x.shape[: len(rows)], wide_dtype(x))
         z, change = flow(x, zeros, context=context, reverse=reverse, divergence="exact")
-        z = with_stand_ins(z, change == jnp.inf)  # The density there is then 0, and not NaN.
+        # Outside the support, a placeholder makes the density 0 instead of NaN.
+        z = with_placeholders(z, change == jnp.inf)
         return jnp.moveaxis(z, last, samples), jnp.moveaxis(-change, last, samples)
 
     class FlowBijector(distrax.Bijector):

@@ -1,4 +1,4 @@
-"""Flows one after another."""
+"""The composition of flows."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from .._backends.base import Solver
 from .._solution import Solution
 from . import matching
 from .base import Flow, SolvingFlow
-from .checks import in_row, nan_in, read_fractions, read_rows, wide_dtype, with_stand_ins
+from .checks import in_row, nan_in, read_fractions, read_rows, wide_dtype, with_placeholders
 from .cnf import CNF, FlowSolution
 from .manifolds import FLAT, check_base
 from .norm import MovingBatchNorm
@@ -21,7 +21,7 @@ from .penalties import Penalty
 
 
 class SequentialFlow(SolvingFlow):
-    """Flows applied one after another, and in the opposite order in reverse.
+    """Applies flows in sequence, or in the opposite order when `reverse` is set.
 
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
     >>> @hk.transform_with_state
@@ -33,9 +33,9 @@ class SequentialFlow(SolvingFlow):
     ['mean', 'var']
 
     Args:
-        flows: instances of `Flow`, from the data's side to the noise's.
+        flows: instances of `Flow`, ordered from the data to the noise.
         name: the module's name.
-        base: as for `Flow`. Unless given, it is that of the last flow.
+        base: the base distribution, as for `Flow`. The default is the base of the last flow.
     """
 
     def __init__(self, flows: Sequence[Flow], name: str | None = None, *, base: Any = None):
@@ -90,11 +90,12 @@ class SequentialFlow(SolvingFlow):
         rtol: Any = None,
         atol: Any = None,
     ) -> FlowSolution:
-        """As `CNF.solve`, for a chain with one `CNF` or more.
+        """Like `CNF.solve`, for a chain that contains at least one `CNF`.
 
-        Penalties and counts are sums over the `CNF`s, and the status is that of the first to fail.
-        Their paths are joined, each mapped by the later parts that are no `CNF`. So a path from
-        the noise is in the data's units, and ends at `x`. `times` must span the whole way.
+        Penalties and counts are summed over the `CNF`s, and the status comes from the first solve
+        that failed. The paths of the `CNF`s are concatenated, after each is mapped through the
+        later parts that are not `CNF`s. A path that starts from the noise is therefore in the units
+        of the data, and ends at the returned `x`. `times` must run from 0 to 1.
         """
         options: Any = {"divergence": divergence, "solver": solver, "rtol": rtol, "atol": atol}
         options |= {"context": context, "reverse": reverse}
@@ -110,20 +111,20 @@ class SequentialFlow(SolvingFlow):
                 paths.append(results[-1].solution.ys[0])
                 return results[-1].x, results[-1].logp
             if isinstance(part, MovingBatchNorm) and is_training and not reverse:
-                part._start(x)  # The path must be mapped with the statistics that `x` is.
+                part._start(x)  # The path must be mapped with the same statistics as `x`.
             frame = partial(_call, part, logp=None, is_training=False, **options)
             paths[:] = [hk.vmap(frame, split_rng=False)(path)[0] for path in paths]
             return _call(part, x, logp, is_training=is_training, **options)
 
         parts = self._flows[::-1] if reverse else self._flows
-        x, logp, lost = self._through(parts, x, logpx, context, step)
+        x, logp, invalid = self._through(parts, x, logpx, context, step)
         if not results:
             raise ValueError("This chain has no CNF to solve. Call it instead.")
         integrals = zip(*(result.penalties for result in results), strict=True)
-        totals = tuple(jnp.where(lost, jnp.nan, sum(each)) for each in integrals)
+        totals = tuple(jnp.where(invalid, jnp.nan, sum(each)) for each in integrals)
 
         def join(*pieces: jax.Array) -> jax.Array:
-            return nan_in(lost[None], jnp.concatenate(pieces))
+            return nan_in(invalid[None], jnp.concatenate(pieces))
 
         ys = [(path, *r.solution.ys[1:]) for path, r in zip(paths, results, strict=True)]
         solution = _joined([result.solution for result in results])
@@ -141,11 +142,12 @@ class SequentialFlow(SolvingFlow):
         per_row: bool = False,
         is_training: bool | None = None,
     ) -> jax.Array:
-        """As `CNF.matching_loss`, for a chain with one `CNF`, which alone gets a gradient.
+        """Like `CNF.matching_loss`, for a chain that contains exactly one `CNF`.
 
-        `x` goes forward through the parts before it, and `noise` backward through those after it.
-        With a gradient, those could lower the loss by shrinking both, and spoil the density.
-        If a `MovingBatchNorm` comes before the `CNF`, `is_training` must be given.
+        `x` is mapped forward through the parts before the `CNF`, and `noise` backward through the
+        parts after it. Only the `CNF` receives a gradient, because the other parts could lower the
+        loss by shrinking the data and the noise while making the density worse. If a
+        `MovingBatchNorm` comes before the `CNF`, `is_training` must be given.
         """
         parts = self._flows
         cnfs = [(i, part) for i, part in enumerate(parts) if isinstance(part, CNF)]
@@ -156,20 +158,22 @@ class SequentialFlow(SolvingFlow):
             )
         [(place, cnf)] = cnfs
         x, _, rows = read_rows(x, None, self._ndims)
-        shares = matching.read_times(times, rows if per_row else (), wide_dtype(x))
+        fractions = matching.read_times(times, rows if per_row else (), wide_dtype(x))
         if noise is None:
-            noise = self._base_at(context).draws(len(shares), x.shape, x.dtype)
+            noise = self._base_at(context).draws(len(fractions), x.shape, x.dtype)
 
         def mapped(parts: Sequence[Flow], reverse: bool, x: jax.Array) -> Any:
             options = {"context": context, "reverse": reverse, "is_training": is_training}
             return self._through(parts, x, None, context, partial(_call, **options))
 
-        z, _, lost = mapped(parts[:place], False, x)
+        z, _, invalid = mapped(parts[:place], False, x)
         backward = hk.vmap(partial(mapped, parts[:place:-1], True), split_rng=False)
-        noise, _, _ = backward(matching.read_noise(noise, len(shares), x))
-        z, noise = jax.lax.stop_gradient((with_stand_ins(z, lost), noise))
-        losses = cnf.matching_loss(z, context=context, noise=noise, times=shares, per_row=per_row)
-        return jnp.where(lost, jnp.nan, losses)
+        noise, _, _ = backward(matching.read_noise(noise, len(fractions), x))
+        z, noise = jax.lax.stop_gradient((with_placeholders(z, invalid), noise))
+        losses = cnf.matching_loss(
+            z, context=context, noise=noise, times=fractions, per_row=per_row
+        )
+        return jnp.where(invalid, jnp.nan, losses)
 
     def _base_at(self, context: Any) -> Any:
         if self._base_owner is None:
@@ -180,29 +184,31 @@ class SequentialFlow(SolvingFlow):
     def _through(
         self, parts: Sequence[Flow], x: Any, logp: Any, context: Any, step: Callable[..., Any]
     ) -> tuple[jax.Array, Any, jax.Array]:
-        """Applies `step(part, x, logp)` for each part, and also returns which rows were lost.
+        """Applies `step(part, x, logp)` for each part, and also returns a mask of the invalid rows.
 
-        A row that a part makes NaN or infinite, as `Logit` does outside its box, is no failure of
-        a solve. So it gets a stand-in, except in a norm, whose statistics skip NaN.
+        A part can make a row NaN or infinite, as `Logit` does outside its bounds, and this is not a
+        solver failure. Later parts receive a placeholder for such a row. Batch norms are the
+        exception, because their statistics skip NaN.
         """
         ndims = self._ndims_of(x, logp)
         x, logp, rows = read_rows(x, logp, ndims)
         self._init_base(x, context)
-        lost, may_have_lost = jnp.zeros(rows, bool), False
+        invalid, may_be_invalid = jnp.zeros(rows, bool), False
         for part in parts:
-            if may_have_lost and not isinstance(part, MovingBatchNorm):
-                x = with_stand_ins(x, lost)
+            if may_be_invalid and not isinstance(part, MovingBatchNorm):
+                x = with_placeholders(x, invalid)
             z, stepped = step(part, x, logp)
-            if may_have_lost and logp is not None:  # What a stand-in adds is not the row's.
-                stepped = jnp.where(lost, logp, stepped)
+            if may_be_invalid and logp is not None:  # Discard the placeholder's log-determinant.
+                stepped = jnp.where(invalid, logp, stepped)
             logp = stepped
-            if not isinstance(part, CNF | MovingBatchNorm):  # Their NaN is a failure, and stays.
-                lost |= in_row(~jnp.isfinite(z), ndims) & ~in_row(jnp.isnan(x), ndims)
-                may_have_lost = True
-            x = nan_in(lost, z) if may_have_lost else z
-        if may_have_lost and logp is not None:
-            logp = jnp.where(lost & (logp != jnp.inf), jnp.nan, logp)
-        return x, logp, lost
+            # A NaN from these parts is a failure, so it is propagated.
+            if not isinstance(part, CNF | MovingBatchNorm):
+                invalid |= in_row(~jnp.isfinite(z), ndims) & ~in_row(jnp.isnan(x), ndims)
+                may_be_invalid = True
+            x = nan_in(invalid, z) if may_be_invalid else z
+        if may_be_invalid and logp is not None:
+            logp = jnp.where(invalid & (logp != jnp.inf), jnp.nan, logp)
+        return x, logp, invalid
 
 
 def _call(part: Flow, x: jax.Array, logp: Any, **options: Any) -> tuple[jax.Array, Any]:

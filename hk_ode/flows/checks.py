@@ -1,4 +1,4 @@
-"""Checks of the arguments of flows, and helpers for their rows and dtypes."""
+"""Argument checks for flows, and helpers for rows and dtypes."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -11,10 +11,10 @@ import numpy as np
 from jax.tree_util import SequenceKey
 
 
-def check_count(name: str, value: Any, least: int) -> int:
-    whole = hasattr(value, "__index__") and not isinstance(value, bool) and np.ndim(value) == 0
-    if not whole or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+def check_count(name: str, value: Any, minimum: int) -> int:
+    is_integer = hasattr(value, "__index__") and not isinstance(value, bool) and np.ndim(value) == 0
+    if not is_integer or value < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
     return int(value)
 
 
@@ -24,20 +24,20 @@ def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
 
 
 def as_floats(x: Any) -> jax.Array:
-    """`x` as an array. Integers become floats directly, since JAX's own may be too narrow."""
+    """Converts `x` to an array. Integers go straight to float, as they might overflow int32."""
     kinds = ("integral", "bool")
-    is_whole = all(jnp.isdtype(jnp.result_type(leaf), kinds) for leaf in jax.tree.leaves(x))
-    return jnp.asarray(x, float if is_whole else None)
+    is_integer = all(jnp.isdtype(jnp.result_type(leaf), kinds) for leaf in jax.tree.leaves(x))
+    return jnp.asarray(x, float if is_integer else None)
 
 
 def wide_dtype(x: jax.Array) -> np.dtype:
-    """The dtype for sums over `x`: its own, or float32 if that is wider."""
+    """Returns the dtype for sums over `x`, which is its own dtype but at least float32."""
     return x.dtype if x.dtype.itemsize >= 4 else np.dtype("float32")
 
 
 @contextlib.contextmanager
 def promoting() -> Iterator[None]:
-    """For formulas that mean to broadcast and to mix dtypes, where a user has set JAX to refuse."""
+    """Allows rank and dtype promotion, even if the user has configured JAX to forbid them."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
@@ -47,69 +47,72 @@ def row_sum(x: jax.Array, event_ndims: int) -> jax.Array:
 
 
 def align_left(flags: jax.Array, x: jax.Array) -> jax.Array:
-    """`flags`, which has an entry for each row, shaped to broadcast against `x`."""
+    """Reshapes `flags`, which has one entry per row, to broadcast against `x`."""
     return flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
 
 
 def in_row(flags: jax.Array, event_ndims: int) -> jax.Array:
-    """Whether any of each row's flags is set."""
+    """Returns, for each row, whether any of its flags is set."""
     return flags.any(tuple(range(flags.ndim - event_ndims, flags.ndim)))
 
 
-def nan_in(lost: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.where(align_left(lost, x), jnp.nan, x)
+def nan_in(invalid: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(align_left(invalid, x), jnp.nan, x)
 
 
-def may_spoil_rows(leaf: Any, rows: tuple[int, ...]) -> bool:
-    """Whether this leaf of a context has an axis for the rows, and is not known to be finite."""
+def may_have_non_finite_rows(leaf: Any, rows: tuple[int, ...]) -> bool:
+    """Returns whether a context leaf has an axis for the rows and may hold non-finite values."""
     if not isinstance(leaf, jax.Array | np.ndarray) or not rows or leaf.shape[:1] != rows[:1]:
         return False
     is_real = jnp.issubdtype(leaf.dtype, jnp.floating)
     return is_real and (isinstance(leaf, jax.core.Tracer) or not np.isfinite(leaf).all())
 
 
-def context_with_stand_ins(context: Any, lost: jax.Array) -> Any:
-    """`context`, with stand-ins for its non-finite parts that belong only to `lost` rows.
+def context_with_placeholders(context: Any, invalid: jax.Array) -> Any:
+    """Puts placeholders in the non-finite parts of `context` that only `invalid` rows use.
 
-    A leaf belongs to the rows that its leading axes match. Finite values stay, since a leaf that
-    all rows share may have such axes by chance.
+    A leaf is taken to be per-row if its leading axes match the rows. Finite values are never
+    replaced, because a leaf that all rows share may have such axes by coincidence.
     """
 
-    def spared(leaf: Any) -> Any:
-        if not may_spoil_rows(leaf, lost.shape):
+    def sanitized(leaf: Any) -> Any:
+        if not may_have_non_finite_rows(leaf, invalid.shape):
             return leaf
-        shared = max(n for n in range(lost.ndim + 1) if leaf.shape[:n] == lost.shape[:n])
+        shared = max(n for n in range(invalid.ndim + 1) if leaf.shape[:n] == invalid.shape[:n])
         leaf = jnp.asarray(leaf)
         bad = in_row(~jnp.isfinite(leaf), leaf.ndim - shared)
-        return with_stand_ins(leaf, bad & ~in_row(~lost, lost.ndim - shared))
+        return with_placeholders(leaf, bad & ~in_row(~invalid, invalid.ndim - shared))
 
-    return jax.tree.map(spared, context)
+    return jax.tree.map(sanitized, context)
 
 
-def with_stand_ins(x: jax.Array, lost: jax.Array) -> jax.Array:
-    """`x`, with a copy of another row in place of each lost one, so that no gradient meets a NaN.
+def with_placeholders(x: jax.Array, invalid: jax.Array) -> jax.Array:
+    """Replaces each invalid row of `x` with a copy of a valid row, to keep NaN out of gradients.
 
-    If all are lost, 0.5 stands in, which is in the domain of more functions than 0 is.
+    If no row is valid, the placeholder is 0.5, which is in the domain of more functions than 0.
     """
     if not x.size:
         return x
-    other = stand_in_row(jax.lax.stop_gradient(x), lost)
-    return jnp.where(align_left(lost, x), jnp.zeros_like(x) + other, x)
+    other = placeholder_row(jax.lax.stop_gradient(x), invalid)
+    return jnp.where(align_left(invalid, x), jnp.zeros_like(x) + other, x)
 
 
 @jax.jit
-def stand_in_row(x: jax.Array, lost: jax.Array) -> jax.Array:
-    """The check for coupled rows knows this by its name, since no row that is kept reads it."""
-    # A masked sum picks the first row that is left, since indexing cannot cross a sharded axis.
-    places = jnp.zeros_like(lost, int) + jnp.arange(lost.size).reshape(lost.shape)
-    places = jnp.where(lost, lost.size, places)
+def placeholder_row(x: jax.Array, invalid: jax.Array) -> jax.Array:
+    """Returns the first valid row, or 0.5 if there is none.
+
+    The check for coupled rows exempts this function by name, because no valid row reads its result.
+    """
+    # Select the row with a masked sum, because indexing cannot cross a sharded axis.
+    places = jnp.zeros_like(invalid, int) + jnp.arange(invalid.size).reshape(invalid.shape)
+    places = jnp.where(invalid, invalid.size, places)
     first = jnp.where(align_left(places == places.min(), x), x, 0)
-    return jnp.where(lost.all(), 0.5, first.sum(tuple(range(lost.ndim)), keepdims=True))
+    return jnp.where(invalid.all(), 0.5, first.sum(tuple(range(invalid.ndim)), keepdims=True))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def without_derivative(x: Any, message: str) -> Any:
-    """`x`, which raises a `ValueError` with this message if it is differentiated."""
+    """Returns `x` unchanged, and raises a `ValueError` with `message` if it is differentiated."""
     return x
 
 
@@ -119,7 +122,7 @@ def _refuse(message: str, primals: Any, tangents: Any) -> NoReturn:
 
 
 def infer_event_ndims(y: tuple[int, ...], logp: tuple[int, ...]) -> int:
-    """From the shapes of rows and of their log-densities."""
+    """Infers the number of event axes from the shapes of a state and of its log-densities."""
     for rows in (logp, logp[:-1]) if logp[-1:] == (1,) else (logp,):
         if y[: len(rows)] == rows:
             return len(y) - len(rows)
@@ -130,7 +133,7 @@ def infer_event_ndims(y: tuple[int, ...], logp: tuple[int, ...]) -> int:
 
 
 def read_rows(x: Any, logpx: Any, event_ndims: int) -> tuple[jax.Array, Any, tuple[int, ...]]:
-    """Returns `x` as floats, `logpx` (or `None`) with one entry a row, and the rows' shape."""
+    """Returns `x` as floats, `logpx` (or `None`) with one entry per row, and the rows' shape."""
     if not all(
         type(key) is SequenceKey for path, _ in jax.tree.leaves_with_path(x) for key in path
     ):
@@ -161,9 +164,10 @@ def read_fractions(
     rule: Literal["lie between 0 and 1", "rise between 0 and 1", "rise from 0 to 1"],
     rows: tuple[int, ...] = (),
 ) -> jax.Array:
-    """Checks fractions of `T`, `(times, *rows)` or 1 for any of the rows' axes.
+    """Validates times that are given as fractions of `T`.
 
-    Bad ones raise, or become NaN if traced.
+    Their shape is `(times, *rows)`, where any row axis may have size 1. Invalid times raise an
+    error if they are concrete, and become NaN if they are traced.
     """
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(times))
     xp: Any = jnp if traced else np
@@ -182,6 +186,6 @@ def read_fractions(
     if not traced and not valid:
         raise ValueError(
             f"times are fractions of T, and must {rule}, also with reverse=True: {fractions}. "
-            "A CNF can solve a part of the way, but a chain cannot."
+            "A CNF can be solved over part of the interval, but a chain cannot."
         )
     return jnp.where(valid, fractions, jnp.nan) if traced else jnp.asarray(fractions)

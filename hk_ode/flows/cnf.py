@@ -24,14 +24,14 @@ from .checks import (
     align_left,
     check_choice,
     check_count,
-    context_with_stand_ins,
+    context_with_placeholders,
     in_row,
     nan_in,
     promoting,
     read_fractions,
     read_rows,
     wide_dtype,
-    with_stand_ins,
+    with_placeholders,
     without_derivative,
 )
 from .divergence import DIVERGENCES, is_estimated
@@ -42,25 +42,25 @@ from .training_solver import TrainingSolver
 
 _JUMP_ERROR = (
     "The derivative of this density would be biased: the field or its divergence jumps, as the "
-    "divergence does at every kink of ReLU, and fixed steps miss the terms for the jumps. Take a "
+    "divergence does at every kink of ReLU, and fixed steps miss the terms for the jumps. Use a "
     "smooth activation such as tanh or softplus, train by matching_loss, or leave solver out. To "
     'accept the bias, give the CNF switches="ignore".'
 )
 
 
-def _default_tolerance(of_odeint: float) -> float:
-    return max(1e-5, of_odeint)
+def _default_tolerance(odeint_default: float) -> float:
+    return max(1e-5, odeint_default)
 
 
 class FlowSolution(NamedTuple):
     """The result of a flow's `solve`.
 
     Attributes:
-        x: the rows at the far end of the flow.
-        logp: their log-densities there, or `None` if none were given.
-        penalties: each penalty's integral, for each row.
-        solution: the status and counts. `solution.ys[0]` is the path of `x`. If any row failed, the
-            status gives the cause.
+        x: the rows at the end of the solve.
+        logp: the log-densities of those rows, or `None` if no `logpx` was given.
+        penalties: the integral of each penalty, with one value per row.
+        solution: the solver's status and counts. `solution.ys[0]` is the path of `x`. If any row
+            failed, the status gives the cause.
     """
 
     x: jax.Array
@@ -70,11 +70,12 @@ class FlowSolution(NamedTuple):
 
 
 class CNF(SolvingFlow):
-    """Carries data at time 0 to noise at time `T` (Chen et al. 2018; Grathwohl et al. 2019).
+    """A continuous normalizing flow (Chen et al. 2018; Grathwohl et al. 2019).
 
-    `log p(x) = log base(z) + integral of div f dt`. One call is one solve over all rows of `x`;
-    `vmap` the call to give each shape or point its own steps. A row that is not finite, or that
-    cannot be solved, becomes NaN and leaves the others unharmed.
+    An ODE maps data at time 0 to noise at time `T`, and the log-density is
+    `log p(x) = log base(z) + integral of div f dt`. Each call makes one solve, whose steps all rows
+    of `x` share. To give each point cloud or point its own steps, `vmap` the call. A row that is
+    not finite, or that cannot be solved, becomes NaN without affecting the other rows.
 
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
     >>> @hk.transform
@@ -85,20 +86,23 @@ class CNF(SolvingFlow):
     (5,)
 
     Args:
-        func: an `ODEfunc`. Its field gets a call's `context`, if there is one, as third argument.
+        func: an `ODEfunc`. If a call has a `context`, the field receives it as its third argument.
         T: the end time.
-        train_T: learn the end time, as the square of the parameter `sqrt_end_time`.
-        solver: `Dopri5()` unless given. With neither a solver nor a tolerance, a derivative of
-            Hutchinson's estimate takes `Adams()` at 2e-3, which suits training. The next seven
-            options are those of `odeint` too.
-        rtol: 1e-5 unless given, or `odeint`'s default if the field's precision makes that looser.
-        atol: has the same default. A tuple has one for `x`, and one for the log-density and the
-            penalties.
-        isolate_rows: if the solve fails, find the rows at fault and solve again without them.
-            Otherwise all rows fail together, which takes less time.
-        event_ndims: how many trailing axes of `x` make one row; 3 for images.
+        train_T: whether to learn the end time, as the square of the parameter `sqrt_end_time`.
+        solver: the ODE solver, by default `Dopri5()`. If neither a solver nor a tolerance is given,
+            a differentiated solve of Hutchinson's estimate uses `Adams()` at a tolerance of 2e-3,
+            which is enough for training. `rtol`, `atol`, `mxstep`, `hmax`, `switches`,
+            `state_updates` and `solve_at_init` have the same meaning as in `odeint`.
+        rtol: the relative tolerance. The default is 1e-5, or the default of `odeint` if that is
+            looser, as it is for a low-precision field.
+        atol: the absolute tolerance, with the same default. A pair gives one tolerance for `x`, and
+            another for the log-density and the penalties.
+        isolate_rows: whether to respond to a failed solve by finding the rows that caused it and
+            solving again without them. If false, all rows fail together, which is faster.
+        event_ndims: the number of trailing axes of `x` that form one row, such as 3 for images.
         base: the distribution of the noise, as for `Flow`.
-        manifold: `Sphere()` or `Torus()`, whose base, divergence and shortest paths the flow takes.
+        manifold: `Sphere()` or `Torus()`. The flow then uses that manifold's base distribution,
+            divergence and geodesics.
         name: the module's name.
     """
 
@@ -175,13 +179,14 @@ class CNF(SolvingFlow):
         rtol: Any = None,
         atol: Any = None,
     ) -> FlowSolution:
-        """Like a call, but returns a `FlowSolution`, and a failure does not raise.
+        """Like a call, but returns a `FlowSolution` and does not raise if the solve fails.
 
         Args:
-            penalties: functions such as `kinetic_energy`, to integrate along the way.
-            times: where to record the path, as rising fractions of the way, which leads from the
-                noise if `reverse` is set. `x` is the state at the first, and the result is that at
-                the last, so `[0.5, 1]` solves the second half.
+            penalties: functions such as `kinetic_energy`, to integrate along the path.
+            times: the times at which to record the path, as increasing fractions of `T`. They are
+                measured from the data, or from the noise if `reverse` is set. `x` is the state at
+                the first time and the result is the state at the last, so `[0.5, 1]` solves the
+                second half of the interval.
         """
         x, logpx, rows = self._read(x, logpx, context)
         check_choice("divergence", divergence, (None, *DIVERGENCES))
@@ -191,16 +196,18 @@ class CNF(SolvingFlow):
                 f"not {penalties!r}."
             )
         dtype = wide_dtype(x)
-        way = read_fractions([0, 1] if times is None else times, dtype, "rise between 0 and 1")
-        t = self._end_time(dtype) * (1 - way if reverse else way)
+        fractions = read_fractions(
+            [0, 1] if times is None else times, dtype, "rise between 0 and 1"
+        )
+        t = self._end_time(dtype) * (1 - fractions if reverse else fractions)
         # The integrals start at 0, so that their tolerance does not depend on logpx.
         zeros = jnp.zeros(rows, dtype) if logpx is not None or penalties else None
         with overrides.added(solver=solver, rtol=rtol, atol=atol):
             accuracy = {k: overrides.current().get(k, own) for k, own in self._accuracy.items()}
         if accuracy["solver"] is None:
-            is_free = accuracy["rtol"] is accuracy["atol"] is _default_tolerance
+            uses_defaults = accuracy["rtol"] is accuracy["atol"] is _default_tolerance
             estimates = logpx is not None and is_estimated(divergence, self._divergence)
-            accuracy["solver"] = TrainingSolver() if is_free and estimates else Dopri5()
+            accuracy["solver"] = TrainingSolver() if uses_defaults and estimates else Dopri5()
         integrals, atol = [zeros] * (1 + len(penalties)), accuracy["atol"]
         if isinstance(atol, tuple) and len(atol) == 2:
             accuracy["atol"] = (atol[0], *[None if zeros is None else atol[1]] * len(integrals))
@@ -237,14 +244,16 @@ class CNF(SolvingFlow):
         t: jax.Array,
         context: Any,
     ) -> Solution:
-        """`solve_rows(func, x, context)`, with NaN in only those rows that fail."""
+        """Computes `solve_rows(func, x, context)`, with NaN only in the rows that fail."""
 
-        def attempt(moved: jax.Array) -> tuple[Solution, jax.Array]:
-            def held(*args: Any) -> Any:
-                return jax.tree.map(lambda dy: jnp.where(align_left(moved, dy), dy, 0), func(*args))
+        def attempt(active: jax.Array) -> tuple[Solution, jax.Array]:
+            def masked_func(*args: Any) -> Any:
+                return jax.tree.map(
+                    lambda dy: jnp.where(align_left(active, dy), dy, 0), func(*args)
+                )
 
-            spared = with_stand_ins(x, ~moved), context_with_stand_ins(context, ~moved)
-            solution = solve_rows(held, *spared)
+            sanitized = with_placeholders(x, ~active), context_with_placeholders(context, ~active)
+            solution = solve_rows(masked_func, *sanitized)
             return solution, solution.status
 
         def field(y: jax.Array, t: jax.Array) -> jax.Array:
@@ -252,55 +261,57 @@ class CNF(SolvingFlow):
 
         finite = ~in_row(~jnp.isfinite(x), self._ndims)
         updates: StateUpdates = "start"
-        moved, failed = finite | ~finite.any(), True
-        # Outside `jit`, a plain solve reuses the compiled code of the last call, and a loop cannot.
+        active, failed = finite | ~finite.any(), True
+        # Outside `jit`, try a plain solve first. It reuses the compiled code of the previous call,
+        # which the retry loop cannot do.
         if not isinstance(jax.lax.neg(0), jax.core.Tracer):
-            solution, status = attempt(moved)
+            solution, status = attempt(active)
             failed, updates = retry.in_any_lane(~solution.ok), "discard"
         if isinstance(failed, jax.core.Tracer) or failed:
             lifted = lift(attempt, finite, state_updates=updates)
             with hk.with_rng(jax.random.key(0)):
                 rows = retry.Rows(lift(field, x, t[0], state_updates="discard"), x, t, finite)
-            solution, moved, status = retry.without_failing_rows(lifted, rows)
+            solution, active, status = retry.without_failing_rows(lifted, rows)
         return dataclasses.replace(
             solution,
-            ys=jax.tree.map(partial(nan_in, ~moved[None]), solution.ys),
+            ys=jax.tree.map(partial(nan_in, ~active[None]), solution.ys),
             status=jnp.where(finite.all() | (status != 0), status, Status.NON_FINITE.value),
         )
 
     def _misses_jumps(
         self, solver: Solver, func: Callable[..., Any], x: jax.Array, integrals: Any, context: Any
     ) -> bool:
-        """Whether `solver` takes fixed steps, and so would differentiate over jumps unrefused."""
+        """Returns whether `solver` takes fixed steps and would differentiate over jumps."""
         if hk.running_init() or self._switches == "ignore" or solver._controls_error:
             return False
 
         def start(x: jax.Array, t: jax.Array) -> Any:
-            # Jumps at fixed times bias nothing, so the field is shown a time that stands still.
-            def still(state: Any, _: Any) -> Any:
+            # Jumps at fixed times cause no bias, so the field is evaluated at a constant time.
+            def at_fixed_time(state: Any, _: Any) -> Any:
                 return func(state, t, *_as_args(context))
 
             options: Any = {"solver": JaxDopri5(), "state_updates": "discard"}
-            return solve(still, (x, *integrals), [0.0], **options).ys
+            return solve(at_fixed_time, (x, *integrals), [0.0], **options).ys
 
         with hk.with_rng(jax.random.key(0)):
             pure = lift(start, x, jnp.zeros((), wide_dtype(x)))
-        try:  # This solver refuses the derivative of a field that jumps, even over no time.
+        # This solver refuses to differentiate a field that jumps, even over an empty interval.
+        try:
             jax.eval_shape(lambda x: jax.linearize(lambda x: pure(x, 0.0), x)[0], x)
         except ValueError:
             return True
         return False
 
     def velocity(self, x: Any, t: Any, *, context: Any = None) -> jax.Array:
-        """The rate at which `x` moves towards the noise: `T * field(x, T * t, context)`.
+        """Returns the velocity of `x` towards the noise, `T * field(x, T * t, context)`.
 
-        Integrating it over `t` from 1 to 0 carries noise to data, whatever `T` is.
+        Integrating this velocity over `t` from 1 to 0 maps noise to data, for any `T`.
 
         Args:
-            x: `(*rows, *event)`.
-            t: a fraction of `T`, from 0 at the data to 1 at the noise. It is one number, or one
-                for each row, in which case the field's `t` broadcasts against `y`.
-            context: any pytree, for the field.
+            x: an array of shape `(*rows, *event)`.
+            t: a fraction of `T`, from 0 at the data to 1 at the noise. It is a scalar or has one
+                value per row, in which case the field's `t` broadcasts against `y`.
+            context: any pytree. It is passed to the field.
         """
         x, _, rows = self._read(x, None, context)
         if not isinstance(t, jax.core.Tracer) and not np.all(np.abs(np.subtract(t, 0.5)) <= 0.5):
@@ -324,37 +335,39 @@ class CNF(SolvingFlow):
         times: Any = 8,
         per_row: bool = False,
     ) -> jax.Array:
-        """The flow-matching loss of each row (Lipman et al. 2023). It needs no solve.
+        """Returns the flow-matching loss of each row (Lipman et al. 2023), without solving the ODE.
 
-        It is the mean square difference between the field and the velocity of the shortest path
-        from the row to its noise. It trains the parameters that `log_prob` and `sample` use, except
-        the end time. With `state_updates="start"`, the field's writes at the first time are kept.
+        The loss is the mean squared difference between the field and the velocity along the
+        shortest path from the row to its noise. It trains the same parameters that `log_prob` and
+        `sample` use, except for the end time. With `state_updates="start"`, the Haiku state that
+        the field writes at the first time is kept.
 
         Args:
-            x: `(*rows, *event)`.
-            context: any pytree, for the field.
-            noise: of the shape of `x`, or with one more leading axis for the times. Drawn from
-                the base unless given.
-            times: how many to draw, evenly spread, or an array of fractions of `T`, from data (0)
-                to noise (1). Every row is evaluated at each.
-            per_row: each row draws its own times, or `times` is `(times, *rows)`, with 1 for an
-                axis whose rows share them. The field's `t` then broadcasts against `y`.
+            x: an array of shape `(*rows, *event)`.
+            context: any pytree. It is passed to the field.
+            noise: an array of the same shape as `x`, or with an extra leading axis for the times.
+                By default it is drawn from the base distribution.
+            times: the number of times to draw by stratified sampling, or an array of fractions of
+                `T`, from 0 (data) to 1 (noise). Every row is evaluated at every time.
+            per_row: whether each row has its own times. An array of `times` then has shape
+                `(times, *rows)`, with size 1 on any axis whose rows share their times. The field's
+                `t` broadcasts against `y`.
         """
         x, _, rows = self._read(x, None, context)
-        shares = matching.read_times(times, rows if per_row else (), wide_dtype(x))
+        fractions = matching.read_times(times, rows if per_row else (), wide_dtype(x))
         if noise is None:
-            noise = self._base_at(context).draws(len(shares), x.shape, x.dtype)
+            noise = self._base_at(context).draws(len(fractions), x.shape, x.dtype)
         velocity = partial(self._velocity, end=jax.lax.stop_gradient(self._end_time(wide_dtype(x))))
-        lost = matching.lost_rows(partial(velocity, context=context), x, context, self._ndims)
-        lost &= ~lost.all()
-        noise = self._manifold.read(matching.read_noise(noise, len(shares), x))
-        x = with_stand_ins(x, lost)
-        noise = jnp.where(align_left(lost, x)[None], 0, noise)
-        velocity = partial(velocity, context=context_with_stand_ins(context, lost))
+        invalid = matching.invalid_rows(partial(velocity, context=context), x, context, self._ndims)
+        invalid &= ~invalid.all()
+        noise = self._manifold.read(matching.read_noise(noise, len(fractions), x))
+        x = with_placeholders(x, invalid)
+        noise = jnp.where(align_left(invalid, x)[None], 0, noise)
+        velocity = partial(velocity, context=context_with_placeholders(context, invalid))
         return nan_in(
-            lost,
+            invalid,
             matching.loss(
-                velocity, x, noise, shares, self._ndims, self._state_updates, self._manifold
+                velocity, x, noise, fractions, self._ndims, self._state_updates, self._manifold
             ),
         )
 

@@ -1,7 +1,7 @@
-"""Refuses a field whose rows depend on each other, which no log-density of a row could describe.
+"""Rejects a field that couples rows, because a row then has no log-density of its own.
 
-The check reads the field's jaxpr and no values, so it works under `jit` and whatever the weights
-are. It follows an axis of rows through each operation. Where it loses track, it allows the field.
+The check reads the field's jaxpr and no values, so it works under `jit` and for any weights. It
+tracks a row axis through each operation. If it loses track of that axis, it accepts the field.
 """
 
 import math
@@ -15,14 +15,14 @@ from jax.extend import core, source_info_util
 class _Rows(NamedTuple):
     """Entry `i` along `axis` depends only on the row `first + i // stride % count`."""
 
-    axis: int | None  # It is `None` for a single row, on which all entries depend.
+    axis: int | None  # `None` if all entries depend on the same single row.
     count: Any  # type: ignore[assignment]
     first: Any = 0
     stride: Any = 1
 
 
 class _Mixed(NamedTuple):
-    """An entry depends on several rows since this equation."""
+    """An entry depends on several rows, and `eqn` is the equation that first mixed them."""
 
     eqn: core.JaxprEqn
 
@@ -32,12 +32,13 @@ _UNTRACKED = "untracked"
 _Dependence = _Rows | _Mixed | str | None
 
 _REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "argmax", "argmin")
-# Loops on the error of all rows, and tests that all are finite, leave each row its own result.
+# A loop whose condition reads the error of all rows, or a test that all rows are finite, does not
+# make one row's result depend on another's.
 _HARMLESS = ("while", "reduce_and", "reduce_or")
 
 
 def refuse_coupled_rows(field: Callable[[jax.Array], Any], y: jax.Array, event_ndims: int) -> None:
-    """`field` must be pure, since it is traced."""
+    """Raises a `ValueError` if `field` couples rows. `field` is traced, so it must be pure."""
     rows = y.shape[: y.ndim - event_ndims]
     axes = [axis for axis, count in enumerate(rows) if count not in (0, 1)]
     jaxpr = jax.make_jaxpr(field)(y).jaxpr if axes else None
@@ -71,7 +72,7 @@ def _through(jaxpr: Any, inputs: Sequence[_Dependence]) -> list[_Dependence]:
 
 def _results(eqn: core.JaxprEqn, operands: list[_Dependence]) -> Sequence[_Dependence]:
     name, bodies = eqn.primitive.name, list(core.jaxprs_in_params(eqn.params))
-    if name in _HARMLESS or eqn.params.get("name") == "stand_in_row":
+    if name in _HARMLESS or eqn.params.get("name") == "placeholder_row":
         return [_UNTRACKED] * len(eqn.outvars)
     if name == "scan":
         return _scanned(eqn, operands)
@@ -97,7 +98,7 @@ def _shapes(atoms: Sequence[Any]) -> list[Any]:
 
 
 def _joined(eqn: core.JaxprEqn, parts: Sequence[_Dependence]) -> _Dependence:
-    """The dependence of a value whose entries combine those of `parts` at the same index."""
+    """Returns the dependence of a value that combines `parts` elementwise."""
     if mixed := [part for part in parts if isinstance(part, _Mixed)]:
         return mixed[0]
     if rows := [part for part in parts if isinstance(part, _Rows)]:
@@ -106,7 +107,7 @@ def _joined(eqn: core.JaxprEqn, parts: Sequence[_Dependence]) -> _Dependence:
 
 
 def _moved(eqn: core.JaxprEqn, operand: int, rows: _Rows, result: int) -> _Dependence:
-    """Where the rows of one operand are in one result."""
+    """Returns where the rows of one operand of `eqn` end up in one of its results."""
     name, params, axis = eqn.primitive.name, eqn.params, rows.axis
     old, new = _shapes(eqn.invars)[operand], _shapes(eqn.outvars)[result]
     if name.startswith(("scatter", "dynamic_update")) and operand:
@@ -172,7 +173,7 @@ def _moved(eqn: core.JaxprEqn, operand: int, rows: _Rows, result: int) -> _Depen
 
 
 def _acts_along(eqn: core.JaxprEqn, axis: int) -> bool:
-    """Whether `eqn` keeps the axes of its operand, and mixes or reorders the entries of this."""
+    """Returns whether `eqn` keeps its operand's axes but mixes or reorders entries on `axis`."""
     name, params = eqn.primitive.name, eqn.params
     if name.startswith("cum"):
         return axis == params["axis"]
@@ -186,7 +187,7 @@ def _acts_along(eqn: core.JaxprEqn, axis: int) -> bool:
 
 
 def _reshaped(rows: _Rows, after: tuple[int, ...], new: tuple[int, ...]) -> _Dependence:
-    """`after` is the shape of the old axes that follow that of the rows."""
+    """Tracks rows through a reshape. `after` is the shape of the old axes after the row axis."""
     stride = rows.stride * math.prod(after)
     for axis, size in enumerate(new):
         inner = math.prod(new[axis + 1 :])
@@ -196,7 +197,7 @@ def _reshaped(rows: _Rows, after: tuple[int, ...], new: tuple[int, ...]) -> _Dep
 
 
 def _concatenated(eqn: core.JaxprEqn, operands: list[_Dependence]) -> _Dependence:
-    """The result of joining ranges of rows, or `None` if that is not what `eqn` does."""
+    """Tracks a concatenation of ranges of rows. Returns `None` if `eqn` does something else."""
     axis, position, firsts, offsets = eqn.params["dimension"], 0, [], set()
     for part, shape in zip(operands, _shapes(eqn.invars), strict=True):
         if isinstance(part, _Rows) and part.axis in (axis, None) and part.count == shape[axis]:

@@ -1,4 +1,4 @@
-"""Fixed maps of single entries, which bring data to the scale and the support of a `CNF`."""
+"""Fixed elementwise maps, which bring data to the scale and the support that a `CNF` expects."""
 
 from typing import Any, NamedTuple
 
@@ -11,13 +11,14 @@ from .checks import promoting, wide_dtype
 
 
 class Logit(Flow):
-    """`z = log(x - low) - log(high - x)`, from a box to the whole space.
+    """Maps a box to unbounded space by `z = log(x - low) - log(high - x)`.
 
-    An infinite bound's term is left out, so `Logit(0, inf)` is the logarithm. An entry with no
-    finite bound stays as it is.
+    The term for an infinite bound is omitted, so `Logit(0, inf)` is the logarithm. An entry with no
+    finite bound is unchanged.
 
-    Outside the box `z` is NaN and the log-density minus infinity, and a `SequentialFlow` keeps
-    such a row from harming the others. A point on a face counts as one rounding inside it.
+    Outside the box, `z` is NaN and the log-density is minus infinity. A `SequentialFlow` keeps such
+    a row from affecting the others. A point exactly on the boundary is treated as lying one
+    rounding error inside the box.
 
     >>> import haiku as hk, hk_ode, jax.numpy as jnp
     >>> log_prob = hk.transform(lambda x: hk_ode.Logit(0, 4).log_prob(x))
@@ -25,7 +26,8 @@ class Logit(Flow):
     [-0.919   -inf]
 
     Args:
-        low: a number, or an array that broadcasts to the event. `None` is minus infinity.
+        low: the lower bound, as a number or an array that broadcasts to the event. `None` is minus
+            infinity.
         high: the upper bound, in the same form. `None` is infinity.
         event_ndims: as for `Flow`.
         name: the module's name.
@@ -47,20 +49,20 @@ class Logit(Flow):
         wide, low, high = _like(x, *self._bounds)
         box = _Box.of(low, high)
         if reverse:
-            z, log_det = box.close(wide)
+            z, log_det = box.inverse(wide)
             z = z.astype(x.dtype)
-            if x.dtype != wide.dtype:  # Rounding to 16 bits could cross a face.
+            if x.dtype != wide.dtype:  # Rounding to 16 bits could cross a bound.
                 inward = jnp.where(z < low, jnp.inf, -jnp.inf).astype(z.dtype)
                 inward = jnp.nextafter(jax.lax.stop_gradient(z), inward)
                 z = jnp.where((z < low) | (z > high), inward, z)
             return z, log_det
-        z, log_det = box.open(wide)
+        z, log_det = box.forward(wide)
         outside = (wide < low) | (wide > high) | jnp.isinf(wide)
         return jnp.where(outside, jnp.nan, z).astype(x.dtype), jnp.where(outside, -jnp.inf, log_det)
 
 
 class _Box(NamedTuple):
-    """Bounds with finite stand-ins for the infinite ones, so that no gradient meets an infinity."""
+    """Bounds with finite placeholders for the infinite ones, which keeps gradients finite."""
 
     low: jax.Array
     high: jax.Array
@@ -74,8 +76,8 @@ class _Box(NamedTuple):
         low, high = jnp.where(has_low, low, 0), jnp.where(has_high, high, 0)
         return cls(low, high, jnp.where(has_low & has_high, high - low, 1), has_low, has_high)
 
-    def open(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The image of `x` in the whole space, and each entry's log-determinant."""
+    def forward(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Maps `x` to unbounded space, and returns the log-determinant of each entry too."""
         scale = jnp.where(
             self.has_low & self.has_high, self.width, jnp.abs(self.low) + jnp.abs(self.high)
         )
@@ -88,10 +90,10 @@ class _Box(NamedTuple):
         z = jnp.where(self.has_low | self.has_high, below - above, x)
         return z, jnp.log(self.width) - below - above
 
-    def close(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The inverse of `open`."""
+    def inverse(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The inverse of `forward`."""
         both, one = self.has_low & self.has_high, self.has_low ^ self.has_high
-        # Measured from the nearer face, a point keeps its precision and cannot leave the box.
+        # Measuring from the nearer bound preserves precision and keeps the point in the box.
         from_low = jnp.where(both, z < 0, self.has_low)
         depth = jnp.where(from_low, z, -z)
         log_gap = jnp.where(one, depth, 0)
@@ -102,7 +104,10 @@ class _Box(NamedTuple):
 
 
 class Standardize(Flow):
-    """`z = (x - mean) / std`. Each is a number, or an array that broadcasts to the event."""
+    """The fixed affine map `z = (x - mean) / std`.
+
+    `mean` and `std` are numbers, or arrays that broadcast to the event.
+    """
 
     def __init__(
         self, mean: Any, std: Any, *, event_ndims: int | None = None, name: str | None = None
@@ -125,7 +130,7 @@ class Standardize(Flow):
 
 
 def _like(x: jax.Array, *values: Any) -> list[jax.Array]:
-    """`x` and the values, all in its shape and in float32 or better."""
+    """Returns `x` and the values, broadcast to the shape of `x` and in at least float32."""
     arrays = [jnp.asarray(value, wide_dtype(x)) for value in (x, *values)]
     for array in arrays:
         trailing = zip(array.shape[::-1], x.shape[::-1], strict=False)

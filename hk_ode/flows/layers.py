@@ -1,4 +1,4 @@
-"""Fields made of linear layers that time and a context modulate."""
+"""Fields built from linear layers that are modulated by the time and a context."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from .checks import as_floats, check_choice, check_count, promoting
 
-# For each kind: how it gates, and whether it shifts.
+# The gate function of each kind of layer, and whether that kind has a shift.
 _KINDS: dict[str, tuple[Callable[[jax.Array], jax.Array] | None, bool]] = {
     "concatsquash": (jax.nn.sigmoid, True),
     "concatscale": (lambda gate: gate, True),
@@ -24,18 +24,21 @@ _KINDS: dict[str, tuple[Callable[[jax.Array], jax.Array] | None, bool]] = {
 
 
 class ODELayer(hk.Module):
-    """`(x w + b) * gate(u gate_w + gate_b) + u shift_w` with `u = [t, context]`, or a part of it.
+    """A linear layer that is gated and shifted by the time and a context.
 
-    Its parameters are `w` and `b`, and by kind `gate_w`, `gate_b` and `shift_w`.
+    The full form is `(x w + b) * gate(u gate_w + gate_b) + u shift_w`, with `u = [t, context]`. The
+    parameters are `w` and `b` and, depending on the kind, `gate_w`, `gate_b` and `shift_w`.
 
     Args:
         width: the size of the output's last axis.
-        kind: `"concatsquash"` gates by a sigmoid, and `"concatscale"` without one. `"squash"` and
-            `"scale"` are those two without the shift. `"concat"` only shifts, and `"ignore"` is
-            a plain linear layer.
-        precision: of the matmuls, as in `jax.lax.Precision`; in a solve, full unless given.
-        compute_dtype: a dtype such as `jnp.bfloat16` for the operands of `x w`; bfloat16 serves
-            its derivatives too. The sum and the parameters keep the dtype of `x`.
+        kind: `"concatsquash"` has a sigmoid gate and a shift, and `"concatscale"` has a linear gate
+            and a shift. `"squash"` and `"scale"` have the same gates and no shift. `"concat"` has
+            only the shift, and `"ignore"` is a plain linear layer.
+        precision: the precision of the matrix products, as in `jax.lax.Precision`. Inside a solve,
+            the default is full precision.
+        compute_dtype: a dtype such as `jnp.bfloat16` for the operands of `x w`. bfloat16 is also
+            used for the products in the derivatives. The accumulation and the parameters keep the
+            dtype of `x`.
         name: the module's name.
     """
 
@@ -55,7 +58,11 @@ class ODELayer(hk.Module):
 
     @promoting()
     def __call__(self, x: jax.Array, t: Any, context: Any = None) -> jax.Array:
-        """The leaves of `context` are `(..., C)`; their leading axes match `x` from the left."""
+        """Applies the layer.
+
+        Each leaf of `context` has shape `(..., C)`, and its leading axes are aligned with the axes
+        of `x` from the left.
+        """
         gating, shifts = _KINDS[self._kind]
         fan_in = x.shape[-1]
         w = self._parameter("w", (fan_in,), fan_in, x.dtype)
@@ -88,7 +95,10 @@ class ODELayer(hk.Module):
         return hk.get_parameter(name, (*rows, self._width), dtype, init)
 
     def _project(self, w: jax.Array, t: jax.Array, features: jax.Array, bias: Any = 0) -> jax.Array:
-        """`[t, context] w + bias`. The time comes last, so a solve can do the rest just once."""
+        """Computes `[t, context] w + bias`.
+
+        The time term is added last, so that a solve can compute the other terms only once.
+        """
         return jnp.matmul(features, w, precision=self._precision) + bias + t * w[0]
 
     def _matmul(self, x: jax.Array, w: jax.Array) -> jax.Array:
@@ -102,7 +112,7 @@ class ODELayer(hk.Module):
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _bfloat16_product(x: jax.Array, w: jax.Array, dtype: Any) -> jax.Array:
-    """`x w` as a `dtype`. Its tangent passes through bfloat16, and so do the backward products."""
+    """Computes `x w` in `dtype`. The tangent and the backward products use bfloat16."""
     return jnp.matmul(x, w, preferred_element_type=dtype)
 
 
@@ -118,7 +128,7 @@ def _bfloat16_product_jvp(dtype: Any, primals: tuple, tangents: tuple) -> tuple:
 
 
 def context_features(context: Any, x: jax.Array) -> jax.Array:
-    """`[0, context]`, with the leaves side by side and ready to broadcast against `x`."""
+    """Returns `[0, context]`, with the leaves concatenated and shaped to broadcast against `x`."""
     features = [jnp.zeros(1, x.dtype)]
     for leaf in jax.tree.leaves(context):
         leaf = jnp.atleast_1d(jnp.asarray(leaf, x.dtype))
@@ -143,7 +153,7 @@ def context_features(context: Any, x: jax.Array) -> jax.Array:
 
 
 class ODEnet(hk.Module):
-    """A field of `ODELayer`s: the hidden widths with an activation, then back to the state's size.
+    """A field that is a multilayer perceptron of `ODELayer`s, with the output size of the state.
 
     The layers are named `layer_0`, `layer_1` and so on.
 
@@ -155,9 +165,10 @@ class ODEnet(hk.Module):
     Args:
         hidden: the widths of the hidden layers.
         layer: the kind of `ODELayer`.
-        activation: applied between layers. A smooth one keeps solves short.
+        activation: the function applied between layers. A smooth activation needs fewer solver
+            steps.
         precision: as for `ODELayer`.
-        compute_dtype: as for `ODELayer`, for the layers between two hidden ones.
+        compute_dtype: as for `ODELayer`. It applies to all layers but the first and the last.
         name: the module's name.
     """
 
@@ -181,7 +192,11 @@ class ODEnet(hk.Module):
         self._precision, self._compute_dtype = precision, compute_dtype
 
     def __call__(self, y: jax.Array, t: Any, context: Any = None) -> jax.Array:
-        """The leaves of `context` are `(..., C)`; their leading axes match `y` from the left."""
+        """Evaluates the field.
+
+        Each leaf of `context` has shape `(..., C)`, and its leading axes are aligned with the axes
+        of `y` from the left.
+        """
         x = as_floats(y)
         for i, width in enumerate([*self._hidden, x.shape[-1]]):
             layer = ODELayer(

@@ -1,4 +1,4 @@
-"""The spaces that a flow can live on. Each has its own base, tangent fields and shortest paths."""
+"""Manifolds for flows. Each defines a base distribution, a tangent projection and geodesics."""
 
 import dataclasses
 import math
@@ -19,43 +19,47 @@ class Manifold:
     """Flat space, with a standard normal base. A subclass acts along the last axis."""
 
     def read(self, x: jax.Array) -> jax.Array:
-        """The user's points, exactly on the manifold. Those that are far from it become NaN."""
+        """Projects input points onto the manifold. Points that are far from it become NaN."""
         return x
 
     def project(self, y: jax.Array) -> jax.Array:
-        """The usual coordinates of a solver's state."""
+        """Converts a solver's state to the manifold's canonical coordinates."""
         return y
 
     def sample(self, key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-        """Draws from the base."""
+        """Samples from the base distribution."""
         return jax.random.normal(key, shape, dtype)
 
     def log_density(self, z: jax.Array) -> jax.Array:
-        """An array like `z`, whose sum over an event is the log-density of the base."""
+        """Returns an array like `z`, whose sum over an event is the base's log-density."""
         return -0.5 * (z**2 + math.log(2 * math.pi))
 
     def path(self, x: jax.Array, z: jax.Array, s: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The point at the fraction `s` of the shortest path from `x` to `z`, and its velocity."""
+        """Returns the point and velocity at fraction `s` of the geodesic from `x` to `z`."""
         return x + s * (z - x), z - x
 
     def tangent(self, field: Field, y: jax.Array) -> jax.Array:
-        """`field`, made tangent. The trace of its Jacobian is the divergence on the manifold."""
+        """Evaluates `field` at `y`, projected onto the tangent space.
+
+        The trace of the Jacobian of this function is the divergence on the manifold.
+        """
         return field(y)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sphere(Manifold):
-    """The unit vectors along the last axis, for `CNF(func, manifold=Sphere())`.
+    """The sphere of unit vectors along the last axis, for `CNF(func, manifold=Sphere())`.
 
-    The base is uniform, and a density is per unit of area, so that the uniform one in three
-    coordinates is 1 / (4π). The field gets unit vectors, and its normal component is dropped.
+    The base distribution is uniform. Densities are per unit area, so the uniform density in three
+    coordinates is 1 / (4π). The field receives unit vectors, and the normal component of its output
+    is dropped.
     """
 
     def read(self, x: jax.Array) -> jax.Array:
         if x.shape[-1] < 2:
             raise ValueError(
                 f"A point on a sphere has at least 2 coordinates, but x has shape {x.shape}. "
-                "For angles, take hk_ode.Torus()."
+                "For angles, use hk_ode.Torus()."
             )
         length = _length(x)
         is_off = jnp.abs(length - 1) > _UNIT_LENGTH
@@ -69,7 +73,7 @@ class Sphere(Manifold):
         return jnp.where(is_off, jnp.nan, self.project(jnp.where(is_off, 1, x)))
 
     def project(self, y: jax.Array) -> jax.Array:
-        known = jnp.isfinite(y).all(-1, keepdims=True)  # A lost row must not spoil a gradient.
+        known = jnp.isfinite(y).all(-1, keepdims=True)  # Keeps NaN rows out of the gradient.
         safe = jnp.where(known, y, 1)
         return jnp.where(known, safe / _length(safe), y)
 
@@ -102,9 +106,10 @@ class Sphere(Manifold):
 class Torus(Manifold):
     """Angles in radians, for `CNF(func, manifold=Torus())`. Results lie between -π and π.
 
-    The base is uniform, and a density is per radian of each angle. For `d` angles the field gets
-    `2 * d` entries, the cosines and then the sines, which makes any field periodic. It returns as
-    many, and the component along each circle is that angle's rate.
+    The base distribution is uniform, and densities are per radian of each angle. For `d` angles the
+    field receives `2 * d` entries, the cosines followed by the sines, which makes any field
+    periodic. It must also return `2 * d` entries. The component tangent to each circle is the
+    angular velocity.
     """
 
     def read(self, x: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A flow's base distribution, whose batch axes match the rows from the left, as a context's do."""
+"""A flow's base distribution. Like a context, its batch axes align with the rows from the left."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def is_distribution(value: Any) -> bool:
 
 
 class Noise:
-    """Draws and scores rows. A `distribution` of `None` is the base of the `manifold`."""
+    """Samples rows and evaluates their density. `distribution=None` selects the manifold's base."""
 
     def __init__(self, distribution: Any, event_ndims: int, manifold: Manifold):
         if distribution is not None and not is_distribution(distribution):
@@ -38,7 +38,7 @@ class Noise:
         if self._distribution is None:
             return row_sum(self._manifold.log_density(z), self._event_ndims)
         rows, batch = self._rows_and_batch(z.shape)
-        # Distributions broadcast from the right, so their axes go last among the rows'.
+        # Distributions broadcast from the right, so move their batch axes after the other row axes.
         left, right = tuple(range(len(batch))), tuple(range(len(rows) - len(batch), len(rows)))
         z = jnp.moveaxis(z, left, right)
         density = self._distribution.log_prob(z)
@@ -66,13 +66,16 @@ class Noise:
         batch += (1,) * (len(rows) - len(batch))
         counts = tuple(n if given == 1 else 1 for n, given in zip(rows, batch, strict=True))
         draws = self._distribution.sample(seed=hk.next_rng_key(), sample_shape=counts)
-        # Each axis of the rows is now among the counts or in the batch, and is 1 in the other.
+        # Each row axis now appears in both `counts` and `batch`, with size 1 in at least one.
         draws = draws.reshape(*counts, *batch, math.prod(shape[len(rows) :]))
         order = [axis for i in range(len(rows)) for axis in (i, len(rows) + i)]
         return draws.transpose(*order, draws.ndim - 1).reshape(shape).astype(dtype)
 
     def draws(self, count: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        """`count` samples of `shape`, with no gradient: a base could lower a loss by shrinking."""
+        """Draws `count` samples of `shape`.
+
+        They have no gradient, because the base could otherwise lower a loss by shrinking.
+        """
         if self._distribution is None:
             return self._sample((count, *shape), dtype)
         axis = len(shape) - self._event_ndims
@@ -96,7 +99,10 @@ class Noise:
 
 
 def _mixture_weights(distribution: Any) -> Any:
-    """Those of a distrax or TFP mixture, which may be inside `Independent` or `Transformed`."""
+    """Returns the weights of a distrax or TFP mixture, or `None` for another distribution.
+
+    The mixture may be wrapped in `Independent` or `Transformed`.
+    """
     if hasattr(distribution, "mixture_distribution"):
         return distribution.mixture_distribution.log_prob(0)
     if hasattr(distribution, "distribution"):

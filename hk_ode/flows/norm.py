@@ -16,21 +16,26 @@ _STATE = "mean", "var", "first_var"
 
 
 class MovingBatchNorm(Flow):
-    """`y = (x - mean) / sqrt(var + eps) * exp(weight) + bias` along the last axis.
+    """Batch normalization with running statistics, as a flow.
 
-    `mean` and `var` are running statistics, in training too, so that the map is always invertible
-    and its density exact (Grathwohl et al. 2019, FFJORD). A forward call with `is_training=True`
-    uses them and then moves them towards those of the batch's finite entries. Call it outside any
-    `vmap`. Its parameters are `weight` and `bias`; `from_first_batch` adds the state `first_var`.
+    It computes `y = (x - mean) / sqrt(var + eps) * exp(weight) + bias` along the last axis. `mean`
+    and `var` are running statistics even in training, so that the map is always invertible and its
+    density is exact (Grathwohl et al. 2019, FFJORD). A forward call with `is_training=True` first
+    uses the statistics, and then updates them from the finite entries of the batch.
+
+    Call this module outside any `vmap`. Its parameters are `weight` and `bias`. `from_first_batch`
+    adds the state `first_var`.
 
     Args:
-        decay_rate: the share of the old statistics that an update keeps.
+        decay_rate: the fraction of the old statistics that an update keeps.
         eps: added to the variance.
-        event_ndims: how many trailing axes make one row.
-        cross_replica_axis: mesh axes of a `shard_map` to take the batch's statistics across.
+        event_ndims: the number of trailing axes that form one row.
+        cross_replica_axis: the mesh axes of a `shard_map` over which to average the batch
+            statistics.
         name: the module's name.
-        from_first_batch: start from the statistics of the first training batch, and not from 0 and
-            1. `eps` is then a share of that batch's variance, so the units of `x` do not matter.
+        from_first_batch: whether to initialise the statistics from the first training batch,
+            instead of to 0 and 1. `eps` is then relative to that batch's variance, so the units of
+            `x` do not matter.
     """
 
     _skips_nan = True
@@ -60,15 +65,16 @@ class MovingBatchNorm(Flow):
         bias = hk.get_parameter("bias", shape, dtype, jnp.zeros)
         if is_training is None and not reverse:
             raise ValueError(
-                "A MovingBatchNorm learns its statistics only in training, so say which this is: "
-                "pass is_training=True to train, or is_training=False to leave them as they are."
+                "A MovingBatchNorm learns its statistics only in training, so is_training is "
+                "required: pass is_training=True to train, or is_training=False to leave them as "
+                "they are."
             )
         updates = is_training and not reverse
         if updates:
             self._start(x)
         mean, var, first_var = self._statistics(x)
         if updates:
-            count, batch_mean, batch_var, _ = self._of_batch(x)
+            count, batch_mean, batch_var, _ = self._batch_statistics(x)
             rate = 1 - self._decay_rate
             hk.set_state("mean", jnp.where(count > 0, mean + rate * (batch_mean - mean), mean))
             # One row says nothing about the variance.
@@ -78,7 +84,7 @@ class MovingBatchNorm(Flow):
         log_scale = weight - 0.5 * jnp.log(var + eps)
         if reverse:
             log_scale, mean, bias = -log_scale, bias, mean
-        missing = ~jnp.isfinite(x)  # Such entries must not spoil the gradient of the other rows.
+        missing = ~jnp.isfinite(x)  # Keep these entries out of the other rows' gradient.
         z = ((jnp.where(missing, 0, x) - mean) * jnp.exp(log_scale) + bias).astype(x.dtype)
         log_det = log_scale.sum() * math.prod(x.shape[x.ndim - self._ndims : -1])
         return jnp.where(missing, x, z), log_det
@@ -90,14 +96,17 @@ class MovingBatchNorm(Flow):
 
     @promoting()
     def _start(self, x: jax.Array) -> None:
-        """With `from_first_batch`, a column takes the statistics of `x` when it first varies."""
+        """With `from_first_batch`, initialises each column's statistics once the column varies."""
         if self._from_first:
-            old, (_, mean, var, varies) = self._statistics(x), self._of_batch(x)
+            old, (_, mean, var, varies) = self._statistics(x), self._batch_statistics(x)
             for name, value, new in zip(_STATE, old, (mean, var, var), strict=True):
                 hk.set_state(name, jnp.where((old[2] == 0) & varies, new, value))
 
-    def _of_batch(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-        """The count, mean and variance of each column's finite entries, and whether they differ."""
+    def _batch_statistics(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        """Returns each column's count, mean and variance, and whether the column varies.
+
+        Only finite entries are counted.
+        """
         x = lax.stop_gradient(x).astype(wide_dtype(x)).reshape(-1, x.shape[-1])
 
         def total(values: jax.Array) -> jax.Array:
@@ -107,6 +116,6 @@ class MovingBatchNorm(Flow):
         count = total(jnp.ones_like(x))
         mean = total(x) / jnp.maximum(count, 1)
         var = total(jnp.square(x - mean)) / jnp.maximum(count - 1, 1)
-        # The rounding of its mean gives a constant column a variance too.
+        # Rounding error in the mean gives even a constant column a small variance.
         rounding = total(x - mean) / jnp.maximum(count, 1)
         return count, mean, var, var > 4 * rounding**2

@@ -26,12 +26,15 @@ _HOW_IT_IS_CALLED = (
 
 
 class ODEfunc(hk.Module):
-    """`d(y, logp)/dt = (f, -div f)` for `f = field(y, t, *args)` (Grathwohl et al. 2019, FFJORD).
+    """Augments a field with the rate of change of the log-density (Grathwohl et al. 2019, FFJORD).
 
-    The field must treat the rows of `y`, those that `logp` has an entry for, independently.
-    One that is seen to couple them is refused.
-    Probes differ from row to row, and stay the same throughout a solve. Lanes of a plain
-    `jax.vmap` share them; `hk.vmap(..., split_rng=True)` gives each lane its own.
+    It computes `d(y, logp)/dt = (f, -div f)`, where `f = field(y, t, *args)`. `logp` has one entry
+    per row of `y`, and the field must treat those rows independently. A field that is found to
+    couple rows raises a `ValueError`.
+
+    The probes of Hutchinson's estimate differ between rows, and stay fixed throughout a solve. The
+    lanes of a plain `jax.vmap` share their probes, whereas `hk.vmap(..., split_rng=True)` draws
+    separate probes for each lane.
 
     >>> import haiku as hk, hk_ode, jax.numpy as jnp
     >>> @hk.transform
@@ -42,11 +45,11 @@ class ODEfunc(hk.Module):
     [-6. -6. -6. -6.]
 
     Args:
-        field: returns an array of the shape of `y`. It may build Haiku modules.
-        divergence: `"hutchinson"` for an unbiased estimate from random probes, or `"exact"`,
-            which costs as much as one probe for each dimension. Unless one is chosen, a flow's
-            `log_prob` and `sample_and_log_prob` are exact outside training, and every other use
-            takes the estimate.
+        field: a function of `(y, t, *args)` that returns an array of the shape of `y`. It may build
+            Haiku modules.
+        divergence: `"hutchinson"` for an unbiased estimate from random probes, or `"exact"`, which
+            costs as much as one probe per dimension. By default, a flow's `log_prob` and
+            `sample_and_log_prob` are exact outside training, and everything else uses the estimate.
         noise: the probes' distribution, `"rademacher"` or `"gaussian"`.
         num_probes: how many probes to average.
         name: the module's name.
@@ -80,12 +83,14 @@ class ODEfunc(hk.Module):
     ) -> tuple[Any, ...]:
         """Returns `(dy, -div)` for the state `(y, logp)`, or `(dy, None)` if `logp` is `None`.
 
-        The state and the result have one more entry, shaped as `logp`, for each penalty.
-        `event_ndims` says what a row is where there is no `logp` to show it. On a `manifold`, the
-        field is made tangent first.
+        For each penalty, the state and the result have one more entry with the shape of `logp`.
+        `event_ndims` defines the rows when there is no `logp` to infer them from. On a `manifold`,
+        the field is first projected onto the tangent space.
         """
         if not isinstance(state, tuple | list) or len(state) != 2 + len(penalties):
-            raise TypeError("The state of an ODEfunc is a tuple: y, logp and one entry a penalty.")
+            raise TypeError(
+                "The state of an ODEfunc is a tuple: y, logp and one entry per penalty."
+            )
         y, logp = as_floats(state[0]), state[1]
 
         def ambient(y: jax.Array) -> jax.Array:
@@ -106,7 +111,7 @@ class ODEfunc(hk.Module):
         field = partial(manifold.tangent, ambient)
         if logp is None:
             if penalties:
-                raise ValueError("Penalties need a logp in the state. Pass zeros, one a row.")
+                raise ValueError("Penalties need a logp in the state. Pass one zero per row.")
             return (field if event_ndims is None else _checked(field, y, event_ndims))(y), None
         event_ndims = infer_event_ndims(y.shape, jnp.shape(logp))
         size = math.prod(y.shape[y.ndim - event_ndims :])
@@ -144,7 +149,7 @@ def _expects_other_arguments(field: Callable[..., Any], extra: int) -> bool:
 
 
 def _checked(field: divergences.Product, y: jax.Array, event_ndims: int) -> divergences.Product:
-    """`field` as a pure function, once its rows are seen to be independent."""
+    """Checks that `field` treats rows independently, and returns it as a pure function."""
     lifted = lift(field, y, state_updates="start")
     refuse_coupled_rows(lifted, y, event_ndims)
     return lifted
@@ -160,7 +165,8 @@ def _linearize(
     def setter(store: Callable, value: Any, context: hk.SetterContext) -> Any:
         return store(jax.lax.stop_gradient(value))
 
-    # At init, lifting would take a second call. Haiku cannot know that this one leaks nothing.
+    # At init, lifting would need a second call of the field. The direct call leaks no tracers, but
+    # Haiku cannot know that, so its check is turned off.
     with hk.custom_setter(setter), hk.config.context(check_jax_usage=False):
         dy, product = divergences.linearize(field, y)
     refuse_coupled_rows(product, y, event_ndims)

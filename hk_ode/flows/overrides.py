@@ -1,7 +1,7 @@
-"""The options of a flow's call, which hold for every solve that the call leads to.
+"""The options of a call to a flow, which apply to every solve made during that call.
 
-A flow of the user's own may hold a `CNF`, and its `transform` has no argument for these options.
-So they are kept in a context while the call is traced.
+A user-defined flow may contain a `CNF`, but its `transform` has no arguments for these options.
+They are therefore kept in a context variable while the call is traced.
 """
 
 import contextlib
@@ -17,12 +17,12 @@ def current() -> Mapping[str, Any]:
 
 
 def added(**options: Any) -> contextlib.AbstractContextManager[None]:
-    """Adds the options that are not `None`. Those of an enclosing call take precedence."""
+    """Adds the options that are not `None`. An enclosing call's options take precedence."""
     return _holding({name: x for name, x in options.items() if x is not None} | dict(current()))
 
 
 def suspended() -> contextlib.AbstractContextManager[None]:
-    """For a field, whose own use of a flow is no part of the enclosing call's density."""
+    """Clears the options while a field runs, so that they do not apply to flows inside it."""
     return _holding({})
 
 

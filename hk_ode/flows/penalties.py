@@ -9,14 +9,15 @@ from .checks import row_sum
 
 
 class Evaluation(NamedTuple):
-    """What one evaluation of an `ODEfunc` has at hand. A penalty maps it to a value for each row.
+    """The values from one evaluation of an `ODEfunc`, which a penalty maps to one value per row.
 
     Attributes:
-        y: the state, `(*rows, *event)`.
+        y: the state, of shape `(*rows, *event)`.
         t: the time.
-        dy: the field there.
-        divergence: its divergence or the estimate of that, `rows`.
-        jacobian_norm: the squared Frobenius norm of its Jacobian or the estimate of that, `rows`.
+        dy: the value of the field at `(y, t)`.
+        divergence: the exact or estimated divergence of the field, of shape `rows`.
+        jacobian_norm: the exact or estimated squared Frobenius norm of the field's Jacobian, of
+            shape `rows`.
     """
 
     y: jax.Array
@@ -30,10 +31,13 @@ Penalty = Callable[[Evaluation], jax.Array]
 
 
 def kinetic_energy(at: Evaluation) -> jax.Array:
-    """`|f|^2`, which favours straight paths at constant speed."""
+    """The penalty `|f|^2`, which favours straight paths at constant speed."""
     return row_sum(at.dy**2, at.dy.ndim - at.divergence.ndim)
 
 
 def jacobian_norm(at: Evaluation) -> jax.Array:
-    """`|df/dy|_F^2`, which favours smooth fields. It reuses the divergence's products."""
+    """The penalty `|df/dy|_F^2`, which favours smooth fields.
+
+    It reuses the Jacobian-vector products that are computed for the divergence.
+    """
     return at.jacobian_norm

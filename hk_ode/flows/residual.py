@@ -1,4 +1,4 @@
-"""A field that works untuned."""
+"""A residual field that works well without tuning."""
 
 from typing import Any
 
@@ -11,26 +11,29 @@ from jax.lax import stop_gradient
 from .checks import check_count, promoting
 from .layers import context_features
 
-# A flow sharpens a density just before the data, at t = 0, so time is seen on a log scale.
+# A density changes fastest close to the data, at t = 0, so time is encoded on a log scale.
 _TIME_FLOOR = 0.01
 _TIME_FREQUENCIES = (0.5, 1.0, 2.0, 4.0)
-# In many dimensions, sines of the position would only drown out the position itself.
-_MOST_WAVES = 32
-# The field sees each coordinate as it is up to this size, and beyond it up to so much more.
-_REACH, _MARGIN = 8.0, 2.0
+# The limit on sinusoidal features. In many dimensions they would drown out the position itself.
+_MAX_SINUSOIDS = 32
+# Coordinates up to _LINEAR_RANGE in magnitude are unchanged. Larger ones saturate within _MARGIN of
+# that.
+_LINEAR_RANGE, _MARGIN = 8.0, 2.0
 
 
 class ResidualField(hk.Module):
-    """Residual blocks with layer norm and a gated SiLU (Shazeer 2020), for states of unit scale.
+    """A field of residual blocks with layer norm and a gated SiLU (Shazeer 2020).
 
-    Each block sees the position, the time on a log scale, and the context, and the first also sines
-    of the position. It starts as 0, so its flow starts as the identity. A term `a(t) * y` passes
-    the blocks by. So do linear maps of `y` and the context, if `y` is over half of `width`.
-    A coordinate beyond 8 in size saturates smoothly at 10, so the field is bounded in `y`, and no
-    solution blows up.
+    The state should be of unit scale. Each block receives the position, the time on a log scale and
+    the context, and the first block also receives sinusoidal features of the position. The field is
+    zero at initialisation, so its flow starts as the identity.
+
+    A skip connection `a(t) * y` bypasses the blocks. If the size of `y` is more than half of
+    `width`, linear maps of `y` and of the context bypass them too. Coordinates larger than 8 in
+    magnitude saturate smoothly at 10, so the field is bounded in `y` and no solution blows up.
 
     Its linear modules are `position`, `time`, `context`, `direct` and `out`, and for block `i`,
-    `position_i`, `time_i`, `context_i`, `expand_i` and `project_i`. Those for a large `y` are
+    `position_i`, `time_i`, `context_i`, `expand_i` and `project_i`. A large `y` adds
     `position_gate`, `position_bypass`, `context_gate` and `context_bypass`.
 
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
@@ -40,8 +43,8 @@ class ResidualField(hk.Module):
     (4, 3)
 
     Args:
-        width: of the blocks.
-        depth: how many there are.
+        width: the width of the blocks.
+        depth: the number of blocks.
         name: the module's name.
     """
 
@@ -51,16 +54,17 @@ class ResidualField(hk.Module):
 
     @promoting()
     def __call__(self, y: jax.Array, t: Any, context: Any = None) -> jax.Array:
-        """`t` is a number, or `(..., 1)`. The context is as for `ODELayer`."""
+        """Evaluates the field. `t` is a scalar or `(..., 1)`; the context is as for `ODELayer`."""
         y = jnp.asarray(y, jnp.result_type(y, 1.0))
         size, width, t = y.shape[-1], self._width, jnp.atleast_1d(jnp.asarray(t, y.dtype))
         if t.shape[-1] != 1:
             raise ValueError(f"t has shape {t.shape}. For a time in each row, pass t[..., None].")
         self._check_context(context)
         y = _saturated(y)
-        elapsed = jnp.where(stop_gradient(t) < 0, -t, t)  # A solver would take `abs` for a kink.
-        time = _with_waves(t, jnp.log(elapsed + _TIME_FLOOR), _TIME_FREQUENCIES)
-        # These stay apart, so that a solve projects the context once, and not at each stage.
+        elapsed = jnp.where(stop_gradient(t) < 0, -t, t)  # A solver would treat `abs` as a kink.
+        time = _with_sinusoids(t, jnp.log(elapsed + _TIME_FLOOR), _TIME_FREQUENCIES)
+        # The inputs are kept separate, so that a solve projects the context once instead of at
+        # every stage.
         inputs = {"position": y}
         if context is not None:
             inputs["context"] = context_features(context, y)
@@ -69,16 +73,16 @@ class ResidualField(hk.Module):
             terms = [hk.Linear(width, False, name=name + suffix)(x) for name, x in inputs.items()]
             return sum(terms, hk.Linear(width, name="time" + suffix)(time))
 
-        octaves = 2.0 ** np.arange(min(3, _MOST_WAVES // (2 * size)))
-        h = embed(inputs | {"position": _with_waves(y, y, octaves)}, width, "")
+        octaves = 2.0 ** np.arange(min(3, _MAX_SINUSOIDS // (2 * size)))
+        h = embed(inputs | {"position": _with_sinusoids(y, y, octaves)}, width, "")
         for i in range(self._depth):
             u = hk.Linear(2 * width, False, name=f"expand_{i}")(_standardized(h))
             gate, value = jnp.split(u + embed(inputs, 2 * width, f"_{i}"), 2, -1)
-            h += _from_zero(jax.nn.silu(gate) * value, width, f"project_{i}")
-        velocity = _from_zero(h, size, "out") + _from_zero(time, size, "direct") * y
+            h += _zero_init_linear(jax.nn.silu(gate) * value, width, f"project_{i}")
+        velocity = _zero_init_linear(h, size, "out") + _zero_init_linear(time, size, "direct") * y
         if 2 * size > width:  # The blocks are too narrow to carry all of the state.
             for name, x in inputs.items():
-                gate = _from_zero(time, size, f"{name}_gate")
+                gate = _zero_init_linear(time, size, f"{name}_gate")
                 velocity += gate * hk.Linear(size, False, name=f"{name}_bypass")(x)
         return velocity
 
@@ -91,34 +95,37 @@ class ResidualField(hk.Module):
             raise ValueError(
                 f"The parameters of {self.module_name} were made "
                 f"{'with' if is_conditional else 'without'} a context, so every call must pass "
-                f"{'context=' if is_conditional else 'none'}. For a model that serves both ways, "
-                "always pass one, and let a fixed value such as zeros stand for none."
+                f"{'context=' if is_conditional else 'none'}. For a model that is used both with "
+                "and without a context, always pass one, with a fixed value such as zeros for none."
             )
 
 
 def _saturated(y: jax.Array) -> jax.Array:
-    """`y` within the reach, joined to a `tanh` with two continuous derivatives.
+    """Returns `y` in the linear range, continued by a `tanh` with two continuous derivatives.
 
     The pieces are chosen under `stop_gradient`, so a solver sees neither a switch nor a kink.
     """
     fixed = stop_gradient(y)
-    edge = stop_gradient(jnp.clip(fixed, -_REACH, _REACH))
-    beyond = stop_gradient((jnp.abs(fixed) > _REACH).astype(y.dtype))
+    edge = stop_gradient(jnp.clip(fixed, -_LINEAR_RANGE, _LINEAR_RANGE))
+    beyond = stop_gradient((jnp.abs(fixed) > _LINEAR_RANGE).astype(y.dtype))
     return (1 - beyond) * y + beyond * (edge + _MARGIN * jnp.tanh((y - edge) / _MARGIN))
 
 
 def _standardized(h: jax.Array) -> jax.Array:
-    """As `jax.nn.standardize`, whose guard against rounding would be a switch of the divergence."""
+    """Like `jax.nn.standardize`, but its clipping of the variance is hidden from the solver.
+
+    The solver would otherwise treat the clipping as a switch in the divergence.
+    """
     mean = h.mean(-1, keepdims=True)
     variance = jnp.square(h).mean(-1, keepdims=True) - jnp.square(mean)
     variance -= stop_gradient(jnp.minimum(stop_gradient(variance), 0))
     return (h - mean) * jax.lax.rsqrt(variance + 1e-3)
 
 
-def _from_zero(x: jax.Array, width: int, name: str) -> jax.Array:
+def _zero_init_linear(x: jax.Array, width: int, name: str) -> jax.Array:
     return hk.Linear(width, w_init=jnp.zeros, name=name)(x)
 
 
-def _with_waves(x: jax.Array, phase: jax.Array, frequencies: Any) -> jax.Array:
+def _with_sinusoids(x: jax.Array, phase: jax.Array, frequencies: Any) -> jax.Array:
     waves = [wave(float(f) * phase) for wave in (jnp.sin, jnp.cos) for f in frequencies]
     return jnp.concatenate([x, *waves], -1)

@@ -1,9 +1,9 @@
-"""Solves again without the rows that fail a solve, since all rows share its steps and its status.
+"""Retries a failed solve without the rows that caused the failure.
 
-A field and its context are opaque, so rows cannot be solved apart. They can be held still, though.
-After a failure, a cheap pass ranks the rows by difficulty, and a bisection in that order finds
-those that can be solved. Every attempt is an iteration of one loop, so the solve is compiled once,
-and it runs once if it succeeds.
+All rows share the steps and the status of a solve. The field and its context are opaque, so rows
+cannot be solved separately, but they can be frozen. After a failure, a cheap pass ranks the rows by
+difficulty, and a bisection in that order finds the rows that can be solved. Every attempt is an
+iteration of the same loop, so the solve is compiled only once, and runs only once if it succeeds.
 """
 
 from collections.abc import Callable
@@ -19,43 +19,45 @@ from .._solution import Status
 from .._tracing.lifting import lift
 from .checks import row_sum, wide_dtype
 
-# From the rows that move to the solve's values and its status. It is a pytree, as `lift` makes it.
+# Maps a mask of the active rows to the solve's values and status. It comes from `lift`, so it is a
+# pytree.
 Attempt = Callable[[jax.Array], tuple[Any, jax.Array]]
 
 _EULER_STEPS = 64
-# Once this many rows in succession have failed, all harder ones are taken to fail too. Otherwise a
-# field that is NaN everywhere would take one attempt for each row.
-_MOST_MISSES = 16
+# After this many consecutive rows have failed, all harder rows are assumed to fail too. Otherwise a
+# field that is NaN everywhere would need one attempt per row.
+_MAX_CONSECUTIVE_FAILURES = 16
 
 
 class Rows(NamedTuple):
-    """What the search reads of a solve."""
+    """The parts of a solve that the search needs."""
 
     field: Callable[[jax.Array, jax.Array], jax.Array]  # Lifted, and without the divergence.
     x: jax.Array
     t: jax.Array
-    finite: jax.Array  # Whether each row of `x` is.
+    finite: jax.Array  # Whether each row of `x` is finite.
 
 
 class Outcome(NamedTuple):
-    values: Any  # Those of the last attempt.
-    moved: jax.Array  # The rows that took part in it. If none can be solved, all do.
-    status: jax.Array  # That of the first attempt that failed, or OK.
+    values: Any  # The values from the last attempt.
+    active: jax.Array  # The rows in that attempt. If no row can be solved, all are included.
+    status: jax.Array  # The status of the first attempt that failed, or OK.
 
 
 class _Search(NamedTuple):
     outcome: Outcome
-    rank: jax.Array  # Of each row, from the easiest.
+    rank: jax.Array  # The rank of each row, from the easiest to the hardest.
     solved: jax.Array  # The rows that are known to succeed.
-    start: jax.Array  # The next attempt adds the rows of ranks `start` to `start + size` to those.
+    # The next attempt adds the rows of ranks `start` to `start + size` to the solved rows.
+    start: jax.Array
     size: jax.Array
-    misses: jax.Array
+    failures: jax.Array
     running: jax.Array
 
 
 @jax.custom_jvp
 def without_failing_rows(attempt: Attempt, rows: Rows) -> Outcome:
-    """The attempt on all finite rows or, if that fails, on those that can be solved."""
+    """Runs `attempt` on all finite rows or, if that fails, on the rows that can be solved."""
     count, zero = rows.finite.sum(dtype=jnp.int32), jnp.int32(0)
     none = jnp.zeros_like(rows.finite)
     rank = jnp.zeros_like(none, jnp.int32)
@@ -70,7 +72,7 @@ def without_failing_rows(attempt: Attempt, rows: Rows) -> Outcome:
 
 @partial(without_failing_rows.defjvp, symbolic_zeros=True)
 def _jvp(primals: tuple[Attempt, Rows], tangents: tuple[Any, Any]) -> tuple[Outcome, Outcome]:
-    """Each attempt is linearized, so the derivative of the last needs no further solve."""
+    """Linearizes every attempt, so that differentiating the last one needs no further solve."""
     attempt, rows = primals
     structure: Any
     leaves, structure = jax.tree.flatten(attempt)
@@ -78,9 +80,9 @@ def _jvp(primals: tuple[Attempt, Rows], tangents: tuple[Any, Any]) -> tuple[Outc
     dots = {i: dot for i, dot in dots.items() if not isinstance(dot, SymbolicZero)}
     perturbed = {i: leaves[i] for i in dots}
 
-    def linearized(moved: jax.Array) -> tuple[Any, jax.Array]:
+    def linearized(active: jax.Array) -> tuple[Any, jax.Array]:
         def at(perturbed: dict[int, Any]) -> tuple[Any, jax.Array]:
-            return structure.unflatten([perturbed.get(i, x) for i, x in enumerate(leaves)])(moved)
+            return structure.unflatten([perturbed.get(i, x) for i, x in enumerate(leaves)])(active)
 
         values, derivative, status = jax.linearize(at, perturbed, has_aux=True)
         return (values, lift(derivative, perturbed)), status
@@ -91,32 +93,33 @@ def _jvp(primals: tuple[Attempt, Rows], tangents: tuple[Any, Any]) -> tuple[Outc
 
 
 def _step(attempt: Attempt, rows: Rows, count: jax.Array, search: _Search) -> _Search:
-    """One attempt. A lane whose search has ended repeats its last."""
-    outcome, rank, solved, start, size, misses, _ = search
-    moved = rows.finite & (solved | (rank >= start) & (rank < start + size) & (start < count))
-    moved |= ~moved.any()
-    values, status = attempt(moved)
+    """Makes one attempt. A lane whose search has ended repeats its last attempt."""
+    outcome, rank, solved, start, size, failures, _ = search
+    active = rows.finite & (solved | (rank >= start) & (rank < start + size) & (start < count))
+    active |= ~active.any()
+    values, status = attempt(active)
     ok, was_ok = status == Status.OK.value, outcome.status == Status.OK.value
     is_last = (start >= count) | ok & (start + size >= count)
 
-    is_miss = ~ok & (size <= 1)
-    misses = jnp.where(ok, 0, misses + is_miss.astype(misses.dtype))
-    start = jnp.where(ok | is_miss, start + size, start)
-    start = jnp.where(is_last | (misses >= _MOST_MISSES), count, start)
+    row_failed = ~ok & (size <= 1)
+    failures = jnp.where(ok, 0, failures + row_failed.astype(failures.dtype))
+    start = jnp.where(ok | row_failed, start + size, start)
+    start = jnp.where(is_last | (failures >= _MAX_CONSECUTIVE_FAILURES), count, start)
     size = jnp.clip(jnp.where(ok, 2 * size, size // 2), 1, count - start)
 
     first_failure = was_ok & ~ok
     ranked, regular = _ranking(rows, jnp.where(in_any_lane(first_failure), _EULER_STEPS, 0))
     rank = jnp.where(first_failure, ranked, rank)
     size = jnp.where(first_failure & (regular > 0) & (regular < count), regular, size)
-    outcome = Outcome(values, moved, jnp.where(was_ok, status, outcome.status))
-    return _Search(outcome, rank, jnp.where(ok, moved, solved), start, size, misses, ~is_last)
+    outcome = Outcome(values, active, jnp.where(was_ok, status, outcome.status))
+    return _Search(outcome, rank, jnp.where(ok, active, solved), start, size, failures, ~is_last)
 
 
 def _ranking(rows: Rows, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each row's rank under Euler's method, whose rows do not interact, and how many stay finite.
+    """Ranks the rows by difficulty, and counts the rows that stay finite.
 
-    Rows that stay finite are ordered by their error, and the others by how long they last.
+    The ranking uses Euler's method with fixed steps, under which rows do not interact. Rows that
+    stay finite are ordered by their error, and the others by how long they stay finite.
     """
     field, x, t, finite = rows
     h, ndims, dtype = (t[-1] - t[0]) / _EULER_STEPS, x.ndim - finite.ndim, wide_dtype(x)
@@ -125,8 +128,8 @@ def _ranking(rows: Rows, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
         y, before, error, difficulty = carry
         move = h.astype(x.dtype) * field(y, t[0] + i.astype(h.dtype) * h)
         error += row_sum((jnp.abs(move - before) / (1 + jnp.abs(y))).astype(dtype), ndims)
-        lost = jnp.maximum(difficulty, 1) + 1
-        return y + move, move, error, jnp.where(jnp.isfinite(error), error / (1 + error), lost)
+        diverged = jnp.maximum(difficulty, 1) + 1
+        return y + move, move, error, jnp.where(jnp.isfinite(error), error / (1 + error), diverged)
 
     zeros = jnp.zeros_like(finite, dtype)
     carry = x, jnp.zeros_like(x), zeros, zeros
@@ -143,7 +146,10 @@ def _ranking(rows: Rows, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @jax.custom_batching.custom_vmap
 def in_any_lane(flag: jax.Array) -> jax.Array:
-    """Under `vmap` this is one flag, so a loop on it keeps what the lanes share unmapped."""
+    """Returns whether `flag` is set in any lane of a `vmap`.
+
+    The result is unbatched, so a loop conditioned on it does not batch the values that lanes share.
+    """
     return flag
 
 

@@ -1,31 +1,34 @@
-"""The solver of a flow whose density is Hutchinson's estimate, if it was given no options."""
+"""The default solver for Hutchinson's estimate, used when no solver or tolerance is given."""
 
 import dataclasses
 from typing import Any
 
 from .._solvers import Adams, Dopri5
 
-# Together these give the gradient about the error that other libraries have at their usual 1e-5.
-# On an easy field those gain by their higher order, which the least number of steps makes up for.
-_TOLERANCE, _LEAST_STEPS = 2e-3, 32
-_CHECKPOINTS = 80  # Enough for a trained field. A step of Adams keeps little.
+# With these settings, the error of the gradient is about the same as in other libraries at their
+# usual tolerance of 1e-5. On an easy field those libraries gain accuracy from their higher order,
+# and the minimum number of steps compensates for that.
+_TOLERANCE, _MIN_STEPS = 2e-3, 32
+_CHECKPOINTS = 80  # Enough for a trained field. Each Adams checkpoint is small.
 
 
 class TrainingSolver(Dopri5):
-    """`Dopri5`, but a differentiated solve takes `Adams` at a looser tolerance.
+    """`Dopri5`, but a differentiated solve uses `Adams` at a looser tolerance.
 
-    The noise of the probes in a gradient is far larger than the solver's error even then.
+    Even at that tolerance, the probes add far more noise to the gradient than the solver adds
+    error.
     """
 
     def _problem(self, method: Any, functions: Any, options: Any) -> Any:
         problem = super()._problem(method, functions, options)
-        if options.resets:  # Adams would start again at each switch.
+        if options.resets:  # Adams would have to restart at each switch.
             return problem
         options = options._replace(
             rtol=_TOLERANCE,
             atol=(_TOLERANCE,) * len(options.atol),
-            least_steps=_LEAST_STEPS,
-            mxstep=min(options.mxstep * method.traits.evals, 2**29),  # As many evaluations.
+            least_steps=_MIN_STEPS,
+            # Allow as many evaluations as `mxstep` steps of Dopri5 would take.
+            mxstep=min(options.mxstep * method.traits.evals, 2**29),
         )
         adams = Adams(checkpoints=_CHECKPOINTS)
         for_derivatives = adams._problem(adams._method(functions, options), functions, options)

@@ -1,4 +1,4 @@
-"""A row that is not finite, or cannot be solved, harms no other row's value or gradient."""
+"""A row that is not finite, or cannot be solved, affects no other row's value or gradient."""
 
 import haiku as hk
 import jax
@@ -15,7 +15,7 @@ from .tools import KEY, normal, random_params, run
 
 
 def exact_log_prob(a, x):
-    """That of `y' = a y^2`, which blows up from `x = 1 / a` on."""
+    """The log-density under `y' = a y^2`, which blows up for `x >= 1 / a`."""
     return jax.scipy.stats.norm.logpdf(x / (1 - a * x)) - 2 * jnp.log(1 - a * x)
 
 

@@ -13,7 +13,7 @@ from .tools import KEY, shapes_at_init
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-# All axes have one size, so that none can be told from another by it.
+# All axes have the same size, so that the check cannot tell them apart by size.
 X = np.ones((4, 4, 4), np.float32)
 
 

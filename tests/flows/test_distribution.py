@@ -231,7 +231,7 @@ def test_matching_in_a_chain_maps_both_ends_and_trains_the_field_alone():
 
 @pytest.mark.parametrize("size", [1, 100])
 def test_a_residual_field_learns_a_conditional_density_untuned(size):
-    """Each entry is normal around the context. 100 of them are more than the field is wide."""
+    """Each entry is normal around the context. The 100 entries exceed the field's width."""
 
     def flow():
         return CNF(ODEfunc(ResidualField(32, 1)), solver=RK4(8))

@@ -13,7 +13,7 @@ KEY = jax.random.key(0)
 
 
 def sphere_grid():
-    """Points and weights: Gauss's rule in height, and equal steps around."""
+    """Returns quadrature points and weights: Gauss-Legendre in height, and uniform in longitude."""
     heights, weights = np.polynomial.legendre.leggauss(32)
     z, angle = (x.ravel() for x in np.meshgrid(heights, np.arange(64) * np.pi / 32, indexing="ij"))
     radius = np.sqrt(1 - z**2)
@@ -22,7 +22,7 @@ def sphere_grid():
 
 
 def torus_grid():
-    """It covers 0 to 2π, so half of the angles are outside the range of the results."""
+    """The grid covers 0 to 2π, so half of its angles are outside the range of the results."""
     angles = np.arange(48) * np.pi / 24
     points = np.stack(np.meshgrid(angles, angles), -1).reshape(-1, 2)
     return points, np.full(len(points), (np.pi / 24) ** 2)

@@ -34,7 +34,7 @@ def test_loss_follows_its_formula(x64, noise_shape, event_ndims):
 
 def test_drawn_times_are_stratified_and_noise_is_standard_normal():
     def model():
-        # Row k has an error of 1 at times in the k-th eighth of the way, and 0 at others.
+        # Row k has an error of 1 at times in the k-th eighth of [0, 1], and 0 at others.
         eighths = CNF(
             ODEfunc(lambda y, t: jnp.float32(jnp.floor(8 * t) == jnp.arange(8.0)[:, None]))
         )

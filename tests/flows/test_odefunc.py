@@ -112,7 +112,7 @@ def test_misuse_gets_a_message_that_names_the_cause(misuse, error, message):
 
 
 def test_a_field_with_a_linear_solve_keeps_forward_mode():
-    """Only a `custom_vjp` makes the probe meet the transposed Jacobian."""
+    """The probe is multiplied by the transposed Jacobian only if the field has a `custom_vjp`."""
     inverse = np.array([[1.0, 2.0], [0.0, 3.0]])
 
     def rates(y):

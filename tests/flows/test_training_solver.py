@@ -44,7 +44,8 @@ def test_the_gradient_is_as_accurate_as_that_of_diffrax_in_fewer_evaluations():
     our_gradient = jax.jit(jax.grad(lambda *args: ours.apply({}, KEY, *args), has_aux=True))
     their_gradient = jax.jit(jax.grad(theirs, has_aux=True))
     ratios, costs = [], []
-    for gain, scale in (0.3, 1), (1, 1), (2, 1), (1, 0.01), (1, 30):  # Of the field and the data.
+    # The gain of the field and the scale of the data.
+    for gain, scale in (0.3, 1), (1, 1), (2, 1), (1, 0.01), (1, 30):
         (w, b, v), x = PARAMS, scale * normal(64, 1)
         params = [w / scale, b, gain * scale * v]
         with jax.enable_x64():
@@ -54,7 +55,7 @@ def test_the_gradient_is_as_accurate_as_that_of_diffrax_in_fewer_evaluations():
         errors = [np.linalg.norm(np.asarray(ravel_pytree(g)[0]) - exact) for g, _ in results]
         ratios.append(errors[0] / errors[1])
         costs.append([evals for _, evals in results])
-    # The error of either solver scatters severalfold from one field to the next.
+    # The error of either solver varies severalfold from one field to the next.
     assert np.log(ratios).mean() < 0 and max(ratios) < 2
     assert np.less(*np.sum(costs, 0))
 

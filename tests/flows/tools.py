@@ -1,4 +1,4 @@
-"""What the tests of the flows share."""
+"""Helpers shared by the tests of flows."""
 
 import haiku as hk
 import jax
