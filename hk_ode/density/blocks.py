@@ -12,8 +12,9 @@ import numpy as np
 def in_blocks(fn: Callable[..., Any], size: int, *arrays: np.ndarray) -> Any:
     """Calls `fn` on `size` rows at a time, and joins the results. There must be at least one row.
 
-    The last block is filled up with copies of the last row. A block is too small for XLA to share
-    among cores, so threads take the blocks. `fn` runs in the precision of the first array.
+    The last block is padded with copies of the last row. A block is too small for XLA to
+    parallelise across cores, so the blocks are spread over threads. `fn` runs in the precision of
+    the first array.
     """
     count = len(arrays[0])
 
@@ -23,6 +24,6 @@ def in_blocks(fn: Callable[..., Any], size: int, *arrays: np.ndarray) -> Any:
             return jax.device_get(fn(*(array[rows] for array in arrays)))
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        first = pool.submit(run, 0).result()  # The others must not compile `fn` too.
+        first = pool.submit(run, 0).result()  # Run one block first, so that `fn` compiles once.
         results = [first, *pool.map(run, range(size, count, size))]
     return jax.tree.map(lambda *blocks: np.concatenate(blocks)[:count], *results)

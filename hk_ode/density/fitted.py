@@ -14,7 +14,7 @@ CHUNK = 16_384  # NumPy works on this many rows at a time, which bounds its temp
 
 
 class Fitted(NamedTuple):
-    """All that `fit` learns. A model without a context has one of no columns."""
+    """Everything that `fit` learns. An unconditional model has a context with zero columns."""
 
     columns: Columns
     context_columns: Columns
@@ -25,7 +25,7 @@ class Fitted(NamedTuple):
 
     @np.errstate(all="ignore")
     def log_prob(self, x: np.ndarray, context: np.ndarray) -> np.ndarray:
-        """Rows with a missing cell, or that are impossible, are kept out of the solves."""
+        """Returns each row's log-density. Rows with missing or impossible values are not solved."""
         undefined = np.isnan(x).any(1) | ~np.isfinite(context).all(1)
         result = np.where(undefined, np.nan, -np.inf)
         for start in range(0, len(x), CHUNK):

@@ -12,7 +12,7 @@ from ..flows import CNF, ODEfunc, ResidualField
 from .blocks import in_blocks
 
 _TOLERANCE = 3e-3
-_HEAD_START = 0.25
+_TIME_OFFSET = 0.25
 
 
 class Network(NamedTuple):
@@ -25,11 +25,12 @@ class Network(NamedTuple):
         return CNF(ODEfunc(self._field()))
 
     def for_solving(self) -> CNF:
-        """The same flow on a clock that starts slowly, which saves a third of the solver's steps.
+        """Returns the same flow with time reparametrised, which saves a third of the steps.
 
-        The field changes fastest near the data. It is smooth, so it has no switches to look for.
+        The field changes fastest near the data, so time advances slowly there. The field is smooth,
+        so the solver need not look for switches.
         """
-        field, a = self._field(), _HEAD_START
+        field, a = self._field(), _TIME_OFFSET
 
         def slowed(y: jax.Array, s: jax.Array, context: jax.Array) -> jax.Array:
             total = (1 + a) ** 3 - a**3
@@ -42,8 +43,9 @@ class Network(NamedTuple):
         learned = ResidualField(self.width, self.depth, name="field")
 
         def field(y: jax.Array, t: jax.Array, context: jax.Array) -> jax.Array:
-            # Matching would learn this term from standard normal data, and its flow is the
-            # identity. So the network starts at the best normal fit, and learns what that lacks.
+            # This term is the field that flow matching would learn from standard normal data, and
+            # its flow is the identity. The model therefore starts at the best normal fit, and the
+            # network learns only the correction.
             normal = (2 * t - 1) / (t**2 + (1 - t) ** 2) * y
             return normal + learned(y, t, context if context.size else None)
 
@@ -51,7 +53,7 @@ class Network(NamedTuple):
 
 
 def log_prob(network: Network, params: hk.Params, z: np.ndarray, context: np.ndarray) -> np.ndarray:
-    """With no parameters, the flow is the identity."""
+    """Returns the log-density of scaled rows. With no parameters, the flow is the identity."""
     if not params:
         return -np.sum(z**2 + np.log(2 * np.pi), 1) / 2
     return _solve(partial(_log_prob, network, jax.device_put(params)), z, context)
@@ -64,7 +66,8 @@ def from_noise(network: Network, params: hk.Params, z: np.ndarray, context: np.n
 
 
 def _solve(fn: Any, z: np.ndarray, context: np.ndarray) -> np.ndarray:
-    rows = int(np.clip(512 // z.shape[1], 8, 128))  # Their Jacobians stay in a CPU's cache.
+    # Few enough rows that their Jacobians stay in a CPU's cache.
+    rows = int(np.clip(512 // z.shape[1], 8, 128))
     return in_blocks(fn, rows, z.astype(np.float32), context.astype(np.float32)).astype(float)
 
 

@@ -1,4 +1,4 @@
-"""The public class."""
+"""The public `Density` class."""
 
 import os
 import sys
@@ -21,8 +21,9 @@ from .support import find_support, read_bounds
 class Density:
     """A distribution over the rows of a table, fitted in one call. It needs the `fit` extra.
 
-    It scales the columns and trains a `CNF` on them by flow matching. Use it outside any Haiku or
-    JAX transform. A table is a pandas data frame, whose columns are matched by name, or an array.
+    `fit` scales the columns and trains a `CNF` on them by flow matching. Use it outside any Haiku
+    or JAX transform. A table is a pandas data frame, whose columns are matched by name, or an
+    array.
 
     >>> import hk_ode, numpy as np
     >>> table = np.random.default_rng(0).lognormal(size=(1000, 2))
@@ -31,8 +32,9 @@ class Density:
     (5,)
 
     Args:
-        bounds: `(low, high)` for any of the columns, by name or, in an array, by number. `None`
-            stands for no bound. The density is 0 outside the bounds, and samples lie within them.
+        bounds: `(low, high)` for any of the columns, keyed by name or, for an array, by column
+            number. `None` means no bound. The density is 0 outside the bounds, and samples lie
+            within them.
     """
 
     def __init__(self, bounds: Mapping[Any, tuple[float | None, float | None]] | None = None):
@@ -54,18 +56,21 @@ class Density:
         seed: int = 0,
         progress: bool = True,
     ) -> Self:
-        """Fits the model afresh, and returns it. It ends early once held-out rows stop improving.
+        """Fits the model from scratch, and returns it.
 
-        If it fails or is interrupted, a model that was fitted before stays as it was. An
-        interrupted first fit keeps the best model so far.
+        Training stops early once the held-out loss stops improving. If a fit fails or is
+        interrupted, a previously fitted model is left unchanged. An interrupted first fit keeps the
+        best model so far.
 
         Args:
-            table: `(rows, columns)` of real numbers. A vector is one column.
-            context: a table with as many rows, on which the distribution is conditioned.
-            minutes: the most wall-clock time, with compilation. It is 2 unless `steps` is given.
-            steps: the most training steps. Without `minutes`, the result is reproducible.
-            seed: for the held-out rows, the initial parameters and the batches.
-            progress: show a progress bar, and notes on the columns, on standard error.
+            table: real numbers of shape `(rows, columns)`. A vector is treated as one column.
+            context: a table with the same number of rows, on which the distribution is conditioned.
+            minutes: the limit on wall-clock time, including compilation. The default is 2, or no
+                limit if `steps` is given.
+            steps: the maximum number of training steps. Without `minutes`, the result is
+                reproducible.
+            seed: the random seed for the held-out split, the initial parameters and the batches.
+            progress: whether to show a progress bar, and notes on the columns, on standard error.
         """
         from tqdm.auto import tqdm
 
@@ -77,7 +82,7 @@ class Density:
             given = tables.read_for_fit(context, "context")
             tables.check_pairing(data, given)
         support, notes = find_support(data, self._bounds)
-        rows, held_out, scaling, scaling_of_all, outliers = prepare(
+        rows, held_out, scaling, full_scaling, outliers = prepare(
             data, given.values, support, budget.deadline, rng
         )
         if outliers:
@@ -86,7 +91,7 @@ class Density:
             print(note, file=sys.stderr)
 
         network = training.choose_network(len(data.columns.names))
-        best = plain = Fitted(data.columns, given.columns, support, scaling_of_all, network, {})
+        best = plain = Fitted(data.columns, given.columns, support, full_scaling, network, {})
         layout, report = "{desc} {bar} {elapsed}", None
         try:
             with (
@@ -113,13 +118,16 @@ class Density:
         return self
 
     def log_prob(self, table: Any, *, context: Any = None) -> Any:
-        """The log-density of each row in the data's units: a series for a frame, else an array.
+        """Returns the log-density of each row, in the units of the data.
 
-        It is minus infinity for a row outside the bounds, and NaN for one with a missing cell.
+        The result is a series if `table` is a data frame, and an array otherwise. It is minus
+        infinity for a row outside the bounds, and NaN for a row with a missing value.
 
         Args:
-            table: has the fitted columns. A frame may have them in any order, and others too.
-            context: if the model has one, a row for each row of the table, or one row for all.
+            table: the rows to evaluate, with the columns that the model was fitted to. A data frame
+                may have these columns in any order, and may have other columns too.
+            context: for a conditional model, one row per row of the table, or a single row that
+                applies to all.
         """
         import pandas as pd
 
@@ -131,13 +139,13 @@ class Density:
         return result if data.index is None else pd.Series(result, data.index, name="log_prob")
 
     def sample(self, n: int, seed: int = 0, *, context: Any = None) -> Any:
-        """Draws `n` rows: a frame if the model was fitted to one, and else an array.
+        """Draws `n` rows, as a data frame if the model was fitted to one and otherwise as an array.
 
         Args:
             n: how many rows to draw.
             seed: the same seed gives the same rows.
-            context: if the model has one, `n` rows, or one row for all. Samples take the index of
-                a frame of `n` rows.
+            context: for a conditional model, `n` rows or a single row that applies to all. If it is
+                a data frame of `n` rows, the samples take its index.
         """
         import pandas as pd
 
@@ -159,7 +167,7 @@ class Density:
         return pd.DataFrame(x, index, pd.Index(list(names))) if fitted.columns.of_frame else x
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model to one file, which every later release opens. It holds no pickle."""
+        """Writes the model to a single file, without pickle. Every later release can load it."""
         storage.write(self._require_fit(), Path(path))
 
     @classmethod

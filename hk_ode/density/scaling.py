@@ -5,20 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-REACH = 8.0  # `ResidualField` sees positions within this many deviations.
-_TAIL = (
-    6.0  # Beyond so many deviations, where a normal has next to no mass, scaling is logarithmic.
-)
+FIELD_RANGE = 8.0  # `ResidualField` saturates beyond this many standard deviations.
+# Beyond this many standard deviations, where a normal has almost no mass, scaling is logarithmic.
+_TAIL = 6.0
 _QUANTILES = (np.arange(64) + 0.5) / 64
-_STRAIGHT = 1e9  # Over a column's range, a warp this many times as wide is linear in float64.
+_LINEAR_WIDTH = 1e9  # Over a column's range, a warp this many times as wide is linear in float64.
 
 
 class Warp(NamedTuple):
     """`(asinh((x - centre) / width) - mean) / std` for each column: Johnson's S_U transform.
 
-    It is linear within `width` of the centre and logarithmic beyond. So it draws in both tails, or
-    with the centre at one end of the data, removes skew. Below `low` and above `high` it goes on
-    along its tangent.
+    The transform is linear within `width` of the centre and logarithmic beyond. It therefore
+    compresses both tails or, with the centre at one end of the data, removes skew. Below `low` and
+    above `high` it is extrapolated linearly.
     """
 
     centre: np.ndarray
@@ -41,7 +40,7 @@ class Warp(NamedTuple):
         return _finite((np.sinh(inner) + beyond) * self.width + self.centre)
 
     def log_det(self, z: np.ndarray) -> np.ndarray:
-        """The log-determinant of `forward` for each row, from its result `z`."""
+        """Computes the log-determinant of `forward` for each row, from its result `z`."""
         _, angle = self._angles(z)
         return -np.sum(np.logaddexp(angle, -angle) + np.log(self.width * self.std / 2), 1)
 
@@ -49,7 +48,7 @@ class Warp(NamedTuple):
         return (np.array([self.low, self.high]) - self.centre) / self.width
 
     def _angles(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`z` before it was standardised, and the nearest value that `asinh` gave."""
+        """Returns `z` before standardisation, and that value clipped to the `asinh` segment."""
         angle = z * self.std + self.mean
         return angle, np.clip(angle, *np.arcsinh(self._ends()))
 
@@ -57,7 +56,8 @@ class Warp(NamedTuple):
 class Scaling(NamedTuple):
     """Warps the columns, removes their regression on the context, decorrelates, and warps again.
 
-    Last it draws in the far tails, so that one stray row costs tens of nats and not thousands.
+    A final step compresses the far tails, so that an outlier costs tens of nats instead of
+    thousands.
 
     Attributes:
         first: the warp of the columns.
@@ -80,7 +80,7 @@ class Scaling(NamedTuple):
         return _in_tails(np.arcsinh, z)
 
     def log_det(self, x: np.ndarray, z: np.ndarray) -> np.ndarray:
-        """The log-determinant of `forward` for each row, from its argument and its result."""
+        """Computes the log-determinant of `forward` for each row, from its input and output."""
         linear = np.log(np.abs(np.diag(self.whitening))).sum()
         beyond = z - np.clip(z, -_TAIL, _TAIL)
         tails = np.sum(np.log(2) - np.logaddexp(beyond, -beyond), 1)
@@ -96,36 +96,38 @@ class Scaling(NamedTuple):
 
 
 def fit_scaling(x: np.ndarray, context: np.ndarray, open_end: np.ndarray) -> Scaling:
-    """Fits the map with and without warps before the regression, and returns the likeliest.
+    """Fits the map with and without warps before the regression, and returns the most likely fit.
 
-    Those warps keep heavy tails from leaking into other columns, but bend linear relations.
-    `open_end` is 1 or -1 for a column that is the logarithm of a half line, by the sign of its
-    unbounded end, and else 0.
+    Warping first keeps heavy tails from leaking into other columns, but distorts linear relations.
+    `open_end` marks the columns that were bounded on one side and have been log-transformed. It is
+    1 if the upper end is unbounded, -1 if the lower end is, and 0 for all other columns.
     """
     features = _plain_warp(context, 1)
-    choices = [_plain_warp(context, _STRAIGHT), features] if context.size else [features]
-    # Beyond the data only the last warp is logarithmic. Two would give astronomical samples.
+    choices = [_plain_warp(context, _LINEAR_WIDTH), features] if context.size else [features]
+    # Outside the range of the data, only the last warp is logarithmic. Two nested logarithms would
+    # give astronomically large samples.
     bent = _fit_warp(x, open_end)._replace(low=x.min(0), high=x.max(0))
     candidates = [
         _complete(first, regressors, features, x, context, open_end)
-        for first in (_plain_warp(x, _STRAIGHT), bent)
+        for first in (_plain_warp(x, _LINEAR_WIDTH), bent)
         for regressors in choices
     ]
 
     def likelihood(scaling: Scaling) -> float:
         z = scaling.forward(x, context)
-        return np.mean(scaling.log_det(x, z) - np.sum(np.minimum(z**2, REACH**2), 1) / 2)
+        return np.mean(scaling.log_det(x, z) - np.sum(np.minimum(z**2, FIELD_RANGE**2), 1) / 2)
 
     return max(candidates, key=likelihood)
 
 
 def check_independent(x: np.ndarray, context: np.ndarray, names: Sequence[Hashable]) -> None:
-    """Refuses a column that the context and the columns before it fix, to within its rounding."""
+    """Rejects a column that is collinear with the context and earlier columns, up to rounding."""
     both = np.hstack([context, x])
     centre, scale = _centre_and_scale(both)
     is_single = (both == both.astype(np.float32)).all(0) & (both != both.round()).any(0)
     precision = np.where(is_single, np.finfo(np.float32).eps, 100 * np.finfo(float).eps)
-    # Weighting the rows keeps every linear relation, and stops an outlier from feigning one.
+    # Weighting the rows preserves every linear relation, and stops an outlier from creating a
+    # spurious one.
     weights = _weights(both)
     rounding = np.linalg.norm(weights * both / scale, axis=0) * precision
     design, rest = np.split(weights * _with_ones((both - centre) / scale), [-x.shape[1]], 1)
@@ -134,8 +136,8 @@ def check_independent(x: np.ndarray, context: np.ndarray, names: Sequence[Hashab
     if (fixed := unexplained <= rounding[-x.shape[1] :]).any():
         raise ValueError(
             f"Column {names[fixed.argmax()]!r} is collinear with the columns before it"
-            f"{' and the context' if context.size else ''}: they fix its value, so the table has "
-            "no density. Leave it out, and compute it from the others."
+            f"{' and the context' if context.size else ''}: they determine its value, so the table "
+            "has no density. Leave it out, and compute it from the others."
         )
 
 
@@ -157,7 +159,7 @@ def _complete(
         whitening = np.triu(np.linalg.inv(root)) * np.sign(np.diag(root))
         weights = np.minimum(initial, _weights(residuals @ whitening))
     last = _fit_warp(residuals @ whitening, open_end)
-    # A regression with k coefficients leaves wider residuals on new rows than on its own n.
+    # A regression with k coefficients has larger residuals on new rows than on its n training rows.
     n, k = len(x), design.shape[1] + np.arange(x.shape[1])
     last = last._replace(std=last.std * n / (n - k))
     return Scaling(first, regressors, slopes, whitening, last, features)
@@ -169,11 +171,11 @@ def _fit_warp(x: np.ndarray, open_end: np.ndarray) -> Warp:
 
 
 def _fit_column(x: np.ndarray, open_end: int) -> tuple[float, float, float, float]:
-    """Searches for the warp whose result has the most entropy at unit variance, as a normal has.
+    """Finds the warp whose output is closest to normal, by maximising entropy at unit variance.
 
-    The entropy is estimated from the spacings of quantiles (Vasicek 1976), which outliers do not
-    move. Even the widest warp draws in far outliers. It is kept unless another gains more than
-    the Bayesian information criterion charges for two parameters.
+    The entropy is estimated from the spacings of quantiles (Vasicek 1976), which are robust to
+    outliers. Even the widest warp compresses far outliers. It is kept unless another warp improves
+    on it by more than the Bayesian information criterion's penalty for two parameters.
     """
     points = np.quantile(x, _QUANTILES)
     inner = np.quantile(x, np.array([4, 3, 5, 2, 6, 1, 7]) / 8)
@@ -183,10 +185,10 @@ def _fit_column(x: np.ndarray, open_end: int) -> tuple[float, float, float, floa
     z = np.arcsinh((points - centres) / widths)
     spacings = np.diff(z)[:, np.diff(points) > 0] / z.std(1, keepdims=True)
     entropy = np.nan_to_num(np.log(spacings).sum(1), nan=-np.inf) / len(points)
-    # The quantiles cannot judge a bend that is narrower than the gap that it lies in.
+    # The quantiles cannot resolve a warp that is narrower than the gap around its centre.
     gaps = np.abs(points - centres)
     entropy[widths[:, 0] < np.where(gaps > 0, gaps, np.inf).min(1)] = -np.inf
-    if open_end:  # A second logarithm on that side would give samples of astronomical size.
+    if open_end:  # A second logarithm on that side would give astronomically large samples.
         end = x.max() if open_end > 0 else x.min()
         entropy[1:][((centres != end) | (widths < span / 4))[1:, 0]] = -np.inf
     best = entropy.argmax() if entropy.max() > entropy[0] + np.log(len(x)) / len(x) else 0
@@ -194,24 +196,24 @@ def _fit_column(x: np.ndarray, open_end: int) -> tuple[float, float, float, floa
 
 
 def _plain_warp(x: np.ndarray, width: float) -> Warp:
-    """Standardises robustly, and bends at `width` deviations."""
+    """Returns a robust standardisation that turns logarithmic at `width` standard deviations."""
     centre, scale = _centre_and_scale(x)
     rest = (np.full_like(scale, value) for value in (0, 1 / width, -np.inf, np.inf))
     return Warp(centre, width * scale, *rest)
 
 
 def _centre_and_scale(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Medians, and deviations from the median distance of the values that are off the median."""
+    """Returns each column's median, and a scale from the median of nonzero absolute deviations."""
     centre = np.median(x, 0)
     distances = [column[column > 0] for column in np.abs(x - centre).T]
     return centre, np.array([1.4826 * np.median(d) if d.size else 1.0 for d in distances])
 
 
 def _weights(x: np.ndarray) -> np.ndarray:
-    """A factor for each row, which is 1 unless one of its entries is far out in its column."""
+    """Returns a weight per row, which is 1 unless an entry is an outlier in its column."""
     centre, scale = _centre_and_scale(x)
     distance = np.abs((x - centre) / scale).max(1, keepdims=True)
-    return np.maximum(2 * distance / REACH, 1) ** -2
+    return np.maximum(2 * distance / FIELD_RANGE, 1) ** -2
 
 
 def _in_tails(fn: np.ufunc, z: np.ndarray) -> np.ndarray:

@@ -22,12 +22,12 @@ class State(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    """What training runs.
+    """The initial state and the compiled functions for training.
 
     Attributes:
         start: the initial state.
-        losses: gives each row's loss from `(params, *batch)`.
-        step: gives the next state from `(state, batch, learning rate, weight in the average)`.
+        losses: maps `(params, *batch)` to the loss of each row.
+        step: maps `(state, batch, learning rate, moving-average weight)` to the next state.
     """
 
     start: State
@@ -36,7 +36,10 @@ class Compiled(NamedTuple):
 
 
 def compile_within(seconds: float, network: Network, seed: Any, batch: Any) -> Compiled | None:
-    """Returns `None` if the time runs out. XLA cannot be stopped, so it finishes in a thread."""
+    """Compiles the training functions, or returns `None` if that takes more than `seconds`.
+
+    XLA cannot be interrupted, so the compilation then finishes in a background thread.
+    """
     pool = ThreadPoolExecutor(1)
     job = pool.submit(_compile, network, seed, batch)
     pool.shutdown(wait=False)

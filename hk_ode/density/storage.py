@@ -1,4 +1,4 @@
-"""A model's file: a NumPy `.npz` archive of plain arrays, one of which is a JSON header."""
+"""The model file format: a NumPy `.npz` archive of plain arrays, one of which is a JSON header."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _UNREADABLE = zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, Typ
 
 
 def write(fitted: Fitted, path: Path) -> None:
-    """Replaces the file in one step, so that a failure leaves an earlier one as it was."""
+    """Writes the file atomically, so that a failure leaves an existing file unchanged."""
     path = path.resolve()
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"Cannot save to {path}. Name a file in a folder that exists.")
@@ -52,7 +52,8 @@ def read(path: Path) -> Fitted:
     with path.open("rb") as file:
         try:
             arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            if zipfile.ZipFile(file).testzip():  # NumPy may stop short of an entry's checksum.
+            # NumPy may not read far enough to verify a checksum.
+            if zipfile.ZipFile(file).testzip():
                 raise ValueError("A checksum is wrong.")
             header = json.loads(arrays["header"].item())
             if header["kind"] != _KIND:
@@ -86,5 +87,5 @@ def _from_format_1(header: Any, arrays: Any) -> Fitted:
 
 
 def _tuples(value: Any) -> Any:
-    """JSON has made lists of the names that were tuples."""
+    """Restores the column names that were tuples, which JSON stores as lists."""
     return tuple(map(_tuples, value)) if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""Where each column's values can lie: between its bounds, and perhaps on a grid."""
+"""The support of each column: its bounds and, if its values are discrete, their grid."""
 
 import numbers
 from collections.abc import Hashable, Mapping
@@ -39,14 +39,14 @@ def read_bounds(bounds: Any) -> Bounds:
 
 
 class Support(NamedTuple):
-    """Each field has one entry for each column.
+    """The bounds and grids of a table. Each attribute has one entry per column.
 
     Attributes:
         low: the lower bound.
         high: the upper bound.
-        step: the step of the grid, or 0.
-        low_cell: the width of the cell at the lower bound, over which a value on it is spread.
-        high_cell: the same at the upper bound.
+        step: the grid spacing, or 0 for a continuous column.
+        low_cell: the width of the cell over which a value on the lower bound is dequantised.
+        high_cell: the width of the corresponding cell at the upper bound.
     """
 
     low: np.ndarray
@@ -55,8 +55,8 @@ class Support(NamedTuple):
     low_cell: np.ndarray
     high_cell: np.ndarray
 
-    def spread(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Moves each value to a random place in the part of its cell that is within the bounds."""
+    def dequantize(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Dequantises each value uniformly over the part of its cell that is within the bounds."""
         start = np.where(
             x == self.high, x - self.high_cell, np.maximum(x - self.step / 2, self.low)
         )
@@ -64,15 +64,15 @@ class Support(NamedTuple):
         return start + (end - start) * rng.random(x.shape)
 
     def off_bounds(self, x: np.ndarray) -> np.ndarray:
-        """Moves a value that is nearer to a bound than the middle of its cell to that middle.
+        """Moves values that lie between a bound and the midpoint of its cell to that midpoint.
 
-        A bound has no image, and the data say nothing of the density so near to it.
+        `Logit` maps a bound to infinity, and the data say nothing about the density so close to it.
         """
         inner = np.clip(x, self.low + self.low_cell / 2, self.high - self.high_cell / 2)
         return np.where((x < self.low) | (x > self.high), x, inner)
 
     def unbound(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Maps rows to the whole space, and returns the log-determinants too."""
+        """Maps rows to unbounded space, and also returns the log-determinants."""
         return self._through_logit(x, reverse=False)
 
     def bound(self, z: np.ndarray) -> np.ndarray:
@@ -93,7 +93,7 @@ def _logit(low: jax.Array, high: jax.Array, x: jax.Array, reverse: bool) -> Any:
 
 
 def find_support(table: Table, bounds: Bounds) -> tuple[Support, list[str]]:
-    """Also returns a sentence for the user on each column that is spread."""
+    """Finds each column's support, and returns notes for the user on any dequantisation."""
     names = table.columns.names
     if unknown := [name for name in bounds if name not in names]:
         raise ValueError(
@@ -131,9 +131,11 @@ def find_support(table: Table, bounds: Bounds) -> tuple[Support, list[str]]:
 
 
 def _grid_step(values: np.ndarray, counts: np.ndarray) -> float:
-    """The gap that most rows have to the next value if most rows share theirs, and else 0.
+    """Returns the grid spacing of a column, or 0 unless most rows have a repeated value.
 
-    Unlike a common divisor, that is unmoved by rounding errors and by a few values off the grid.
+    The spacing is the most common gap between neighbouring values, weighted by their row counts.
+    Unlike a greatest common divisor, it is robust to rounding errors and to a few values off the
+    grid.
     """
     if 2 * np.sum(counts == 1) >= counts.sum():
         return 0.0

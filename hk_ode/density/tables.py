@@ -1,4 +1,4 @@
-"""Reads users' arrays and data frames as float64 matrices, and refuses what has no density."""
+"""Reads arrays and data frames as float64 matrices, and rejects data that has no density."""
 
 import numbers
 from collections.abc import Hashable
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MOST_COLUMNS = 256  # The exact divergence takes one pass through the field for each column.
-MOST_CELLS = 250_000_000
+MAX_COLUMNS = 256  # The exact divergence takes one pass through the field for each column.
+MAX_CELLS = 250_000_000
 
 
 class Columns(NamedTuple):
@@ -27,12 +27,12 @@ class Table(NamedTuple):
 
 
 def read_for_fit(data: Any, role: str) -> Table:
-    """Reads all columns of the `role`, which is "table" or "context", and checks every cell."""
+    """Reads and validates every column. `role` is "table" or "context", for error messages."""
     frame, of_frame = _as_frame(data, role, one_row=False)
-    if not 0 < frame.shape[1] <= MOST_COLUMNS or not 0 < frame.size <= MOST_CELLS:
+    if not 0 < frame.shape[1] <= MAX_COLUMNS or not 0 < frame.size <= MAX_CELLS:
         raise ValueError(
             f"The {role} has {len(frame):,} rows and {frame.shape[1]:,} columns. Density takes 1 "
-            f"to {MOST_COLUMNS} columns and 1 to {MOST_CELLS:,} cells, with one row for each "
+            f"to {MAX_COLUMNS} columns and 1 to {MAX_CELLS:,} cells, with one row for each "
             "observation. Transpose it, or select columns or rows."
         )
     columns = Columns(tuple(_plain_name(name, role) for name in frame.columns), of_frame)
@@ -52,7 +52,7 @@ def read_for_fit(data: Any, role: str) -> Table:
 
 
 def read(data: Any, columns: Columns, role: str) -> Table:
-    """Reads the `columns` of a fitted model: by name if both have names, and else by position."""
+    """Reads a fitted model's `columns`, by name if both sides have names and else by position."""
     count = len(columns.names)
     frame, of_frame = _as_frame(data, role, one_row=count > 1)
     is_named = of_frame and (count > 1 or data.ndim > 1 or data.name is not None)
@@ -67,7 +67,7 @@ def read(data: Any, columns: Columns, role: str) -> Table:
 
 
 def check_pairing(table: Table, context: Table) -> None:
-    """Rows are paired by position, which two frames' indices must not contradict."""
+    """Checks that rows can be paired by position. Two data frames must have the same index."""
     if len(context.values) != len(table.values):
         raise ValueError(
             f"The table has {len(table.values):,} rows, but the context has "
@@ -81,7 +81,10 @@ def check_pairing(table: Table, context: Table) -> None:
 
 
 def _as_frame(data: Any, role: str, one_row: bool) -> tuple[Any, bool]:
-    """Also says whether `data` had labels. A vector is one column, or with `one_row` one row."""
+    """Returns `data` as a data frame, and whether it had labels.
+
+    A vector becomes one column, or one row if `one_row` is set.
+    """
     import pandas as pd
 
     if isinstance(data, pd.DataFrame):
@@ -97,7 +100,7 @@ def _as_frame(data: Any, role: str, one_row: bool) -> tuple[Any, bool]:
         )
     if array.ndim > 2:
         raise ValueError(f"The {role} has shape {array.shape}. Reshape it to (rows, columns).")
-    if array.dtype.kind in "US":  # One word in a list has made text of its numbers too.
+    if array.dtype.kind in "US":  # One string in a list makes NumPy convert its numbers too.
         array = np.asarray(data, object)
     if array.ndim < 2:
         array = array.reshape((1, -1) if one_row else (-1, 1))
@@ -105,7 +108,7 @@ def _as_frame(data: Any, role: str, one_row: bool) -> tuple[Any, bool]:
 
 
 def _plain_name(name: Any, role: str) -> Hashable:
-    """`name` in the types that a model's file can hold."""
+    """Converts a column name to a type that a model file can store."""
     if isinstance(name, tuple):
         return tuple(_plain_name(part, role) for part in name)
     name = name.item() if isinstance(name, np.number | np.str_ | np.bool_) else name
@@ -141,7 +144,7 @@ def _as_floats(frame: Any, role: str) -> np.ndarray:
 
 
 def _fault(column: Any, role: str) -> str | None:
-    """Why a column cannot be read as real numbers, and the remedy."""
+    """Returns why a column cannot be read as real numbers and how to fix it, or else `None`."""
     kind = column.dtype.kind
     if column.dtype.name == "category":
         return "is categorical. Leave it out, or pass pandas.get_dummies of it as the context."

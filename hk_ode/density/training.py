@@ -1,4 +1,4 @@
-"""Trains the flow by matching, within a budget, and keeps what does best on held-out rows."""
+"""Trains by flow matching within a budget, and keeps the parameters with the best held-out loss."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from .step import compile_within
 _BATCH = 512
 _RATE = 1e-2
 _WARM_UP = 100  # The learning rate rises over this many steps.
-_PATIENCE = 500  # The fewest steps without progress that end the training.
+_PATIENCE = 500  # The minimum number of steps without improvement that counts as a plateau.
 _HELD_OUT_DRAWS = 32 * _BATCH
 
 
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """The most steps to take, and the `time.monotonic()` at which to end. One may be infinite."""
+    """The step limit, and the deadline in `time.monotonic()` seconds. Either may be infinite."""
 
     steps: float
     deadline: float
@@ -48,7 +48,7 @@ class Budget(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """The state of the training at one check of the held-out rows.
+    """The state of training at one evaluation of the held-out loss.
 
     Attributes:
         step: how many steps were taken.
@@ -64,17 +64,17 @@ class Progress(NamedTuple):
 
 
 def choose_network(columns: int) -> Network:
-    """On a CPU a narrow field learns fastest, but it must be wide enough to carry the columns."""
+    """Chooses a size. A narrow field learns fastest on a CPU, but more columns need more width."""
     return Network(48 if columns <= 24 else 128, 5)
 
 
 def train(
     network: Network, rows: Rows, held_out: Rows, budget: Budget, rng: np.random.Generator
 ) -> Iterator[Progress]:
-    """Reports at each check of the held-out rows.
+    """Trains the flow, and yields the progress at each evaluation of the held-out loss.
 
-    The learning rate falls to 0 over the budget. When the held-out loss stalls, training goes back
-    to its best state with a lower rate, and when it stalls again, training ends.
+    The learning rate decays to 0 over the budget. When the held-out loss plateaus, training returns
+    to its best state with a lower learning rate. At the second plateau, training ends.
     """
     if monotonic() >= budget.deadline:
         return
@@ -89,7 +89,7 @@ def train(
     best = state
     identity = losses = check(state.average)
     params: hk.Params = {}
-    peak, least = _RATE, losses.mean()
+    peak, best_loss = _RATE, losses.mean()
     next_check, stall, reserve, start = 10, _PATIENCE, 0.0, monotonic()
     for step in itertools.count(1):
         if (now := monotonic()) >= budget.deadline:
@@ -103,14 +103,15 @@ def train(
         if step < next_check and not is_last:
             continue
         losses, patience = check(state.average), max(_PATIENCE, step // 2)
-        if losses.mean() < least:
-            best, least, stall, gains = state, losses.mean(), step + patience, identity - losses
-            # The best of many checks is likely to be a little ahead by chance alone.
+        if losses.mean() < best_loss:
+            best, best_loss, stall, gains = state, losses.mean(), step + patience, identity - losses
+            # The best of many evaluations is likely to beat the identity slightly by chance, so
+            # require a gain of two standard errors.
             if params or gains.mean() > 2 * gains.std() / math.sqrt(len(gains)):
                 params = jax.device_get(state.average)
         # The last check must fit before the deadline, even if the machine gets busier.
         reserve, next_check = 3 * (monotonic() - now), step + max(10, step // 20)
-        yield Progress(step, fraction, least, params)
+        yield Progress(step, fraction, best_loss, params)
         if is_last or (step >= stall and peak < _RATE):
             return
         if step >= stall:
@@ -120,7 +121,10 @@ def train(
 def _held_out_check(
     losses_of: Callable[..., Any], held_out: Rows, rng: np.random.Generator
 ) -> Callable[[hk.Params], np.ndarray]:
-    """Gives each held-out row's loss, always with the same noise, so that checks compare well."""
+    """Returns a function that computes each held-out row's loss.
+
+    The noise is fixed, so that successive evaluations are comparable.
+    """
     owners = np.arange(_HELD_OUT_DRAWS // 2) % len(held_out.z)
     draws, owners = _draw(held_out, owners, rng), np.tile(owners, 2)
 
@@ -132,9 +136,10 @@ def _held_out_check(
 
 
 def _draw(rows: Rows, chosen: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """Each chosen row twice, at one time and with opposite noises, whose errors largely cancel.
+    """Draws a batch of antithetic pairs: each row twice, at the same time, with opposite noise.
 
-    Most times are near 0, where the density's detail takes shape.
+    The errors within a pair largely cancel. Most times are near 0, where the fine detail of the
+    density forms.
     """
     z, context = rows.z[chosen], rows.context[chosen]
     noise = rng.standard_normal(z.shape, np.float32)

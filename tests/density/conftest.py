@@ -17,7 +17,7 @@ def frame(rng):
 
 @pytest.fixture
 def untrained():
-    """Fits with no time for the flow, which tests all else without compiling it."""
+    """Fits with no time to train, which tests everything but the flow without compiling it."""
 
     def fit(table, context=None, bounds=None):
         with pytest.warns(UserWarning, match="the time ran out before training"):

@@ -118,7 +118,7 @@ def test_a_saved_model_is_the_same(model, tmp_path):
 
 
 def test_a_file_of_format_1_gives_its_densities():
-    """It holds the `model` of this file. Never write it again."""
+    """The stored file holds the `model` of this module. Never regenerate it."""
     model = Density.load(Path(__file__).with_name("format_1.npz"))
     table = pd.DataFrame({"price": [1.5, 2.0, 0.7], "shift": [1.2, -1.9, 0.1]})
     scores = model.log_prob(table, context=[1.1, 1.8, 1.5])

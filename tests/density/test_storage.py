@@ -1,4 +1,4 @@
-"""A model's file."""
+"""Saving and loading a model."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What `Density` accepts as a table, and what it says of the rest."""
+"""The tables that `Density` accepts, and its errors for the others."""
 
 import subprocess
 import sys
