@@ -24,7 +24,7 @@ TRUTH, GUESS = Physics(9.81, 0.8), Physics(5.0, 0.5)
 
 
 def drop(physics: Physics, height: jax.Array) -> jax.Array:
-    """The ball's height at `TIMES`. It is NaN from where its bounces pile up, if they do."""
+    """Returns the ball's height at `TIMES`, or NaN after infinitely many bounces."""
     bounce = hk_ode.Event(
         lambda y, t: y[0], direction=-1, update=lambda y, t: (y[0], -physics.restitution * y[1])
     )
@@ -36,7 +36,7 @@ drop_all = jax.jit(jax.vmap(drop, (None, 0)))
 
 
 def train(steps: int, starts: np.ndarray, heights: np.ndarray) -> list[Physics]:
-    """The estimate after each step. It is learned as logarithms, which keeps it positive."""
+    """Returns the estimate after each step. Optimising logarithms keeps the parameters positive."""
     optimizer = optax.adam(optax.cosine_decay_schedule(5e-2, steps), b1=0.7)
 
     def loss_fn(logs: Physics, horizon: jax.Array) -> jax.Array:
@@ -53,7 +53,8 @@ def train(steps: int, starts: np.ndarray, heights: np.ndarray) -> list[Physics]:
     logs = jax.tree.map(lambda x: np.log(np.float32(x)), GUESS)
     moments, estimates = optimizer.init(logs), [GUESS]
     for step in range(steps):
-        # Late bounces of a poor guess are out of phase and mislead, so the horizon grows.
+        # With a poor guess, late bounces are out of phase and give misleading gradients, so the
+        # time horizon grows gradually.
         logs, moments, loss = update(logs, moments, 1 + 5 * step / steps)
         estimates.append(jax.tree.map(np.exp, logs))
         if step % 50 == 0:

@@ -24,11 +24,11 @@ def model(images: jax.Array, is_training: bool) -> jax.Array:
         h = hk.BatchNorm(True, True, decay_rate=0.9)(hk.Conv2D(CHANNELS, 3)(y), is_training)
         h = jnp.tanh(h + t * hk.get_parameter("time", (CHANNELS,), init=jnp.zeros))
         if is_training:
-            h = hk.dropout(hk.next_rng_key(), 0.1, h)  # One mask serves the whole solve.
+            h = hk.dropout(hk.next_rng_key(), 0.1, h)  # The same mask is used throughout the solve.
         return hk.Conv2D(CHANNELS, 3)(h)
 
     y0 = hk.Conv2D(CHANNELS, 4, stride=2)(images[..., None])
-    # The batch norm writes its running statistics: keep those of the evaluation at t = 0.
+    # The batch norm updates its running statistics. Keep the update from t = 0.
     _, y1 = hk_ode.odeint(
         field, y0, [0, 1], rtol=1e-3, atol=1e-3, solver=hk_ode.Bosh3(), state_updates="start"
     )

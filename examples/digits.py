@@ -1,4 +1,4 @@
-"""Learns the density of scikit-learn's digits with a convolutional CNF, beside a Gaussian."""
+"""Fits a convolutional CNF to scikit-learn's digits, and compares it with a Gaussian."""
 
 import argparse
 from pathlib import Path
@@ -21,7 +21,7 @@ LEVELS, CHANNELS, BATCH = 17, 32, 64
 
 
 def dequantised(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Each grey level spread over a unit interval, so that a density bounds the probability."""
+    """Adds uniform noise to each grey level, so that the density bounds the discrete likelihood."""
     return images + rng.uniform(1e-4, 1 - 1e-4, images.shape)
 
 

@@ -1,4 +1,4 @@
-"""Learns how a drug is cleared, from patients who take it and are sampled at their own times."""
+"""Learns how a drug is cleared, from patients with individual dosing and sampling times."""
 
 import argparse
 from collections.abc import Callable
@@ -20,7 +20,7 @@ HOURS, DOSES, SAMPLES, NOISE, ABSORPTION = 24.0, 6, 10, 0.1, 1.2
 class Patient(NamedTuple):
     dose_times: Any  # Sorted, and padded with infinity.
     amounts: Any
-    times: Any  # Of the blood samples.
+    times: Any  # The times of the blood samples.
 
 
 def patients(count: int, rng: np.random.Generator) -> Patient:
@@ -44,7 +44,7 @@ def blood_levels(absorption: Any, clearance: Callable[..., Any], patient: Patien
 
 
 def true_clearance(blood: Any) -> Any:
-    """It saturates, after Michaelis and Menten. The model is not told so."""
+    """Michaelis-Menten clearance, which saturates. The model does not know this form."""
     return 0.8 * blood / (1 + blood)
 
 

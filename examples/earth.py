@@ -18,15 +18,17 @@ from scipy.spatial import KDTree
 import hk_ode
 
 BATCH, MOST_ANCHORS, MOST_SCORED = 256, 8192, 1500
-# Each anchor has a narrow and a wide kernel: their widths in local spacings, and their weights.
+# Each anchor has a narrow and a wide kernel. Each pair is a kernel's width, in units of the local
+# spacing of the anchors, and its weight.
 KERNELS = (0.4, 0.75), (2.0, 0.25)
-SPREAD = (np.pi**2 - 4) / 4  # The variance, along each axis, of the way to a uniform point.
+# The variance, per axis, of the displacement to a uniformly random point.
+SPREAD = (np.pi**2 - 4) / 4
 BLUR = 0.002  # In radians. It keeps a place that is listed twice from becoming a spike.
 COLUMN_NAMES = ("lat", "latitude"), ("lon", "lng", "long", "longitude")
 
 
 def read_places(path: Path) -> np.ndarray:
-    """Rows of latitude and longitude in degrees. A header may name them, among other columns."""
+    """Reads latitudes and longitudes in degrees. With a header, other columns are allowed too."""
     lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(",;\t ")]
     lines = list(itertools.dropwhile(lambda line: line.startswith("#"), lines))
     delimiter = csv.Sniffer().sniff("".join(lines[:1]), ",;\t").delimiter
@@ -44,7 +46,7 @@ def read_places(path: Path) -> np.ndarray:
 
 
 def made_up_places(rng: np.random.Generator) -> np.ndarray:
-    """A belt that winds around the globe."""
+    """Returns synthetic places in a belt that winds around the globe."""
     longitude = rng.uniform(-180, 180, 1500)
     return np.stack([rng.normal(45 * np.sin(np.radians(3 * longitude)), 4), longitude], 1)
 
@@ -60,7 +62,7 @@ def network(outputs: int, *inputs: jax.Array) -> jax.Array:
 
 
 def field(anchors: np.ndarray, y: jax.Array, t: jax.Array, left_out: Any = -1) -> jax.Array:
-    """The velocity that spreads out a kernel estimate on the `anchors`, corrected by networks."""
+    """The velocity that diffuses a kernel density estimate on `anchors`, corrected by networks."""
     t = jnp.broadcast_to(t, y[..., :1].shape)
     squares = sum((y[..., i, None] - anchors[:, i]) ** 2 for i in range(3))
     spacing = KDTree(anchors).query(anchors, 3)[0][:, -1].astype(np.float32)
@@ -92,7 +94,7 @@ def train(anchors: np.ndarray, points: np.ndarray, steps: int, key: jax.Array) -
         x = jnp.asarray(points)[rows] + BLUR * jax.random.normal(hk.next_rng_key(), (BATCH, 3))
         x /= jnp.linalg.norm(x, axis=1, keepdims=True)
         times = jax.random.uniform(hk.next_rng_key(), (1, BATCH)) ** 3  # Detail forms near 0.
-        # No row sees its own kernel, so the network learns what suits new places.
+        # Each row's own kernel is left out, so that the networks generalise to new places.
         return (
             flow(anchors).matching_loss(x, context=rows[:, None], times=times, per_row=True).mean()
         )
@@ -139,7 +141,7 @@ def main(argv: list[str] | None = None) -> None:
 
     @hk.transform
     def log_density(x: jax.Array, start: jax.Array) -> jax.Array:
-        """At `start=0` this is `log_prob`. Later it is blurred, by about `start` radians."""
+        """Equals `log_prob` at `start=0`. A later start blurs it by about `start` radians."""
         end = flow(anchors).solve(x, jnp.zeros(len(x)), times=jnp.stack([start, 1]))
         return -np.log(4 * np.pi) - end.logp
 

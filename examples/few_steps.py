@@ -25,7 +25,7 @@ def ring(key: jax.Array, count: int) -> jax.Array:
 
 
 def paired(x: jax.Array, noise: jax.Array) -> jax.Array:
-    """`noise`, in the order that brings it nearest to `x`."""
+    """Permutes `noise` to minimise its total squared distance to `x`."""
     rows, columns = optax.assignment.hungarian_algorithm(((x[:, None] - noise[None]) ** 2).sum(-1))
     return noise[columns[jnp.argsort(rows)]]
 
@@ -38,7 +38,7 @@ def train(steps: int, transport: bool) -> hk.Params:
     @hk.transform
     def loss() -> jax.Array:
         x, noise = ring(hk.next_rng_key(), BATCH), jax.random.normal(hk.next_rng_key(), (BATCH, 2))
-        if transport:  # Its cost is cubic, so it pairs within small groups.
+        if transport:  # The assignment has cubic cost, so it is solved within small groups.
             noise = jax.vmap(paired)(x.reshape(-1, GROUP, 2), noise.reshape(-1, GROUP, 2))
         return flow().matching_loss(x, noise=noise.reshape(x.shape), times=1, per_row=True).mean()
 
@@ -54,7 +54,7 @@ def train(steps: int, transport: bool) -> hk.Params:
 
 
 def distance(a: np.ndarray, b: np.ndarray) -> float:
-    """The sliced Wasserstein distance: a mean over directions of that between the projections."""
+    """The sliced Wasserstein distance: the mean distance between 1-D projections."""
     angles = np.linspace(0, np.pi, 64, endpoint=False)
     directions = np.stack([np.cos(angles), np.sin(angles)])
     return np.abs(np.sort(a @ directions, 0) - np.sort(b @ directions, 0)).mean()

@@ -23,7 +23,7 @@ class Series(NamedTuple):
 
 
 def waves(count: int, rng: np.random.Generator) -> tuple[Series, np.ndarray]:
-    """Synthetic series of 12 to 24 observations, and their true values on an even grid."""
+    """Returns synthetic series of 12 to 24 observations, and their true values on a grid."""
     mask = np.arange(LENGTH) < rng.integers(LENGTH // 2, LENGTH + 1, (count, 1))
     times = rng.uniform(0, SPAN, mask.shape)
     times = np.sort(np.where(mask, times, (times * mask).max(1, keepdims=True)))
@@ -34,9 +34,10 @@ def waves(count: int, rng: np.random.Generator) -> tuple[Series, np.ndarray]:
 
 
 def encode(series: Series) -> list[jax.Array]:
-    """The mean and log-deviation of the state at time 0, by an ODE-RNN (Rubanova et al. 2019).
+    """Encodes a series with an ODE-RNN (Rubanova et al. 2019).
 
-    Its memory flows backwards in time, and a GRU updates it at each observation.
+    The hidden state evolves backwards in time, and a GRU updates it at each observation. The result
+    is the mean and the log standard deviation of the latent state at time 0.
     """
     flow, gru = hk.Linear(MEMORY, w_init=hk.initializers.Orthogonal()), hk.GRU(MEMORY)
     times, values = (
@@ -57,7 +58,7 @@ def encode(series: Series) -> list[jax.Array]:
 
 @hk.transform
 def model(series: Series, noise: jax.Array, times: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For one series: its values at `times`, and the KL divergence of its code from the prior."""
+    """Returns one series' predictions at `times`, and the KL term of its loss."""
     mean, log_std = encode(series)
     field = hk.nets.MLP([32, 32, LATENT], activation=jnp.tanh, name="field")
     z0, t = mean + jnp.exp(log_std) * noise, jnp.pad(times, (1, 0))

@@ -18,7 +18,7 @@ TIMES, STEP, PATHS = np.linspace(0, 2, 9), 1 / 16, 256
 
 
 def double_well(count: int, rng: np.random.Generator) -> np.ndarray:
-    """Paths of dy = 2 (y - y^3) dt + 0.5 dW from 0, at `TIMES`, by fine Euler steps."""
+    """Simulates dy = 2 (y - y^3) dt + 0.5 dW from 0 in small Euler steps, saved at `TIMES`."""
     ys, dt = [np.zeros(count)], TIMES[1] / 50
     for _ in range(50 * (len(TIMES) - 1)):
         y = ys[-1]
@@ -28,7 +28,7 @@ def double_well(count: int, rng: np.random.Generator) -> np.ndarray:
 
 @hk.transform
 def model() -> jax.Array:
-    """One path, at `TIMES`."""
+    """Samples one path, and returns its values at `TIMES`."""
 
     def drift(t: jax.Array, y: jax.Array, args: None) -> jax.Array:
         return hk.nets.MLP([32, 1], activation=jnp.tanh, name="drift")(y[None])[0]
@@ -54,7 +54,7 @@ def sample(params: hk.Params, key: jax.Array, count: int) -> jax.Array:
 
 
 def distance(paths: Any, others: Any) -> jax.Array:
-    """The Wasserstein distance between snapshots, as a mean over times. In 1-D it is a sort."""
+    """The Wasserstein distance between marginals, averaged over time. In 1-D, sorting gives it."""
     return jnp.abs(jnp.sort(paths, axis=0) - jnp.sort(others, axis=0)).mean()
 
 

@@ -30,7 +30,7 @@ def two_moons(p: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def slcp(p: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Four draws from a normal in the plane, with a mean, two deviations and a correlation."""
+    """Draws four points from a 2-D normal, whose mean, scales and correlation are set by `p`."""
     (a, b), correlation = rng.normal(size=(2, len(p), 4)), np.tanh(p[:, 4:])
     draws = np.stack([a, correlation * a + np.sqrt(1 - correlation**2) * b], -1)
     return (p[:, None, :2] + p[:, None, 2:4] ** 2 * draws).reshape(len(p), 8)
@@ -39,7 +39,7 @@ def slcp(p: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 class Task(NamedTuple):
     simulate: Callable[[np.ndarray, np.random.Generator], np.ndarray]
     size: int
-    bound: float  # The prior is uniform within plus and minus this.
+    bound: float  # The prior is uniform on [-bound, bound] in each parameter.
 
 
 TASKS = {"two_moons": Task(two_moons, 2, 1.0), "slcp": Task(slcp, 5, 3.0)}
@@ -47,8 +47,9 @@ TASKS = {"two_moons": Task(two_moons, 2, 1.0), "slcp": Task(slcp, 5, 3.0)}
 
 def posterior(task: Task) -> hk_ode.SequentialFlow:
     box = hk_ode.Logit(-task.bound, task.bound)
-    scale = hk_ode.Standardize(0, np.pi / np.sqrt(3))  # Of the logit of a uniform draw.
-    field = hk_ode.ResidualField(width=48, depth=8)  # On a CPU, depth pays better than width.
+    # Give the logit of a uniform variable unit variance.
+    scale = hk_ode.Standardize(0, np.pi / np.sqrt(3))
+    field = hk_ode.ResidualField(width=48, depth=8)  # On a CPU, depth helps more than width.
     cnf = hk_ode.CNF(hk_ode.ODEfunc(field, divergence="exact"), rtol=1e-3, atol=1e-3)
     return hk_ode.SequentialFlow([box, scale, cnf])
 
@@ -57,7 +58,7 @@ def train(task: Task, theta: np.ndarray, x: np.ndarray, seconds: float) -> hk.Pa
     @hk.transform
     def loss() -> jax.Array:
         i = jax.random.choice(hk.next_rng_key(), len(theta), (BATCH,))
-        # Squares put more of the times near the data, where a narrow posterior takes shape.
+        # Squaring puts more of the times near the data, where a narrow posterior takes shape.
         times = jax.random.uniform(hk.next_rng_key(), (1, BATCH)) ** 2
         rows, context = jnp.asarray(theta)[i], jnp.asarray(x)[i]
         flow = posterior(task)
@@ -80,14 +81,14 @@ def train(task: Task, theta: np.ndarray, x: np.ndarray, seconds: float) -> hk.Pa
     while (done := (time.monotonic() - start) / seconds) < 1 or chunk == 0:
         rate = RATE * min(1, (chunk + 1) / 10) * max(1 - done, 0)
         state, values = some_steps(state, jax.random.key(chunk := chunk + 1), rate)
-        values.block_until_ready()  # Or the clock would run behind the work.
+        values.block_until_ready()  # Dispatch is asynchronous, so wait before reading the clock.
         if chunk % 100 == 0:
             print(f"step {chunk * CHUNK}: loss {values.mean():.4f}", flush=True)
     return state[0]
 
 
 def c2st(truth: np.ndarray, samples: np.ndarray) -> float:
-    """How often a classifier tells the samples from true ones. 0.5 is ideal."""
+    """Returns the accuracy of a classifier that separates samples from true ones. 0.5 is ideal."""
     rows = (np.concatenate([truth, samples]) - truth.mean(0)) / truth.std(0)
     classifier = MLPClassifier([10 * rows.shape[1]] * 2, max_iter=10_000, random_state=1)
     labels, folds = np.arange(len(rows)) < len(truth), KFold(5, shuffle=True, random_state=1)
@@ -115,7 +116,7 @@ def main(argv: list[str] | None = None) -> None:
     low, middle, high = np.quantile(x, [0.16, 0.5, 0.84], axis=0)
 
     def context(x: np.ndarray) -> np.ndarray:
-        """Of unit scale, with heavy tails drawn in."""
+        """Brings observations to unit scale, and compresses heavy tails."""
         return np.arcsinh(2 * (x - middle) / (high - low))
 
     params = train(task, theta, context(x), 60 * args.minutes)

@@ -29,7 +29,7 @@ def concentrations(rate: Callable[..., Any], amount: jax.Array) -> jax.Array:
 
 
 def true_rate(a: Any) -> Any:
-    """Too much of A inhibits it. The model is not told so."""
+    """A rate that high concentrations of A inhibit. The model does not know this form."""
     return 0.1 * a / (1 + 4 * a**2)
 
 

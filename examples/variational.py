@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 
 import hk_ode
 
-CONSTANT = 2 * np.pi * 0.3  # Of `log_target`: a shear of two normals, with deviations 1 and 0.3.
+# The normalising constant of the target, a sheared normal with standard deviations 1 and 0.3.
+CONSTANT = 2 * np.pi * 0.3
 
 
 def log_target(x: jax.Array) -> jax.Array:
@@ -23,8 +24,8 @@ def log_target(x: jax.Array) -> jax.Array:
 
 @hk.transform
 def draw(count: int, tolerance: float) -> tuple[jax.Array, jax.Array]:
-    """Samples, and the logarithms of their importance weights."""
-    # The solve must be adaptive: training would learn to profit from the error of fixed steps.
+    """Returns samples and their log importance weights."""
+    # The solver must be adaptive, or training would learn to exploit the error of fixed steps.
     flow = hk_ode.CNF(hk_ode.ODEfunc(hk_ode.ODEnet([32, 32]), divergence="exact"))
     x, log_q = flow.sample_and_log_prob((count, 2), rtol=tolerance, atol=tolerance)
     return x, log_target(x) - log_q
@@ -36,7 +37,7 @@ def train(steps: int) -> hk.Params:
     )
 
     def loss_fn(params: hk.Params, key: jax.Array) -> jax.Array:
-        """The KL divergence from the target, less the logarithm of the constant."""
+        """The reverse KL divergence to the target, minus the log of the normalising constant."""
         return -draw.apply(params, key, 128, 1e-2)[1].mean()
 
     @jax.jit
