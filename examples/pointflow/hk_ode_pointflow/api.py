@@ -1,4 +1,4 @@
-"""PointFlow from Python: `train` and `load` give a `Model`; `evaluate`, `compare`, `inspect`."""
+"""PointFlow's Python interface: `train`, `load`, `evaluate`, `compare` and `inspect`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
@@ -30,13 +30,16 @@ def load(
     tolerance: float | None = None,
     float64: bool = False,
 ) -> Model:
-    """The model in a run's newest checkpoint.
+    """Loads a trained model, by default from the run's newest checkpoint.
 
     Args:
-      best: Take the checkpoint with the lowest held-out loss instead.
-      checkpoint: Take that of this step instead, such as a milestone or an earlier finished model.
-      tolerance: The solver's, whatever the run was trained with. Default: 1e-5, in float64 1e-9.
-      float64: Compute in double precision, as is always done with `jax_enable_x64` on.
+      run: The run's folder.
+      best: Load the checkpoint with the lowest held-out reconstruction loss instead.
+      checkpoint: Load the checkpoint of this step instead, such as a milestone or an earlier
+        finished model.
+      tolerance: The solver's tolerance, which is independent of the one used in training. Default:
+        1e-5, or 1e-9 in float64.
+      float64: Compute in double precision. This is always done when `jax_enable_x64` is on.
     """
     check_local(run)
     trained = runs.load(Path(run), best=best, checkpoint=checkpoint)
@@ -63,29 +66,34 @@ def train(
     training: Mapping[str, Any] | None = None,
     progress: Callable[[dict[str, float]], object] | None = None,
 ) -> Model:
-    """Trains a model in the folder `out`, or resumes the run that is there, and returns it.
+    """Trains a model in the folder `out`, or resumes the run in it, and returns the model.
 
-    An option left at None has the value of the resumed run, or else of the preset. On SIGINT or
-    SIGTERM the step is finished and saved, and `KeyboardInterrupt` is raised.
+    An option left at None takes its value from the resumed run, or else from the preset. On SIGINT
+    or SIGTERM the current step is finished and saved, and `KeyboardInterrupt` is raised.
 
     Args:
+      out: The run's folder.
       data: A file or folder of shapes, an array `(shapes, points, 3)`, or a list of clouds. Without
         split folders, a fifth of the shapes is held out. Default: built-in synthetic shapes.
-      preset: "small", the default, which learns in minutes on a CPU, or "paper".
-      objective: Default: "likelihood" for the paper's preset or with `solver`, else "matching".
-      solver: The integrator for training by likelihood.
-      minutes, steps, epochs: The run's length; give at most one.
-      seed: Of the first weights and of every batch.
-      init: Begin with the model and weights of this run.
-      devices: How many of JAX's devices to use on each host. Default: as many as share a batch.
+      preset: The named set of options to start from: "small" (the default), which trains in minutes
+        on a CPU, or "paper".
+      objective: The training objective. Default: "likelihood" with the "paper" preset or with
+        `solver`, otherwise "matching" (flow matching).
+      solver: The ODE solver for likelihood training.
+      minutes, steps, epochs: The length of the run. Give at most one.
+      seed: The random seed for the initial weights and all batches.
+      init: Another run, whose model options and weights initialise this one.
+      devices: The number of JAX devices to use on each host. Default: the largest number over which
+        a batch divides evenly.
       save_every: Seconds between checkpoints.
-      tensorboard: Also log to `out/tensorboard`.
+      tensorboard: Also write TensorBoard logs to `out/tensorboard`.
       model, dataset, training: Further options by name, as in `training={"batch_size": 32}`.
-        `config.py` describes each.
-      progress: Called on the first host before the first step, about once a second, and after the
-        last. It gets a dictionary with `done`, from 0 to 1, `step`, `skipped` and `seconds`, and
-        after steps the other figures of the log, with `val_loss` when that was measured.
-        The closing stage follows at `done` 1, and adds its own progress as `closing`.
+        `config.py` describes each option.
+      progress: A callback, called on the first host before the first step, about once per second,
+        and after the last step. It receives a dictionary with `done` (from 0 to 1), `step`,
+        `skipped` and `seconds`. After a step, the dictionary also holds the other logged metrics,
+        including `val_loss` when it was measured. During the closing stage, `done` is 1 and
+        `closing` gives that stage's progress.
     """
     check_local(out, data, init)
     changes = options.given(preset=preset, objective=objective, seed=seed)
@@ -93,7 +101,7 @@ def train(
     for section, values in {"model": model, "dataset": dataset, "training": training}.items():
         changes[section] = options.section_changes(section, values)
     if solver is not None and changes["model"].setdefault("solver", solver) != solver:
-        raise UserError("the solver is given twice, and differently. Give only `solver=`.")
+        raise UserError("the solver is given twice, with different values. Give only `solver=`.")
     if not (isinstance(save_every, Real) and save_every >= 0):
         raise UserError("`save_every=` must be at least 0.")
     if tensorboard:
@@ -145,23 +153,29 @@ def evaluate(
     tolerance: float | None = None,
     float64: bool = False,
 ) -> dict[str, Any]:
-    """Scores a run's reconstructions, likelihood and new shapes. docs/metrics.md has the keys.
+    """Scores a run's reconstructions, likelihood and generated shapes.
+
+    Returns a dictionary, whose keys docs/metrics.md lists.
 
     Args:
-      data: As in `train`. Default: the data that the run was trained on, unless that was arrays.
-      split: "val", "test", "train", or "all" for every shape that the run was not trained on.
-      categories: Default: those that the run was trained on.
-      shapes: Use only this many of the split's shapes, drawn at random.
-      points: Points of every cloud that is scored, or as many as the smallest shape has.
-      emd: Add the EMD figures, which are slow.
-      each: Add the key "each": a dictionary for each shape, with its name and scores.
-      nearest: Add the distance from each new shape to its nearest training shape.
-      normalise: Scale each shape's bounding box to [-1, 1] before sets are compared.
+      run: The run's folder.
+      data: The data set, as in `train`. Default: the run's training data. It is required if the run
+        was trained on arrays.
+      split: The split to score: "val", "test", "train", or "all" for every shape that the run was
+        not trained on.
+      categories: The categories to score. Default: the run's training categories.
+      shapes: Score only this many shapes of the split, chosen at random.
+      points: The number of points per scored cloud. It is lowered if the smallest shape has fewer.
+      emd: Add the earth mover's distance (EMD) metrics, which are slow.
+      each: Add the key "each", which lists a dictionary per shape with its name and scores.
+      nearest: Add the distance from each generated shape to its nearest training shape.
+      normalise: Scale each shape's bounding box to [-1, 1] before the sets are compared.
       steps, fit: As in `Model.reconstruct`.
-      repeats: Score with this many seeds, and give each figure's mean and standard error.
-      out: A .npy file for the new shapes that are scored.
-      best, checkpoint, tolerance, float64: As in `load`, but with a default tolerance of 1e-3
-        in float32.
+      seed: The random seed of the first repeat.
+      repeats: Evaluate with this many seeds, and report each metric's mean and standard error.
+      out: A .npy file in which to save the generated shapes that are scored.
+      best, checkpoint, tolerance, float64: As in `load`, but with a default tolerance of 1e-3 in
+        float32.
     """
     check_local(run, out)
     if isinstance(categories, str):
@@ -203,11 +217,14 @@ def compare(
     """Scores one set of shapes against another: MMD, COV, 1-NNA and JSD.
 
     Args:
-      samples, references: Each is like the `data` of `train`.
-      split: The one to take of a data set that names several. Default: "val". "all" pools them.
-      points: The most to take of every shape. Default: all of the smallest cloud, 2048 of a mesh.
+      samples, references: The two sets, each in any form that `train` accepts as `data`.
+      split: The split to use from a data set with several named splits, or "all" to pool them.
+        Default: "val".
+      points: The maximum number of points per shape. Default: the size of the smallest cloud, where
+        a mesh counts as 2048 points.
       normalise: Scale each shape's bounding box to [-1, 1] first.
-      emd: Add the EMD figures, which are slow.
+      emd: Add the earth mover's distance (EMD) metrics, which are slow.
+      seed: The random seed for sampling points.
     """
     check_whole(**options.given(points=points))
     ours, theirs = _checked_data("samples", samples), _checked_data("references", references)

@@ -26,11 +26,11 @@ Activation = Literal["tanh", "relu", "softplus", "elu", "silu"]
 Schedule = Literal["linear", "cosine", "exponential", "step", "constant"]
 Precision = Literal["default", "high", "highest", "bfloat16"]
 
-# The `data` of a run that was trained on arrays in memory. Stored paths are absolute, so it cannot
-# be mistaken for one.
+# The `data` of a run that was trained on arrays in memory. Stored paths are absolute, so this
+# marker cannot be mistaken for a path.
 ARRAYS = "<arrays>"
 
-CLOSING = 0.12  # the usual `training.closing`, where a run has a closing stage
+CLOSING = 0.12  # the usual `training.closing` of a run that has a closing stage
 
 
 def _option(default: Any, help: str, *, zero: bool = False, below: float = math.inf) -> Any:
@@ -71,34 +71,62 @@ class _Checked:
 class ModelConfig(_Checked):
     """The networks, and how their flows are solved."""
 
-    code_size: int = _option(128, "Length of a shape's code.")
-    encoder_widths: tuple[int, ...] = _option((128, 128, 256, 512), "Per-point encoder layers.")
-    head_widths: tuple[int, ...] = _option((256, 128), "Hidden layers of the encoder's heads.")
-    encoder_norm: bool = _option(True, "Batch norm in the encoder.")
-    encoder_octaves: int = _option(0, "Sines of a position that the encoder sees.", zero=True)
-    deterministic: bool = _option(False, "An encoder without variance, as in an auto-encoder.")
-    code_std: float = _option(1.0, "Scale of the deviation that the encoder gives a code.")
-    point_widths: tuple[int, ...] = _option((512, 512, 512), "Hidden layers of the point field.")
-    point_blocks: int = _option(1, "CNFs in the point flow.")
-    latent_flow: bool = _option(True, "Learn the prior over codes; otherwise it is normal.")
-    latent_widths: tuple[int, ...] = _option((256, 256), "Hidden layers of the latent field.")
-    latent_blocks: int = _option(1, "CNFs in the latent flow.")
+    code_size: int = _option(128, "Dimension of a shape's latent code.")
+    encoder_widths: tuple[int, ...] = _option(
+        (128, 128, 256, 512), "Widths of the encoder's per-point layers."
+    )
+    head_widths: tuple[int, ...] = _option(
+        (256, 128), "Hidden widths of the encoder's mean and variance heads."
+    )
+    encoder_norm: bool = _option(True, "Use batch norm in the encoder.")
+    encoder_octaves: int = _option(
+        0, "Octaves of Fourier features of the encoder's input points.", zero=True
+    )
+    deterministic: bool = _option(False, "Use a deterministic encoder, as in a plain auto-encoder.")
+    code_std: float = _option(
+        1.0, "Factor on the standard deviation that the encoder predicts for a code."
+    )
+    point_widths: tuple[int, ...] = _option(
+        (512, 512, 512), "Hidden widths of the point flow's vector field."
+    )
+    point_blocks: int = _option(1, "Number of CNFs in the point flow.")
+    latent_flow: bool = _option(
+        True, "Learn the prior over codes with a flow; otherwise it is standard normal."
+    )
+    latent_widths: tuple[int, ...] = _option(
+        (256, 256), "Hidden widths of the latent flow's vector field."
+    )
+    latent_blocks: int = _option(1, "Number of CNFs in the latent flow.")
     prior_width: int = _option(128, "Hidden width of the prior that the closing stage fits.")
-    prior_depth: int = _option(3, "Residual blocks of that prior.")
-    conditional: bool = _option(False, "That prior is told each shape's category folder.")
-    layer: Layer = _option("concatsquash", "How time and code enter a field's layers.")
-    activation: Activation = _option("tanh", "Between a field's layers.")
-    open_gates: bool = _option(False, "Gates' biases start higher by one, as concatscale needs.")
-    octaves: int = _option(0, "Sines of a point's position that its field sees.", zero=True)
-    embedding: int = _option(0, "Width of a layer between time and code, and the gates.", zero=True)
-    flow_norm: bool = _option(True, "Moving batch norm around each CNF.")
-    norm_decay: float = _option(0.9, "Decay of those norms' running statistics.", below=1)
-    end_time: float = _option(0.5, "A CNF's end time T, or its first value.")
-    train_end_time: bool = _option(True, "Learn T.")
-    solver: Solver = _option("dopri5", "The integrator; jax is jax.experimental.ode.odeint.")
+    prior_depth: int = _option(
+        3, "Number of residual blocks in the prior that the closing stage fits."
+    )
+    conditional: bool = _option(
+        False, "Condition the closing stage's prior on each shape's category folder."
+    )
+    layer: Layer = _option(
+        "concatsquash", "Layer type of the vector fields, which sets how time and code enter."
+    )
+    activation: Activation = _option("tanh", "Activation function of the vector fields.")
+    open_gates: bool = _option(
+        False, "Add 1 to the gates' initial biases, as concatscale layers need."
+    )
+    octaves: int = _option(
+        0, "Octaves of Fourier features of the point flow's input points.", zero=True
+    )
+    embedding: int = _option(
+        0, "Width of the embedding of time and code that feeds the gates; 0 for none.", zero=True
+    )
+    flow_norm: bool = _option(True, "Use moving batch norm before and after each CNF.")
+    norm_decay: float = _option(
+        0.9, "Decay rate of the moving batch norms' running statistics.", below=1
+    )
+    end_time: float = _option(0.5, "End time T of each CNF, or its initial value if T is learned.")
+    train_end_time: bool = _option(True, "Learn the end time T of each CNF.")
+    solver: Solver = _option("dopri5", "ODE solver; jax is jax.experimental.ode.odeint.")
     tolerance: float = _option(1e-5, "Relative and absolute tolerance of adaptive solvers.")
-    max_steps: int = _option(4096, "Attempts after which an adaptive solve fails.")
-    fixed_steps: int = _option(16, "Steps of rk4, midpoint and euler.")
+    max_steps: int = _option(4096, "Number of step attempts after which an adaptive solve fails.")
+    fixed_steps: int = _option(16, "Number of steps of the rk4, midpoint and euler solvers.")
     precision: Precision = _option("highest", "Precision of the matrix products in training.")
 
 
@@ -106,59 +134,110 @@ class ModelConfig(_Checked):
 class DatasetConfig(_Checked):
     """Which shapes are used, and how they are prepared."""
 
-    categories: tuple[str, ...] = _option((), "Category folders to use; none means all.")
-    split_seed: int = _option(0, "Divides data that has no split folders.", zero=True)
-    per_shape: bool = _option(False, "Centre and scale each shape by itself.")
-    per_axis: bool = _option(False, "Scale each axis by its own deviation.")
-    rotate: Literal["none", "x", "y", "z"] = _option("none", "Turn shapes at random about this.")
+    categories: tuple[str, ...] = _option((), "Category folders to use; empty for all.")
+    split_seed: int = _option(
+        0, "Random seed for splitting data that has no split folders.", zero=True
+    )
+    per_shape: bool = _option(False, "Centre and scale each shape individually.")
+    per_axis: bool = _option(False, "Scale each axis by its own standard deviation.")
+    rotate: Literal["none", "x", "y", "z"] = _option(
+        "none", "Axis about which to rotate shapes at random."
+    )
 
 
 @dataclass(frozen=True)
 class TrainingConfig(_Checked):
     """The batches, the loss and the optimiser."""
 
-    batch_size: int = _option(16, "Shapes in a step, over all devices.")
-    points: int = _option(2048, "Points of each shape that the point flow sees in a step.")
-    encoder_points: int = _option(2048, "Points of each shape that the encoder sees in a step.")
-    recon_weight: float = _option(1.0, "Weight of the points' term.", zero=True)
-    prior_weight: float = _option(1.0, "Weight of the codes' term.", zero=True)
-    entropy_weight: float = _option(1.0, "Weight of the encoder's entropy.", zero=True)
-    kinetic_weight: float = _option(0.0, "Likelihood: penalty on kinetic energy.", zero=True)
-    jacobian_weight: float = _option(0.0, "Likelihood: penalty on the Jacobian's norm.", zero=True)
-    biased_gradient: bool = _option(False, "Likelihood: accept the biased gradient of relu fields.")
-    times: int = _option(8, "Matching: times for each shape, which share out its points.")
-    time_power: float = _option(2.0, "Matching: above 1, times crowd towards the data.")
+    batch_size: int = _option(16, "Number of shapes per step, over all devices.")
+    points: int = _option(2048, "Number of points per shape that the point flow sees in a step.")
+    encoder_points: int = _option(
+        2048, "Number of points per shape that the encoder sees in a step."
+    )
+    recon_weight: float = _option(1.0, "Weight of the reconstruction loss.", zero=True)
+    prior_weight: float = _option(1.0, "Weight of the prior loss on the latent codes.", zero=True)
+    entropy_weight: float = _option(
+        1.0, "Likelihood only: weight of the encoder's entropy.", zero=True
+    )
+    kinetic_weight: float = _option(
+        0.0, "Likelihood only: weight of the kinetic energy penalty.", zero=True
+    )
+    jacobian_weight: float = _option(
+        0.0, "Likelihood only: weight of the Jacobian norm penalty.", zero=True
+    )
+    biased_gradient: bool = _option(
+        False, "Likelihood only: accept the biased gradient of relu vector fields."
+    )
+    times: int = _option(
+        8, "Matching only: number of times sampled per shape, among which its points are divided."
+    )
+    time_power: float = _option(
+        2.0,
+        "Matching only: exponent applied to the sampled times. Above 1, they concentrate near "
+        "the data.",
+    )
     target_points: int = _option(
-        0, "Matching: points of each shape over which a target is averaged.", zero=True
+        0,
+        "Matching only: number of points per shape over which each target is averaged; 0 for no "
+        "averaging.",
+        zero=True,
     )
-    kl_weight: float = _option(0.01, "Matching: pull of the codes towards a normal.", zero=True)
+    kl_weight: float = _option(
+        0.01, "Matching only: weight of the codes' KL divergence from a standard normal.", zero=True
+    )
     stretch: float = _option(
-        0.0, "Matching: spread of an axis's log scale, in half the shapes.", zero=True, below=1
+        0.0,
+        "Matching only: standard deviation of the random log scale of each axis, applied to half "
+        "of the shapes.",
+        zero=True,
+        below=1,
     )
-    optimizer: Literal["adam", "muon", "sgd"] = _option("adam", "Muon suits small networks.")
-    learning_rate: float = _option(2e-3, "The learning rate at its peak.")
-    schedule: Schedule = _option("linear", "How the learning rate falls.")
-    decay_start: float = _option(0.5, "Share of the run before it falls.", zero=True, below=1)
-    warmup_steps: int = _option(0, "Steps over which the learning rate rises.", zero=True)
-    weight_decay: float = _option(0.0, "Decoupled decay of weight matrices.", zero=True)
-    clip_norm: float = _option(0.0, "Largest gradient norm; 0 for no limit.", zero=True)
-    average: float = _option(0.0, "Decay of the weights' moving average.", zero=True, below=1)
+    optimizer: Literal["adam", "muon", "sgd"] = _option(
+        "adam", "Optimiser. Muon suits small networks."
+    )
+    learning_rate: float = _option(2e-3, "Peak learning rate.")
+    schedule: Schedule = _option("linear", "Decay schedule of the learning rate.")
+    decay_start: float = _option(
+        0.5,
+        "Fraction of the run after which the learning rate starts to decay.",
+        zero=True,
+        below=1,
+    )
+    warmup_steps: int = _option(0, "Number of steps of linear learning rate warm-up.", zero=True)
+    weight_decay: float = _option(0.0, "Decoupled weight decay of the weight matrices.", zero=True)
+    clip_norm: float = _option(
+        0.0, "Clip the gradient to this global norm; 0 for no clipping.", zero=True
+    )
+    average: float = _option(
+        0.0,
+        "Decay rate of the weights' exponential moving average; 0 for none.",
+        zero=True,
+        below=1,
+    )
     closing: float = _option(
-        0.0, "Share of the run for fitting the prior and completion last.", zero=True, below=1
+        0.0,
+        "Fraction of the run spent on the closing stage, which fits the prior and shape "
+        "completion.",
+        zero=True,
+        below=1,
     )
-    keep_every: int = _option(0, "Keep the model of every nth step; 0 for none.", zero=True)
+    keep_every: int = _option(
+        0, "Keep a milestone checkpoint every this many steps; 0 for none.", zero=True
+    )
 
 
 @dataclass(frozen=True)
 class Config(_Checked):
-    """All that defines a run."""
+    """The complete configuration of a run."""
 
     preset: Preset = "paper"
     objective: Objective = "likelihood"
     data: str | None = None  # a path, ARRAYS, or None for the built-in shapes
-    init: str | None = None  # the run whose weights this one began with
-    seed: int = _option(0, "Of the first weights and of every batch.", zero=True, below=2**32)
-    length: float = _option(4000, "Of the run, in `unit`.")
+    init: str | None = None  # the run whose weights initialised this one
+    seed: int = _option(
+        0, "Random seed for the initial weights and all batches.", zero=True, below=2**32
+    )
+    length: float = _option(4000, "Length of the run, in `unit`.")
     unit: Literal["epochs", "steps", "minutes"] = "epochs"
     model: ModelConfig = ModelConfig()
     dataset: DatasetConfig = DatasetConfig()
@@ -166,12 +245,12 @@ class Config(_Checked):
 
     @property
     def has_biased_gradient(self) -> bool:
-        """ReLU makes the divergence jump, and the gradient lacks the terms for those jumps."""
+        """ReLU makes the divergence discontinuous, and the gradient omits the jumps' terms."""
         return self.objective == "likelihood" and self.model.activation == "relu"
 
 
 def preset(name: Preset, objective: Objective | None = None) -> Config:
-    """The paper's settings, or those that learn most in minutes on a CPU."""
+    """Returns the paper's settings, or the settings that train best in minutes on a CPU."""
     if name == "paper":
         return Config(objective=objective or "likelihood")
     model = ModelConfig(
@@ -228,7 +307,7 @@ def preset(name: Preset, objective: Objective | None = None) -> Config:
 
 
 def check_trainable(config: Config) -> None:
-    """Refuses options that are each valid but do not go together."""
+    """Rejects options that are valid individually but incompatible."""
     model, training = config.model, config.training
     if not model.encoder_widths:
         raise UserError("`model.encoder_widths=` needs at least one width.")
@@ -242,9 +321,11 @@ def check_trainable(config: Config) -> None:
     if config.objective == "likelihood":
         return
     if model.point_blocks > 1 or (model.latent_flow and model.latent_blocks > 1):
-        raise UserError('matching trains flows of one block. Use `objective="likelihood"`.')
+        raise UserError(
+            'flow matching trains only flows of one block. Use `objective="likelihood"`.'
+        )
     if training.kinetic_weight or training.jacobian_weight:
-        raise UserError('penalties are integrated along a solve. Use `objective="likelihood"`.')
+        raise UserError('penalties need an ODE solve. Use `objective="likelihood"`.')
     if training.points % training.times:
         raise UserError("for matching, `training.points=` must be a multiple of `training.times=`.")
 
@@ -262,7 +343,7 @@ def updated(options: Options, changes: Mapping[str, Any]) -> Options:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's numbers as Python's, which JSON can store, and lists as tuples, which can hash."""
+    """Converts NumPy numbers to Python's, for JSON, and lists to tuples, which are hashable."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value

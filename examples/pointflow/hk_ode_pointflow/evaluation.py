@@ -1,4 +1,4 @@
-"""The figures for a run on a split of its data, and for one set of shapes against another."""
+"""Evaluates a run on a split of its data, or one set of shapes against another."""
 
 import dataclasses
 import logging
@@ -23,8 +23,8 @@ from .progress import Track, untracked
 from .selection import Data, Split
 from .storage import runs
 
-_NLL_POINTS = 25_600  # Over all shapes: the exact divergence is slow, and more add little.
-_TOLERANCE = 1e-3  # A tighter one moves the figures far less than another seed does.
+_NLL_POINTS = 25_600  # Over all shapes. The exact divergence is slow, and more points add little.
+_TOLERANCE = 1e-3  # A tighter tolerance changes the metrics far less than another seed does.
 _FEW_SHAPES = 25  # With fewer in each set, chance alone often moves 1-NNA by over 0.15.
 
 _log = logging.getLogger(__name__)
@@ -35,29 +35,29 @@ class Options:
     """What to score, and how."""
 
     split: Split = "val"
-    """With all, every shape of the data that the run was not trained on."""
+    """Split to score; all means every shape of the data that the run was not trained on."""
     categories: tuple[str, ...] | None = None
-    """Default: those that the run was trained on."""
+    """Categories to score. Default: the run's training categories."""
     shapes: int | None = None
-    """Use only this many of the split's shapes, drawn at random."""
+    """Score only this many shapes of the split, chosen at random."""
     points: int = POINTS
-    """Points of every cloud that is scored, or as many as the smallest shape has."""
+    """Number of points per scored cloud. It is lowered if the smallest shape has fewer."""
     emd: bool = False
-    """Add the EMD figures, which are slow."""
+    """Add the earth mover's distance (EMD) metrics, which are slow."""
     each: bool = False
     """Also list each shape's scores, with its name."""
     nearest: bool = False
-    """Add the distance from each new shape to its nearest training shape."""
+    """Add the distance from each generated shape to its nearest training shape."""
     normalise: bool = False
     """Scale each shape's bounding box to [-1, 1] before sets are compared."""
     steps: int | None = None
-    """Evaluations of the field per point, such as 16, in place of a full solve."""
+    """Decode with this many Euler steps, such as 16, instead of an adaptive solve."""
     fit: int = 0
-    """Improve each code by this many steps on the model's own loss."""
+    """Refine each latent code with this many gradient steps on the model's loss."""
     seed: int = 0
-    """The seed of the first repeat."""
+    """Random seed of the first repeat."""
     repeats: int = 1
-    """Score with this many seeds, and give each figure's mean and standard error."""
+    """Evaluate with this many seeds, and report each metric's mean and standard error."""
 
     def __post_init__(self) -> None:
         check_whole(repeats=self.repeats, shapes=1 if self.shapes is None else self.shapes)
@@ -66,7 +66,7 @@ class Options:
 
 
 class _Repeat(NamedTuple):
-    """What one seed gives."""
+    """The results for one seed."""
 
     scores: dict[str, list[float]]  # with an entry for each shape
     samples: Clouds
@@ -82,7 +82,7 @@ def evaluate(
     out: Path | None = None,
     track: Track = untracked,
 ) -> dict[str, Any]:
-    """Scores a run's reconstructions, likelihood and new shapes. See docs/metrics.md."""
+    """Scores a run's reconstructions, likelihood and generated shapes. See docs/metrics.md."""
     if accuracy.tolerance is None and not accuracy.float64:
         accuracy = Accuracy(_TOLERANCE)
     if out is not None:
@@ -104,7 +104,7 @@ def evaluate(
     nearest_points = selection.common_count(train, points, "Nearest shapes") if train else 0
     if options.emd:
         metrics.check_emd([points])
-    # Only now, so that a few stray points in one shape do not lower the count for all.
+    # Outliers are removed only now, so that one shape's outliers do not lower the count for all.
     chosen, train = ([screening.cleaned(shape) for shape in shapes] for shapes in (chosen, train))
 
     seeds = range(options.seed, options.seed + options.repeats)
@@ -120,11 +120,11 @@ def evaluate(
 
     rows = [{key: float(np.mean(values)) for key, values in r.scores.items()} for r in repeats]
     if len(chosen) > 1:
-        _warn_of_weak_figures(repeats[0].samples, repeats[0].references)
+        _warn_of_unreliable_metrics(repeats[0].samples, repeats[0].references)
         for row, repeat in zip(rows, repeats, strict=True):
             row |= _generation_metrics(repeat.samples, repeat.references, options.emd, track)
     else:
-        _log.warning("One shape is no set to compare new ones with: no MMD, COV, 1-NNA or JSD.")
+        _log.warning("MMD, COV, 1-NNA and JSD are left out, since they need more than one shape.")
     lists: dict[str, Any] = {}
     if options.each:
         means = {key: np.mean([r.scores[key] for r in repeats], 0) for key in repeats[0].scores}
@@ -180,7 +180,7 @@ def compare(
     ours, theirs = ([shape.as_cloud(rng, points) for shape in shapes] for shapes in sets)
     if normalise:
         ours, theirs = _boxed(ours), _boxed(theirs)
-    _warn_of_weak_figures(ours, theirs)
+    _warn_of_unreliable_metrics(ours, theirs)
     setup = {
         "version": hk_ode.__version__,
         "sample_data": selection.describe(samples),
@@ -229,7 +229,7 @@ def _repeat(
 
 
 def _pooled(rows: Sequence[dict[str, float]]) -> dict[str, float]:
-    """Each figure's mean over the repeats and, if there are several, its standard error."""
+    """Each metric's mean over the repeats and, if there are several, its standard error."""
     figures = {}
     for key in rows[0]:
         values = [row[key] for row in rows]
@@ -274,11 +274,11 @@ def _generation_metrics(
     return figures
 
 
-def _warn_of_weak_figures(samples: Clouds, references: Clouds) -> None:
+def _warn_of_unreliable_metrics(samples: Clouds, references: Clouds) -> None:
     if np.mean([np.mean(np.abs(cloud).max(axis=1) > 0.5) for cloud in references]) > 0.1:
-        _log.warning("Many points lie outside JSD's grid, [-0.5, 0.5]^3, so it says little.")
+        _log.warning("Many points lie outside JSD's grid, [-0.5, 0.5]^3, so JSD is unreliable.")
     if (fewest := min(len(samples), len(references))) == 1:
-        _log.warning("COV and 1-NNA are left out, since a set of one shape all but fixes them.")
+        _log.warning("COV and 1-NNA are left out, since they mean little for a set of one shape.")
         return
     if len(samples) != len(references):
         _log.warning("The two sets differ in size, so the ideal 1-NNA is not 0.5.")

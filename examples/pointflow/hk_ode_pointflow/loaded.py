@@ -1,4 +1,4 @@
-"""`Model`: a trained PointFlow as Python programs use it."""
+"""`Model`, the Python interface to a trained PointFlow."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,14 +14,15 @@ from .inference import MAX_MISFIT, Drawing, Encoded, Inference, generator, remak
 class Model:
     """A trained PointFlow, from `train` or `load`.
 
-    Clouds are in the units of the training data. They go in as an array `(shapes, points, 3)`, or
-    as a list of arrays `(points, 3)` of any sizes. Bad input or a failed solve raises `UserError`.
+    Clouds are in the units of the training data. Pass them as an array `(shapes, points, 3)`, or as
+    a list of arrays `(points, 3)` of any sizes. Bad input or a failed solve raises `UserError`.
 
-    The methods that make shapes return an array `(shapes, points, 3)`, and share these arguments:
+    The methods that produce shapes return an array `(shapes, points, 3)`, and share these
+    arguments:
 
-    - `truncate`: Keep the points' noise within this many deviations, for fewer stray points.
-    - `steps`: Evaluations of the field per point, such as 16, in place of an adaptive solve.
-    - `mesh`: Return a list with a closed surface for each shape, as a `trimesh.Trimesh`.
+    - `truncate`: Truncate the points' noise at this many standard deviations, for fewer outliers.
+    - `steps`: Decode with this many Euler steps, such as 16, instead of an adaptive solve.
+    - `mesh`: Return a list with one closed `trimesh.Trimesh` per shape.
     """
 
     def __init__(self, inference: Inference):
@@ -29,7 +30,7 @@ class Model:
 
     @property
     def categories(self) -> tuple[str, ...]:
-        """Those of a conditional model, or none."""
+        """The category names of a conditional model. Empty for any other model."""
         return self._inference.categories
 
     def sample(
@@ -44,11 +45,12 @@ class Model:
         steps: int | None = None,
         mesh: bool = False,
     ) -> Any:
-        """New shapes.
+        """Generates new shapes.
 
         Args:
-          truncate_code: Keep the codes' noise within this many deviations, for more typical shapes.
-          category: One of `categories`. Default: any.
+          truncate_code: Truncate the latent codes' noise at this many standard deviations, for more
+            typical shapes.
+          category: The category to generate, one of `categories`. Default: any.
         """
         check_whole(shapes=shapes)
         check_positive(shapes=shapes, truncate_code=truncate_code)
@@ -57,10 +59,12 @@ class Model:
         return self._draw(Encoded(codes), how, rng)
 
     def encode(self, clouds: Iterable[ArrayLike], *, fit: int = 0, seed: int = 0) -> np.ndarray:
-        """Each cloud's mean code, `(shapes, code)`, from all of its points but stray ones.
+        """Returns each cloud's latent code (the encoder's mean), as an array `(shapes, code)`.
+
+        The encoder sees all points of a cloud except outliers.
 
         Args:
-          fit: Improve each code by this many steps on the model's own loss, such as 150.
+          fit: Refine each code with this many gradient steps on the model's loss, such as 150.
         """
         return self._inference.encode(self._checked(clouds), fit, generator(seed)).codes
 
@@ -74,10 +78,10 @@ class Model:
         steps: int | None = None,
         mesh: bool = False,
     ) -> Any:
-        """The shapes of codes `(shapes, code)`.
+        """Decodes latent codes `(shapes, code)` to shapes.
 
-        If the run normalised each shape by itself, a code holds no position or size, and its shape
-        gets those of an average training shape.
+        If the run normalised each shape individually, a code holds no position or size. The decoded
+        shape then has the position and size of an average training shape.
         """
         how = Drawing(points, truncate, steps, mesh)
         codes = _checked_codes(codes, self._inference.config.code_size)
@@ -95,13 +99,14 @@ class Model:
         mesh: bool = False,
         max_misfit: float = MAX_MISFIT,
     ) -> Any:
-        """`encode`, then `decode`, with each shape in its own place and size.
+        """Encodes and decodes clouds, keeping each shape's position and size.
 
         Each cloud's distance to its result is logged.
 
         Args:
-          max_misfit: Refuse a cloud that is this many times as far from its result as a perfect
-            fit would be. `math.inf` accepts all.
+          fit: As in `encode`.
+          max_misfit: Reject a cloud whose distance to its result is more than this multiple of the
+            distance for a perfect fit. `math.inf` accepts every cloud.
         """
         how, shapes = Drawing(points, truncate, steps, mesh), shapes_from_arrays("clouds", clouds)
         _, results = remake(self._inference, shapes, how, seed, max_misfit, fit=fit)
@@ -118,7 +123,9 @@ class Model:
         mesh: bool = False,
         max_misfit: float = MAX_MISFIT,
     ) -> Any:
-        """Whole shapes from parts, each placed as its whole would be in the training data.
+        """Completes partial scans to whole shapes.
+
+        Each scan must be positioned as its whole shape would be in the training data.
 
         Args:
           max_misfit: As in `reconstruct`.
@@ -138,7 +145,7 @@ class Model:
         steps: int | None = None,
         mesh: bool = False,
     ) -> Any:
-        """So many shapes on the way from one cloud to another, both ends included."""
+        """Returns `frames` shapes that interpolate between two clouds, including both ends."""
         check_whole(frames=frames)
         check_positive(frames=frames)
         how = Drawing(points, None, steps, mesh)
@@ -146,7 +153,7 @@ class Model:
         return self._draw(path, how, generator(seed), same_noise=True)
 
     def log_prob(self, clouds: Iterable[ArrayLike]) -> np.ndarray | list[np.ndarray]:
-        """The exact log-density of each point, given the mean code of its cloud.
+        """Returns the exact log-density of each point, given its cloud's mean latent code.
 
         An array gives an array `(shapes, points)`, and a list gives a list of arrays `(points,)`.
         """

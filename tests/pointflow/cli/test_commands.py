@@ -346,7 +346,7 @@ def test_a_scan_on_its_side_is_refused_and_every_distance_is_told(run, capsys):
         (CLOUDS, "`reconstruct` takes those"),
         (np.ones((0, 4)), "holds no codes"),
         (np.array([[0] * 4, [np.nan] * 4]), "code 1, counting from 0, holds NaN"),
-        (np.array([None]), "no NumPy file of numbers"),
+        (np.array([None]), "not a NumPy file of numbers"),
     ],
 )
 def test_wrong_codes_are_refused(run, codes, message):

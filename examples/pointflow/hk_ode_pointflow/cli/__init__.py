@@ -1,6 +1,7 @@
 """The command line of `hk-ode-pointflow` and `train.py`: it parses, calls the library and prints.
 
-A command is a function in the table below. Its arguments are its flags, and its docstring its help.
+Each command is a function in the table below. Its arguments are its flags, and its docstring is its
+help text.
 """
 
 import atexit
@@ -64,10 +65,10 @@ def _run(args: list[str]) -> int | None:
 
 @contextlib.contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Importing and tracing make many lasting objects, which the collector would walk in vain."""
+    """Runs the garbage collector rarely: imports and tracing create many long-lived objects."""
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)  # nor need it walk them as the process ends
+    atexit.register(gc.freeze)  # also skips collecting them when the process ends
     try:
         yield
     finally:

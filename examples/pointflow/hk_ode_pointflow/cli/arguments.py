@@ -12,32 +12,42 @@ from ..storage import runs
 
 Flag = FlagCreatePairsOff[bool]
 MaxMisfit = Annotated[
-    float, arg(help="Refuse an input this many times as far from its result as a perfect fit is.")
+    float,
+    arg(
+        help="Reject an input whose distance to its result is more than this multiple of the "
+        "distance for a perfect fit."
+    ),
 ]
-Mesh = Annotated[Flag, arg(help="A closed surface for each shape: .ply, .obj, .stl, .glb or .png.")]
+Mesh = Annotated[
+    Flag, arg(help="Output a closed mesh per shape, as .ply, .obj, .stl, .glb or .png.")
+]
 ShapesFile = Annotated[
-    Path, arg(help="A .npy, .ply or .png file. With {name} in its name, a file for each shape.")
+    Path,
+    arg(
+        help="Output file: .npy, .ply or .png. Put {name} in its name to write one file per shape."
+    ),
 ]
 Steps = Annotated[
     int | None,
-    arg(help="Evaluations of the field per point, such as 16, in place of a full solve."),
+    arg(help="Decode with this many Euler steps, such as 16, instead of an adaptive solve."),
 ]
 Truncate = Annotated[
-    float | None, arg(help="Keep the points' noise within this many deviations, for fewer strays.")
+    float | None,
+    arg(help="Truncate the points' noise at this many standard deviations, for fewer outliers."),
 ]
-Up = Annotated[plots.Up, arg(help="The axis that points up in a picture.")]
+Up = Annotated[plots.Up, arg(help="Axis that points up in a .png output.")]
 
 
 @dataclass(frozen=True)
 class _Choice(Accuracy):
-    """Which of the run's models to use, and how to solve its flows."""
+    """Which checkpoint of the run to use, and how to solve its flows."""
 
     best: Flag = False
-    """Use the checkpoint with the lowest held-out loss, not the last."""
+    """Use the checkpoint with the lowest held-out reconstruction loss instead of the newest."""
     checkpoint: int | None = None
     """Use the checkpoint of this step, such as a milestone or an earlier finished model."""
     tolerance: float | None = None
-    """The solver's tolerance. Default: 1e-5 (1e-3 in evaluate), or 1e-9 with --float64."""
+    """Tolerance of the ODE solver. Default: 1e-5 (1e-3 in evaluate), or 1e-9 with --float64."""
     float64: bool = False
     """Compute in double precision."""
 

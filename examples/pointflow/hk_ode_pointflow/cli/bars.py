@@ -11,12 +11,12 @@ _FIGURES = ("step", "loss", "val_loss", "skipped")
 
 
 def track(items: Iterable[T], label: str, count: int) -> Iterable[T]:
-    """A bar that appears only if the work takes over a second, and leaves no line behind."""
+    """Shows a bar only if the work takes over a second, and clears it afterwards."""
     return tqdm(items, label, count, leave=False, delay=1)
 
 
 class TrainingBar:
-    """The `progress` function of `train`. It keeps the latest figures, and closes at the end.
+    """The `progress` callback of `train`. It keeps the latest metrics, and closes at the end.
 
     The closing stage gets a bar of its own.
     """

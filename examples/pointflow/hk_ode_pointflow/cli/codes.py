@@ -1,4 +1,4 @@
-"""Files of codes, which `encode` stamps with their model and `decode` reads."""
+"""Files of latent codes. `encode` stamps them with the model's checksum; `decode` checks it."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from ..storage.runs import Trained
 from . import naming
 
 _REMEDY = "Give a .npy or .npz file that `encode` wrote with this run."
-_FORMAT = 1  # of the stamp
+_FORMAT = 1  # the format version of the stamp
 
 
 def stamp_of(trained: Trained) -> bytes:
@@ -19,7 +19,7 @@ def stamp_of(trained: Trained) -> bytes:
 
 
 def _check_stamp(path: Path, note: bytes, trained: Trained) -> None:
-    """Codes without a stamp, such as those that a program has edited, are taken on trust."""
+    """Codes without a stamp, such as codes that a program has edited, are accepted unchecked."""
     try:
         stamp = json.loads(note)
         checksum, step = stamp["checksum"], stamp["checkpoint"]
@@ -34,7 +34,7 @@ def _check_stamp(path: Path, note: bytes, trained: Trained) -> None:
 
 
 def read_codes(path: Path, trained: Trained) -> tuple[np.ndarray, list[str]]:
-    """Codes `(shapes, size)`, and their names if they have any."""
+    """Returns the codes `(shapes, size)`, and their names if they have any."""
     size = trained.config.model.code_size
     if not path.is_file():
         cause = "is a folder" if path.is_dir() else "there is no such file"
@@ -46,7 +46,7 @@ def read_codes(path: Path, trained: Trained) -> tuple[np.ndarray, list[str]]:
             arrays = {"": loaded} if stacked else {k: np.asarray(v) for k, v in loaded.items()}
             note = file.read() if stacked else loaded.zip.comment
     except Exception as error:  # NumPy reports damage with errors of every type.
-        raise UserError(f"{path}: is damaged, or no NumPy file of numbers. {_REMEDY}") from error
+        raise UserError(f"{path}: is damaged, or not a NumPy file of numbers. {_REMEDY}") from error
     _check_stamp(path, note, trained)
     if not any(array.size for array in arrays.values()):
         raise UserError(f"{path}: holds no codes. {_REMEDY}")
@@ -61,5 +61,5 @@ def read_codes(path: Path, trained: Trained) -> tuple[np.ndarray, list[str]]:
         names += [key] if array.ndim == 1 else [f"{key}[{i}]" for i in range(len(array))]
     codes = np.vstack(list(arrays.values()))
     if len(bad := np.flatnonzero(~np.isfinite(codes).all(axis=1))):
-        raise UserError(f"{path}: code {bad[0]}, counting from 0, holds NaN or infinity. Mend it.")
+        raise UserError(f"{path}: code {bad[0]}, counting from 0, holds NaN or infinity. Fix it.")
     return codes, naming.read_list(path, len(codes)) if stacked else naming.fit_for_files(names)

@@ -1,4 +1,4 @@
-"""The commands that write a file or a run. Their docstrings are their help."""
+"""The commands that write a file or a run. Their docstrings are their help texts."""
 
 from pathlib import Path
 
@@ -40,8 +40,13 @@ def sample(
     """Generates new shapes.
 
     Args:
-        truncate_code: Keep the codes' noise within this many deviations, for more typical shapes.
-        category: Of a conditional model. Default: any.
+        run: Folder of the run.
+        shapes: Number of shapes to generate.
+        points: Number of points per shape.
+        truncate_code: Truncate the latent codes' noise at this many standard deviations, for more
+            typical shapes.
+        category: Category to generate, for a conditional model. Default: any.
+        seed: Random seed.
     """
     check_positive(shapes=shapes, truncate_code=truncate_code)
     how = Drawing(points, truncate, steps, mesh)
@@ -66,11 +71,14 @@ def reconstruct(
     up: Up = "y",
     model: Choice = NEWEST,
 ) -> None:
-    """Encodes shapes and decodes them, to any number of points.
+    """Encodes shapes and decodes them again, with any number of points.
 
     Args:
-        input: A file or a folder of shapes.
-        fit: Improve each code by this many steps on the model's own loss, such as 150.
+        run: Folder of the run.
+        input: File or folder of shapes.
+        points: Number of points per reconstruction.
+        fit: Refine each latent code with this many gradient steps on the model's loss, such as 150.
+        seed: Random seed.
     """
     how = Drawing(points, truncate, steps, mesh)
     output = Output.checked(out, _endings(mesh), input, up=up)
@@ -94,10 +102,14 @@ def complete(
     up: Up = "y",
     model: Choice = NEWEST,
 ) -> None:
-    """Makes whole shapes from partial scans.
+    """Completes partial scans to whole shapes.
 
     Args:
-        input: A file or a folder of parts, each placed as its whole would be in the training data.
+        run: Folder of the run.
+        input: File or folder of partial scans. Each must be positioned as its whole shape would be
+            in the training data.
+        points: Number of points per completed shape.
+        seed: Random seed.
     """
     how = Drawing(points, truncate, steps, mesh)
     output = Output.checked(out, _endings(mesh), input, up=up)
@@ -121,12 +133,15 @@ def interpolate(
     up: Up = "y",
     model: Choice = NEWEST,
 ) -> None:
-    """Turns one shape into another.
+    """Interpolates between two shapes.
 
     Args:
-        inputs: Two files of one shape each, or any files and folders.
-        between: Which two of the inputs' shapes, counting from 0.
-        frames: Shapes to make, both ends included.
+        run: Folder of the run.
+        inputs: Two files of one shape each, or any files and folders of shapes.
+        between: Indices of the two input shapes to interpolate between, counting from 0.
+        frames: Number of shapes to output, including both ends.
+        points: Number of points per shape.
+        seed: Random seed.
     """
     check_positive(frames=frames)
     how = Drawing(points, None, steps, mesh)
@@ -135,7 +150,7 @@ def interpolate(
     shapes = [shape for path in inputs for shape in read_shapes(path)]
     if not all(0 <= index < len(shapes) for index in between):
         raise UserError(
-            f"cannot go from shape {between[0]} to shape {between[1]}, counting from 0, of "
+            f"cannot interpolate between shapes {between[0]} and {between[1]}, counting from 0, of "
             f"{len(shapes)}. Give more shapes, or change --between."
         )
     path = net.interpolate(net.clouds_of([shapes[index] for index in between], rng), frames)
@@ -152,10 +167,14 @@ def trajectory(
     up: Up = "y",
     model: Choice = NEWEST,
 ) -> None:
-    """Draws noise flowing into new shapes, a row for each.
+    """Plots the flow from noise to new shapes, one row per shape.
 
     Args:
-        out: A .png file.
+        run: Folder of the run.
+        out: Output .png file.
+        shapes: Number of shapes to generate.
+        points: Number of points per shape.
+        seed: Random seed.
     """
     check_positive(shapes=shapes, points=points)
     output = Output.checked(out, (".png",), up=up).of(shapes)
@@ -171,11 +190,13 @@ def encode(
     out: Path,
     model: Choice = NEWEST,
 ) -> None:
-    """Writes each shape's mean code.
+    """Writes each shape's latent code (the encoder's mean).
 
     Args:
-        input: A file or a folder of shapes.
-        out: A .npy file, for an array (shapes, code); or a .npz, for each code under its name.
+        run: Folder of the run.
+        input: File or folder of shapes.
+        out: Output file: .npy for one array (shapes, code), or .npz for each code under its shape's
+            name.
     """
     output = Output.checked(out, ARRAY_FILES, input)
     net, rng = _open(run, model), generator(0)
@@ -198,10 +219,13 @@ def decode(
     up: Up = "y",
     model: Choice = NEWEST,
 ) -> None:
-    """Turns codes back into shapes.
+    """Decodes latent codes to shapes.
 
     Args:
-        codes: A .npy or .npz file, as `encode` writes.
+        run: Folder of the run.
+        codes: A .npy or .npz file of codes, as written by `encode`.
+        points: Number of points per shape.
+        seed: Random seed.
     """
     how = Drawing(points, truncate, steps, mesh)
     output = Output.checked(out, _endings(mesh), codes, up=up)
@@ -218,12 +242,13 @@ def score(
     out: Path,
     model: Choice = NEWEST,
 ) -> None:
-    """Writes the exact log-density of each point, given its shape's mean code.
+    """Writes the exact log-density of each point, given its shape's mean latent code.
 
     Args:
-        input: A file or a folder of shapes. Of a mesh, the vertices are scored.
-        out: A .npy file, for an array (shapes, points); or a .npz, for an array of each shape.
-            With {name} in its name, a file for each shape.
+        run: Folder of the run.
+        input: File or folder of shapes. For a mesh, the vertices are scored.
+        out: Output file: .npy for one array (shapes, points), or .npz for one array per shape. Put
+            {name} in its name to write one file per shape.
     """
     output = Output.checked(out, ARRAY_FILES, input)
     net, rng = _open(run, model), generator(0)
@@ -231,11 +256,11 @@ def score(
     output, clouds = output.of_inputs(shapes, input), [shape.points for shape in shapes]
     if output.is_stack and len({len(cloud) for cloud in clouds}) > 1:
         raise UserError(
-            "the shapes have different numbers of points, so their scores are not one array. "
-            f"Use --out {out.with_suffix('.npz')} for an array of each."
+            "the shapes have different numbers of points, so their scores do not fit one array. "
+            f"Use --out {out.with_suffix('.npz')} for one array per shape."
         )
     scores = net.log_prob(clouds, net.encode(net.clouds_of(shapes, rng, lenient=True)))
-    output.save_arrays(scores, by_name=False)  # Programs read a .npz of scores as arr_0 and on.
+    output.save_arrays(scores, by_name=False)  # Programs read these as arr_0, arr_1, ...
 
 
 def import_checkpoint(
@@ -248,16 +273,19 @@ def import_checkpoint(
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0),
     std: tuple[float, ...] = (1.0,),
 ) -> None:
-    """Makes a run from a checkpoint of the PointFlow authors' code.
+    """Creates a run from a checkpoint of the PointFlow authors' implementation.
 
-    The options give what such a file does not hold.
+    The options supply the settings that such a checkpoint does not store.
 
     Args:
-        out: A new folder for the run.
-        layer: Needed only for concatscale and scale; the others show in the file.
-        end_time: T, if the file has no learned one.
-        mean: The training set's mean.
-        std: Its standard deviation: one number, or one for each axis.
+        checkpoint: PyTorch checkpoint file.
+        out: New folder for the run.
+        layer: Layer type of the vector fields. Needed only for concatscale and scale; the other
+            types are detected from the file.
+        activation: Activation function of the vector fields.
+        end_time: End time T of the flows, if the checkpoint has no learned one.
+        mean: Mean of the training set.
+        std: Standard deviation of the training set: one number, or one per axis.
     """
     authors.import_run(checkpoint, out, layer, activation, end_time, mean, std)
     wrote(out)

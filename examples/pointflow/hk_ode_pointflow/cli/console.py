@@ -20,7 +20,7 @@ def as_flags(message: str) -> str:
 
 
 def printable(name: str) -> str:
-    """A file's name may hold line ends, and bytes that are no text."""
+    """Replaces unprintable characters: a file name may contain newlines or undecodable bytes."""
     return "".join(letter if letter.isprintable() else "_" for letter in name)
 
 

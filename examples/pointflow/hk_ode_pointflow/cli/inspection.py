@@ -1,4 +1,4 @@
-"""The command that shows what is in users' files. Its docstring is its help."""
+"""The `inspect` command. Its docstring is its help text."""
 
 from json import dumps
 from pathlib import Path
@@ -20,13 +20,15 @@ def inspect(
     up: Up = "y",
     split_seed: int = 0,
 ) -> None:
-    """Shows what is in files and folders, their splits, and what training would refuse.
+    """Summarises data files and folders, their splits, and the shapes that training would reject.
 
     Args:
+        paths: Files or folders of shapes.
         json: Print JSON.
-        out: A .png file to draw the shapes in.
-        up: The axis that points up in it.
-        split_seed: As --dataset.split-seed in training.
+        out: A .png file in which to plot the shapes.
+        up: Axis that points up in the plot.
+        split_seed: Random seed for splitting data that has no named splits, like
+            --dataset.split-seed in training.
     """
     seen = inspection.inspect(*paths, out=out, up=up, split_seed=split_seed)
     seen["misfits"] = {name: as_flags(fault) for name, fault in seen["misfits"].items()}

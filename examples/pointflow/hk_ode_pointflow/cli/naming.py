@@ -1,4 +1,4 @@
-"""The names that results take from their inputs, and the list of them beside a result."""
+"""Names results after their inputs, and keeps the list of names in a file beside the result."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 def names_of(shapes: Sequence[Shape], input: Path) -> list[str]:
-    """Paths below `input`, as in "left/scan" or "stack[3]", with endings only where they differ."""
+    """Paths relative to `input`, like "left/scan" or "stack[3]", with extensions only if needed."""
     root = start if (start := root_of(input)).is_dir() else start.parent
     files = {file: file.relative_to(root) for file in map(file_of, shapes)}
     stems = Counter(file.with_suffix("") for file in files.values())
@@ -31,7 +31,7 @@ def names_of(shapes: Sequence[Shape], input: Path) -> list[str]:
 
 
 def fit_for_files(names: Iterable[str]) -> list[str]:
-    """Names that stay below a folder, are not hidden there, and differ in more than case."""
+    """Makes names safe as paths: inside their folder, not hidden, and unique ignoring case."""
     taken: dict[str, str] = {}
     for name in names:
         parts = re.sub(r'[\\:*?"<>|]', "_", printable(name)).split("/")
@@ -44,15 +44,15 @@ def fit_for_files(names: Iterable[str]) -> list[str]:
 
 
 def list_beside(result: Path) -> Path:
-    """Not a .txt, which the readers would take for a shape."""
+    """The path of a result's list of names. A .txt file would be read as a shape."""
     return result.with_name(f"{result.name}.names.json")
 
 
 @contextlib.contextmanager
 def listing(result: Path, names: Sequence[str]) -> Iterator[None]:
-    """Replaces the list together with the result that the block writes, so that the two agree.
+    """Replaces the list of names together with the result that the block writes, so they agree.
 
-    With no names, it removes those of an earlier result.
+    With no names, it removes the list of an earlier result.
     """
     if not names:
         yield
@@ -60,12 +60,12 @@ def listing(result: Path, names: Sequence[str]) -> Iterator[None]:
         return
     with replacing(list_beside(result)) as file:
         file.write(f"{json.dumps(list(names), indent=0, ensure_ascii=False)}\n".encode())
-        file.flush()  # A full disk must show before the result is replaced.
+        file.flush()  # A full disk must be detected before the result is replaced.
         yield
 
 
 def read_list(result: Path, count: int) -> list[str]:
-    """The names of a result's `count` shapes, or none."""
+    """Returns the names of a result's `count` shapes, or an empty list."""
     if not (file := list_beside(result)).exists():
         return []
     try:

@@ -1,4 +1,4 @@
-"""A command's --out: checked before the long work, and written after it."""
+"""A command's --out, which is checked before the computation and written after it."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -27,18 +27,18 @@ _PICTURED_SHAPES = 64
 
 @dataclass(frozen=True)
 class Output:
-    """Make one with `checked`, and say what it will hold with `of` or `of_inputs`."""
+    """An output file. Create it with `checked`; declare its contents with `of` or `of_inputs`."""
 
     path: Path
     up: plots.Up = "y"
     names: Sequence[str] = ()
-    listed: bool = False  # whether a file that cannot hold the names gets a list of them
+    listed: bool = False  # whether to write a list of names beside a file that cannot hold them
 
     @classmethod
     def checked(
         cls, path: Path, endings: tuple[str, ...], *inputs: Path, up: plots.Up = "y"
     ) -> Self:
-        """Also makes the file's folder."""
+        """Checks that `path` is a valid, writable output, and creates its folder."""
         output = cls(path, up)
         each = f"{path / NAME}{'.ply' if '.ply' in endings else endings[0]}"
         if path.is_dir():
@@ -65,7 +65,7 @@ class Output:
         return self.ending == ".npy" and NAME not in self.path.name
 
     def of(self, count: int, names: Sequence[str] = ()) -> Self:
-        """For that many shapes."""
+        """Returns the output for `count` shapes."""
         if self.ending == ".png" and count > _PICTURED_SHAPES:
             raise UserError(
                 f"a picture holds up to {_PICTURED_SHAPES} shapes, not {count}. "
@@ -78,7 +78,7 @@ class Output:
         return replace(self, names=names, listed=bool(names))
 
     def of_inputs(self, shapes: Sequence[Shape], input: Path) -> Self:
-        """For a result from each of the shapes that were read from `input`."""
+        """Returns the output for one result per shape that was read from `input`."""
         if self.path.exists() and any(map(self.path.samefile, {file_of(s) for s in shapes})):
             raise self._overwrites_input()  # through a link
         names = naming.names_of(shapes, input)
@@ -97,7 +97,7 @@ class Output:
         self._write(lambda: write(self.path, shapes, self.names), named=False)
 
     def save_arrays(self, arrays: writing.Arrays, *, by_name: bool, note: bytes = b"") -> None:
-        """Saves an array for each shape. `by_name`: whether names are the keys of a .npz."""
+        """Saves one array per shape. With `by_name`, the names are the keys of a .npz."""
         named = NAME in self.path.name or (by_name and self.ending == ".npz")
         names = self.names if named else ()
         self._write(lambda: writing.write_arrays(self.path, arrays, names, note), named)
@@ -124,5 +124,5 @@ class Output:
 
     def _overwrites_input(self) -> UserError:
         return UserError(
-            f"--out {self.path} would overwrite part of the input. Choose another place."
+            f"--out {self.path} would overwrite part of the input. Choose another path."
         )

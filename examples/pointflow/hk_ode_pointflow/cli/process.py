@@ -1,4 +1,4 @@
-"""Sets up JAX for a process that does nothing but train: its CPU devices and its fellow hosts."""
+"""Sets up JAX's CPU devices and multi-host runtime, for a process that only trains."""
 
 import contextlib
 import os
@@ -13,38 +13,41 @@ from ..errors import UserError
 from .compile_cache import keep_compiled_programs
 
 # By default XLA ends the process when a CPU device has waited a minute for another, which may just
-# have harder shapes to solve. It accepts this as a compiler option too, but then ignores it.
+# have harder shapes to solve. XLA also accepts this flag as a compiler option, but ignores it
+# there.
 _LONG_TIMEOUT = "--xla_cpu_collective_call_terminate_timeout_seconds=3600"
 
 
 @dataclass(frozen=True)
 class Hosts:
-    """Several hosts run the same command, each with its own index, and share the run's folder."""
+    """Multi-host training. All hosts run the same command and share the run's folder."""
 
     count: int = 1
-    """How many hosts train together."""
+    """Number of hosts that train together."""
     index: int | None = None
-    """This host's number, from 0. Slurm, Open MPI and Cloud TPU supply it."""
+    """Index of this host, from 0. Detected under Slurm, Open MPI and Cloud TPU."""
     coordinator: str | None = None
-    """ADDRESS:PORT where host 0 listens. The same systems supply it."""
+    """ADDRESS:PORT on which host 0 listens. Detected under Slurm, Open MPI and Cloud TPU."""
 
 
 def set_up_jax(hosts: Hosts, devices: int | None) -> None:
-    """On a CPU, a device for each core is faster than one device with many threads."""
+    """Sets up devices and hosts. One CPU device per core beats one device with many threads."""
     if hosts.count < 1 or not 0 <= (hosts.index or 0) < hosts.count:
-        raise UserError("--hosts.count must be at least 1, and --hosts.index from 0 to one less.")
+        raise UserError(
+            "--hosts.count must be at least 1, and --hosts.index from 0 to the count minus 1."
+        )
     if hosts.count == 1 and hosts.coordinator:
         raise UserError("--hosts.coordinator needs --hosts.count, the number of hosts.")
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.getenv(
         "XLA_FLAGS", ""
     )
     if not chosen and (devices or hosts.count == 1):
-        with contextlib.suppress(RuntimeError):  # the caller has used JAX, and keeps its devices
+        with contextlib.suppress(RuntimeError):  # JAX is already in use, and keeps its devices
             jax.config.update("jax_num_cpu_devices", devices or usable_cores())
     if _xla_knows_the_timeout():
         os.environ["XLA_FLAGS"] = f"{_LONG_TIMEOUT} {os.getenv('XLA_FLAGS', '')}"
     if hosts.count == 1:
-        # JAX lets only host 0 write to the cache, so with several the others would gain nothing.
+        # JAX lets only host 0 write to the cache, so a multi-host run would gain nothing.
         keep_compiled_programs()
         return
     try:
@@ -60,7 +63,7 @@ def set_up_jax(hosts: Hosts, devices: int | None) -> None:
 
 
 def _xla_knows_the_timeout() -> bool:
-    """XLA aborts on a flag that it does not know, so a newer one is tried in another process."""
+    """XLA aborts on an unknown flag, so a newer XLA is tested in a subprocess."""
     if jax.__version_info__ < (0, 12):
         return True
     trial = [sys.executable, "-c", "import jax; jax.jit(abs)(0)"]
@@ -71,7 +74,7 @@ def _xla_knows_the_timeout() -> bool:
 def _owns_all_visible_gpus() -> bool:
     """Under Slurm and Open MPI, JAX gives the nth process on a machine only the nth visible GPU.
 
-    That is wrong for a process that is alone there, or that was already given a GPU of its own.
+    That is wrong for the only process on a machine, or one that was already given its own GPU.
     """
     env = os.environ
     if env.get("JAX_LOCAL_DEVICE_IDS"):  # the user's own choice
@@ -84,5 +87,5 @@ def _owns_all_visible_gpus() -> bool:
 
 
 def _loopback(address: str | None) -> str | None:
-    """JAX's coordinator listens on every interface unless told that it need not."""
+    """Returns `address` if it is local. By default the coordinator listens on every interface."""
     return address if address and address.startswith(("localhost:", "127.")) else None

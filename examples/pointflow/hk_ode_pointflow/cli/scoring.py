@@ -1,4 +1,4 @@
-"""The commands that print figures. Their docstrings are their help."""
+"""The commands that print metrics. Their docstrings are their help texts."""
 
 from json import dumps
 from pathlib import Path
@@ -48,11 +48,12 @@ def evaluate(
     scoring: OmitArgPrefixes[FlagCreatePairsOff[evaluation.Options]] = _DEFAULTS,
     model: Choice = NEWEST,
 ) -> None:
-    """Scores a run's reconstructions, likelihood and new shapes on a split.
+    """Scores a run's reconstructions, likelihood and generated shapes on a split.
 
     Args:
-        data: The data set. Default: the one that the run was trained on.
-        out: A .npy file for the new shapes that are scored.
+        run: Folder of the run.
+        data: File or folder of shapes. Default: the run's training data.
+        out: A .npy file in which to save the generated shapes that are scored.
         json: Print JSON.
     """
     _report(evaluation.evaluate(run, model.load(run), data, scoring, model, out, track), json)
@@ -74,11 +75,16 @@ def compare(
     """Scores one set of shapes against another: MMD, COV, 1-NNA and JSD.
 
     Args:
-        split: The one to take of a data set that names several. Default: val. all pools them.
-        points: The most to take of every shape. Default: all of the smallest cloud, 2048 of a mesh.
+        samples: File or folder of the shapes to score.
+        references: File or folder of the reference shapes.
+        split: Split to use from a data set with several named splits, or all to pool them. Default:
+            val.
+        points: Maximum number of points per shape. Default: the size of the smallest cloud, where a
+            mesh counts as 2048 points.
         normalise: Scale each shape's bounding box to [-1, 1] first.
-        emd: Add the EMD figures, which are slow.
+        emd: Add the earth mover's distance (EMD) metrics, which are slow.
         json: Print JSON.
+        seed: Random seed for sampling points.
     """
     figures = evaluation.compare(
         samples,

@@ -55,22 +55,25 @@ def train(
     training: TrainingFlags = TrainingFlags(),  # noqa: B008
     hosts: Hosts = Hosts(),  # noqa: B008
 ) -> int:
-    """Trains a model. The same command again resumes it.
+    """Trains a model. Repeating the command resumes the run.
 
     Args:
-      out: The run's folder.
-      data: A file or folder of shapes. Default: built-in synthetic shapes.
-      preset: Default: small, which learns in minutes on a CPU.
-      objective: Default: likelihood for paper or with --solver, otherwise matching.
-      solver: The integrator for likelihood training; jax is JAX's own odeint. Default: dopri5.
-      minutes: The run's length by the clock, compilation included. Default for small: 10.
-      steps: The run's length in steps, which on a CPU makes it exactly repeatable.
-      epochs: The run's length in passes over the data. Default for paper: 4000.
-      seed: Of the first weights and of every batch. Default: 0.
-      init: Begin with the model and weights of this run.
-      devices: How many to use on each host. Default: as many as share a batch evenly.
+      out: Folder of the run.
+      data: File or folder of shapes. Default: built-in synthetic shapes.
+      preset: Named set of options to start from. Default: small, which trains in minutes on a CPU.
+      objective: Training objective. Default: likelihood with the paper preset or with --solver,
+        otherwise matching (flow matching).
+      solver: ODE solver for likelihood training; jax is JAX's own odeint. Default: dopri5.
+      minutes: Length of the run in wall-clock minutes, including compilation. Default for small:
+        10.
+      steps: Length of the run in steps. On a CPU, such a run is exactly reproducible.
+      epochs: Length of the run in passes over the data. Default for paper: 4000.
+      seed: Random seed for the initial weights and all batches. Default: 0.
+      init: Another run, whose model options and weights initialise this one.
+      devices: Number of devices to use on each host. Default: the largest number over which a batch
+        divides evenly.
       save_every: Seconds between checkpoints.
-      tensorboard: Also log to OUT/tensorboard.
+      tensorboard: Also write TensorBoard logs to OUT/tensorboard.
     """
     set_up_jax(hosts, devices)
     try:
@@ -100,6 +103,8 @@ def train(
     if last := bar.record:  # only the first host has one
         print(f"{out} is finished: {last['step']} steps, {last['skipped']} of them skipped.")
         if (best := checkpoints.saved_steps(out / runs.BEST)) and best[-1] != last["step"]:
-            print(f"Held-out shapes were fitted best at step {best[-1]}; --best uses that model.")
+            print(
+                f"The held-out reconstruction loss was lowest at step {best[-1]}; --best uses it."
+            )
         print(f"See {out / 'overview.png'} and {out / 'curves.png'}.")
     return 0
