@@ -16,7 +16,7 @@ from .shape import MAY_BE_INDEX, TINY, Shape, check_count, check_stack, starts_w
 _MAX_COLUMNS = 16
 _VERTICES, _FACES = ("vertices", "verts"), ("faces", "triangles")
 _USUAL_NAMES = ("points", "xyz", *_VERTICES, "pointcloud", "point_cloud", "pos", "data")
-# Words in the name of an array that may hold shapes, and of one that describes another's points.
+# Words in the name of an array that may hold shapes, and in the name of a per-point attribute.
 _SHAPE_WORDS = {*_USUAL_NAMES, *SPLIT_NAMES, "cloud", "clouds", "pointclouds", "pc", "pts"}
 _ATTRIBUTE = re.compile("normals?|colou?rs?|rgba?|labels?|seg|features?|faces?|triangles?|uvs?")
 
@@ -30,7 +30,7 @@ def read_npy(path: Path) -> list[Shape]:
 
 
 def read_container(path: Path) -> list[Shape]:
-    """The shapes of an NPZ or HDF5 file, or of the array or group in it that `path` goes on to."""
+    """Reads the shapes of an NPZ or HDF5 file, or of the array or group that `path` names in it."""
     file, key = containers.divide(path)
     with containers.opened(file) as lookup:
         arrays = lookup(key)
@@ -52,7 +52,7 @@ def _load(path: Path, array: Array) -> np.ndarray:
     if array.dtype.hasobject:
         raise UserError(
             f"{path}: holds pickled Python objects, which are not safe to load. "
-            "Save plain arrays, with one file a cloud where their sizes differ."
+            "Save plain arrays, with one file per cloud if their sizes differ."
         )
     columns = min((n for n in array.shape[1:] if 0 < n <= _MAX_COLUMNS), default=1)
     check_count(path, math.prod(array.shape) // columns)
@@ -64,7 +64,7 @@ def _named(arrays: dict[str, Array], *names: str) -> list[str]:
 
 
 def _choose(file: Path, arrays: dict[str, Array]) -> list[str]:
-    """The name of the array of points, or those of x, y and z, unless another may hold shapes."""
+    """Picks the array of points, or the x, y and z arrays. Raises if the choice is ambiguous."""
     if all(len(_named(arrays, axis)) == 1 for axis in "xyz"):
         return _named(arrays, *"xyz")
     if not arrays:
@@ -78,7 +78,7 @@ def _choose(file: Path, arrays: dict[str, Array]) -> list[str]:
         every = file.joinpath(*["*"] * len(Path(example).parts))
         raise UserError(
             f"{file}: cannot tell which of its arrays {names[:10]} holds the points. Name one, as "
-            f"in '{file / example}', or take them all with '{every}'. A * may also stand in the "
+            f"in '{file / example}', or take them all with '{every}'. A * may also appear in the "
             "name of the file."
         )
     return usual[:1]
@@ -98,7 +98,7 @@ def _words(key: str) -> set[str]:
 
 
 def _may_hold_shapes(key: str, array: Array, chosen: Array) -> bool:
-    """Whether it is laid out as points, and is either named so or has other rows than `chosen`."""
+    """Whether `array` is laid out as points, and is named so or has other rows than `chosen`."""
     rows, columns = array.shape[-2:] if len(array.shape) in (2, 3) else (0, 0)
     is_table = 3 <= columns <= _MAX_COLUMNS or rows == 3 < columns
     if not (is_table or array.dtype.names) or is_attribute(key):
@@ -111,14 +111,14 @@ def _may_hold_shapes(key: str, array: Array, chosen: Array) -> bool:
 
 
 def _shapes(name: str, array: np.ndarray) -> list[Shape]:
-    """One cloud or a stack of them, as records or with coordinates along either last axis."""
+    """Converts a cloud or a stack: records, or coordinates along either of the last two axes."""
     if array.dtype.names:
         fields = {field.lower(): field for field in array.dtype.names}
         if not fields.keys() >= set("xyz"):
             raise UserError(f"{name}: its fields are {list(fields)}. Name three x, y and z.")
         array = np.stack([array[fields[axis]] for axis in "xyz"], axis=-1)
     if array.size == 0:
-        return [Shape.from_points(name, array)]  # Which says that it is empty.
+        return [Shape.from_points(name, array)]  # This raises the error for an empty cloud.
     rows, columns = array.shape[-2:] if array.ndim in (2, 3) else (0, 0)
     if rows == 3 and columns > _MAX_COLUMNS:
         array = array.swapaxes(-1, -2)
@@ -144,7 +144,7 @@ def _cloud(name: str, table: np.ndarray) -> Shape:
 
 
 def _check_filled(name: str, points: np.ndarray) -> None:
-    """An array that was made first and filled only in part still holds its first value."""
+    """Detects a preallocated, partly filled array, whose other shapes hold the fill value."""
     clouds = points.reshape(-1, *points.shape[-2:])
     blank = [i for i, cloud in enumerate(clouds) if (cloud == cloud[0, 0]).all()]
     if 0 < len(blank) < len(clouds) and clouds.shape[1] > 1:

@@ -1,4 +1,4 @@
-"""The category of a shape: the folder that it lies in, or a built-in shape's kind."""
+"""The category of a shape: the folder that contains it, or a built-in shape's kind."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ SPLIT_NAMES |= {split: split for split in ("train", "val", "test")}
 
 
 def names_of(shapes: Sequence[Shape], data: str | None) -> tuple[str, ...]:
-    """The outermost folders in which the shapes differ, split folders aside."""
+    """The names at the outermost folder level where the shapes differ, ignoring split folders."""
     folders = [_folders(shape) for shape in shapes]
     for depth in range(max(map(len, folders))):
         names = [own[depth] if depth < len(own) else None for own in folders]
@@ -25,7 +25,7 @@ def names_of(shapes: Sequence[Shape], data: str | None) -> tuple[str, ...]:
 
 
 def _checked(shapes: Sequence[Shape], names: Sequence[str | None]) -> tuple[str, ...]:
-    """The distinct `names`, if `category_of` will find each shape's own among them."""
+    """Returns the distinct `names`, after checking that `category_of` agrees for each shape."""
     if None in names:
         loose = shapes[names.index(None)]
         raise UserError(f"{loose.name}: is in no category's folder. Move it into one.")
@@ -39,15 +39,15 @@ def _checked(shapes: Sequence[Shape], names: Sequence[str | None]) -> tuple[str,
 
 
 def category_of(shape: Shape, known: Sequence[str]) -> str | None:
-    """The innermost of its folders that is a known category."""
+    """Returns the shape's innermost folder that is a known category."""
     return next((name for name in reversed(_folders(shape)) if name in known), None)
 
 
 def find_category(name: str, known: Sequence[str]) -> int:
-    """Its place among a model's categories."""
+    """Returns the index of `name` among a model's categories."""
     if not known:
         raise UserError(
-            "this model knows no categories. Leave out `category=`, or train one with "
+            "this model has no categories. Leave out `category=`, or train a model with "
             "`model.conditional=`."
         )
     for own in (name, SHAPENET_IDS.get(name)):

@@ -1,4 +1,4 @@
-"""Files of named arrays, NPZ and HDF5: what they hold, and the arrays themselves."""
+"""Lists and loads the named arrays in NPZ and HDF5 files."""
 
 import contextlib
 import math
@@ -23,12 +23,12 @@ class Array(NamedTuple):
     load: Callable[[], np.ndarray]
 
 
-# Gives the array of that name, or all those in the group of that name, by their full names.
+# Maps a name to that array, or to all arrays in that group, keyed by their full names.
 Lookup = Callable[[str], dict[str, Array]]
 
 
 def divide(path: Path) -> tuple[Path, str]:
-    """The file and the name within it, for a path such as shapes.h5/chair/train. Else no name."""
+    """Splits a path such as shapes.h5/chair/train into the file and the name within it, or ""."""
     for file in path.parents:
         if file.suffix.lower() in ENDINGS and file.is_file():
             return file, path.relative_to(file).as_posix()
@@ -67,17 +67,17 @@ def _in_npz(archive: zipfile.ZipFile, key: str) -> Iterator[tuple[str, Array]]:
 
 
 def _in_hdf5(path: Path, file: Any, key: str) -> Iterator[tuple[str, Array]]:
-    """Follows links of every kind. The names of one dataset share one `Array`."""
+    """Follows links of every kind. All names of one dataset share one `Array`."""
     h5py = require("h5py", "formats")
 
     def load(name: str) -> np.ndarray:
         if (dataset := file.get(name)) is None:
-            raise UserError(f"{path}: {name} is a link to a missing file or array. Put that back.")
+            raise UserError(f"{path}: {name} is a link to a missing file or array. Restore it.")
         _check_written(path, dataset)
         return dataset[()]
 
     def walk(name: str, node: Any, above: set[Any]) -> Iterator[tuple[str, Array]]:
-        if node is None:  # A broken link is listed, lest another array be read in its place.
+        if node is None:  # List a broken link, so that no other array is read in its place.
             yield name, Array((), np.dtype(float), partial(load, name))
         elif isinstance(node, h5py.Dataset):
             array = Array(node.shape or (), node.dtype, partial(load, name))
@@ -92,7 +92,7 @@ def _in_hdf5(path: Path, file: Any, key: str) -> Iterator[tuple[str, Array]]:
 
 
 def _check_written(path: Path, dataset: Any) -> None:
-    """Refuses an HDF5 dataset with holes, which would read as zeros."""
+    """Rejects an HDF5 dataset with unwritten parts, which would read as zeros."""
     written = whole = 1
     if dataset.is_virtual:
         sources = dataset.virtual_sources()
@@ -118,5 +118,5 @@ def _check_source(path: Path, holder: Path, file_name: str, key: str) -> None:
             if key in file:
                 return _check_written(path, file[key])
     raise UserError(
-        f"{path}: takes its points from {key} in {given}, which is missing. Put that file back."
+        f"{path}: takes its points from {key} in {given}, which is missing. Restore that file."
     )

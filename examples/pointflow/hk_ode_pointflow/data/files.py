@@ -1,4 +1,4 @@
-"""One file to its shapes, or to an error that names it."""
+"""Reads the shapes of one file, or raises an error that names the file."""
 
 import contextlib
 import logging
@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 def read_file(path: Path) -> list[Shape]:
-    """The shapes of a file, or of the array in one that the path goes on to name."""
+    """Reads the shapes of a file, or of the array that the path names within a file."""
     file, _ = containers.divide(path)
     if (suffix := file.suffix.lower()) not in READERS:
         raise UserError(f"{path}: is not a known format. Convert it to one of: {FORMATS}")
@@ -48,13 +48,13 @@ def array_names(file: Path) -> list[str]:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """Checks a file's size, and turns what goes wrong in the block into an error that names it."""
+    """Checks a file's size, and converts errors in the block to a UserError that names the file."""
     try:
         size = path.stat().st_size
         if size == 0:
             raise UserError(f"{path}: is empty. Remove it or copy it again.")
         if size > MAX_BYTES:
-            raise UserError(f"{path}: is past the limit of {MAX_BYTES >> 30} GiB. Divide it.")
+            raise UserError(f"{path}: is past the limit of {MAX_BYTES >> 30} GiB. Split it.")
         yield
     except UserError:
         raise

@@ -29,11 +29,12 @@ _log = logging.getLogger(__name__)
 class Dataset:
     """The shapes of a source and their splits. A file is read when it is first needed.
 
-    Names of folders, files or arrays give the splits. Without them, `seed` divides 80:10:10.
+    Names of folders, files or arrays give the splits. Without such names, the shapes are split
+    80:10:10 at random, by `seed`.
 
     Args:
-      formats: The endings of the files to take from a folder.
-      trained: Marks shapes that a seed should hold out only if there are too few others.
+      formats: The extensions of the files to read from a folder.
+      trained: Marks shapes that a random split should hold out only if there are too few others.
     """
 
     def __init__(
@@ -66,14 +67,14 @@ class Dataset:
 
     @property
     def splits(self) -> list[str]:
-        """The names of the splits that there are."""
+        """The names of the splits that exist."""
         if self.by_seed:
             return list(self._seeded)
         return [name for name in _SPLITS if self._source is None or name in self._named.values()]
 
     @functools.cached_property
     def shapes(self) -> list[Shape]:
-        """All of them, in the order of their paths, with those in no split folder."""
+        """All shapes in the order of their paths, including those outside any split folder."""
         if self._source is None:
             return [shape for name in _SPLITS for shape in self.split(name)]
         if isinstance(self._source, list):
@@ -81,7 +82,7 @@ class Dataset:
         return list(_read(Path(self._source), self._files, self._read_file))
 
     def check_for_new_run(self) -> None:
-        """A stored run is not checked, since it must find all that it was trained on."""
+        """Rejects ambiguous data. A stored run skips this, since it must find all its shapes."""
         if self._files:
             check_one_format(Path(self.name), self._files)
         if not self.by_seed or len(self._files) < 2:
@@ -92,7 +93,8 @@ class Dataset:
             if is_held_out and file.suffix.lower() not in NOTES and len(self._read_file(file)) > 1:
                 raise UserError(
                     f"{file} is named as held-out shapes, but no file beside it is named as "
-                    "train, or some name no split. So it would be trained on. Move the files into "
+                    "train, or some files name no split, so it would be trained on. Move the "
+                    "files into "
                     "folders named train, and val or test."
                 )
 
@@ -151,7 +153,7 @@ def load_split(
 
 
 def _read(root: Path, files: list[Path], read: Callable = read_file) -> Iterator[Shape]:
-    """Goes on past a bad file, so that one message names several."""
+    """Continues after a bad file, so that one error can name several files."""
     errors: list[str] = []
     found = False
     for file in files:
@@ -164,7 +166,7 @@ def _read(root: Path, files: list[Path], read: Callable = read_file) -> Iterator
             else:
                 errors.append(str(error))
         if len(errors) == _ERRORS_SHOWN:
-            errors.append("Stopped at that; later files were not checked.")
+            errors.append("Stopped here; later files were not checked.")
             break
     if errors:
         raise UserError("\n".join(errors))
@@ -192,7 +194,7 @@ def _last_split(words: Sequence[str]) -> str:
 
 
 def _named_splits(path: Path, files: list[Path]) -> dict[Path, str]:
-    """Each file's or array's split. What either its place or its name holds out is held out."""
+    """Each file's or array's split. It is held out if either its location or its name says so."""
     placed = _splits_by_place(path, files)
     own = {file: _last_split(words_in(divide(file)[1])) for file in files}
     if held_out := {file: split for file, split in own.items() if split in ("val", "test")}:

@@ -1,4 +1,4 @@
-"""GLB scenes, through trimesh. Skins and morph targets, which it ignores, are applied here."""
+"""Reads GLB scenes with trimesh, and applies the skins and morph targets that trimesh ignores."""
 
 import io
 import json
@@ -23,7 +23,7 @@ def read_glb(path: Path) -> list[Shape]:
     content = path.read_bytes()
     magic, version, length, json_length = struct.unpack_from("<4s3I", content)
     if (magic, version) != (b"glTF", 2) or length > len(content):
-        raise ValueError("it is not a whole file of glTF 2")
+        raise ValueError("it is not a complete glTF 2 file")
     gltf, rest = json.loads(content[20 : 20 + json_length]), content[20 + json_length :]
     _separate_primitives(gltf)
     _check_supported(path, gltf)
@@ -48,7 +48,7 @@ def read_glb(path: Path) -> list[Shape]:
 def _separate_primitives(gltf: dict[str, Any]) -> None:
     """Gives each use of a primitive a node and a mesh of its own, with what `_posed` needs.
 
-    trimesh hands on a mesh's `extras` as metadata, and decodes the attributes that start with "_".
+    trimesh passes on a mesh's `extras` as metadata, and decodes attributes that start with "_".
     """
     nodes, meshes = gltf.get("nodes", []), list[dict]()
     for node in list(nodes):
@@ -76,7 +76,7 @@ def _separate_primitives(gltf: dict[str, Any]) -> None:
 
 
 def _posed(part: Any, matrix: np.ndarray, graph: Any) -> np.ndarray:
-    """A part's vertices in the scene. Only its joints place a skinned part, and not its node."""
+    """A part's vertices in scene coordinates. A skinned part follows its joints, not its node."""
     vertices, joints = np.asarray(part.vertices), part.metadata["joints"]
     for name, weight in part.metadata["morphs"].items():
         vertices = vertices + weight * part.vertex_attributes[name]
@@ -96,7 +96,7 @@ def _posed(part: Any, matrix: np.ndarray, graph: Any) -> np.ndarray:
 
 
 def _check_supported(path: Path, gltf: dict[str, Any]) -> None:
-    """Refuses what trimesh would skip, or give wrong coordinates for, without an error."""
+    """Rejects features that trimesh would silently skip, or read with wrong coordinates."""
     primitives = [mesh["primitives"][0] for mesh in gltf["meshes"]]
     positions = [
         gltf["accessors"][index]

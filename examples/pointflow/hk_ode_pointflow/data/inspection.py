@@ -1,4 +1,4 @@
-"""What the readers see in files and folders, before anything is trained."""
+"""Summarises data files and folders as the readers see them, before any training."""
 
 import logging
 import re
@@ -30,18 +30,18 @@ def inspect(
     up: plots.Up = "y",
     split_seed: int = 0,
 ) -> dict[str, Any]:
-    """What is in files and folders of shapes, and which of them training would refuse.
+    """Summarises files and folders of shapes, and lists the shapes that training would reject.
 
     Args:
-      out: A .png file to draw the shapes in, with their names.
-      up: The axis that points up in that picture.
-      split_seed: Divides a path whose folders and files name no splits, as in training.
+      out: A .png file in which to plot the shapes, with their names.
+      up: The axis that points up in the plot.
+      split_seed: The random seed for splitting data that has no named splits, as in training.
 
     Returns:
-      The totals `shapes`, `points` (a mesh's are its vertices), `bbox_min`, `bbox_max`, `splits`
-      (shapes in each) and, of meshes, `triangles` and `area`. `files` lists the same for each file,
-      with its `path` and `bytes`. `misfits` maps the name of a shape that is no scan, in other
-      units or far from the rest to the cause and the remedy.
+      A dictionary of the totals `shapes`, `points` (vertices, for a mesh), `bbox_min`, `bbox_max`,
+      `splits` (shapes per split) and, for meshes, `triangles` and `area`. `files` lists the same
+      for each file, with its `path` and `bytes`. `misfits` maps the name of each rejected shape to
+      the cause and the remedy: the shape is not a scan, is in other units, or is far from the rest.
     """
     check_local(*paths, out)
     check_whole(split_seed=split_seed)
@@ -54,7 +54,7 @@ def inspect(
     for path in paths:
         dataset = Dataset(Path(path), seed=split_seed)
         by_name |= {shape.name: shape for shape in dataset.shapes}
-        if len(dataset.shapes) > 1:  # One shape is no data set.
+        if len(dataset.shapes) > 1:  # A single shape is not split.
             split_of |= {s.name: split for split in dataset.splits for s in dataset.split(split)}
     shapes = list(by_name.values())
     files: dict[Path, list[Shape]] = {}
@@ -73,7 +73,7 @@ def inspect(
 
 
 def file_of(shape: Shape) -> Path:
-    """The file that a shape was read from. One of a stack is FILE[INDEX] or FILE/ARRAY[INDEX]."""
+    """The file that a shape came from. In a stack, its name is FILE[INDEX] or FILE/ARRAY[INDEX]."""
     return divide(Path(re.sub(r"\[\d+\]\Z", "", shape.name)))[0]
 
 

@@ -10,7 +10,7 @@ from .shape import Shape, check_stack
 
 
 def shapes_from_arrays(name: str, clouds: Iterable) -> list[Shape]:
-    """The checked shapes of a stack or a list of clouds. `name` is the argument that held them."""
+    """Checks a stack or a list of clouds, and returns its shapes. `name` is the argument's name."""
     expected = f"`{name}=` must be an array (shapes, points, 3) or a list of arrays (points, 3)"
     if isinstance(clouds, str | PathLike | Mapping) or not np.iterable(clouds):
         raise UserError(f"{expected}, not a {type(clouds).__name__}.")

@@ -1,6 +1,6 @@
 """Meshes, and clouds in mesh formats: STL, OBJ and OFF.
 
-trimesh parses STL, and is checked here for files cut short. OBJ and OFF are parsed here:
+trimesh parses STL, with a check here for truncated files. OBJ and OFF are parsed here, because
 trimesh misplaces the relative indices of an OBJ with several objects, and repeats the lines of an
 OFF that come before a comment.
 """
@@ -57,7 +57,7 @@ def read_obj(path: Path) -> list[Shape]:
             faces.append([i - 1 if i >= 0 else len(vertices) + i for i in corners])
     if pending:
         raise ValueError("its last line is continued")
-    # Beside faces, curves are passed over as lines are, since they have no area.
+    # In a file with faces, curves are ignored like lines, since they have no area.
     needed = _FREE_FORM_SURFACES if faces else _FREE_FORM_SURFACES | _FREE_FORM_CURVES
     if free_form := [number for kind, number in first_lines.items() if kind in needed]:
         cause = "describes a free-form (NURBS) surface or curve by its control points."
@@ -94,4 +94,4 @@ def _numbers(path: Path, number: int, words: list[str], kind: type, least: int =
     except ValueError:
         pass
     cause = f"expected {least} or more numbers, not {' '.join(words)[:80]!r}."
-    raise line_error(path, number, f"{cause} Mend the line or export the file again.")
+    raise line_error(path, number, f"{cause} Fix the line or export the file again.")

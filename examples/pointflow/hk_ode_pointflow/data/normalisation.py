@@ -15,8 +15,8 @@ _FLAT = 1e-6  # an axis this much thinner than the whole has no scale of its own
 class Normalisation:
     """The model sees `(points - mean) / std`, in float64 so that large coordinates survive.
 
-    With `per_shape`, a given cloud is measured by itself (see `of`), and `mean` and `std` are
-    those of an average training shape, which new shapes take.
+    With `per_shape`, each input cloud is normalised by its own statistics (see `of`). `mean` and
+    `std` then describe an average training shape, and are used for generated shapes.
     """
 
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
@@ -43,7 +43,7 @@ class Normalisation:
 
 
 def fit(shapes: Sequence[Shape], per_shape: bool, per_axis: bool) -> Normalisation:
-    """Measures a training set one shape at a time. Every shape has the same weight."""
+    """Computes a training set's statistics one shape at a time, weighting all shapes equally."""
     rng = np.random.default_rng(0)
     means, variances = np.empty((2, len(shapes), 3))
     for i, shape in enumerate(shapes):

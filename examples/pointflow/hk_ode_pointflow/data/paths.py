@@ -12,18 +12,18 @@ from .arrays import is_attribute
 from .categories import SPLIT_NAMES
 from .files import FORMATS, READERS, array_names
 
-NOTES = (".txt", ".asc")  # endings of tables of points, but also of other text
+NOTES = (".txt", ".asc")  # extensions of point tables, but also of other text
 
 _STRAY = re.compile(r"\.|~\$|__MACOSX$|(readme|licen[cs]es?)(\.txt)?$", re.I)
-# Endings that mark 3-D data, though no reader may take them.
+# Extensions of 3-D formats, whether or not there is a reader for them.
 _THREE_D = re.compile(
     r"\.(3dm|3ds|3mf|abc|amf|bin|binvox|blend|brep|c4d|dae|drc|dwg|dxf|e57|fbx|fls|glb|gltf|ifc"
     r"|ige?s|la[sz]|lwo|m[ab]|max|mesh|msh|pcap|ptg|ptx|rc[ps]|skp|sldprt|splat|spz|ste?p|usd[acz]?"
     r"|vdb|vox|vrml|vt[kpu]|wrl|x3d|x_t|xyz\w+|zfs)$",
     re.I,
 )
-_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-# The start of a name that says what a file holds, and not which shape it is.
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+# Prefixes of file names that describe the kind of content, not a particular shape.
 _GENERIC = re.compile(
     "point|cloud|(pcd?|verts?)(?![a-z])|vertex|vertices|xyz|model|mesh|surface|normal|sdf", re.I
 )
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 def root_of(path: Path) -> Path:
-    """The longest start of a path that exists. The rest selects files or arrays within it."""
+    """The longest prefix of a path that exists. The rest selects files or arrays within it."""
     return next((start for start in (path, *path.parents) if start.exists()), path)
 
 
@@ -69,7 +69,7 @@ def covers(path: Path, file: Path) -> bool:
 
 
 def check_one_kind(path: Path, files: Sequence[Path]) -> None:
-    """Refuses folders that each hold one shape in several files, unless the path names files."""
+    """Rejects folders that each hold one shape in several files, unless the path selects files."""
     if _names_files(path):
         return
     counts = Counter(file.name for file in files)
@@ -90,7 +90,7 @@ def check_one_kind(path: Path, files: Sequence[Path]) -> None:
 
 
 def check_one_format(path: Path, files: Sequence[Path]) -> None:
-    """Refuses files that mostly differ only in their endings, unless the path names files."""
+    """Rejects data whose files mostly come in several formats, unless the path selects files."""
     if _names_files(path):
         return
     files = [f for f in files if f.suffix.lower() in READERS and f.suffix.lower() not in NOTES]
@@ -106,7 +106,7 @@ def check_one_format(path: Path, files: Sequence[Path]) -> None:
 
 
 def _names_files(path: Path) -> bool:
-    """Whether the path's pattern gives an ending, by which the user has chosen among files."""
+    """Whether the path's pattern includes an extension, so that the user has selected files."""
     return any("." in part for part in path.relative_to(root_of(path)).parts)
 
 
@@ -132,7 +132,7 @@ def _arrays(files: Sequence[Path], key: Sequence[str]) -> list[Path]:
         if not found:
             raise UserError(f"{file}: has no array {'/'.join(key)}. Choose from {names[:10]}.")
         attributes = set(filter(is_attribute, found.keys() & names))
-        if len(attributes) == len(found):  # Then they are what was asked for.
+        if len(attributes) == len(found):  # Then the user asked for the attributes.
             attributes.clear()
         taken += [file / name for name in found if name not in attributes]
         left |= attributes
@@ -142,10 +142,10 @@ def _arrays(files: Sequence[Path], key: Sequence[str]) -> list[Path]:
 
 
 def _warn_of_unread(files: list[Path]) -> None:
-    """Counts the 3-D files that no reader takes, packed ones such as scan.ply.gz among them."""
+    """Warns of 3-D files that have no reader, including compressed ones such as scan.ply.gz."""
     unread = {}
     for file in files:
-        packed = file.suffix.lower() if file.suffix.lower() in _PACKED else ""
+        packed = file.suffix.lower() if file.suffix.lower() in _COMPRESSED else ""
         ending = (Path(file.stem) if packed else file).suffix.lower()
         if bool(packed) if ending in READERS else _THREE_D.match(ending):
             unread[file] = ending + packed
@@ -158,7 +158,7 @@ def _warn_of_unread(files: list[Path]) -> None:
 
 
 def _walk(folder: Path, pattern: Sequence[str], above: set[Path]) -> Iterator[Path]:
-    """Opens no folder that the pattern rules out. Follows links, except those that lead back up."""
+    """Lists files, skipping folders that the pattern excludes. Follows links, except in cycles."""
     if (real := folder.resolve()) in above:
         return
     pattern = () if "**" in pattern[:1] else pattern

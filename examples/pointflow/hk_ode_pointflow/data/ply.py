@@ -84,7 +84,7 @@ def _corners(table: dict[str, Any]) -> Any:
 
 
 def _row(element: _Element, take: Callable[[str, int], Sequence]) -> list[Sequence]:
-    """Each property's values, from a function that gives the next so many of a type."""
+    """Reads each property's values. `take(code, count)` returns the next values of that type."""
     return [
         take(p.code, int(take(p.length_code, 1)[0]) if p.length_code else 1)
         for p in element.properties
@@ -92,7 +92,7 @@ def _row(element: _Element, take: Callable[[str, int], Sequence]) -> list[Sequen
 
 
 def _ascii(body: bytes, elements: list[_Element]) -> Iterator[Sequence]:
-    """Each element's columns, with every digit that was written."""
+    """Yields each element's columns, at the full precision of the text."""
     lines = [line for line in body.splitlines() if line.strip()]
     if len(lines) != (total := sum(element.rows for element in elements)):
         raise ValueError(f"its header announces {total:,} rows and it holds {len(lines):,}")
@@ -120,7 +120,7 @@ def _ascii_row(element: _Element, line: bytes) -> list[Sequence]:
 
 
 def _binary(body: bytes, elements: list[_Element], order: str) -> Iterator[Sequence]:
-    """Each element's columns: at once where all rows are laid out as the first, else row by row."""
+    """Yields each element's columns: in one read if all rows have one layout, else row by row."""
     stream = io.BytesIO(body)
 
     def take(code: str, count: int) -> Sequence:
@@ -143,6 +143,6 @@ def _binary(body: bytes, elements: list[_Element], order: str) -> Iterator[Seque
             yield list(zip(*(_row(element, take) for _ in range(element.rows)), strict=True))
         else:
             raise ValueError(f"it holds {len(table):,} of {element.rows:,} {element.name} rows")
-    # In a mesh, misplaced values would show as faces that make no sense; in a cloud nothing would.
+    # In a mesh, misaligned values would show up as invalid faces. In a cloud they go unnoticed.
     if stream.read(1) and not any(element.name == "face" for element in elements):
         raise ValueError("it is longer than its header announces")

@@ -1,4 +1,4 @@
-"""Faces of any number of corners, and strips, as triangles."""
+"""Triangulates polygons and triangle strips."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from .shape import Shape
 
 
 def shape_from_polygons(name: str, vertices: ArrayLike, polygons: Any) -> Shape:
-    """A mesh from lists of corners, or a cloud if none of them has three or more."""
+    """Builds a mesh from lists of vertex indices, or a cloud if no list has three or more."""
     if not (isinstance(polygons, np.ndarray) and polygons.shape[-1] >= 3):
         polygons = [corners for corners in polygons if len(corners) >= 3]  # No points or edges.
     if len(polygons) == 0:
@@ -25,7 +25,7 @@ def shape_from_polygons(name: str, vertices: ArrayLike, polygons: Any) -> Shape:
 
 
 def _cut_concave(points: np.ndarray, polygons: Any) -> Iterator[tuple[int, np.ndarray]]:
-    """The number and the triangles of each polygon that a fan from its first corner overshoots."""
+    """Yields the index and the triangles of each polygon that a triangle fan would overshoot."""
     sizes = np.fromiter(map(len, polygons), int)
     for size in np.unique(sizes[sizes > 3]):
         numbers = np.flatnonzero(sizes == size)
@@ -34,7 +34,8 @@ def _cut_concave(points: np.ndarray, polygons: Any) -> Iterator[tuple[int, np.nd
         fan = np.cross(spokes[:, 1:-1], spokes[:, 2:])
         normals = fan.sum(axis=1)
         areas, whole = np.linalg.norm(fan, axis=2), np.linalg.norm(normals, axis=1, keepdims=True)
-        # Over 120 degrees from its polygon, a triangle is folded back; under, the face is warped.
+        # A triangle over 120 degrees from its polygon's normal is folded back. At a smaller angle,
+        # the face is only non-planar.
         folded = np.einsum("pti,pi->pt", fan, normals) < -0.5 * areas * whole
         for i in np.flatnonzero((folded & (areas > 1e-9 * whole)).any(axis=1)):
             outline = np.delete(spokes[i], np.abs(normals[i]).argmax(), axis=1)
@@ -44,7 +45,7 @@ def _cut_concave(points: np.ndarray, polygons: Any) -> Iterator[tuple[int, np.nd
 
 
 def strip_triangles(strips: Iterable[ArrayLike]) -> np.ndarray:
-    """Every three corners in a row. -1 starts a new strip, and so does a repeated corner."""
+    """Makes a triangle of every three consecutive indices. -1 or a repeat starts a new strip."""
     corners = np.concatenate([np.append(strip, -1) for strip in strips]).astype(np.int64)
     a, b, c = triangles = np.stack([corners[:-2], corners[1:-1], corners[2:]])
     return triangles.T[(triangles != -1).all(axis=0) & (a != b) & (b != c) & (a != c)]

@@ -1,4 +1,4 @@
-"""Scanners' clouds: PCD through pypcd4, and LAS and LAZ through laspy."""
+"""Scanner formats: PCD through pypcd4, and LAS and LAZ through laspy."""
 
 import io
 import logging

@@ -1,4 +1,4 @@
-"""One shape, a cloud or a mesh, and how points are drawn from it."""
+"""One shape, which is a cloud or a mesh, and the sampling of points from it."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,39 +8,39 @@ from numpy.typing import ArrayLike
 
 from ..errors import UserError
 
-POINTS = 2048  # The paper's count; also what is drawn from a mesh where a cloud is needed.
+POINTS = 2048  # The paper's count, and the default number of points sampled from a mesh.
 MAX_POINTS = 500_000_000
-MAX_SHAPES = 1_000_000  # In one stack. Each shape is checked by itself, which takes time.
+MAX_SHAPES = 1_000_000  # Per stack. Each shape is checked individually, which takes time.
 MAX_TINY_SHAPES, TINY = 100_000, 16  # The limit for shapes of at most that many points.
 MAX_COORDINATE = 1e18  # Squared distances must stay finite in float32.
 MAY_BE_INDEX = "the first column counts up or never repeats, so it may number the points."
 
 
 def check_count(name: object, count: int) -> None:
-    """Refuses a file from the number that its header gives, before anything is allocated."""
+    """Rejects a file by the count in its header, before anything is allocated."""
     if count > MAX_POINTS:
         raise UserError(
-            f"{name}: claims {count:,} points or faces, and the limit is {MAX_POINTS:,} a file. "
-            "If that is right, thin or divide the file; otherwise its header is damaged."
+            f"{name}: claims {count:,} points or faces, and the limit is {MAX_POINTS:,} per file. "
+            "If that is right, subsample or split the file; otherwise its header is damaged."
         )
 
 
 def check_stack(name: str, shapes: int, points: int) -> None:
-    """Refuses a stack from its dimensions, before any of its shapes is made."""
+    """Rejects a stack by its dimensions, before any of its shapes is built."""
     if shapes > (limit := MAX_TINY_SHAPES if points <= TINY else MAX_SHAPES):
         raise UserError(
             f"{name}: holds {shapes:,} shapes of {points:,} points each, and the limit is "
             f"{limit:,} such shapes. If it is one cloud, save it as (points, 3). Otherwise check "
-            "that its axes are (shapes, points, 3), or divide it."
+            "that its axes are (shapes, points, 3), or split it."
         )
 
 
 def starts_with_index(table: np.ndarray) -> bool:
-    """Whether the first of a wide table's unnamed columns may number its rows, rather than be x."""
+    """Whether the first of a wide table's unnamed columns may be a row index rather than x."""
     first, others = table[:, 0], table[:, 1:3]
     if len(first) > 1 and (np.diff(first) == 1).all():
         return True
-    # Rows that were filtered or shuffled: whole numbers that never repeat, beside fractions.
+    # An index after filtering or shuffling: distinct integers beside non-integer columns.
     whole = len(first) >= 16 and (first == first.round()).all()
     return bool(whole and (others != others.round()).any() and len(np.unique(first)) == len(first))
 
@@ -61,7 +61,7 @@ class Shape:
 
     @classmethod
     def from_scan(cls, name: str, points: ArrayLike) -> Self:
-        """A file's cloud, without the points that it marks as missing: NaN in x, y and z alike."""
+        """Builds a cloud from a file, dropping the points marked as missing (NaN in x, y and z)."""
         array = np.asarray(points)
         if array.ndim != 2 or array.dtype.kind != "f" or not np.isnan(array).any():
             return cls.from_points(name, array)
@@ -102,7 +102,7 @@ class Shape:
         return 0.0 if self._cumulative_area is None else float(self._cumulative_area[-1])
 
     def sample(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        """Float64 (n, 3): by area from a mesh; from a cloud, with repeats only if it has fewer."""
+        """Samples float64 (n, 3): by area from a mesh, with repeats only from a smaller cloud."""
         if self.faces is None or self._cumulative_area is None:
             size = len(self._stored)
             slots = size * -(-n // size)
@@ -115,13 +115,13 @@ class Shape:
         return a + along * (b - a + across * (c - b))
 
     def as_cloud(self, rng: np.random.Generator, most: int | None = None) -> np.ndarray:
-        """A cloud's points, or `most` of them if it has more; or a draw from a mesh's surface."""
+        """Returns a cloud's points, subsampled to `most`, or a sample of a mesh's surface."""
         if self.is_mesh:
             return self.sample(most or POINTS, rng)
         return self.sample(most, rng) if most and len(self._stored) > most else self.points
 
     def halves(self, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Two disjoint draws of n points each, or of half the cloud where it has fewer than 2n."""
+        """Two disjoint samples of n points each, or of half the cloud if it has fewer than 2n."""
         if not self.is_mesh:
             if len(self._stored) < 2:
                 raise UserError(f"{self.name}: one point cannot be halved. Remove the shape.")
@@ -131,7 +131,7 @@ class Shape:
 
 
 def _checked(name: str, points: ArrayLike) -> np.ndarray:
-    """A copy of valid points: in float32 where that changes none of them, else in float64."""
+    """Validates and copies points: as float32 if that is lossless, otherwise as float64."""
     array = np.asarray(points)
     if array.size == 0:
         raise UserError(f"{name}: holds no points. Remove it or export it again.")

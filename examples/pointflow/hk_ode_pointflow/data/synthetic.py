@@ -7,7 +7,7 @@ import numpy as np
 
 SPLIT_SIZES = {"train": 512, "val": 64, "test": 64}
 POINTS = 4096
-KINDS = ("chair", "airplane", "table", "mug")  # which the shapes take in turn
+KINDS = ("chair", "airplane", "table", "mug")  # the shapes cycle through these
 
 _ANGLES = np.linspace(0, 2 * np.pi, 20, endpoint=False)
 _CIRCLE = np.stack([np.cos(_ANGLES), np.zeros_like(_ANGLES), np.sin(_ANGLES)], axis=-1)
@@ -25,7 +25,7 @@ def _loft(rings: list[np.ndarray]) -> np.ndarray:
 
 
 def _lathe(*profile: tuple[float, float]) -> np.ndarray:
-    """A profile of (radius, height) turned about the vertical axis."""
+    """The surface of revolution of a profile of (radius, height) about the vertical axis."""
     return _loft([radius * _CIRCLE + height * _UP for radius, height in profile])
 
 

@@ -1,4 +1,4 @@
-"""Tables of points as people save them: XYZ, XYZN, ASC, PTS, TXT and CSV."""
+"""Text tables of points: XYZ, XYZN, ASC, PTS, TXT and CSV."""
 
 import csv
 import io
@@ -48,7 +48,7 @@ def line_error(path: Path, number: int, message: str) -> UserError:
 
 
 def open_text(path: Path) -> TextIO:
-    """The standard library tells the Unicode encodings apart. Numbers are ASCII in any other."""
+    """Opens a text file, detecting Unicode encodings. In any other encoding, numbers are ASCII."""
     file = path.open("rb")
     return io.TextIOWrapper(file, json.detect_encoding(file.peek()), errors="replace")
 
@@ -72,7 +72,7 @@ def read_text(path: Path) -> list[Shape]:
 
 
 class _Table:
-    """Learns the layout from the first row of numbers, and holds every later row to it."""
+    """Infers the layout from the first row of numbers, and checks every later row against it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -103,7 +103,7 @@ class _Table:
             self._row(number, line)
 
     def _start(self, number: int, line: str) -> bool:
-        """Whether this is the first row of points. A damaged row must not pass for a title."""
+        """Whether this is the first row of points. A damaged row must not be read as a title."""
         if _RASTER.match(line):
             raise NotATable(f"{self.path}: is a raster grid. Export its cells as x y z points.")
         separator = max(";|\t ,", key=lambda s: min(3, _count_numbers(_split(line, s), s)))
@@ -134,14 +134,15 @@ class _Table:
 
     def _row(self, number: int, line: str) -> None:
         cells = _split(line, self.separator)
-        # Between separators a short row has only lost its last cells; between spaces, any.
+        # With explicit separators, a short row lacks only its last cells. With spaces, any cell
+        # could be the missing one.
         may_be_short = self.header and self.separator != " " and len(cells) < self.width
         if len(cells) <= max(self.columns) or (len(cells) != self.width and not may_be_short):
             raise line_error(
                 self.path,
                 number,
                 f"expected {max(3, self.width)} values and found {len(cells)} in {line[:80]!r}. "
-                "Mend the line or the header, or put # before the line if it is not a point.",
+                "Fix the line or the header, or put # before the line if it is not a point.",
             )
         self.whole_pairs = self.whole_pairs and bool(_MAYBE_DECIMAL_COMMAS.match(line))
         self.last_row = number, line
@@ -158,7 +159,7 @@ class _Table:
             text = _plain(cell)
             value = float(text.replace(",", ".") or "nan")
         if not math.isfinite(value) or "_" in text:
-            remedy = "Mend or remove the line." if self.header or self.values else _NAME_COLUMNS
+            remedy = "Fix or remove the line." if self.header or self.values else _NAME_COLUMNS
             raise line_error(self.path, number, f"{cell[:40]!r} is not a finite number. {remedy}")
         if "." in text:
             self.marks.setdefault(".", number)
@@ -168,7 +169,7 @@ class _Table:
         return value
 
     def finish(self) -> np.ndarray:
-        """The points, unless the table as a whole is short or has two readings."""
+        """Returns the points, unless the table is truncated or ambiguous."""
         points = np.frombuffer(self.values).reshape(-1, 3)
         line, unnamed = self.first_line, not self.header and len(points) > 1
         if self.count_line and self.declared != len(points):
@@ -178,7 +179,7 @@ class _Table:
                 "Copy it again if it was cut short, or correct the count."
             )
         elif self.title and not self.header and not self.first_line:
-            raise NotATable(f"{self.path}: has no row of numbers. Write x y z, one point a line.")
+            raise NotATable(f"{self.path}: has no row of numbers. Write x y z, one point per line.")
         elif _SUMMARY.search(self.last_row[1]):
             line, cause = self.last_row[0], "looks like a summary row, not a point. Remove it."
         elif len(self.marks) == 2:
@@ -215,7 +216,7 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _plain(cell: str) -> str:
-    """A number without its grouping and typography, or "" if the cell is not one."""
+    """Normalises a number's digit grouping, minus sign and exponent. Returns "" for other text."""
     cell = cell.replace("\u2212", "-")
     if grouped := _GROUPED.fullmatch(cell):
         cell = cell.replace(grouped["gap"], "")
@@ -230,13 +231,13 @@ def _count_numbers(cells: list[str], separator: str) -> int:
 
 
 def _names(line: str, separator: str) -> list[str]:
-    """Column names in lower case, without a lead like "columns: ", units or punctuation."""
+    """Column names in lower case, without a prefix like "columns: ", units or punctuation."""
     cells = _split(re.sub(r"^[\w ]+: |\([^()]*\)|\[[^][]*\]", "", line), separator)
     return [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
 
 
 def _columns(names: list[str]) -> list[int]:
-    """Where x, y and z are, if each is named once. A bare letter beats a word like height."""
+    """The columns of x, y and z, if each is named once. "z" takes priority over "height"."""
     columns = []
     for letter, axis in zip("xyz", _AXES, strict=True):
         found = [i for i, name in enumerate(names) if name == letter]

@@ -14,7 +14,7 @@ from ..errors import UserError
 if TYPE_CHECKING:
     from trimesh import Trimesh
 
-NAME = "{name}"  # in a file's name, it stands for each shape's
+NAME = "{name}"  # in a file name, the placeholder for each shape's name
 MESH_ENDINGS = (".ply", ".obj", ".stl", ".glb")
 
 Arrays = Sequence[np.ndarray] | np.ndarray
@@ -23,9 +23,9 @@ _log = logging.getLogger(__name__)
 
 
 def files_for(path: Path, count: int, names: Sequence[str] = ()) -> list[Path]:
-    """Where `count` shapes go. A .ply or a mesh file holds one, so several go to STEM_000 and on.
+    """The files for `count` shapes. A .ply or mesh file holds one, so several go to STEM_000, ...
 
-    With {name} in the file's name, each gets its own name there, or else its number.
+    {name} in the file name is replaced by each shape's name, or else by its number.
     """
     numbers = [f"{i:0{max(3, len(str(count - 1)))}}" for i in range(count)]
     if NAME in path.name:
@@ -41,7 +41,7 @@ def write_arrays(
 ) -> list[Path]:
     """Saves an array for each shape, and returns the files written.
 
-    A .npy holds them as one stack. A .npz holds each under its name, or else as arr_0 and on.
+    A .npy holds them as one stack. A .npz holds each under its name, or else as arr_0, arr_1, ...
     `note` goes where `np.load` does not look: after a .npy's array, or into a .npz's comment.
     """
     path = Path(path)
@@ -67,7 +67,7 @@ def write_arrays(
 
 
 def _write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray], comment: bytes) -> None:
-    """`np.savez` would take a shape named "file" for its own argument."""
+    """Replaces `np.savez`, which would mistake a shape named "file" for its own argument."""
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = comment
         for key, array in arrays.items():
@@ -81,7 +81,7 @@ def write_clouds(path: str | Path, clouds: Arrays, names: Sequence[str] = ()) ->
     if path.suffix.lower() == ".npy":
         return write_arrays(path, [np.asarray(cloud, np.float64) for cloud in clouds], names)
     if path.suffix.lower() != ".ply":
-        raise UserError(f"{path}: clouds are saved as .npy or .ply. Use one of those endings.")
+        raise UserError(f"{path}: clouds are saved as .npy or .ply. Use one of those extensions.")
     files = files_for(path, len(clouds), names)
     for target, cloud in zip(files, clouds, strict=True):
         with replacing(target) as file:
@@ -92,7 +92,7 @@ def write_clouds(path: str | Path, clouds: Arrays, names: Sequence[str] = ()) ->
 def write_meshes(
     path: str | Path, meshes: Sequence["Trimesh"], names: Sequence[str] = ()
 ) -> list[Path]:
-    """Saves a file for each mesh, and returns them. Only .ply and .obj hold float64."""
+    """Saves one file per mesh, and returns the files. Only .ply and .obj hold float64."""
     path = Path(path)
     suffix = path.suffix.lower()
     if suffix not in MESH_ENDINGS:
@@ -116,14 +116,14 @@ def write_meshes(
 
 
 def _shift_in_float32(mesh: "Trimesh") -> float:
-    """How far rounding moves a vertex, or 0 if that is nothing beside the mesh's size."""
+    """How far rounding moves a vertex, or 0 if that is negligible for the mesh's size."""
     vertices = np.asarray(mesh.vertices)
     shift = float(np.abs(vertices.astype(np.float32) - vertices).max())
     return shift if shift > 1e-5 * np.ptp(vertices, axis=0).max() else 0.0
 
 
 def _write_ply(file: IO[bytes], points: np.ndarray, faces: np.ndarray | None = None) -> None:
-    """trimesh would round to float32, which loses survey coordinates."""
+    """Writes float64. trimesh would round to float32, too coarse for survey coordinates."""
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(points)}"]
     header += [f"property double {axis}" for axis in "xyz"]
     if faces is not None:
