@@ -54,5 +54,5 @@ def stored_runs(trained, tmp_path_factory):
 
 @pytest.fixture
 def no_overview(monkeypatch):
-    """Spares a run the compilation that its closing picture needs."""
+    """Skips the compilation that a run's overview picture needs."""
     monkeypatch.setattr("hk_ode_pointflow.training.run.save_overview", lambda *_: None)

@@ -73,7 +73,7 @@ def train(out, data, *more):
 
 @contextlib.contextmanager
 def full_disk(room):
-    """No file can grow beyond so many bytes."""
+    """No file can grow beyond this many bytes."""
     resource = pytest.importorskip("resource", reason="Windows cannot limit a file's size")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))

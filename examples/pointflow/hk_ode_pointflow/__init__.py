@@ -11,8 +11,8 @@ __all__ = ["Model", "UserError", "compare", "evaluate", "inspect", "load", "trai
 
 
 def __getattr__(name: str) -> Any:
-    # The command line must start without the `pointflow` extra, in order to say that it is
-    # missing. So whatever needs the extra is imported on first use.
+    # The command line must be able to start without the `pointflow` extra, to report that the extra
+    # is missing. So the modules that need it are imported on first use.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Atomic file writes."""
 
 import contextlib
 import os
@@ -10,13 +10,13 @@ from typing import IO
 
 from .errors import UserError
 
-DRAFT = ".partial"  # the ending of a file that is still being written
+DRAFT = ".partial"  # the extension of a file that is still being written
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once the block has ended without an error."""
-    draft = path.with_name(f".{uuid.uuid4().hex}{DRAFT}")  # Its own name may be at the limit.
+    """Opens a temporary file that replaces `path` only if the block ends without an error."""
+    draft = path.with_name(f".{uuid.uuid4().hex}{DRAFT}")  # `path.name` may be at the length limit.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -29,12 +29,12 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(
-            f"{path}: cannot be written ({error}). Make room, or choose another place."
+            f"{path}: cannot be written ({error}). Free some space, or choose another path."
         ) from error
 
 
 def check_writable(out: Path) -> None:
-    """For use before long work. Also makes the file's folder."""
+    """Checks, before a long computation, that `out` can be written. Creates its folder."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out.parent).close()

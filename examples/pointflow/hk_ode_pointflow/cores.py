@@ -1,4 +1,4 @@
-"""Working on the cores that there are."""
+"""Counts the usable CPU cores, and maps a function over them."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +10,13 @@ Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
-    """Under Slurm or in a container, these can be far fewer than the machine has."""
+    """Counts this process's cores. Under Slurm or in a container, the machine may have more."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_threads(
     function: Callable[[T], Result], items: Iterable[T], threads: int = 0
 ) -> Iterator[Result]:
-    """`map`, by default on every core. Closing it cancels the calls not yet begun."""
+    """A threaded `map`, by default on every core. Closing it cancels the pending calls."""
     with ThreadPoolExecutor(threads or usable_cores()) as pool:
         yield from pool.map(function, items)

@@ -1,4 +1,4 @@
-"""Errors that the user can mend, which the command line prints without a traceback.
+"""Errors that the user can fix, which the command line prints without a traceback.
 
 A message names an option as a keyword argument in backticks, with or without a value: "give
 `data=`", "use `training.batch_size=2`". `cli/console.py` rewrites exactly that form as a flag.
@@ -13,7 +13,7 @@ from types import ModuleType
 
 
 class UserError(Exception):
-    """Something the user can mend. The message names the cause and the remedy."""
+    """An error that the user can fix. The message names the cause and the remedy."""
 
 
 def install_hint(missing: str, extra: str) -> str:
@@ -32,10 +32,10 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def check_local(*paths: object) -> None:
-    """Refuses a URL, which `pathlib` would take for a local path. Ignores what is not a path."""
+    """Rejects URLs, which `pathlib` would treat as local paths. Ignores values of other types."""
     for path in paths:
         text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
-        # One slash is enough, since a `Path` has lost the other. One letter is a Windows drive.
+        # One slash is enough, since `Path` collapses two. A one-letter scheme is a Windows drive.
         if url := re.fullmatch(r"([a-zA-Z][a-zA-Z0-9+.-]+):/{1,2}(.*)", text):
             raise UserError(
                 f"{url[1]}://{url[2]} is a URL, and only local files and folders can be used. "
@@ -45,7 +45,7 @@ def check_local(*paths: object) -> None:
 
 
 def check_positive(**options: float | None) -> None:
-    """Refuses what is neither None nor a finite number above 0."""
+    """Rejects any value that is neither None nor a finite number above 0."""
     for name, value in options.items():
         if value is not None and not (isinstance(value, numbers.Real) and 0 < value < math.inf):
             raise UserError(f"`{name}=` is {value!r}, but must be above 0.")

@@ -1,7 +1,7 @@
-"""The metrics of the PointFlow paper, exact, in float64.
+"""The metrics of the PointFlow paper, computed exactly in float64.
 
-MMD, COV and 1-NNA depend only on each cloud's nearest cloud. So every pair gets a cheap lower
-bound on its distance, and the distance itself is computed only where the bound leaves a chance.
+MMD, COV and 1-NNA depend only on each cloud's nearest cloud. So every pair gets a cheap lower bound
+on its distance, and the exact distance is computed only for pairs that the bound cannot rule out.
 """
 
 import functools
@@ -20,7 +20,7 @@ MAX_EMD_POINTS = 8192  # One pair's cost matrix is then 0.5 GB.
 _EMD_BYTES = 2**31  # For the cost matrices of all threads together.
 _GRID_CELLS = 30_000
 _SKETCH_POINTS = 256
-_BLOCK = 512  # clouds that are bounded at a time, in a search among many
+_BLOCK = 512  # clouds per block of bounds, in a search among many
 
 
 class Neighbour(NamedTuple):
@@ -43,7 +43,7 @@ def _chamfer(a: "scipy.spatial.KDTree", b: "scipy.spatial.KDTree") -> float:
 
 
 def chamfer(a: np.ndarray, b: np.ndarray) -> float:
-    """Mean squared distance to the nearest point of the other cloud, summed over both ways."""
+    """Mean squared distance to the other cloud's nearest point, summed over both directions."""
     return _chamfer(_tree(a), _tree(b))
 
 
@@ -53,7 +53,7 @@ def one_way(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def spacing(cloud: np.ndarray) -> float:
-    """Mean squared distance to the nearest other point: `one_way` from more points of its shape."""
+    """Mean squared distance to the nearest other point. Estimates `one_way` for a perfect fit."""
     return float(np.mean(_tree(cloud).query(cloud, [2])[0] ** 2))
 
 
@@ -77,8 +77,10 @@ def chamfer_bounds(trees: Sequence["scipy.spatial.KDTree"], track: Track = untra
         cell, within = at.astype(int), at % 1
         slack[i] = np.sum(within * (1 - within)) * spacing**2 / tree.n
         for corner in itertools.product((0, 1), repeat=3):
-            share = np.where(corner, within, 1 - within).prod(axis=1) / tree.n
-            np.add.at(weights[i], np.ravel_multi_index((cell + corner).T, cells + 1), share)
+            corner_weights = np.where(corner, within, 1 - within).prod(axis=1) / tree.n
+            np.add.at(
+                weights[i], np.ravel_multi_index((cell + corner).T, cells + 1), corner_weights
+            )
 
     used = np.flatnonzero(weights.any(axis=0))
     weights, nodes = weights[:, used], spacing * np.transpose(np.unravel_index(used, cells + 1))
@@ -92,7 +94,7 @@ def chamfer_bounds(trees: Sequence["scipy.spatial.KDTree"], track: Track = untra
 
 
 def check_emd(counts: Sequence[int]) -> None:
-    """Refuses clouds of these sizes if the EMD cannot match them."""
+    """Rejects cloud sizes that are unequal or too large for the EMD."""
     remedy = f"Draw the same number from each with `points={min(*counts, 2048)}`."
     if min(counts) != max(counts):
         raise UserError(
@@ -104,7 +106,7 @@ def check_emd(counts: Sequence[int]) -> None:
 
 
 def _sketch(cloud: np.ndarray) -> np.ndarray:
-    """The centres of compact groups of about equally many points."""
+    """Summarises a cloud by the centroids of compact, roughly equal groups of points."""
     ordered = cloud[scipy.spatial.KDTree(cloud, leafsize=1 + len(cloud) // _SKETCH_POINTS).indices]
     groups = np.array_split(ordered, min(len(cloud), _SKETCH_POINTS))
     return np.stack([group.mean(axis=0) for group in groups])
@@ -113,7 +115,7 @@ def _sketch(cloud: np.ndarray) -> np.ndarray:
 def _potential(sketch_a: np.ndarray, sketch_b: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """A 1-Lipschitz function that is high on a and low on b, from Sinkhorn's iteration.
 
-    Its mean on a less its mean on b is at most their EMD, whether or not the iteration converged.
+    Its mean on a minus its mean on b is a lower bound on their EMD, even without convergence.
     """
     cost = scipy.spatial.distance.cdist(sketch_a, sketch_b)
     blur = cost.max() / 150 or 1.0
@@ -122,8 +124,8 @@ def _potential(sketch_a: np.ndarray, sketch_b: np.ndarray) -> Callable[[np.ndarr
         for _ in range(80):  # Over-relaxed, which is faster but can overflow.
             u *= (u * (kernel @ v)) ** -1.7
             v *= (v * (u @ kernel)) ** -1.7
-        prices = np.nan_to_num(blur * np.log(v), posinf=0, neginf=0)
-    return lambda points: (scipy.spatial.distance.cdist(sketch_b, points) - prices[:, None]).min(
+        duals = np.nan_to_num(blur * np.log(v), posinf=0, neginf=0)
+    return lambda points: (scipy.spatial.distance.cdist(sketch_b, points) - duals[:, None]).min(
         axis=0
     )
 
@@ -156,7 +158,7 @@ def emd_bounds(clouds: Sequence[np.ndarray], track: Track = untracked) -> np.nda
 def _nearest(
     distance: Callable[[int], float], bounds: np.ndarray, limit: float = np.inf
 ) -> Neighbour:
-    """Tries clouds in the order of their lower bounds, as long as one may be within `limit`."""
+    """Tries clouds in the order of their lower bounds, while a bound is within `limit`."""
     best = Neighbour(np.inf, -1)
     for j in map(int, np.argsort(bounds)):
         if np.isinf(bounds[j]) or bounds[j] > min(best.distance, limit) * (1 + 1e-9):
@@ -255,13 +257,13 @@ def jsd(samples: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> floa
     nodes = np.array(list(itertools.product(np.linspace(-0.5, 0.5, 28), repeat=3)))
     grid = scipy.spatial.KDTree(nodes[np.linalg.norm(nodes, axis=1) <= 0.5])
 
-    def shares(clouds: Sequence[np.ndarray]) -> np.ndarray:
+    def occupancy(clouds: Sequence[np.ndarray]) -> np.ndarray:
         counts = np.zeros(grid.n)
         for cloud in clouds:
             counts += np.bincount(grid.query(cloud, workers=-1)[1], minlength=grid.n)
         return counts / counts.sum()
 
-    p, q = shares(samples), shares(references)
+    p, q = occupancy(samples), occupancy(references)
     return float(
         np.sum(scipy.special.rel_entr(p, (p + q) / 2) + scipy.special.rel_entr(q, (p + q) / 2))
         / (2 * np.log(2))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from trimesh import Trimesh
 
-if not find_spec("matplotlib"):  # now, and not after a long run that ends with a picture
+if not find_spec("matplotlib"):  # fail now, rather than when a long run ends with a plot
     raise ModuleNotFoundError("No module named 'matplotlib'", name="matplotlib")
 
 Shapes = Sequence[Any] | np.ndarray  # each an array (n, 3) or a `trimesh.Trimesh`
@@ -26,8 +26,8 @@ Up = Literal["x", "y", "z", "-x", "-y", "-z"]
 _CELL_INCHES = 2.0
 _COLUMNS = 8
 _DRAWN_POINTS = 8192
-_NAME_LETTERS = 28
-# Degrees about x, y and z that turn an axis to y. A swap of axes would mirror the shape.
+_NAME_LENGTH = 28
+# Rotations about x, y and z, in degrees, that take each axis to y. Swapping axes would mirror.
 _UPRIGHT = {
     "x": (0, 0, 90),
     "y": (0, 0, 0),
@@ -46,7 +46,7 @@ def _figure(**options: Any) -> "Figure":
 
 
 def _seen(shape: "np.ndarray | Trimesh", up: Up) -> np.ndarray:
-    """A cloud's points (n, 3) or a mesh's triangles (n, 3, 3), as right, up and nearness."""
+    """A cloud's points (n, 3) or a mesh's triangles (n, 3, 3), in view space: right, up, near."""
     turn = scipy.spatial.transform.Rotation.from_euler
     view = turn("yx", [-35, 28], degrees=True) * turn("xyz", _UPRIGHT[up], degrees=True)
     drawn = getattr(shape, "triangles", None)
@@ -56,14 +56,14 @@ def _seen(shape: "np.ndarray | Trimesh", up: Up) -> np.ndarray:
 
 
 def _bounds(seen: np.ndarray) -> np.ndarray:
-    """The corners of the box to show, which a stray point must not stretch."""
+    """The corners of the box to show, ignoring outliers."""
     if seen.ndim == 3:
         return np.quantile(seen, [0, 1], axis=(0, 1))
     return np.quantile(seen, [0.002, 0.998], axis=0)
 
 
 def _draw(axes: "Axes", seen: np.ndarray, framed: Sequence[np.ndarray]) -> None:
-    """Draws a shape at the scale at which those `framed` fill the cell. Nearer parts are on top."""
+    """Draws a shape, scaled so that the `framed` shapes fill the cell. Nearer parts are on top."""
     from matplotlib.collections import PolyCollection
 
     low, high = np.quantile([_bounds(other) for other in framed], [0, 1], axis=(0, 1))
@@ -96,7 +96,7 @@ def save_clouds(
     Args:
       up: The axis that points up.
       names: A heading for each column.
-      shared_frame: Draw a column's shapes at one place and scale. Otherwise each fills its cell.
+      shared_frame: Draw a column's shapes with one centre and scale. Otherwise each fills its cell.
     """
     if up not in _UPRIGHT:
         raise UserError(f"`up=` is {up!r}, but must be one of {', '.join(_UPRIGHT)}.")
@@ -131,7 +131,7 @@ def save_clouds(
 
 def _shortened(name: str) -> str:
     name = "".join(letter if letter.isprintable() else "?" for letter in name)
-    return name if len(name) <= _NAME_LETTERS else f"{name[:8]}…{name[9 - _NAME_LETTERS :]}"
+    return name if len(name) <= _NAME_LENGTH else f"{name[:8]}…{name[9 - _NAME_LENGTH :]}"
 
 
 def save_curves(path: str | Path, records: Sequence[Mapping]) -> None:

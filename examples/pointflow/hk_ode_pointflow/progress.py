@@ -1,4 +1,4 @@
-"""How long work shows its progress without printing: the caller passes a `Track`."""
+"""Progress reporting without printing: the caller passes a `Track` function."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar

@@ -19,7 +19,7 @@ from .training import division
 Split = Literal["train", "val", "test", "all"]
 Data = Path | list[Shape]
 
-_FAR_FEWER = 8  # A cloud with this many times fewer points than usual may not set the count.
+_FAR_FEWER = 8  # A cloud with this many times fewer points than usual must not set the count.
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 def shapes_to_score(
     run: Path, data: Data | None, split: Split, categories: tuple[str, ...] | None
 ) -> list[Shape]:
-    """A split of the data. Only "train" holds shapes that the run was trained on."""
+    """Returns a split of the data. Only "train" holds shapes that the run was trained on."""
     _check_split(split)
     settings = runs.read_settings(run)
     config = settings.config
@@ -41,10 +41,10 @@ def shapes_to_score(
         if dataset.by_seed and (
             source == config.data or (config.data == ARRAYS and split != "all")
         ):
-            dataset.split("train")  # If a file cannot be read, that is the error to give.
+            dataset.split("train")  # If a file cannot be read, raise that error instead.
             raise UserError(
-                f"{run} does not list its shapes, and those of {dataset.name} are not as it was "
-                f"trained with, so {split} would now hold training shapes. Use the same ones, or "
+                f"{run} does not list its shapes, and {dataset.name} differs from the data that it "
+                f"was trained on, so {split} would now hold training shapes. Use the same data, or "
                 'give a folder of held-out shapes with `split="all"`.'
             )
         held_out.warn_of_unknown(run)
@@ -65,10 +65,10 @@ def shapes_to_score(
 
 
 def training_shapes(run: Path, data: Data | None, categories: tuple[str, ...]) -> list[Shape]:
-    """All of them, from the data that was given or else from the run's own."""
+    """Returns all of the run's training shapes, from `data` or else from the run's own data."""
     settings = runs.read_settings(run)
     sources = [] if data is None else [_source(data)]
-    if settings.training_shapes is None:  # An imported run knows none, so folders must name them.
+    if settings.training_shapes is None:  # An imported run lists none, so use the train folder.
         dataset = Dataset(data, categories)
         if not dataset.by_seed and "train" in dataset.splits:
             return dataset.split("train")
@@ -91,7 +91,7 @@ def one_split(
         _check_split(split)
     elif any(divided):
         split = "val"
-        _log.info('The data has several splits, of which this takes `split="val"`.')
+        _log.info('The data has several splits. Using `split="val"`.')
     if split not in (None, "all") and not any(divided):
         raise UserError("neither set has several named splits. Leave out `split=`.")
     return [
@@ -101,9 +101,9 @@ def one_split(
 
 
 def check_counts(*sets: Sequence[Shape], remedy: str = "Move it out of the data") -> None:
-    """Refuses a cloud that would cut the common count to far below what every set could give."""
+    """Rejects a cloud so small that it would drastically lower the common point count."""
     counts = [{s: POINTS if s.is_mesh else len(s.points) for s in shapes} for shapes in sets]
-    # Not the median, since each scan may come with a matrix or two.
+    # Not the median, since each scan may come with one or two files of camera matrices.
     usual = min(int(np.quantile(list(own.values()), 0.9, method="higher")) for own in counts)
     fewest, name = min((count, shape.name) for own in counts for shape, count in own.items())
     if _FAR_FEWER * fewest <= min(usual, POINTS):
@@ -116,7 +116,7 @@ def check_counts(*sets: Sequence[Shape], remedy: str = "Move it out of the data"
 def common_count(
     shapes: Sequence[Shape], most: int | None, what: str = "Sets", halved: bool = False
 ) -> int:
-    """The number of points to take of every shape, since distances fall as that number grows."""
+    """The common number of points per shape. Distances shrink as that number grows."""
     counts = [
         most or POINTS if shape.is_mesh else max(1, len(shape.points) // (1 + halved))
         for shape in shapes

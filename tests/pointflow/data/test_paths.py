@@ -42,7 +42,7 @@ def splits(path, *categories):
 
 
 def suggestions(path):
-    """The paths that the refusal of this one offers."""
+    """The paths that the error message for this path suggests."""
     with pytest.raises(UserError, match="cannot tell which") as error:
         splits(path)
     return re.findall(r"(?:as in|with) '(.*?)'", str(error.value))

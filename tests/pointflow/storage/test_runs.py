@@ -13,7 +13,7 @@ from hk_ode_pointflow.data.normalisation import Normalisation
 from hk_ode_pointflow.errors import UserError
 from hk_ode_pointflow.inference import Inference
 from hk_ode_pointflow.storage import checkpoints, runs
-from hk_ode_pointflow.training.run import _first_weights
+from hk_ode_pointflow.training.run import _starting_weights
 
 from .. import tiny
 
@@ -83,7 +83,7 @@ def test_a_damaged_run_to_begin_with_gets_advice_that_train_can_follow(run, tmp_
     monkeypatch.setattr("hk_ode_pointflow.training.run.initial_weights", lambda *_: None)
     (run / "checkpoints/5").mkdir()
     with pytest.raises(UserError, match=r"damaged checkpoint .*\)\. Restore it from a copy"):
-        _first_weights(tmp_path / "new", Config(init=str(run)))
+        _starting_weights(tmp_path / "new", Config(init=str(run)))
 
 
 @pytest.mark.parametrize("step", [1, 0], ids=["a new step", "the same step"])

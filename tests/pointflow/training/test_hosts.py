@@ -1,4 +1,4 @@
-"""A second host is played here. `test_loop.py` runs real ones."""
+"""A second host is simulated here. `test_loop.py` runs real hosts."""
 
 import shutil
 

@@ -75,7 +75,7 @@ def test_stretched_shapes_teach_the_point_flow_but_not_the_prior():
 
 
 def test_a_shapes_key_gives_the_random_draws_of_the_first_release():
-    """Otherwise a resumed run would not go on as it would have. Three of the shapes stretch."""
+    """Otherwise a resumed run would differ from an unbroken one. Three shapes are stretched."""
     config = tiny.config("small", "matching", training={"time_power": 2.0, "target_points": 0})
     params, state = model.initial_weights(config.model)
     loss = jax.jit(loss_of(config, state, tiny.batch()))(params)

@@ -23,7 +23,7 @@ SHAPES = tiny.shapes_of(tiny.clouds(10))
 
 
 def step(state, batch, done):
-    """The points' term is the one weight, and the total ranks the other way round."""
+    """The reconstruction loss equals the single weight, and the total loss ranks in reverse."""
     weight = state.raw.params["net"]["w"]
     return state, StepResult(
         {"loss": -weight, "recon": weight, "prior": batch.clouds[0, 0, 0]}, 0, 1

@@ -1,4 +1,4 @@
-"""The noise from which shapes are decoded, and the options for decoding it."""
+"""Samples the noise from which shapes are decoded, and holds the options for decoding."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,11 @@ from ..errors import UserError, check_positive, check_whole, require
 
 @dataclass(frozen=True)
 class Drawing:
-    """How a code becomes a cloud or a surface."""
+    """Options for decoding a latent code to a cloud or a mesh."""
 
     points: int = POINTS
-    truncate: float | None = None  # a bound on the points' noise, in deviations
-    steps: int | None = None  # evaluations of the field, in place of an adaptive solve
+    truncate: float | None = None  # a bound on the points' noise, in standard deviations
+    steps: int | None = None  # Euler steps, instead of an adaptive solve
     mesh: bool = False
 
     def __post_init__(self) -> None:
@@ -33,7 +33,7 @@ def generator(seed: int) -> np.random.Generator:
 
 
 def normal(rng: np.random.Generator, shape: tuple[int, ...], bound: float | None) -> np.ndarray:
-    """Standard normal draws, each conditioned on lying within `bound` if there is one."""
+    """Samples a standard normal, truncated to [-bound, bound] if `bound` is given."""
     if bound is None:
         return rng.standard_normal(shape)
     return scipy.stats.truncnorm.rvs(-bound, bound, size=shape, random_state=rng)

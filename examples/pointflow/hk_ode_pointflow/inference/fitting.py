@@ -1,4 +1,4 @@
-"""Improves a code by gradient descent on the loss that the model was trained with."""
+"""Refines a latent code by gradient descent on the loss that the model was trained with."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ import hk_ode
 from ..config import Config
 from ..model import PointFlow
 
-_POINTS = 2048  # of a cloud, from which each step takes some
+_POINTS = 2048  # points kept per cloud; each step uses a slice of them
 _TIMES, _ROWS = 8, 32
-_RATE = 0.05  # at first, as a share of the code's root mean square
+_RATE = 0.05  # the initial learning rate, as a fraction of the code's root mean square
 
 
 def points_of(cloud: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -29,7 +29,7 @@ def fit(
     config: Config,
     steps: int,
 ) -> tuple[jax.Array, None]:
-    """Takes a batch of shapes, each of which is fitted by itself."""
+    """Refines the codes of a batch of shapes, each independently of the others."""
     keys = jax.vmap(jax.random.key)(seeds.astype(jnp.uint32))
     size = jnp.sqrt(jnp.mean(codes**2, axis=1, keepdims=True))
 

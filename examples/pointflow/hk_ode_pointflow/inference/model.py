@@ -1,4 +1,4 @@
-"""All that a trained model can do."""
+"""The operations of a trained model."""
 
 import logging
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 class Encoded(NamedTuple):
-    """Shapes as the model holds them. Without `units`, they have those of the training set."""
+    """Latent codes, with each shape's normalisation. The default is the training set's."""
 
     codes: np.ndarray
     units: Sequence[Normalisation] = ()
@@ -78,9 +78,9 @@ class Inference:
         partial: bool = False,
         lenient: bool = False,
     ) -> list[np.ndarray]:
-        """The shapes as clouds. Refuses one in other units or another place than the model's.
+        """Returns the shapes as clouds. Rejects a shape with other units or position than the data.
 
-        `lenient` only warns of it, for a caller that may want to know how unlikely such points are.
+        `lenient` warns instead, for a caller that may want the likelihood of such points.
         """
         clouds = [shape.as_cloud(rng) for shape in shapes]
         for shape, cloud in zip(shapes, clouds, strict=True):
@@ -97,7 +97,7 @@ class Inference:
     def encode(
         self, clouds: Clouds, fit: int = 0, rng: np.random.Generator | None = None
     ) -> Encoded:
-        """Each cloud's mean code, improved by `fit` steps on the model's own loss."""
+        """Returns each cloud's mean code, refined by `fit` gradient steps on the model's loss."""
         check_whole(fit=fit)
         if fit < 0:
             raise UserError(f"`fit=` is {fit}, but must be at least 0.")
@@ -105,7 +105,8 @@ class Inference:
         if fit and config.has_biased_gradient and not config.training.biased_gradient:
             raise UserError(
                 "`fit=` follows the gradient of the likelihood, which is biased with relu. Leave "
-                "it out, or train on from this run with `init=` and `training.biased_gradient=`."
+                "it out, or train a new run from this one with `init=` and "
+                "`training.biased_gradient=`."
             )
         seen, units = self._normalised(clouds)
         codes = self._codes("encode", seen)
@@ -120,11 +121,11 @@ class Inference:
         return Encoded(codes, units)
 
     def complete(self, clouds: Clouds) -> Encoded:
-        """The whole shape of which each cloud is a part."""
+        """Predicts the whole shape's code from each partial cloud."""
         if self.normalisation.per_shape:
             raise UserError(
-                "this run scales and centres each shape by itself, which a part of a shape does "
-                "not allow. Completion needs aligned shapes, and a run without "
+                "this run scales and centres each shape by itself, which is impossible for a "
+                "partial scan. Completion needs aligned shapes, and a run without "
                 "`dataset.per_shape=`."
             )
         self._require_closing("completion")
@@ -136,7 +137,7 @@ class Inference:
         rng: np.random.Generator,
         truncate: float | None = None,
     ) -> np.ndarray:
-        """A code from the prior for each category, where None stands for any."""
+        """Samples a code from the prior for each entry of `categories`, where None means any."""
         if not self.has_prior:
             _log.warning("This auto-encoder has no prior over codes, so new shapes will be poor.")
         elif self.trained.config.training.closing and not self.trained.closing:
@@ -148,7 +149,7 @@ class Inference:
         return self.codes_from(noise, categories)
 
     def codes_from(self, noise: np.ndarray, categories: Sequence[str | None] = ()) -> np.ndarray:
-        """The prior's flow, reversed."""
+        """Maps noise to codes with the prior's flow, in reverse."""
         return self._move(noise, categories, reverse=True)
 
     @property
@@ -156,7 +157,7 @@ class Inference:
         return self.config.latent_flow or not self.config.deterministic
 
     def interpolate(self, pair: Clouds, frames: int) -> Encoded:
-        """Shapes along a straight line in the prior's noise."""
+        """Interpolates linearly between two shapes in the prior's noise space."""
         codes, (a, b) = self.encode(pair)
         first, last = self._move(codes, (), reverse=False)
         means, stds = np.linspace(a.mean, b.mean, frames), np.linspace(a.std, b.std, frames)
@@ -176,7 +177,7 @@ class Inference:
     def decode(
         self, shapes: Encoded, noise: Clouds, *, frames: int = 0, steps: int | None = None
     ) -> list[np.ndarray]:
-        """Moves noise to each shape. With `frames`, a point becomes its path (times, 3)."""
+        """Maps noise to each shape's points. With `frames`, each point is a path (times, 3)."""
         if steps and steps % (blocks := self.config.point_blocks):
             raise UserError(
                 f"this model has {blocks} CNFs, so `steps=` must be a multiple of that."
@@ -207,15 +208,15 @@ class Inference:
     def trajectories(
         self, shapes: int, points: int, frames: int, rng: np.random.Generator
     ) -> list[np.ndarray]:
-        """For each new shape, `(frames, points, 3)`: its points on their way from noise."""
+        """Returns each new shape's trajectory from noise, `(frames, points, 3)`."""
         new = Encoded(self.new_codes([None] * shapes, rng))
         paths = self.decode(new, list(normal(rng, (shapes, points, 3), None)), frames=frames)
-        # A path holds that many frames of each CNF in the flow, so with several it is thinned.
+        # A path has `frames` states per CNF, so with several CNFs it is subsampled.
         kept = np.linspace(0, paths[0].shape[1] - 1, frames).round().astype(int)
         return [path[:, kept].swapaxes(0, 1) for path in paths]
 
     def _normalised(self, clouds: Clouds) -> tuple[list[np.ndarray], list[Normalisation]]:
-        """What an encoder sees of each cloud, and the units in which it does."""
+        """Returns each cloud as an encoder sees it, and the normalisation that was applied."""
         kept = list(in_threads(screening.without_strays, clouds))
         units = [self.normalisation.of(cloud) for cloud in kept]
         return [unit.apply(cloud) for unit, cloud in zip(units, kept, strict=True)], units
@@ -245,7 +246,7 @@ class Inference:
             + (
                 f"yet to finish for step {self.trained.step}. {_WHEN_CLOSED}"
                 if self.trained.config.training.closing
-                else "not. Train a new one for a few `minutes=`, with this one as `init=` and "
+                else "not had. Train a new run for a few `minutes=`, with this one as `init=` and "
                 "`training.closing=0.5`."
             )
         )

@@ -14,9 +14,9 @@ from ..errors import UserError
 from .drawing import Drawing, generator
 from .model import Inference
 
-MAX_MISFIT = 4.0  # docs/quality.md says what this refuses.
-_FEWEST_STEPS = 12  # Fewer fixed steps shrink a shape, which is not its input's fault.
-_CENTRED = 1e-3  # of a part's size; no cut leaves a centre this near the origin by chance
+MAX_MISFIT = 4.0  # docs/quality.md describes which inputs this rejects.
+_MIN_STEPS = 12  # Fewer fixed steps shrink a shape, which must not count against its input.
+_CENTRED = 1e-3  # relative to a part's size; a cut never centres a part this well by chance
 _NAMED = 10
 
 _log = logging.getLogger(__name__)
@@ -32,9 +32,9 @@ def remake(
     fit: int = 0,
     partial: bool = False,
 ) -> tuple[list[np.ndarray], list[Any]]:
-    """The shapes as clouds, and their reconstructions or, if they are `partial`, their wholes.
+    """Returns the shapes as clouds, and their reconstructions or, if `partial`, their completions.
 
-    Logs each input's distance to its result, and refuses inputs whose misfit is too large.
+    Logs each input's distance to its result, and rejects inputs whose misfit is too large.
     """
     if not (isinstance(max_misfit, numbers.Real) and max_misfit > 0):
         raise UserError(f"`max_misfit=` is {max_misfit!r}, but must be above 0.")
@@ -42,9 +42,9 @@ def remake(
     clouds = net.clouds_of(shapes, rng, partial=partial)
     encoded = net.complete(clouds) if partial else net.encode(clouds, fit, generator(seed))
     results = net.draw(encoded, how, rng)
-    # The verdict is on the model's shape, and must not depend on how the user has it drawn.
+    # The check is on the model's shape, so it must not depend on the user's decoding options.
     blocks = net.config.point_blocks
-    plain = Drawing(steps=how.steps and max(how.steps, _FEWEST_STEPS * blocks))
+    plain = Drawing(steps=how.steps and max(how.steps, _MIN_STEPS * blocks))
     probes = results if how == plain else net.draw(encoded, plain, rng)
 
     def measure(i: int) -> tuple[float, float]:
@@ -59,19 +59,19 @@ def remake(
             refused.append(f"{shapes[i].name}: does not fit the model (misfit {misfit:.3g}).")
     if refused:
         more = f" Nor do {len(refused) - _NAMED} more." * (len(refused) > _NAMED)
-        place = " A part must lie where it would in its whole, so do not centre it." * partial
+        place = " A part must keep its position in the whole shape, so do not centre it." * partial
         raise UserError(
-            "\n".join(refused[:_NAMED]) + f"{more}\nTurn and place each input as the training "
-            f"shapes are.{place} If it is, the model has not learnt such a shape, and "
-            "`max_misfit=inf` gives its poor result."
+            "\n".join(refused[:_NAMED]) + f"{more}\nOrient and position each input like the "
+            f"training shapes.{place} If it already is, the model has not learnt such a shape, and "
+            "`max_misfit=inf` accepts the poor result."
         )
     return clouds, results
 
 
 def _misfit(cloud: np.ndarray, result: np.ndarray, whole: bool) -> float:
-    """The distance from a cloud to a result, over the one that a perfect fit would leave.
+    """The distance from a cloud to a result, divided by the distance for a perfect fit.
 
-    The way back counts only for a `whole`, so a model that merely blurs its shapes passes.
+    The reverse distance counts only if `whole`, so that a model that merely blurs shapes passes.
     """
     cloud = screening.without_strays(cloud)
     found, perfect = metrics.one_way(cloud, result), metrics.spacing(result)
@@ -82,7 +82,7 @@ def _misfit(cloud: np.ndarray, result: np.ndarray, whole: bool) -> float:
 
 
 def _is_centred(part: np.ndarray) -> bool:
-    """Whether its mean or its box is centred on the origin. It is then whole, or it was moved."""
+    """Whether a part's mean or box centre is at the origin, so that it is whole or was moved."""
     low, high = part.min(axis=0), part.max(axis=0)
     offset = min(np.linalg.norm(part.mean(axis=0)), np.linalg.norm(low + high) / 2)
     return bool(offset < _CENTRED * np.linalg.norm(high - low))

@@ -33,14 +33,14 @@ class Accuracy:
     float64: bool = False
 
 
-def _even_share(count: int, most: int) -> int:
-    """The size that divides `count` into the fewest parts of up to `most`, with least padding."""
+def _balanced_size(count: int, most: int) -> int:
+    """The size that splits `count` into the fewest parts of up to `most`, with least padding."""
     parts = -(-count // most)
     return -(-count // parts)
 
 
 def _map_in_threads(function: Callable, items: Sequence, threads: int) -> Generator:
-    """The first call, which compiles, runs alone. Closing this cancels the calls not yet begun."""
+    """Runs the first call alone, since it compiles. Closing this cancels the pending calls."""
     yield function(items[0])
     yield from in_threads(function, items[1:], threads)
 
@@ -62,7 +62,7 @@ def _apply(config: Any, use: Callable, options: tuple, params: Any, state: Any, 
 
 
 class Runner:
-    """Its methods call `use(model, *arrays, *options)`, which gives results and their statuses."""
+    """Calls `use(model, *arrays, *options)` in batches. `use` returns results and statuses."""
 
     def __init__(
         self, config: ModelConfig, weights: model.Weights, accuracy: Accuracy, track: Track
@@ -86,7 +86,7 @@ class Runner:
     def each_row(self, label: str, use: Callable, *columns: Any, options: tuple = ()) -> np.ndarray:
         """The result for each shape, from its row of every column."""
         rows = range(len(columns[0]))
-        # With points, one shape is work enough for a core.
+        # When the rows hold points, a single shape is enough work for a core.
         singly = any(np.ndim(column[0]) > 1 for column in columns) and _on_cpu()
         results = self._batched(
             label, use, options, rows, lambda i: [column[i] for column in columns], singly=singly
@@ -96,8 +96,8 @@ class Runner:
     def each_tile(
         self, label: str, use: Callable, clouds: Clouds, codes: Any = None, options: tuple = ()
     ) -> list[list[np.ndarray]]:
-        """The results for each cloud's tiles, of which the last is filled with repeated points."""
-        size = _even_share(max(map(len, clouds)), _TILE_POINTS)
+        """The results for each cloud's tiles. The last tile is padded with repeated points."""
+        size = _balanced_size(max(map(len, clouds)), _TILE_POINTS)
         tiles = [(i, at) for i, cloud in enumerate(clouds) for at in range(0, len(cloud), size)]
 
         def arguments(tile: int) -> list[np.ndarray]:
@@ -125,7 +125,7 @@ class Runner:
         singly: bool = False,
     ) -> Iterator[np.ndarray]:
         """`use` on `arguments(k)` for each k, where `owners[k]` is the shape that k belongs to."""
-        size = 1 if singly else _even_share(len(owners), _BATCH_TILES)
+        size = 1 if singly else _balanced_size(len(owners), _BATCH_TILES)
         starts = range(0, len(owners), size)
         device = jax.config.values["jax_default_device"]  # other threads do not inherit it
 

@@ -1,4 +1,4 @@
-"""The PointFlow networks: an encoder, a flow over codes, and a flow over points given a code.
+"""The PointFlow networks: an encoder, a flow over latent codes, and a conditional point flow.
 
 Clouds are `(shapes, points, 3)` in normalised units and codes `(shapes, code_size)`. Everything
 is computed in the dtype of the inputs and parameters.

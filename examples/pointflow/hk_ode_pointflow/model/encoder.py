@@ -1,4 +1,4 @@
-"""The encoder, from a cloud to a normal distribution over codes."""
+"""The encoder, from a cloud to a normal distribution over latent codes."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class Posterior(NamedTuple):
 
 
 class Encoder(hk.Module):
-    """PointNet: layers shared by all points, a maximum over points, and a head for each output."""
+    """PointNet: layers shared by all points, max pooling, and a head for each output."""
 
     def __init__(self, config: ModelConfig, axis_name: str | None, name: str):
         super().__init__(name=name)

@@ -12,7 +12,7 @@ import hk_ode
 from ..config import ModelConfig
 from .shapewise import ShapewiseCNF, for_all_rows
 
-# A flow sharpens a shape just before it reaches the data, at t = 0, so time is seen on a log scale.
+# A flow sharpens a shape just before it reaches the data, at t = 0, so time enters on a log scale.
 _TIME_FLOOR = 0.02
 _TIME_FREQUENCIES = (0.5, 1.0, 2.0, 4.0)
 PRECISIONS = {name: (name, None) for name in ("default", "high", "highest")} | {
@@ -22,7 +22,7 @@ RELU_GAIN = 6**0.5  # keeps the scale of activations through a rectifier
 
 
 def linear(x: jax.Array, width: int, name: str, gain: float = 1.0, precision: Any = None) -> Any:
-    """A layer that starts uniform in +-1/sqrt(fan in), with its weights multiplied by `gain`."""
+    """A linear layer, initialised uniformly in +-1/sqrt(fan in). `gain` scales the weights."""
     bound = x.shape[-1] ** -0.5
     w_init = hk.initializers.RandomUniform(-gain * bound, gain * bound)
     b_init = hk.initializers.RandomUniform(-bound, bound)
@@ -35,7 +35,7 @@ def with_octaves(x: jax.Array, octaves: int) -> jax.Array:
 
 
 class FeatureField(hk.Module):
-    """`ODEnet` for one shape, with sines of the position and an embedding of time and code."""
+    """`ODEnet` for one shape, with Fourier features and an embedding of time and code."""
 
     def __init__(self, config: ModelConfig, widths: Sequence[int], octaves: int, name: str):
         super().__init__(name=name)
@@ -81,7 +81,7 @@ def make_cnf(config: ModelConfig, field: Any, block: int) -> hk_ode.CNF:
         "midpoint": hk_ode.Midpoint(config.fixed_steps),
         "euler": hk_ode.Euler(config.fixed_steps),
     }
-    # The default is also that of `CNF`, which loosens it for a field that rounds coarsely.
+    # The default tolerance is also `CNF`'s, which `CNF` loosens for a low-precision field.
     chosen = config.tolerance != ModelConfig.tolerance
     tolerances: Any = {"rtol": config.tolerance, "atol": config.tolerance} if chosen else {}
     return ShapewiseCNF(
@@ -91,7 +91,7 @@ def make_cnf(config: ModelConfig, field: Any, block: int) -> hk_ode.CNF:
         train_T=config.train_end_time,
         solver=solvers[config.solver],
         mxstep=config.max_steps,
-        # Only ReLU has any, and too many to locate. See `Config.has_biased_gradient`.
+        # Only ReLU fields have switches, and too many to locate. See `Config.has_biased_gradient`.
         switches="ignore",
         **tolerances,
     )

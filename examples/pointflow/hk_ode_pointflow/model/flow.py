@@ -1,4 +1,4 @@
-"""A chain of CNFs and norms, in which each shape of a batch is a solve of its own."""
+"""A chain of CNFs and batch norms, in which each shape of a batch is solved separately."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,14 +15,14 @@ from .fields import make_cnf
 from .shapewise import Shapes
 from .targets import mean_pairs
 
-_GRID_POWER = 1.5  # Fixed steps shorten towards the data, where a shape takes on its detail.
+_GRID_POWER = 1.5  # Fixed steps get shorter towards the data, where a shape's detail forms.
 
 
 class FlowResult(NamedTuple):
     """The outcome of a flow. Every array has a leading axis of shapes."""
 
     x: jax.Array
-    log_prob: jax.Array | None  # of each input row, when a divergence was asked for
+    log_prob: jax.Array | None  # per input row, if a divergence was requested
     penalties: tuple[jax.Array, ...]  # each row's integrals
     status: jax.Array  # the first hk_ode.Status of each shape that is not OK
     num_steps: jax.Array | None  # None where the solver cannot count
@@ -30,7 +30,7 @@ class FlowResult(NamedTuple):
 
 
 class _Rotation(hk_ode.Flow):
-    """To the coordinates along `axes`, an orthogonal matrix in the state."""
+    """Rotates to the basis `axes`, an orthogonal matrix in the Haiku state."""
 
     def transform(
         self, x: jax.Array, *, context: Any = None, reverse: bool = False, is_training: bool = False
@@ -42,7 +42,7 @@ class _Rotation(hk_ode.Flow):
 class Flow:
     """`norm, CNF, norm, ...`, from data to noise. Each shape is solved with its own steps.
 
-    If `rotated`, the data is first turned to other axes.
+    If `rotated`, the data is first rotated to another basis.
     """
 
     def __init__(
@@ -80,17 +80,17 @@ class Flow:
         steps: int = 0,
         is_training: bool = False,
     ) -> FlowResult:
-        """Moves `x` to noise, or with `reverse` from noise. A failed solve gives NaN and a status.
+        """Maps `x` to noise, or with `reverse` from noise. A failed solve gives NaN and a status.
 
         Args:
           divergence: "exact" or "hutchinson" to get `log_prob`, going forward.
           keys: a random key for each shape, from which its Hutchinson probes are drawn.
           frames: how many evenly spaced states of each CNF to keep in `path`.
-          steps: in reverse, Euler steps over all CNFs, in place of the model's solver.
+          steps: in reverse, the total number of Euler steps to use instead of the model's solver.
         """
-        shares: Any = jnp.linspace(0, 1, frames, dtype=x.dtype) if frames else None
+        fractions: Any = jnp.linspace(0, 1, frames, dtype=x.dtype) if frames else None
         if steps:
-            shares = 1 - np.linspace(1, 0, steps // self._blocks + 1) ** _GRID_POWER
+            fractions = 1 - np.linspace(1, 0, steps // self._blocks + 1) ** _GRID_POWER
         zeros = jnp.zeros(x.shape[:-1], x.dtype)
         if self._is_identity:
             status = jnp.full(len(x), hk_ode.Status.OK)
@@ -103,7 +103,7 @@ class Flow:
             is_training=is_training,
             divergence=divergence,
             penalties=penalties,
-            times=shares,
+            times=fractions,
             solver=hk_ode.Euler(1) if steps else None,
         )
         log_prob = None if change is None else _log_normal(z) - change
@@ -144,7 +144,7 @@ class Flow:
             per_row=True,
             is_training=False,
         )
-        if is_training and self._norms:  # apart, since means have less variance than the data
+        if is_training and self._norms:  # on `x`, since means have less variance than the data
             self._norms[0](x, is_training=True)
         return losses
 

@@ -1,4 +1,4 @@
-"""The whole model, its first weights, and its use as a pure function."""
+"""The whole model, its initial weights, and its use as a pure function."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,13 +29,13 @@ class Weights(NamedTuple):
 
 
 class PointFlow:
-    """The three parts. Build it inside a Haiku transform, or use `apply`.
+    """The encoder, latent flow and point flow. Build it in a Haiku transform, or use `apply`.
 
     `axis_name` names the mapped axis across which batch statistics are taken. Without a latent
     flow, `latent_flow` is the identity, so the prior is the standard normal.
 
     Two more parts have weights only after a run's closing stage. `prior` then takes the place of
-    `latent_flow`, and `completer` gives a whole shape's code from a part of it.
+    `latent_flow`, and `completer` predicts a whole shape's code from a partial scan.
     """
 
     def __init__(self, config: ModelConfig, axis_name: str | None = None):
@@ -65,7 +65,7 @@ def initial_weights(config: ModelConfig, seed: int = 0) -> Weights:
 
 
 def draw_weights(config: ModelConfig, use: Callable[[PointFlow], object], seed: int) -> Weights:
-    """The first weights of the parts that `use` calls.
+    """Returns initial weights for the parts of the model that `use` calls.
 
     NumPy draws them, because JAX takes seconds to compile a generator for every array.
     """
@@ -99,7 +99,7 @@ def draw_weights(config: ModelConfig, use: Callable[[PointFlow], object], seed: 
 def transform(
     config: ModelConfig, use: Callable[..., Any], axis_name: str | None = None
 ) -> hk.TransformedWithState:
-    """`use(model, *args)`, in which every matrix product has the precision of `config`.
+    """Transforms `use(model, *args)`, with every matrix product at the precision of `config`.
 
     An accelerator would otherwise round the products of the encoder and the prior.
     """

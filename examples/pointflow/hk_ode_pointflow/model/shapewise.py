@@ -1,4 +1,4 @@
-"""A CNF in which each shape of a batch is a solve of its own."""
+"""A CNF in which each shape of a batch is solved separately."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -13,16 +13,16 @@ class Shapes(NamedTuple):
     """The context of a `ShapewiseCNF`. Every array has a leading axis of shapes."""
 
     codes: jax.Array | None
-    keys: jax.Array | None = None  # What a shape draws depends on these, not on its neighbours.
+    keys: jax.Array | None = None  # one per shape, so its randomness is independent of the batch
 
 
 def for_all_rows(vector: jax.Array | None, x: jax.Array) -> jax.Array | None:
-    """`vector` as a context that the rows of `x` share, even if it has as many entries as they."""
+    """Reshapes `vector` to a context shared by all rows of `x`, even if the lengths coincide."""
     return None if vector is None else vector.reshape(*[1] * (x.ndim - 1), -1)
 
 
 class ShapewiseCNF(hk_ode.CNF):
-    """Its field sees one shape, at one time. `block` tells apart the CNFs that share keys.
+    """A CNF whose field sees one shape at one time. `block` distinguishes CNFs that share keys.
 
     A shape fails as a whole, so its rows are not isolated.
     """

@@ -1,1 +1,1 @@
-"""Runs on disk, and the files of other programs that can become runs."""
+"""Runs on disk, and the import of other programs' checkpoints."""

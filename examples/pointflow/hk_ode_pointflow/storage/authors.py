@@ -19,7 +19,7 @@ from .torch_file import read_state_dict
 Tensors = dict[str, np.ndarray]
 
 _COUNTERS = ("step", "_num_evals", "num_batches_tracked")
-# Updates after which Haiku's moving averages no longer correct for their start.
+# The update count beyond which the bias correction of Haiku's moving averages is negligible.
 _WARM_COUNT = 10_000
 _LAYERS = "odefunc.diffeq.layers"
 _PART_NAMES = {
@@ -43,7 +43,7 @@ def _plain_names(tensors: Mapping[str, np.ndarray]) -> Tensors:
 
 
 def _split_joined_layers(tensors: Tensors, code_size: int) -> Iterator[tuple[str, np.ndarray]]:
-    """Their concat layer has one matrix for `[x, t, context]`."""
+    """Splits the authors' concat layers, which have one matrix for `[x, t, context]`."""
     for name, value in tensors.items():
         if name.endswith("._layer.weight"):
             extra = 1 + code_size * name.startswith("point_cnf")
@@ -120,7 +120,7 @@ def convert(
     activation: Activation = "tanh",
     end_time: float = 0.5,
 ) -> tuple[ModelConfig, hk.Params, hk.State]:
-    """Every tensor must find its place, and every place its tensor."""
+    """Converts a state dict, whose tensors must match the model's arrays one to one."""
     tensors = _plain_names(state_dict)
     config = _config(tensors, layer, activation=activation, end_time=end_time)
     if config.layer == "concat" and not any("_hyper_bias" in name for name in tensors):
@@ -132,10 +132,12 @@ def convert(
             return np.asarray(_WARM_COUNT, like.dtype)
         theirs = _their_name(config, module, name)
         if theirs not in tensors:
-            raise UserError(f"the checkpoint lacks {theirs}. Give a whole PointFlow state dict.")
+            raise UserError(f"the checkpoint lacks {theirs}. Give a complete PointFlow state dict.")
         value = tensors[theirs].T
         if value.squeeze().shape != tuple(size for size in like.shape if size != 1):
-            raise UserError(f"{theirs} has shape {value.T.shape}, which fits no other tensor's.")
+            raise UserError(
+                f"{theirs} has shape {value.T.shape}, which does not fit the other tensors."
+            )
         if not np.isfinite(value).all():
             raise UserError(f"{theirs} holds NaN or infinity. Import an earlier checkpoint.")
         unused.discard(theirs)
@@ -160,7 +162,7 @@ def import_run(
     mean: tuple[float, ...],
     std: tuple[float, ...],
 ) -> None:
-    """Makes a run in `out` from a file of the authors' code and what such a file does not hold."""
+    """Creates a run in `out` from an authors' checkpoint and the settings that it omits."""
     if len(std) not in (1, 3) or min(std) <= 0 or not all(map(math.isfinite, mean + std)):
         raise UserError("`mean=` takes three finite numbers, and `std=` one or three above 0.")
     runs.check_vacant(out)

@@ -17,7 +17,7 @@ from ..model import Weights
 Arrays = dict[str, np.ndarray]
 
 _CHECKPOINTS = "checkpoints"
-_SET_ASIDE = ".old"  # the ending of a checkpoint that is being replaced
+_SET_ASIDE = ".old"  # the extension of a checkpoint that is being replaced
 _CLOUD_ROOTS = ("gs", "s3", "az", "hf")  # Orbax reads /gs/bucket as gs://bucket
 
 _log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def unpack(arrays: Arrays) -> Weights:
 
 
 def write(path: Path, step: int, arrays: Arrays) -> None:
-    """Adds a checkpoint. An earlier one of that step stays until the new one is whole."""
+    """Adds a checkpoint. An earlier one of that step stays until the new one is complete."""
     folder = _folder(path)
     new, final, old = (folder / f"{step}{ending}" for ending in (".new", "", _SET_ASIDE))
     try:
@@ -63,7 +63,7 @@ def write(path: Path, step: int, arrays: Arrays) -> None:
 
 
 def save(path: Path, step: int, arrays: Arrays, keep: int | None = None) -> None:
-    """Writes a checkpoint, and only then removes all others but that of step `keep`."""
+    """Writes a checkpoint, and only then removes all others except the one of step `keep`."""
     write(path, step, arrays)
     wanted = [entry for number, entry in _entries(path).items() if number in (step, keep)]
     for entry in _folder(path).iterdir():
@@ -89,9 +89,9 @@ def read(path: Path, step: int) -> Arrays:
 
 
 def restore(path: Path) -> Arrays | None:
-    """The arrays of the newest sound checkpoint, or None if none was ever completed.
+    """The arrays of the newest intact checkpoint, or None if none was ever completed.
 
-    This suits training, which makes the later steps again. Whatever uses a model calls `read`.
+    This fallback suits training, which repeats the lost steps. Inference calls `read` instead.
     """
     steps = saved_steps(path)
     for step in reversed(steps):
@@ -105,7 +105,7 @@ def restore(path: Path) -> Arrays | None:
 
 
 def _entries(path: Path) -> dict[int, Path]:
-    """Each step's folder. One that was set aside counts until its successor is in place."""
+    """Each step's folder. A checkpoint being replaced counts until its successor is in place."""
     entries = sorted(_folder(path).glob("*"), reverse=True)
     return {int(e.stem): e for e in entries if e.stem.isdigit() and e.suffix in ("", _SET_ASIDE)}
 
@@ -136,7 +136,7 @@ def checksum(arrays: Arrays) -> int:
 
 
 def name_of(model: Weights) -> str:
-    """Tells one model from another, by the checksum of its weights."""
+    """Identifies a model by the checksum of its weights."""
     return f"{checksum(pack(model)):08x}"
 
 

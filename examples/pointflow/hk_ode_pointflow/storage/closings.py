@@ -1,4 +1,4 @@
-"""The weights from a run's closing stage. They fit one model only, whose checksum names them."""
+"""The weights from a run's closing stage, stored under the checksum of the model that they fit."""
 
 import shutil
 from pathlib import Path
@@ -11,7 +11,7 @@ _UNFINISHED = "unfinished"  # the folder of the state from which a stage resumes
 
 
 def load(run: Path, model: Weights) -> Weights | None:
-    """None if they have not been fitted. Raises a UserError if they are damaged."""
+    """Returns the closing weights, or None if not yet fitted. Raises a UserError if damaged."""
     folder = _folder(run, model)
     if not checkpoints.saved_steps(folder):
         return None

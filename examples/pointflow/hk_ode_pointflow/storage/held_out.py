@@ -12,7 +12,8 @@ from ..errors import UserError
 from . import runs
 from .roster import TRAINED, Roster, digest, entries, parse, some_names
 
-# What was read when runs had no roster. A file of any other kind would shift their seeded split.
+# The formats read by runs without a roster. A file of another format would shift their random
+# split.
 _OLD_FORMATS = {".npy", ".npz", ".h5", ".hdf5", ".pcd", ".ply", ".obj", ".off", ".stl"}
 _OLD_FORMATS |= {".xyz", ".pts", ".txt", ".csv", ".tsv"}
 
@@ -20,10 +21,10 @@ _log = logging.getLogger(__name__)
 
 
 def select(dataset: Dataset, split: str, roster: Roster) -> list[Shape]:
-    """A split, or "all". Only "train" holds shapes that were trained on. It may be empty.
+    """Returns a split, or "all", which may be empty. Only "train" holds trained-on shapes.
 
-    A seed would divide the shapes anew whenever one is added or renamed. So where it would decide,
-    and the run knows any of the shapes, they keep the splits that they had.
+    A random split changes whenever a shape is added or renamed. So if the data has no named splits
+    and the run knows any of its shapes, the shapes keep their recorded splits.
     """
     if split != "all" and dataset.by_seed and any(parts := roster.parts_of(dataset.shapes)):
         if new := [s.name for s, part in zip(dataset.shapes, parts, strict=True) if not part]:
@@ -50,7 +51,7 @@ def _untrained(shapes: Sequence[Shape], split: str, roster: Roster) -> list[Shap
 
 
 def enrol(dataset: Dataset, earlier: Sequence[str]) -> Roster:
-    """The roster of a run on a data set. Splits that have names need no list, nor reading."""
+    """Builds a run's roster. Named val and test splits are neither listed nor read."""
     train = dataset.split("train")
     own = set(map(digest, train))
     trained = Roster(entries(train), earlier=tuple(e for e in earlier if parse(e)[0] not in own))
@@ -70,10 +71,10 @@ def old_dataset(source: Source, config: Config) -> Dataset:
 
 
 def recall(settings: runs.Settings, given: Source, later: tuple[str, ...] = ()) -> Roster | None:
-    """A run's roster. For one of format 1 or 2, it is made from its own data or that given.
+    """Returns a run's roster. For format 1 or 2, it is rebuilt from the run's data or `given`.
 
-    None if the run was imported, or its training shapes cannot be found. `later` are the runs
-    whose `init` led here.
+    Returns None if the run was imported, or its training shapes cannot be found. `later` lists the
+    runs whose chain of `init` led to this one.
     """
     config = settings.config
     if settings.roster or settings.training_shapes is None:
@@ -90,7 +91,7 @@ def recall(settings: runs.Settings, given: Source, later: tuple[str, ...] = ()) 
 
 
 def inherited(init: str | None, given: Source, later: tuple[str, ...] = ()) -> tuple[str, ...]:
-    """The entries of all that the weights of the run `init` were trained on."""
+    """The roster entries of all shapes that the weights of the run `init` were trained on."""
     if init is None or init in later:
         return ()
     roster = None

@@ -11,7 +11,7 @@ _MUON_MIN_SIDE = 16  # in format 1, Muon took the matrices with both sides at le
 
 
 def upgraded(arrays: Arrays, optimizer: str) -> Arrays:
-    """A checkpoint of any format under the names of the present one."""
+    """Renames the arrays of a checkpoint of any format to the current format's names."""
     numbered = {key for key in arrays if key.startswith("learner:")}
     if not numbered:
         return arrays

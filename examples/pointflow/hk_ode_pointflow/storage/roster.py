@@ -1,4 +1,4 @@
-"""The shapes that a run knows, by their content. Their names are for people."""
+"""A run's list of shapes, identified by their content. The names are for messages."""
 
 import hashlib
 import os
@@ -17,17 +17,17 @@ _digests: weakref.WeakKeyDictionary[Shape, str] = weakref.WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Roster:
-    """Each entry is "DIGEST NAME"."""
+    """The shapes of each split of a run. Each entry is "DIGEST NAME"."""
 
     train: tuple[str, ...] = ()  # in the order from which batches are drawn
     val: tuple[str, ...] = ()
     test: tuple[str, ...] = ()
-    earlier: tuple[str, ...] = ()  # trained on only by the runs whose weights this one began with
+    earlier: tuple[str, ...] = ()  # trained on only by the runs that initialised this one
 
     def parts_of(self, shapes: Sequence[Shape]) -> list[str | None]:
-        """The field that lists each shape, or None. Having been trained on comes first.
+        """The field that lists each shape, or None. "train" and "earlier" take priority.
 
-        A file with unknown content in the place of one that is gone is taken for an edit of it.
+        An unknown shape at the path of a missing one is treated as an edited version of it.
         """
         present = set(map(digest, shapes))
         by_content, by_path = {}, {}
@@ -53,7 +53,7 @@ def some_names(names: Sequence[str]) -> str:
 
 
 def digest(shape: Shape) -> str:
-    """The same for the same points or vertices in any order. Runs store it, so it cannot change."""
+    """A hash of the points or vertices, in any order. Runs store it, so it must not change."""
     if shape not in _digests:
         points = shape.points
         # A copy in float32 is the same shape, except far from the origin, where such rounding
@@ -61,7 +61,7 @@ def digest(shape: Shape) -> str:
         if np.abs(points).max() < 1e5 * np.ptp(points.T.copy(), axis=1).max():
             points = points.astype(np.float32).astype(np.float64)
         rows = np.zeros(len(points), np.uint64)
-        for column in (points + 0.0).view(np.uint64).T:  # adding 0 unsigns -0
+        for column in (points + 0.0).view(np.uint64).T:  # adding 0 turns -0 into 0
             rows = (rows ^ column ^ (column >> 32)) * np.uint64(0x9E3779B97F4A7C15)
             rows ^= rows >> 29
         _digests[shape] = hashlib.sha256(np.sort(rows).astype("<u8").tobytes()).hexdigest()[:16]

@@ -22,20 +22,20 @@ from . import checkpoints, closings
 from .roster import Roster
 
 FORMAT = 4
-BEST = "best"  # the folder of the checkpoint with the lowest held-out loss
+BEST = "best"  # the folder of the checkpoint with the lowest held-out reconstruction loss
 KEPT = "kept"  # the folder of the models that further training never removes
 _SETTINGS, _LOCK = "run.json", "lock"
 
 
 class Trained(NamedTuple):
-    """All that it takes to use a model."""
+    """Everything needed to use a trained model."""
 
     config: Config
     params: hk.Params
     state: hk.State
     normalisation: Normalisation
-    extent: Extent | None = None  # of the training shapes
-    categories: tuple[str, ...] = ()  # of a conditional model
+    extent: Extent | None = None  # measured on the training shapes
+    categories: tuple[str, ...] = ()  # empty unless the model is conditional
     closing: Weights | None = None  # the prior and completer, if the closing stage has ended
     step: int = 0
 
@@ -60,7 +60,7 @@ class Settings(NamedTuple):
         )
 
     def was_trained_on(self, shapes: Sequence[Shape]) -> bool:
-        """For a run with no roster: whether the number, mean and deviation are the same."""
+        """For a run with no roster: whether the count, mean and standard deviation match."""
         if len(shapes) != self.training_shapes:
             return False
         old = self.normalisation
@@ -72,9 +72,9 @@ class Settings(NamedTuple):
 def load(
     path: Path, *, best: bool = False, checkpoint: int | None = None, can_choose: bool = True
 ) -> Trained:
-    """The model in a run's newest checkpoint, in its best, or in that of a step.
+    """Loads the model from a run's newest checkpoint, its best one, or the one of a given step.
 
-    It never takes another in place of a damaged one, but offers them if the user `can_choose`.
+    It never falls back from a damaged checkpoint. If `can_choose`, the error lists the others.
     """
     settings = read_settings(path)
     places = (Path(path, BEST), Path(path), Path(path, KEPT))
@@ -117,13 +117,13 @@ def _offer(steps: Collection[int]) -> str:
 
 
 def keep(path: Path, step: int, weights: Weights) -> None:
-    """Stores a model for good. One that is already kept for that step stays."""
+    """Stores a model permanently, unless one is already kept for that step."""
     if step not in checkpoints.saved_steps(Path(path, KEPT)):
         checkpoints.write(Path(path, KEPT), step, checkpoints.pack(weights))
 
 
 def read_best(path: Path) -> checkpoints.Arrays:
-    """For training, which can replace it. Empty if there is none, or if it is damaged."""
+    """Reads the best checkpoint for training. Returns no arrays if it is missing or damaged."""
     with contextlib.suppress(UserError):  # The damage has been logged.
         return checkpoints.restore(Path(path, BEST)) or {}
     return {}
@@ -155,7 +155,7 @@ def exists(path: Path) -> bool:
 
 
 def check_vacant(path: Path) -> None:
-    """Refuses a place for a new run if anything there could be lost."""
+    """Rejects a folder for a new run if anything in it could be lost."""
     names = {entry.name for entry in Path(path).glob("*") if entry.suffix != DRAFT}
     if Path(path).is_file() or names - {_LOCK, ".DS_Store"}:
         raise UserError(f"{path} is already in use. Give `out=` a new or empty folder.")
@@ -163,10 +163,10 @@ def check_vacant(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keeps other writers out.
+    """Locks a run against other writers.
 
-    The system drops the lock when its process dies. On a file system without `flock`, the file
-    itself is the lock, and it outlives a killed process.
+    The operating system releases the lock when its process dies. On a file system without `flock`,
+    the file itself is the lock, and it outlives a killed process.
     """
     lock = filelock.FileLock(Path(path, _LOCK), blocking=False)
     try:
@@ -175,7 +175,7 @@ def locked(path: Path) -> Iterator[None]:
     except filelock.Timeout:
         raise UserError(
             f"another process is training {path}. Wait for it, stop it, or choose another `out=`. "
-            f"If none is, a killed one has left its lock behind: delete {lock.lock_file}."
+            f"If there is none, a killed process has left its lock behind: delete {lock.lock_file}."
         ) from None
     except (OSError, NotImplementedError) as error:  # An older filelock cannot do without `flock`.
         raise UserError(f"cannot lock or write {path}: {error}. Choose another `out=`.") from error

@@ -81,7 +81,7 @@ def _array(tensor: _Tensor, storage: np.ndarray) -> np.ndarray:
 
 
 def read_state_dict(path: Path) -> dict[str, np.ndarray]:
-    """The tensors of a state dict, which may lie under the key "model"."""
+    """Reads the tensors of a state dict, which may be nested under the key "model"."""
     with path.open("rb") as file:
         read = _read_zip if file.peek(2).startswith(b"PK") else _read_old_format
         try:
@@ -93,5 +93,5 @@ def read_state_dict(path: Path) -> dict[str, np.ndarray]:
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise UserError(
                 f"{path} cannot be read as a PyTorch checkpoint: {str(error) or 'it is damaged'}. "
-                "Give a whole file written by torch.save(model.state_dict(), FILE)."
+                "Give a complete file written by torch.save(model.state_dict(), FILE)."
             ) from error

@@ -1,4 +1,4 @@
-"""What the closing stage learns from: clouds drawn from the training shapes, and their codes."""
+"""The closing stage's training data: clouds sampled from the training shapes, and their codes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,17 +12,17 @@ from ..data.normalisation import Normalisation
 from ..model import Weights, apply
 from . import batches, losses
 
-_CLOUDS = 4096  # to draw, by up to `_DRAWS` from each shape
+_CLOUDS = 4096  # clouds to sample, at most `_DRAWS` per shape
 _DRAWS = 8
 _ENCODED_AT_ONCE = 8
 _PRIOR_BATCH, _COMPLETER_BATCH = 256, 48
 _PART_POINTS = 384
-_UNLABELLED = 0.2  # the share of codes that a conditional prior learns without their category
+_UNLABELLED = 0.2  # the fraction of codes that a conditional prior learns without their category
 
 
 class Bank(NamedTuple):
     clouds: np.ndarray  # (clouds, points, 3), normalised
-    stretched: np.ndarray  # (clouds,): those that the prior must not learn
+    stretched: np.ndarray  # (clouds,): marks the augmented clouds, which the prior must not learn
     labels: np.ndarray  # (clouds, categories), one-hot
 
     def coded(self, config: Config, weights: Weights) -> "Coded":
@@ -48,15 +48,15 @@ class Coded(NamedTuple):
         return self.codes[rows], labels, rng.integers(2**32, size=(len(rows), 2), dtype=np.uint32)
 
     def for_completer(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """A batch of clouds, each cut by a random plane, and the codes of the whole ones."""
+        """A batch of clouds, each cut by a random plane, and the codes of the uncut clouds."""
         rows = rng.integers(len(self.codes), size=_COMPLETER_BATCH)
         parts = np.empty((len(rows), _PART_POINTS, 3), np.float32)
         for part, row in zip(parts, rows, strict=True):
-            # Cubed, a direction is often near an axis, along which people and scanners cut.
+            # Cubing biases a direction towards the axes, along which people and scanners often cut.
             direction = rng.standard_normal(3, np.float32) ** rng.choice([1, 3]).item()
-            share = rng.triangular(0.25, 0.5, 0.7) if rng.random() < 0.9 else rng.uniform(0.7, 1)
+            fraction = rng.triangular(0.25, 0.5, 0.7) if rng.random() < 0.9 else rng.uniform(0.7, 1)
             heights = self.bank.clouds[row] @ direction
-            count = int(share * POINTS)
+            count = int(fraction * POINTS)
             kept = np.flatnonzero(heights <= np.partition(heights, count)[count])
             start = rng.integers(len(kept))
             part[:] = self.bank.clouds[row].take(np.roll(kept, start)[:_PART_POINTS], axis=0)
@@ -66,7 +66,7 @@ class Coded(NamedTuple):
 def make_bank(
     shapes: Sequence[Shape], labels: np.ndarray, units: Normalisation, config: Config
 ) -> Bank:
-    """Every shape is drawn once as it is. Further draws are stretched, if the run did that."""
+    """Samples every shape once unchanged. Further samples are stretched if training's were."""
     rng = np.random.default_rng([config.seed, 2])
     draws = int(np.clip(_CLOUDS // len(shapes), 1, _DRAWS))
     clouds = np.stack([batches.draw(s, POINTS, units, config, rng) for s in [*shapes] * draws])

@@ -14,7 +14,7 @@ from ..data.normalisation import Normalisation
 
 class Batch(NamedTuple):
     clouds: Any  # (shapes, points, 3) float32, normalised
-    keys: Any  # (shapes, 2) uint32: the source of all that the loss draws for each shape
+    keys: Any  # (shapes, 2) uint32: each shape's random key for the loss
 
 
 def batch(
@@ -24,7 +24,7 @@ def batch(
     step: int,
     rows: range | None = None,
 ) -> Batch:
-    """Some rows of a step's batch, or all. Batches are cut from successive shuffled epochs."""
+    """Returns the given rows of a step's batch, or all. Batches follow shuffled epochs."""
     options, size = config.training, config.training.batch_size
     targets = options.target_points if config.objective == "matching" else 0
     points = max(options.points, options.encoder_points, targets)
@@ -41,7 +41,7 @@ def batch(
 def draw(
     shape: Shape, points: int, units: Normalisation, config: Config, rng: np.random.Generator
 ) -> np.ndarray:
-    """Points of a shape as training sees them: turned if the run turns shapes, and normalised."""
+    """Samples a shape's points for training: rotated if the run rotates, and normalised."""
     cloud = shape.sample(points, rng)
     if units.per_shape:
         units = units.of(shape.as_cloud(rng))

@@ -1,7 +1,8 @@
-"""A run's closing stage, which fits two parts to codes that no longer move.
+"""A run's closing stage, which fits the prior and the completer to the frozen encoder's codes.
 
 The prior learns the codes of the training shapes far better than the latent flow can while the
-encoder is changing. The completer, a copy of the encoder, learns a shape's code from a part of it.
+encoder is changing. The completer, a copy of the encoder, learns to predict a shape's code from a
+partial scan.
 """
 
 import dataclasses
@@ -34,33 +35,33 @@ from .optimizer import learning_rate, make_optimizer
 from .signals import Interrupted, deferred_signals
 from .state import Progress, check_fit, filled, named
 
-_FEWEST_STEPS = 300  # unless the run itself had fewer
-_MOST_STEPS = 100_000  # so that the stage of a long run does not take days
-_BEST_SHARE = 0.2  # of the stage, for a best checkpoint that is not the last
+_MIN_STEPS = 300  # unless the run itself had fewer
+_MAX_STEPS = 100_000  # so that the stage of a long run does not take days
+_BEST_FRACTION = 0.2  # the fraction of the stage for a best checkpoint that is not the last
 _RNG_BYTES = 256  # room for a generator's state, as JSON
 
 _log = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
-    """One of the two things to fit."""
+    """A network that the closing stage fits: the prior or the completer."""
 
     name: str
-    loss: Callable[..., jax.Array]  # of the model and a batch
+    loss: Callable[..., jax.Array]  # a function of the model and a batch
     batch: Callable[[Coded, np.random.Generator], tuple]
-    first_weights: Callable[[Config, Weights, Coded, Weights | None], Weights]
-    options: TrainingConfig  # of which those for the optimiser count
+    initial_weights: Callable[[Config, Weights, Coded, Weights | None], Weights]
+    options: TrainingConfig  # only the optimiser's options are used
 
 
 class Length(NamedTuple):
-    """A fit ends when both have been reached, or at `_MOST_STEPS`."""
+    """A fit ends when both `steps` and `until` have been reached, or at `_MAX_STEPS`."""
 
     steps: int
     until: float = -math.inf  # a `time.monotonic()`
 
 
 class FitState(NamedTuple):
-    """All that the fit of a part needs in order to resume."""
+    """The state that the fit of a part needs in order to resume."""
 
     raw: Weights
     optimizer: optax.OptState
@@ -79,10 +80,10 @@ def close(
     save_every: float,
     on_progress: OnProgress,
 ) -> Weights:
-    """The closing weights for `last`. Fits and stores any that it or the best checkpoint lacks.
+    """Returns the closing weights for `last`. Fits any that `last` or the best checkpoint lacks.
 
-    Every host fits its own, and the first stores them. It also stores where the fit stands, every
-    `save_every` seconds and after a signal, and a later call goes on from there.
+    Every host fits its own copy, and the first host stores the result. It also saves the state of
+    the fit every `save_every` seconds and after a signal, and a later call resumes from that state.
     """
     config, began, first_host = settings.config, time.monotonic(), jax.process_index() == 0
     models = _last_and_best(run, last) if first_host else [last]
@@ -93,11 +94,11 @@ def close(
     if not parts:
         return Weights({}, {})
     _log.info("Closing stage: fitting the prior and completion to the finished codes.")
-    shares = (1 - _BEST_SHARE, _BEST_SHARE) if len(models) > 1 else (1.0,)
+    fractions = (1 - _BEST_FRACTION, _BEST_FRACTION) if len(models) > 1 else (1.0,)
 
     def report(index: int, done: float) -> None:
         if first_host:
-            closed = sum(shares[:index]) + shares[index] * done
+            closed = sum(fractions[:index]) + fractions[index] * done
             on_progress(vars(progress) | {"done": 1.0, "closing": closed})
 
     with deferred_signals() as signals:
@@ -110,11 +111,11 @@ def close(
             saved = _unless_damaged(closings.load_unfinished, run, model) or {}
             for fitter in fitters:
                 fitter.begin(model, coded, found[0], saved)
-            length = _length(config, progress.step, shares[i], began, _done(fitters))
+            length = _length(config, progress.step, fractions[i], began, _done(fitters))
             while _done(fitters) < 1:
                 if signals:
                     raise Interrupted(signals[0], progress.step)
-                _side_by_side(fitters, length, time.monotonic() + save_every, partial(report, i))
+                _fit_in_parallel(fitters, length, time.monotonic() + save_every, partial(report, i))
                 if first_host and _done(fitters) < 1:
                     arrays = reduce(operator.or_, (fitter.arrays() for fitter in fitters))
                     closings.save_unfinished(run, model, arrays)
@@ -123,7 +124,7 @@ def close(
             if not all(np.isfinite(x).all() for x in jax.tree.leaves(closing)):
                 raise UserError(
                     f"{run} is trained and saved, but its closing stage met a non-finite value. "
-                    "Train a new one with a lower `training.learning_rate=`."
+                    "Train a new run with a lower `training.learning_rate=`."
                 )
             if first_host:
                 closings.save(run, model, closing)
@@ -139,7 +140,7 @@ def _done(fitters: Sequence["_Fitter"]) -> float:
     return min(fitter.state.done for fitter in fitters)
 
 
-def _side_by_side(
+def _fit_in_parallel(
     fitters: Sequence["_Fitter"], length: Length, pause: float, report: Callable[[float], None]
 ) -> None:
     """Runs each fit in a thread, and reports the slowest one's progress once a second."""
@@ -148,7 +149,7 @@ def _side_by_side(
         try:
             while wait(fits, timeout=1).not_done:
                 report(_done(fitters))
-        except BaseException:  # from the caller's function, which must not wait for the fits
+        except BaseException:  # raised by the callback; it must not wait for the fits
             for fitter in fitters:
                 fitter.abandoned = True
             raise
@@ -160,7 +161,7 @@ def _unless_damaged(load: Callable[[Path, Weights], T], run: Path, model: Weight
     try:
         return load(run, model)
     except UserError:
-        _log.warning(f"What {run} had stored of its closing stage is damaged, and is fitted again.")
+        _log.warning(f"The stored closing stage of {run} is damaged, so it is fitted again.")
         return None
 
 
@@ -169,14 +170,14 @@ def _last_and_best(run: Path, last: Weights) -> list[Weights]:
     return [last] if checkpoints.name_of(best) == checkpoints.name_of(last) else [last, best]
 
 
-def _length(config: Config, steps: int, share: float, began: float, done: float) -> Length:
-    """A fit that resumes from `done` has the time that was left."""
-    fewest = math.ceil(share * min(steps, _FEWEST_STEPS))
-    share *= config.training.closing
+def _length(config: Config, steps: int, fraction: float, began: float, done: float) -> Length:
+    """The length of a fit. One that resumes from `done` gets the time that was left."""
+    fewest = math.ceil(fraction * min(steps, _MIN_STEPS))
+    fraction *= config.training.closing
     if config.unit == "minutes":
-        return Length(fewest, began + 60 * config.length * share * (1 - done))
-    # A step here costs about half of one before.
-    return Length(max(fewest, round(2 * steps * share)))
+        return Length(fewest, began + 60 * config.length * fraction * (1 - done))
+    # A closing step costs about half as much as a main training step.
+    return Length(max(fewest, round(2 * steps * fraction)))
 
 
 class _Fitter:
@@ -201,8 +202,8 @@ class _Fitter:
     def begin(
         self, model: Weights, coded: Coded, start: Weights | None, saved: checkpoints.Arrays
     ) -> None:
-        """`start` was fitted to other weights of the run. `saved` may hold this fit's `arrays`."""
-        weights = self._part.first_weights(self._config, model, coded, start)
+        """Sets up a fit, from `start` (fitted to another checkpoint) or from `saved` `arrays`."""
+        weights = self._part.initial_weights(self._config, model, coded, start)
         if start is not None:
             weights = weights._replace(params={name: start.params[name] for name in weights.params})
         self._coded, self._rng = coded, np.random.default_rng([self._config.seed, self._index, 2])
@@ -222,7 +223,7 @@ class _Fitter:
         self._batch = self._part.batch(coded, self._rng)
 
     def fit(self, *, length: Length, pause: float) -> None:
-        """Goes on to the end, or until a signal or the `time.monotonic()` of `pause`."""
+        """Trains until the end, a signal, or the time `pause`, a `time.monotonic()` value."""
         while self.state.done < 1 and not (self._signals or self.abandoned):
             weights, moments, step, done, _ = self.state
             fitted = self._step(weights, moments, self._batch, np.int32(step), np.float32(done))
@@ -234,7 +235,7 @@ class _Fitter:
             clock = 1.0
             if now < length.until:
                 clock -= (1 - self._resumed_at) * (length.until - now) / (length.until - began)
-            done = max(min(step / length.steps, clock), step / _MOST_STEPS)
+            done = max(min(step / length.steps, clock), step / _MAX_STEPS)
             self.state = FitState(weights, moments, step, done, rng)
             if now >= pause:
                 return
@@ -253,10 +254,11 @@ def _prior_loss(net: PointFlow, codes: jax.Array, labels: jax.Array, keys: jax.A
     return net.prior.matching_loss(codes[:, None], context, keys, 1, is_training=False).mean()
 
 
-def _first_prior(config: Config, model: Weights, coded: Coded, start: Weights | None) -> Weights:
-    """Its flow sees codes along their principal axes, each divided by the root of its deviation.
+def _initial_prior(config: Config, model: Weights, coded: Coded, start: Weights | None) -> Weights:
+    """Initialises the prior, which sees the codes along their principal axes.
 
-    Undivided, it would neglect the axes that vary little. Whitened, it would spend itself on them.
+    Each axis is divided by the square root of its standard deviation. Without scaling, the prior
+    would neglect the low-variance axes. With full whitening, it would waste capacity on them.
     """
 
     def use(net: PointFlow) -> None:
@@ -267,10 +269,10 @@ def _first_prior(config: Config, model: Weights, coded: Coded, start: Weights | 
     if start is None:
         covariance = np.atleast_2d(np.cov(codes.T, bias=True))
         axes = np.linalg.eigh(covariance).eigenvectors.astype(codes.dtype)
-    else:  # whose parameters suit only their own axes
+    else:  # the parameters in `start` suit only their own axes
         axes = np.asarray(start.state["prior/rotation"]["axes"])
     mean, deviation = (codes @ axes).mean(axis=0), (codes @ axes).std(axis=0)
-    deviation += 0.01 * deviation.mean()  # Few shapes leave some axes without any.
+    deviation += 0.01 * deviation.mean()  # With few shapes, some axes have no variance.
     state = {
         "prior/rotation": {"axes": axes},
         "prior/norm_0": {"mean": mean, "var": deviation * deviation.mean()},
@@ -283,7 +285,7 @@ def _completer_loss(net: PointFlow, parts: jax.Array, codes: jax.Array) -> jax.A
     return jnp.sqrt(jnp.square(errors).sum(-1) + 1e-8).mean()
 
 
-def _first_completer(config: Config, model: Weights, *_: Any) -> Weights:
+def _initial_completer(config: Config, model: Weights, *_: Any) -> Weights:
     def copied(tree: Any) -> Any:
         own = (name for name in tree if name.startswith("encoder/") and "/logvar" not in name)
         return {name.replace("encoder", "completer", 1): tree[name] for name in own}
@@ -293,5 +295,5 @@ def _first_completer(config: Config, model: Weights, *_: Any) -> Weights:
 
 _ADAM = TrainingConfig(learning_rate=3e-3, warmup_steps=20, decay_start=0.3)
 _MUON = dataclasses.replace(_ADAM, optimizer="muon", weight_decay=0.01)
-_PRIOR = Part("prior", _prior_loss, Coded.for_prior, _first_prior, _ADAM)
-_COMPLETER = Part("completer", _completer_loss, Coded.for_completer, _first_completer, _MUON)
+_PRIOR = Part("prior", _prior_loss, Coded.for_prior, _initial_prior, _ADAM)
+_COMPLETER = Part("completer", _completer_loss, Coded.for_completer, _initial_completer, _MUON)

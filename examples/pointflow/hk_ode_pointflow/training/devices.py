@@ -13,7 +13,7 @@ AXIS = "shapes"
 
 
 def make_mesh(batch_size: int, devices: int | None = None) -> Mesh:
-    """`devices` on each host, or as many as share the batch evenly."""
+    """A mesh of `devices` per host, or of the most over which the batch divides evenly."""
     hosts = jax.process_count()
     local = [jax.local_devices(process_index=host) for host in range(hosts)]
     most = min(map(len, local))
@@ -48,12 +48,12 @@ def compiler_options() -> dict[str, Any]:
 
 def own_rows(batch_size: int) -> range:
     """The rows of a batch that this host prepares."""
-    share = batch_size // jax.process_count()
-    return range(share * jax.process_index(), share * (jax.process_index() + 1))
+    per_host = batch_size // jax.process_count()
+    return range(per_host * jax.process_index(), per_host * (jax.process_index() + 1))
 
 
 def place(tree: Any, mesh: Mesh, *, split: bool = False) -> Any:
-    """Copies host arrays to every device, or with `split` shares out this host's rows."""
+    """Replicates host arrays on every device, or with `split` shards this host's rows."""
     sharding = NamedSharding(mesh, PartitionSpec(AXIS) if split else PartitionSpec())
     return jax.tree.map(
         lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree

@@ -25,7 +25,7 @@ class Division(NamedTuple):
     val: list[Shape]
 
     def cleaned(self) -> "Division":
-        """Without far stray points, one of which could spoil a step or a shape's scale."""
+        """Removes far outliers, any one of which could spoil a step or a shape's scale."""
         return self._replace(train=list(map(cleaned, self.train)), val=list(map(cleaned, self.val)))
 
     def describe_held_out(self) -> str:
@@ -52,7 +52,7 @@ def for_new_run(config: Config, source: Source) -> Division:
 
 
 def for_resumed_run(run: Path, stored: runs.Settings, source: Source) -> Division:
-    """The shapes that the run began with, or a refusal."""
+    """Finds the shapes that the run began with, or raises a UserError."""
     dataset, roster, train = training_shapes(run, stored, source)
     if source is not None:
         pool = dataset.shapes if dataset.by_seed else dataset.split("train")
@@ -68,7 +68,7 @@ def for_resumed_run(run: Path, stored: runs.Settings, source: Source) -> Divisio
 def training_shapes(
     run: Path, stored: runs.Settings, source: Source
 ) -> tuple[Dataset, Roster, list[Shape]]:
-    """Finds them all in `source`, in the order in which batches take them, or refuses."""
+    """Finds all of the run's training shapes in `source`, in their original order, or raises."""
     config, roster = stored.config, stored.roster
     if roster is None:
         dataset = held_out.old_dataset(source, config)
@@ -79,8 +79,8 @@ def training_shapes(
     dataset = Dataset(source, config.dataset.categories, config.dataset.split_seed)
     if source is None:  # always the same shapes, though another machine may round them differently
         return dataset, roster, dataset.split("train")
-    # Shapes with one digest may order their points differently. So they are taken in turn, "train"
-    # first, and unchanged data gives the same batches.
+    # Shapes with the same digest may order their points differently. So they are taken in turn,
+    # "train" first, and unchanged data gives the same batches.
     splits = dataset.splits if dataset.by_seed else ["train"]
     copies: defaultdict[str, deque[Shape]] = defaultdict(deque)
     for shape in (shape for split in splits for shape in dataset.split(split)):
@@ -96,9 +96,9 @@ def training_shapes(
 
 
 def _screen_val(train: list[Shape], val: list[Shape], per_shape: bool) -> None:
-    """Refuses the val shapes that a new run would, since they choose the best checkpoint.
+    """Rejects the val shapes that a new run would reject, since they choose the best checkpoint.
 
-    An earlier release may have taken training shapes that do not fit. Such a run still resumes.
+    An earlier release may have accepted training shapes that do not fit. Such a run still resumes.
     """
     if faults := screening.misfits(train + val, per_shape):
         accepted = screening.misfits(train, per_shape)
@@ -112,7 +112,7 @@ def describe_source(data: str | None) -> str:
 
 
 def _val(dataset: Dataset, roster: Roster) -> list[Shape]:
-    # What a seed held out stays so, even where a path now names it as train.
+    # A shape that the random split held out stays held out, even if a path now names it as train.
     pool = dataset.shapes if dataset.by_seed else dataset.split("train")
     own = [shape for shape, part in zip(pool, roster.parts_of(pool), strict=True) if part == "val"]
     if own or dataset.by_seed:

@@ -1,4 +1,4 @@
-"""Keeps several hosts in step. Every host must make the same calls, in the same order."""
+"""Synchronises several hosts. Every host must make the same calls, in the same order."""
 
 import contextlib
 import itertools
@@ -14,14 +14,14 @@ from orbax.checkpoint.multihost import get_barrier_sync_fn
 from ..errors import UserError
 from .devices import AXIS
 
-_PATIENCE_MS = 24 * 3600 * 1000  # JAX notices by itself when a host dies.
-_meetings = itertools.count()
+_TIMEOUT_MS = 24 * 3600 * 1000  # JAX itself detects a host that dies.
+_barrier_ids = itertools.count()
 
 
-def _meet() -> None:
-    """Waits for every host. A collective cannot: CPUs get only 30 seconds to connect for one."""
+def _barrier() -> None:
+    """Waits for every host. A collective would time out: CPUs get only 30 seconds to connect."""
     if jax.distributed.is_initialized():
-        get_barrier_sync_fn()(key=f"pointflow_{next(_meetings)}", timeout_ms=_PATIENCE_MS)
+        get_barrier_sync_fn()(key=f"pointflow_{next(_barrier_ids)}", timeout_ms=_TIMEOUT_MS)
 
 
 def connect(mesh: Mesh) -> None:
@@ -35,7 +35,7 @@ def connect(mesh: Mesh) -> None:
             out_specs=whole.spec,
             in_specs=whole.spec,
         )
-        _meet()
+        _barrier()
         jax.jit(total)(one).block_until_ready()
 
 
@@ -45,7 +45,7 @@ def _gather(values: np.ndarray) -> np.ndarray:
 
 
 def largest(*values: float) -> list[float]:
-    """The largest of each value over the hosts, so that all decide alike."""
+    """The maximum of each value over the hosts, so that all hosts make the same decision."""
     if jax.process_count() == 1:
         return list(values)
     return _gather(np.array(values, np.float32)).max(0).tolist()
@@ -57,14 +57,14 @@ def wait() -> None:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """No host leaves the block before all have ended it, and one host's error stops them all."""
+    """No host leaves the block until all have finished it, and one host's error stops them all."""
     try:
         yield
     except Exception:
-        _meet()
+        _barrier()
         _gather(np.array([True]))
         raise
-    _meet()
+    _barrier()
     if len(failed := np.flatnonzero(_gather(np.array([False])))):
         raise UserError(f"host {failed[0]} cannot train. Its own error message says why.")
 

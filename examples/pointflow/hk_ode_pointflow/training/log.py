@@ -1,4 +1,4 @@
-"""What a run reports as it goes: `log.jsonl`, the curves, and optionally TensorBoard."""
+"""A run's logs: `log.jsonl`, the plot of the curves, and optionally TensorBoard."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from ..errors import require
 
 
 class TrainingLog:
-    """Averages steps' figures into records. Opening it drops the records after step `step`."""
+    """Averages the steps' metrics into records. Opening it drops the records after `step`."""
 
     def __init__(self, run: Path, step: int, tensorboard: bool):
         self._file = run / "log.jsonl"
@@ -21,7 +21,7 @@ class TrainingLog:
         self._records: list[dict[str, float]] = []
         if self._file.exists():
             for line in self._file.read_text(errors="replace").splitlines():
-                with contextlib.suppress(ValueError, KeyError, TypeError):  # cut short by a kill
+                with contextlib.suppress(ValueError, KeyError, TypeError):  # a truncated line
                     if (record := json.loads(line))["step"] <= step:
                         self._records.append(record)
         replace_text(self._file, "".join(f"{json.dumps(r)}\n" for r in self._records))

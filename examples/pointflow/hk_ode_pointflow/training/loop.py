@@ -32,7 +32,7 @@ _RECORD_EVERY = 1.0  # seconds
 _LOWER_RATE = "a lower `training.learning_rate=`"
 _CAUSES = {
     Status.STEP_LIMIT: ("a solve ran out of steps", "a larger `model.max_steps=` or tolerance"),
-    Status.STEP_UNDERFLOW: ("a solver's step shrank to nothing", "a larger `model.tolerance=`"),
+    Status.STEP_UNDERFLOW: ("a solver's step size underflowed", "a larger `model.tolerance=`"),
     Status.NON_FINITE: ("a solve met a non-finite value", _LOWER_RATE),
     Status.BAD_TIMES: ("a flow's end time is not finite", _LOWER_RATE),
     Status.OK: ("the loss or its gradient is not finite", _LOWER_RATE),
@@ -82,10 +82,10 @@ def train_to_end(
         if first_host:
             log = TrainingLog(run, progress.step, tensorboard)
             stack.callback(log.close)
-        # In a thread, since a step whose loops ask the host may not return until it has ended.
+        # Prefetch in a thread, since a step whose loops synchronise with the host may block.
         ahead = stack.enter_context(ThreadPoolExecutor(1))
         upcoming, in_a_row, last = ahead.submit(batch, progress.step), 0, False
-        starting = None  # the seconds that this process took to the end of its first step
+        starting = None  # seconds from this process's start to the end of its first step
         while not last:
             current = devices.place(upcoming.result(), mesh, split=True)
             progress.step += 1
@@ -119,9 +119,9 @@ def train_to_end(
                 validation.save_best()  # first, since a resumed run does not measure the past
                 checkpoints.save(run, progress.step, to_arrays(state, progress), keep=saved_step)
                 saved_step, saved_at = progress.step, progress.seconds
-            if record:  # after saving, so that an error in the caller's function cannot prevent it
+            if record:  # after saving, so that an error in the callback cannot prevent the save
                 on_progress(record | {"done": done})
-    hosts.wait()  # so that none leaves before the checkpoint is whole
+    hosts.wait()  # so that no host leaves before the checkpoint is complete
 
     if stuck:
         raise _stuck_error(run, progress, in_a_row, Status(int(result.status)))
@@ -137,8 +137,8 @@ def _warn_of_few_steps(progress: Progress, starting: float) -> None:
     if progress.step < (1000 if starting > progress.seconds / 4 else 100):
         _log.warning(
             f"The run ended at step {progress.step}, too soon to learn much: {starting:.0f} of its "
-            f"{progress.seconds:.0f} seconds went on loading, compiling and the first step. "
-            "The same command with more `minutes=` goes on from here."
+            f"{progress.seconds:.0f} seconds were spent on loading, compiling and the first step. "
+            "The same command with more `minutes=` continues the run."
         )
 
 

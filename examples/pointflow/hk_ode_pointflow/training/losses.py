@@ -25,7 +25,7 @@ class Loss(NamedTuple):
     """Every array is `(shapes,)`."""
 
     total: jax.Array  # divided by the number of coordinates in a shape's points
-    figures: dict[str, jax.Array]  # for the log
+    figures: dict[str, jax.Array]  # metrics for the log
     status: jax.Array  # an hk_ode.Status
 
 
@@ -67,7 +67,7 @@ def loss(model: PointFlow, config: Config, batch: Batch) -> Loss:
 
     # The prior's loss would fall if the encoder shrank all codes to a point. The entropy term
     # balances that, but only where the encoder has a variance and the loss is a likelihood.
-    # In every other case the latent flow learns the codes, but sends the encoder no gradient.
+    # In every other case the latent flow learns the codes, but sends no gradient to the encoder.
     variational = logvar is not None and not matching
     if variational or config.model.latent_flow:
         if matching:
@@ -97,14 +97,14 @@ def loss(model: PointFlow, config: Config, batch: Batch) -> Loss:
 
 
 def stretched(cloud: Any, scale: Any, shift: Any, spread: float) -> Any:
-    """`scale` and `shift` are standard normal draws for each axis, in NumPy's arrays or JAX's."""
+    """Stretches a NumPy or JAX cloud. `scale` and `shift` are standard normal draws per axis."""
     return cloud * scale.__array_namespace__().exp(spread * scale) + spread / 3 * shift
 
 
 def _stretch(cloud: jax.Array, key: jax.Array, spread: float) -> tuple[jax.Array, jax.Array]:
-    """Half of the time, scales and shifts each axis at random. Also says if it left them alone.
+    """With probability 1/2, scales and shifts each axis at random. Also returns `unchanged`.
 
-    Such shapes teach the encoder and the point flow, but the prior must not learn to make them.
+    Augmented shapes train the encoder and the point flow, but the prior must not learn them.
     """
     coin, scale, shift = jax.random.normal(key, (3, 3), cloud.dtype)
     unchanged = coin[0] > 0

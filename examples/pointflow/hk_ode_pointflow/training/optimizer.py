@@ -1,4 +1,4 @@
-"""The optimisers and the schedules of the learning rate."""
+"""The optimisers and the learning rate schedules."""
 
 from typing import Any
 
@@ -22,14 +22,14 @@ _SCHEDULES: dict[str, optax.Schedule] = {
 
 
 def learning_rate(options: TrainingConfig, updates: jax.Array, done: jax.Array) -> jax.Array:
-    """The rate after so many updates, when the share `done` of the run has passed."""
+    """The learning rate after `updates` updates, when the fraction `done` of the run has passed."""
     part = jnp.clip((done - options.decay_start) / (1 - options.decay_start), 0, 1)
     warmup = jnp.minimum(1, (updates + 1) / (options.warmup_steps + 1))
     return options.learning_rate * warmup * _SCHEDULES[options.schedule](part)
 
 
 def make_optimizer(options: TrainingConfig) -> optax.GradientTransformation:
-    """Gives the direction to descend; the step applies the rate, which may follow the clock."""
+    """Computes the descent direction. The step applies the rate, which can depend on wall time."""
 
     def labels(params: hk.Params) -> Any:
         return jax.tree.map(

@@ -62,7 +62,7 @@ def section_changes(section: str, options: Mapping[str, Any] | None) -> dict[str
 
 
 def new_config(changes: Mapping[str, Any]) -> Config:
-    """The preset with the changes. The run of `init` gives the model, and defaults for the data."""
+    """Applies the changes to the preset. With `init`, that run gives the model and default data."""
     objective = changes.get("objective", "likelihood" if "solver" in changes["model"] else None)
     if "init" in changes:
         settings = runs.read_settings(Path(changes["init"]))
@@ -87,7 +87,7 @@ def new_config(changes: Mapping[str, Any]) -> Config:
 
 
 def resumed_config(run: Path, stored: runs.Settings, changes: Mapping[str, Any]) -> Config:
-    """The run's own settings. Only its length, its milestones and its data's place may change."""
+    """The run's stored settings. Only its length, milestones and data path may change."""
     advice = new_run_advice(run)
     if stored.training_shapes is None:
         raise UserError(f"{run} was imported, so it has no training to resume. {advice}")
@@ -100,7 +100,7 @@ def resumed_config(run: Path, stored: runs.Settings, changes: Mapping[str, Any])
     if "data" not in changes:
         runs.require_known_data(run, stored)
     if new.has_biased_gradient and not new.training.biased_gradient:
-        _log.warning("%s goes on as it began, but %s", run, _BIAS)
+        _log.warning("%s continues with its stored settings, but %s", run, _BIAS)
     return new
 
 
@@ -117,7 +117,7 @@ def new_run_advice(run: Path) -> str:
 
 
 def differences(old: Any, new: Any, prefix: str = "") -> Iterator[str]:
-    """Describes each option in which two configurations differ, but for length and milestones."""
+    """Describes each option in which two configurations differ, except length and milestones."""
     for name, before in vars(old).items():
         after = getattr(new, name)
         if dataclasses.is_dataclass(before):

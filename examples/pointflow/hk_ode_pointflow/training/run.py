@@ -1,4 +1,4 @@
-"""Starts or resumes a run: checks it against its folder and its data, then trains and draws it."""
+"""Starts or resumes a run: checks its folder and data, trains it, and plots an overview."""
 
 import contextlib
 import dataclasses
@@ -45,7 +45,7 @@ def start_or_resume(
       in_memory: The data set, if it was given as arrays.
     """
     began, first_host = time.monotonic(), jax.process_index() == 0
-    with hosts.together():  # all have read the folder before the first one changes it
+    with hosts.together():  # all hosts read the folder before the first host changes it
         stored = runs.read_settings(run) if runs.exists(run) else None
         if stored is None:
             runs.check_vacant(run)
@@ -62,7 +62,7 @@ def start_or_resume(
         else:
             settings, shapes = _new_run(config, division.for_new_run(config, source))
         labels = _labels(settings.categories, shapes)
-        weights = _first_weights(run, config)
+        weights = _starting_weights(run, config)
 
     with contextlib.ExitStack() as stack:
         with hosts.together():
@@ -81,7 +81,7 @@ def start_or_resume(
                 f"{len(shapes.train)} shapes of {division.describe_source(config.data)}, "
                 f"with {devices.describe(mesh)}\n{shapes.describe_held_out()}"
             )
-        # Writing the settings raises the run's format, which an older release then refuses. So a
+        # Writing the settings upgrades the run's format, which an older release then rejects. So a
         # run whose checkpoint does not fit, or that has nothing left to do, is left as it is.
         changed = stored is None or config != stored.config
         unfinished = progress.done(config, len(shapes.train)) < 1
@@ -121,7 +121,7 @@ def start_or_resume(
 
 
 def save_overview(path: Path, trained: runs.Trained, shapes: Sequence[Shape]) -> None:
-    """A picture of shapes from all over the list, their reconstructions and new samples."""
+    """Plots evenly spaced shapes of the list, their reconstructions, and new samples."""
     net, rng = Inference(trained), generator(0)
     chosen = np.unique(np.linspace(0, len(shapes) - 1, 8).astype(int))
     clouds = [shapes[i].as_cloud(rng, POINTS) for i in chosen]
@@ -133,9 +133,9 @@ def save_overview(path: Path, trained: runs.Trained, shapes: Sequence[Shape]) ->
 
 
 def _new_run(config: Config, shapes: division.Division) -> tuple[runs.Settings, division.Division]:
-    """Its settings, and the shapes, which are screened as they were read and then cleaned."""
+    """Returns a new run's settings and shapes. The shapes are screened first, then cleaned."""
     train, per_shape, per_axis = shapes.train, config.dataset.per_shape, config.dataset.per_axis
-    # Also the held-out shapes that were read, since a file that does not belong may land there.
+    # Screen the held-out shapes that were read too, since a bad file may land among them.
     read = shapes.dataset.shapes if shapes.dataset.by_seed else train + shapes.val
     screening.check_training_set(read, per_shape)
     cleaned = shapes.cleaned()
@@ -163,11 +163,11 @@ def _starting_point(
     state: TrainState,
     progress: Progress,
 ) -> dict[str, str]:
-    """What hosts must have in common. JAX takes each one's copy of the model on trust."""
+    """What all hosts must agree on. JAX does not check that their copies of the model match."""
     units, checksum = settings.normalisation, checkpoints.checksum(to_arrays(state, progress))
     # Hosts may mount the same files in different places, and may round differently.
     config = dataclasses.replace(settings.config, data=None, init=None)
-    centre = (np.divide(units.mean, units.std).round(3) + 0.0).tolist()  # adding 0 unsigns -0
+    centre = (np.divide(units.mean, units.std).round(3) + 0.0).tolist()  # adding 0 turns -0 into 0
     spread = ", ".join(f"{std:.4g}" for std in units.std)
     digests = [*map(digest, shapes.train), *sorted(map(digest, shapes.val))]
     content = zlib.crc32("".join(digests).encode()) if settings.config.data else 0
@@ -180,7 +180,7 @@ def _starting_point(
     }
 
 
-def _first_weights(run: Path, config: Config) -> Weights:
+def _starting_weights(run: Path, config: Config) -> Weights:
     """Random weights, or those of `config.init` until the run has a checkpoint of its own."""
     drawn = initial_weights(config.model, config.seed)
     if config.init is None or checkpoints.saved_steps(run):

@@ -16,7 +16,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Notes SIGINT and SIGTERM for the loop to act on. A second Ctrl-C does not wait."""
+    """Records SIGINT and SIGTERM for the loop to act on. A second Ctrl-C interrupts at once."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:

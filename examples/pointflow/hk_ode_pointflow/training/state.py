@@ -1,4 +1,4 @@
-"""All that training changes, and the names under which a checkpoint stores it."""
+"""The training state, and the names under which a checkpoint stores it."""
 
 import math
 from collections import Counter
@@ -25,22 +25,22 @@ State = TypeVar("State", bound=tuple)
 class TrainState(NamedTuple):
     """What a step changes on the devices."""
 
-    raw: Weights  # those that the optimiser updates
+    raw: Weights  # the weights that the optimiser updates
     optimizer: optax.OptState
-    average: Weights  # the model that a run hands out
+    average: Weights  # their moving average, which is the model used for inference
     updates: jax.Array  # steps that were not skipped
 
 
 @dataclass
 class Progress:
-    """Where a run stands. The step alone fixes the next batch and all its randomness."""
+    """A run's progress. The step alone determines the next batch and all its randomness."""
 
     step: int = 0
     skipped: int = 0
     seconds: float = 0.0
 
     def done(self, config: Config, shapes: int) -> float:
-        """The share of the run that has passed, its closing stage aside."""
+        """The fraction of the run that has passed, excluding its closing stage."""
         if config.unit == "minutes":
             seconds = 60 * config.length * (1 - config.training.closing)
             return self.seconds / seconds if self.step else 0.0
@@ -87,7 +87,7 @@ def check_fit(arrays: Arrays, needed: Arrays) -> None:
 
 
 def resume(run: Path, options: TrainingConfig, weights: Weights) -> tuple[TrainState, Progress]:
-    """The state in a run's last checkpoint, or if it has none a new one with these weights."""
+    """Restores the state from the run's last checkpoint, or else creates one with `weights`."""
     initial, arrays = initial_state(options, weights), checkpoints.restore(run)
     if arrays is None:
         return initial, Progress()

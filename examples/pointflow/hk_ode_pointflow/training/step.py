@@ -22,7 +22,7 @@ from .state import TrainState
 
 
 class Gradient(NamedTuple):
-    """The gradient of a batch's mean loss, with what its forward pass found."""
+    """The gradient of a batch's mean loss, with the outputs of its forward pass."""
 
     grads: hk.Params
     state: hk.State  # with the norms' statistics updated
@@ -69,7 +69,7 @@ def make_step(config: Config, mesh: Mesh) -> Callable[..., tuple[TrainState, Ste
         raw = Weights(optax.tree.add_scale(old.raw.params, -rate, direction), state)
 
         # Norm statistics are averaged like the weights that they belong to. The decay starts low,
-        # so that the average forgets the random first weights even in a brief run.
+        # so that the average forgets the random initial weights even in a short run.
         decay = jnp.minimum(options.average, old.updates / (old.updates + 10))
         average = jax.tree.map(
             lambda mean, x: (x + decay * (mean - x)).astype(x.dtype), old.average, raw

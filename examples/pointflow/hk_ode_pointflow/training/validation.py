@@ -21,18 +21,18 @@ from . import batches, devices
 from .state import Progress, TrainState
 
 _FIGURES = ("loss", "recon", "prior")
-_FEWEST_BATCHES, _MOST_BATCHES = 2, 8
-_STEPS_A_BATCH = 50  # A batch costs one step, so measuring takes a fiftieth of the time.
+_MIN_BATCHES, _MAX_BATCHES = 2, 8
+_STEPS_PER_BATCH = 50  # A batch costs one step, so validation takes a fiftieth of the time.
 
 _log = logging.getLogger(__name__)
 
 
 class Validation:
-    """Measures the averaged weights, always on the same batches with the same noise.
+    """Evaluates the averaged weights, always on the same batches with the same noise.
 
-    It runs the training step on a copy of the state, and keeps only the figures. The gradient is
-    wasted, but a program without it would take longer to compile than a brief run can spare.
-    Every host must measure at the same steps, and only the first may save.
+    It runs the training step on a copy of the state, and keeps only the metrics. The gradient is
+    wasted, but a program without it would take longer to compile than a short run can spare. Every
+    host must evaluate at the same steps, and only the first may save.
     """
 
     def __init__(
@@ -46,22 +46,22 @@ class Validation:
         self._run, self._settings, self._mesh, self._step = run, settings, mesh, step
         self._shapes = sorted(shapes, key=digest)  # so that their names do not matter
         needed = math.ceil(len(shapes) / settings.config.training.batch_size)
-        self._count = min(max(needed, _FEWEST_BATCHES), _MOST_BATCHES)
+        self._count = min(max(needed, _MIN_BATCHES), _MAX_BATCHES)
         self._checksum = zlib.crc32("".join(map(digest, self._shapes)).encode())
         self._lowest = self._stored_lowest() if shapes and jax.process_index() == 0 else math.inf
         self._unsaved: checkpoints.Arrays = {}
 
     def is_due(self, progress: Progress, finished: bool, step_seconds: float) -> bool:
-        """At regular steps and after the last, unless the run is too brief to afford even that."""
+        """Due at regular steps and after the last step, unless the run is too short for that."""
         if not self._shapes:
             return False
-        every = _STEPS_A_BATCH * self._count
+        every = _STEPS_PER_BATCH * self._count
         if finished:
             return progress.step >= every or self._count * step_seconds <= 0.04 * progress.seconds
         return progress.step % every == 0
 
     def measure(self, state: TrainState, step: int) -> dict[str, float]:
-        """The figures for the log, or none if a solve failed."""
+        """Returns the metrics for the log, or none if a solve failed."""
         found = [
             jax.device_get(self._step(_averaged(state), batch, np.float32(0))[1].figures)
             for batch in self._batches
@@ -70,7 +70,7 @@ class Validation:
         if not math.isfinite(means["loss"]):
             _log.warning(f"The held-out loss is not finite at step {step}, so it is left out.")
             return {}
-        # The prior's term moves with the codes, so it cannot rank two encoders.
+        # The prior loss changes with the codes, so it cannot rank two encoders.
         if means["recon"] < self._lowest:
             self._lowest = means["recon"]
             facts = {"best:step": step, "best:recon": self._lowest, "best:val": self._checksum}
@@ -104,5 +104,5 @@ class Validation:
 
 @jax.jit
 def _averaged(state: TrainState) -> TrainState:
-    """A state for the step to consume, in which the average is what it measures."""
+    """A copy of the state for the step to consume, with the averaged weights as `raw`."""
     return jax.tree.map(jnp.copy, state._replace(raw=state.average))
