@@ -16,8 +16,8 @@ import family_sweep
 import jax
 import numpy as np
 import report
-from contestants import diffrax_odeint, installed, our_odeint, stock_odeint
 from development_families import FAMILIES
+from libraries import diffrax_odeint, installed, our_odeint, stock_odeint
 from random_problems import FIELDS, Problem, fixed_dop853, problems, with_gradient
 from scoring import distance, summary
 
@@ -42,7 +42,7 @@ SOLVERS = {
 CONTESTANTS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(our_odeint, solver) for name, solver in SOLVERS.items()},
     # It gets a step limit, without which it never returns on some contracting problems.
-    "stock odeint": functools.partial(stock_odeint, mxstep=4096),
+    "JAX's odeint": functools.partial(stock_odeint, mxstep=4096),
     "diffrax Dopri5": functools.partial(diffrax_odeint, "Dopri5", False),
 }
 
@@ -71,7 +71,7 @@ def reference(solve: Any, steps: int, problem: Problem, tolerance: float) -> tup
 
 
 def sweep(kind: str, rows: int, count: int, names: Iterable[str]) -> Iterator[dict[str, Any]]:
-    """Each contestant's errors on the first `count` problems of a kind and size."""
+    """Each library's errors on the first `count` problems of a kind and size."""
     field, steps = FIELDS[kind], 16 if kind == "neural" else 96
     # A tolerance is part of a compiled program, so kinds and sizes share out the three.
     tolerance = TOLERANCES[(list(FIELDS).index(kind) + list(COUNTS).index(rows)) % 3]
@@ -97,7 +97,7 @@ def sweep(kind: str, rows: int, count: int, names: Iterable[str]) -> Iterator[di
 
 
 def sweep_family(kind: str, count: int, names: Iterable[str]) -> list[dict[str, Any]]:
-    """Each contestant's errors on a family, at our default tolerances."""
+    """Each library's errors on a family, at our default tolerances."""
     solvers = {
         name: functools.partial(
             CONTESTANTS[name], None if name in SOLVERS else family_sweep.TOLERANCE

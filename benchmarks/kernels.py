@@ -1,7 +1,7 @@
 """Lists the loops that XLA compiles for an H100, with their kernels. It needs no GPU.
 
-A loop whose rounds are not known beforehand asks the host after each whether to go on. This needs
-the cuda extra and JAX 0.11 or later; without a GPU, set JAX_PLATFORMS=cpu.
+A loop of unknown length synchronises with the host in each iteration, and so does a branch.
+This needs the cuda extra and JAX 0.11 or later; without a GPU, set JAX_PLATFORMS=cpu.
 """
 
 import argparse
@@ -13,14 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import contestants
-import hybrid_work
+import hybrid_workload
 import jax
+import libraries
 import report
-import tiny_work
-from cnf_work import make_inputs, our_lane, peer_lane, trained_weights, whole
+import tiny_workload
+from cnf_workload import make_inputs, our_lane, peer_lane, trained_weights, whole
+from comparisons import WORKLOADS
 from jax.experimental import topologies
-from races import WORKS
 
 import hk_ode
 
@@ -64,51 +64,51 @@ def loops(hlo: str) -> Iterator[dict[str, Any]]:
         operations = [operation for operation, _ in own]
         yield {
             "loop": label or "outside",
-            "rounds": rounds,
-            "kernels a round": sum(operation not in _NO_KERNEL for operation in operations),
-            "branches, which ask the host": operations.count("conditional"),
+            "iterations": rounds,
+            "kernels per iteration": sum(operation not in _NO_KERNEL for operation in operations),
+            "branches": operations.count("conditional"),
         }
         for i, line in enumerate((line for operation, line in own if operation == "while"), 1):
             condition, body = re.findall(r"condition=%([^,]+), body=%([^,]+)", line)[0]
             known = re.findall(r'"known_trip_count":\{"n":"(\d+)"', line)
-            parts = (known[0], body) if known else ("asks the host", body, condition)
+            parts = (known[0], body) if known else ("unknown", body, condition)
             yield from walk(f"{label}.{i}".lstrip("."), *parts)
 
     return walk("", "1", re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0])
 
 
 def programs(name: str, solver: str, steps: int) -> dict[str, tuple]:
-    """Each contestant's function and arguments."""
-    if name in hybrid_work.WORKS:
-        hybrid = hybrid_work.WORKS[name]()
-        fn = hybrid_work.make(hybrid.ours, getattr(hk_ode, solver)(), 1e-3)
+    """Each library's function and arguments."""
+    if name in hybrid_workload.WORKLOADS:
+        hybrid = hybrid_workload.WORKLOADS[name]()
+        fn = hybrid_workload.make(hybrid.ours, getattr(hk_ode, solver)(), 1e-3)
         return {"hk_ode": (fn, hybrid.params, hybrid.data)}
     ours = getattr(hk_ode, solver)
     solvers = {"hk_ode": ours(steps) if steps else ours()}
-    has_peer = solver in contestants.RUNGE_KUTTA
-    theirs = functools.partial(contestants.diffrax_odeint, solver, False, 1e-3)
+    has_peer = solver in libraries.RUNGE_KUTTA
+    theirs = functools.partial(libraries.diffrax_odeint, solver, False, 1e-3)
     if name == "tiny":
-        odeints = {
-            k: functools.partial(contestants.our_odeint, s, 1e-3) for k, s in solvers.items()
-        }
+        odeints = {k: functools.partial(libraries.our_odeint, s, 1e-3) for k, s in solvers.items()}
         odeints |= {"diffrax": theirs} if has_peer else {}
-        return {k: (tiny_work.make(f), tiny_work.trained_weights()) for k, f in odeints.items()}
-    work = replace(WORKS[name], training_steps=0)
-    lanes = {k: our_lane(work, solver=s, rtol=1e-3, atol=1e-3) for k, s in solvers.items()}
-    lanes |= {"diffrax": peer_lane(work, contestants.to_the_end(theirs))} if has_peer else {}
-    args = trained_weights(work, Path()), make_inputs(work)
-    return {k: (whole(work, lane), *args) for k, lane in lanes.items()}
+        return {
+            k: (tiny_workload.make(f), tiny_workload.trained_weights()) for k, f in odeints.items()
+        }
+    workload = replace(WORKLOADS[name], training_steps=0)
+    lanes = {k: our_lane(workload, solver=s, rtol=1e-3, atol=1e-3) for k, s in solvers.items()}
+    lanes |= {"diffrax": peer_lane(workload, libraries.to_the_end(theirs))} if has_peer else {}
+    args = trained_weights(workload, Path()), make_inputs(workload)
+    return {k: (whole(workload, lane), *args) for k, lane in lanes.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=[*WORKS, "tiny", *hybrid_work.WORKS])
-    parser.add_argument("--solver", default="Tsit5", choices=[*contestants.SOLVERS, "Auto"])
+    parser.add_argument("workload", choices=[*WORKLOADS, "tiny", *hybrid_workload.WORKLOADS])
+    parser.add_argument("--solver", default="Tsit5", choices=[*libraries.SOLVERS, "Auto"])
     parser.add_argument("--steps", type=int, default=0, help="of RK4, in place of that solver")
     args = parser.parse_args()
     os.environ["EQX_ON_ERROR"] = "nan"  # diffrax otherwise calls back, which needs a real device.
     solver = "RK4" if args.steps else args.solver
-    for name, program in programs(args.work, solver, args.steps).items():
+    for name, program in programs(args.workload, solver, args.steps).items():
         print(report.markdown({name: list(loops(compiled_for_h100(*program)))}))
 
 

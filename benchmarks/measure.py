@@ -1,4 +1,4 @@
-"""Finds each contestant's fastest accurate settings, then times the winners in turn."""
+"""Finds each library's fastest accurate settings, then times the winners in turn."""
 
 import contextlib
 import statistics
@@ -25,7 +25,7 @@ class Runner(NamedTuple):
 
 
 class Family(NamedTuple):
-    contestant: str
+    library: str
     settings: str
     build: Callable[[float], Runner]
     first: float = 1e-3  # The tolerance to try first.
@@ -36,7 +36,7 @@ class Trial:
     family: Family
     tolerance: float
     runner: Runner
-    error: float  # As a share of what is allowed: 1 or less is accurate.
+    error: float  # As a fraction of what is allowed: 1 or less is accurate.
     errors: dict[str, float]
     seconds: float
     final: bool = False  # Timed in turn with the best of the other families.
@@ -46,7 +46,7 @@ class Trial:
         return self.error <= 1
 
     def row(self) -> dict[str, Any]:
-        settings = {"contestant": self.family.contestant, "solver": self.family.settings}
+        settings = {"library": self.family.library, "solver": self.family.settings}
         errors = {f"{name} error": error for name, error in self.errors.items()}
         return {**settings, "tolerance": self.tolerance, **errors}
 
@@ -133,16 +133,14 @@ def attempt(family: Family, tolerance: float, reference: Any) -> Trial:
     try:
         seconds, result = timed(runner.call, 0)
     except (RuntimeError, ValueError) as error:  # Some peers raise when a solve fails.
-        print(
-            f"  {family.contestant} {family.settings} {tolerance:g}: {error!r:.99}", file=sys.stderr
-        )
+        print(f"  {family.library} {family.settings} {tolerance:g}: {error!r:.99}", file=sys.stderr)
         return Trial(family, tolerance, runner, np.inf, {}, time.perf_counter() - start)
     if seconds < 0.5:  # A first call is slow enough to matter here.
         seconds, _ = timed(runner.call)
     errors = errors_against(reference, runner.to_numpy(result))
     trial = Trial(family, tolerance, runner, *errors, seconds)
     print(
-        f"  {family.contestant} {family.settings} {tolerance:g}: {seconds:.3g} s, {trial.errors}",
+        f"  {family.library} {family.settings} {tolerance:g}: {seconds:.3g} s, {trial.errors}",
         file=sys.stderr,
     )
     return trial
@@ -160,7 +158,7 @@ def sweep(
     trials: list[Trial] = []
 
     def is_hopeless(trial: Trial) -> bool:
-        best = None if at_once else winners(trials).get(trial.family.contestant)
+        best = None if at_once else winners(trials).get(trial.family.library)
         return best is not None and trial.seconds > 1.3 * best.seconds
 
     def search(family: Family) -> None:
@@ -189,23 +187,21 @@ def loosest(trials: Iterable[Trial]) -> dict[Family, Trial]:
 
 
 def contenders(trials: Iterable[Trial]) -> list[Trial]:
-    """Each family's loosest accurate trial, unless its contestant has a far faster one."""
+    """Each family's loosest accurate trial, unless its library has a far faster one."""
     best = winners(chosen := loosest(trials).values())
-    return [t for t in chosen if t.seconds < 1.6 * best[t.family.contestant].seconds]
+    return [t for t in chosen if t.seconds < 1.6 * best[t.family.library].seconds]
 
 
 def retime_loosest(trials: Iterable[Trial], seconds: float = 0) -> None:
     """Times the contenders again, in turn, since a machine's speed drifts."""
     chosen = contenders(trials)
-    rivals = [
-        t for t in chosen if sum(t.family.contestant == o.family.contestant for o in chosen) > 1
-    ]
+    rivals = [t for t in chosen if sum(t.family.library == o.family.library for o in chosen) > 1]
     again = interleave([trial.runner.call for trial in rivals], 3, seconds=seconds if rivals else 0)
     for trial, seconds in zip(rivals, again, strict=True):
         trial.seconds, trial.final = seconds, True
 
 
 def winners(trials: Iterable[Trial]) -> dict[str, Trial]:
-    """Each contestant's fastest accurate trial."""
+    """Each library's fastest accurate trial."""
     accurate = sorted((t for t in trials if t.accurate), key=lambda t: (t.final, -t.seconds))
-    return {trial.family.contestant: trial for trial in accurate}
+    return {trial.family.library: trial for trial in accurate}

@@ -123,10 +123,10 @@ class Report:
 
     def speed(self) -> None:
         """Whole commands, by the clock. A shape's time is the slope between two counts."""
-        contestants = [("ours", Path(__file__).parent.parent, self.args.run)]
+        libraries = [("ours", Path(__file__).parent.parent, self.args.run)]
         if self.args.against:
-            contestants.append(("other", self.args.against[0], self.args.against[1]))
-        for name, checkout, run in contestants:
+            libraries.append(("other", self.args.against[0], self.args.against[1]))
+        for name, checkout, run in libraries:
             options: dict[str, tuple[int, list]] = {"adaptive": (32, [])}
             if name == "ours":
                 options |= {f"{k} steps": (512, ["--steps", k]) for k in (8, 12, 16)}

@@ -103,7 +103,7 @@ def with_gradient(odeint: Callable[..., jax.Array], field: Field) -> Callable[..
 
 
 def fixed_dop853(field: Field, y0: jax.Array, t: jax.Array, params: Params, grid: Any) -> jax.Array:
-    """SciPy's tableau of order 8, on the shares `grid` of each interval between output times."""
+    """SciPy's tableau of order 8, on the fractions `grid` of each interval between outputs."""
     a, b, c = map(jnp.asarray, (DOP853.A, DOP853.B, DOP853.C))
 
     @jax.checkpoint

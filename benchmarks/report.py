@@ -37,14 +37,14 @@ def write(folder: Path, tables: Tables, sweeps: Tables) -> None:
     colours: dict[str, Any] = {}
     palette = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])  # Dark, then light.
     lines = {}
-    for axes, (work, rows) in zip(
+    for axes, (workload, rows) in zip(
         figure.subplots(1, len(sweeps), squeeze=False)[0], sweeps.items(), strict=True
     ):
-        for family in dict.fromkeys((row["contestant"], row["solver"]) for row in rows):
+        for family in dict.fromkeys((row["library"], row["solver"]) for row in rows):
             points = sorted(
                 (row["tolerance"], row["seconds"], row["error / allowed"])
                 for row in rows
-                if (row["contestant"], row["solver"]) == family
+                if (row["library"], row["solver"]) == family
             )
             colour = colours.setdefault(family[0], palette[len(colours)])
             (lines[family[0]],) = axes.loglog(
@@ -52,6 +52,6 @@ def write(folder: Path, tables: Tables, sweeps: Tables) -> None:
             )
         axes.axhline(1, color="grey", linestyle=":")
         axes.tick_params(which="minor", labelbottom=False, labelleft=False)
-        axes.set(title=work, xlabel="seconds", ylabel="error / allowed")
+        axes.set(title=workload, xlabel="seconds", ylabel="error / allowed")
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=4)
     figure.savefig(folder / "benchmark.png", dpi=90)

@@ -1,4 +1,4 @@
-"""Races hk_ode against its peers at equal accuracy. The method is in docs/performance.md.
+"""Compares hk_ode with its peers at equal accuracy. The method is in docs/performance.md.
 
 Run it with nothing else on the machine. JAX_PLATFORMS chooses the back end.
 """
@@ -14,58 +14,58 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import contestants
+import comparisons
 import jax
-import races
+import libraries
 import report
 import studies
-import switch_work
-from cnf_work import make_inputs, trained_weights
+import switch_workload
+from cnf_workload import make_inputs, trained_weights
 
 from hk_ode_pointflow.cores import usable_cores
 
 STUDIES = "defaults", "compile", "leaves", "overhead", "auto", "growth", "second_order", "switches"
-PARTS = (*races.NAMES, *STUDIES)
+PARTS = (*comparisons.NAMES, *STUDIES)
 CORES = usable_cores()
 
 Results = tuple[list[dict[str, Any]], list[dict[str, Any]]]  # A table, and the settings tried.
 
-_tuned: dict[str, races.Race] = {}  # Compiled programs cannot leave their process.
+_tuned: dict[str, comparisons.Comparison] = {}  # Compiled programs cannot leave their process.
 
 
-def versions(args: argparse.Namespace) -> list[contestants.Ours]:
-    other = [contestants.other_version(args.against)] if args.against else []
-    return [contestants.DEFAULT, *other, *([] if args.quick else [contestants.LIKE_PEERS])]
+def versions(args: argparse.Namespace) -> list[libraries.Ours]:
+    other = [libraries.other_version(args.against)] if args.against else []
+    return [libraries.DEFAULT, *other, *([] if args.quick else [libraries.LIKE_PEERS])]
 
 
 def tune(part: str, args: argparse.Namespace) -> None:
     print(part, file=sys.stderr)
-    if part in races.NAMES:
+    if part in comparisons.NAMES:
         options = {"peers": not args.no_peers, "quick": args.quick, "at_once": args.parallel}
-        _tuned[part] = races.Race(part, args.out, versions(args), **options)
+        _tuned[part] = comparisons.Comparison(part, args.out, versions(args), **options)
         _tuned[part].tune()
 
 
 def measure(part: str, args: argparse.Namespace) -> Results:
     rounds = 3
-    if part in races.NAMES:
+    if part in comparisons.NAMES:
         return _tuned.pop(part).results(rounds)
     if part in ("overhead", "second_order"):
         return list(getattr(studies, part)(rounds)), []
     if part == "switches":
-        return list(switch_work.switches(rounds)), []
-    libraries = [who for who in versions(args) if not who.options]
+        return list(switch_workload.switches(rounds)), []
+    ours = [who for who in versions(args) if not who.options]
     if part == "defaults":
-        return list(studies.defaults(libraries, not args.no_peers, args.out, rounds)), []
+        return list(studies.defaults(ours, not args.no_peers, args.out, rounds)), []
     if part == "leaves":
-        return list(studies.many_leaves(libraries)), []
-    small = races.WORKS["small"]
+        return list(studies.many_leaves(ours)), []
+    small = comparisons.WORKLOADS["small"]
     params = trained_weights(small, args.out)
     if part in ("auto", "growth"):
         return list(getattr(studies, part)(params, rounds)), []
     given = small, params, make_inputs(small)
-    families = [family for who in versions(args) for family in contestants.ours(who, *given)]
-    families += [] if args.no_peers else contestants.peers(*given)
+    families = [family for who in versions(args) for family in libraries.ours(who, *given)]
+    families += [] if args.no_peers else libraries.peers(*given)
     families = [f for f in families if f.settings in ("Adams", *["Tsit5"] * (not args.quick))]
     return list(studies.compile_times(families, 3 * rounds - 2)), []
 
@@ -95,16 +95,16 @@ def set_up() -> None:
 
 
 def machine() -> dict[str, Any]:
-    libraries = {
+    installed = {
         name: metadata.version(name)
-        if contestants.installed(name)
+        if libraries.installed(name)
         else "missing: see the bench extra"
         for name in ("jax", "diffrax", "torch", "torchdiffeq")
     }
     return {
         "devices": f"{jax.device_count()} {jax.devices()[0].device_kind}",
         "cores": CORES,
-    } | libraries
+    } | installed
 
 
 def parse(flags: list[str] | None = None) -> argparse.Namespace:
@@ -112,7 +112,9 @@ def parse(flags: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="all unless given")
     parser.add_argument("--quick", action="store_true", help="fewer workloads and solvers")
     parser.add_argument("--no-peers", action="store_true", help="run hk_ode alone")
-    parser.add_argument("--against", type=Path, help="a checkout of another version, to race too")
+    parser.add_argument(
+        "--against", type=Path, help="a checkout of another version, to compare with"
+    )
     parser.add_argument(
         "--parallel", action="store_true", help="compile on all cores first; for an accelerator"
     )

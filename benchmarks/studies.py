@@ -7,48 +7,48 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import contestants
-import hybrid_work
+import hybrid_workload
 import jax
 import jax.numpy as jnp
+import libraries
 import numpy as np
-import tiny_work
-from cnf_work import Work, make_inputs, our_lane, trained_weights, whole
-from contestants import RUNGE_KUTTA, Ours, our_odeint, stock_odeint
+import tiny_workload
+from cnf_workload import Workload, make_inputs, our_lane, trained_weights, whole
+from comparisons import WORKLOADS, reference
+from libraries import RUNGE_KUTTA, Ours, our_odeint, stock_odeint
 from measure import Family, Runner, attempt, compiled, interleave, medians
-from races import WORKS, reference
 
 import hk_ode
 
 Row = dict[str, Any]
 
 
-def defaults(libraries: list[Ours], peers: bool, folder: Path, rounds: int) -> Iterator[Row]:
+def defaults(versions: list[Ours], peers: bool, folder: Path, rounds: int) -> Iterator[Row]:
     """A training step of a `CNF` with no options, against the peers at their customary 1e-5."""
-    for work in WORKS["small"], WORKS["paper"]:
-        params, inputs = trained_weights(work, folder), make_inputs(work)
-        exact = reference(work, params, inputs, folder)
+    for workload in WORKLOADS["small"], WORKLOADS["paper"]:
+        params, inputs = trained_weights(workload, folder), make_inputs(workload)
+        exact = reference(workload, params, inputs, folder)
 
         def build(
-            library: Any, _: float, work: Work = work, args: Any = (params, inputs)
+            library: Any, _: float, workload: Workload = workload, args: Any = (params, inputs)
         ) -> Runner:
-            return compiled(whole(work, our_lane(work, library=library)), *args)
+            return compiled(whole(workload, our_lane(workload, library=library)), *args)
 
         families = [
             Family(who.name, "", functools.partial(build, who.library)) for who in libraries
         ]
-        others = contestants.peers(work, params, inputs) if peers else ()
+        others = libraries.peers(workload, params, inputs) if peers else ()
         families += [f for f in others if f.settings in ("", "Tsit5", "Dopri5", "dopri5")]
         trials = [attempt(family, 1e-5, exact) for family in families]
         seconds = interleave([trial.runner.call for trial in trials], rounds)
         for trial, taken in zip(trials, seconds, strict=True):
-            row = {"width": work.width} | trial.row()
+            row = {"width": workload.width} | trial.row()
             del row["tolerance"]
             costs = {"seconds": taken, "over hk_ode": taken / seconds[0]}
             yield row | costs | {"scratch MB": trial.runner.megabytes()}
 
 
-def many_leaves(libraries: list[Ours], leaves: int = 1000) -> Iterator[Row]:
+def many_leaves(versions: list[Ours], leaves: int = 1000) -> Iterator[Row]:
     """Seconds to trace and compile the gradient of a decay, whose state has so many leaves."""
     y0 = [np.full(3, 1 + i / leaves, np.float32) for i in range(leaves)]
 
@@ -59,23 +59,28 @@ def many_leaves(libraries: list[Ours], leaves: int = 1000) -> Iterator[Row]:
         ys = library.odeint(field, y0, [0, 1], solver=library.Dopri5())
         return sum(path[-1].sum() for path in ys)
 
-    for who in libraries:
+    for who in versions:
         runner = compiled(jax.grad(functools.partial(loss, who.library)), 1.0, y0)
         error = abs(float(runner.call()) / (-np.sum(y0) / np.e) - 1)
-        yield {"contestant": who.name, "seconds": runner.compile_seconds, "gradient error": error}
+        yield {"library": who.name, "seconds": runner.compile_seconds, "gradient error": error}
 
 
 def overhead(rounds: int) -> Iterator[Row]:
-    """The default `odeint` against stock odeint, both at 1e-6 under jit."""
+    """The default `odeint` against JAX's odeint, both at 1e-6 under jit."""
     rng = np.random.default_rng(0)
     shapes = (16, 128), (128,), (128, 16), (16,)
     wide = [jnp.asarray(rng.normal(size=s) / s[0] ** 0.5, jnp.float32) for s in shapes]
 
     def timed(y: jax.Array, t: jax.Array, params: Any) -> jax.Array:
-        return tiny_work.field(y + t, t, params)
+        return tiny_workload.field(y + t, t, params)
 
     problems = {
-        "2-D, width 32": (tiny_work.field, tiny_work.trained_weights(), tiny_work.Y0, 10.0),
+        "2-D, width 32": (
+            tiny_workload.field,
+            tiny_workload.trained_weights(),
+            tiny_workload.Y0,
+            10.0,
+        ),
         "256 x 16-D, width 128, reads t": (
             timed,
             wide,
@@ -115,7 +120,7 @@ def compile_times(families: list[Family], rounds: int) -> Iterator[Row]:
     times = medians(seconds, families, rounds)
     for family, median in zip(families, times, strict=True):
         yield {
-            "contestant": family.contestant,
+            "library": family.library,
             "solver": family.settings,
             "seconds": median,
             "over hk_ode": median / times[0],
@@ -124,26 +129,30 @@ def compile_times(families: list[Family], rounds: int) -> Iterator[Row]:
 
 def auto(params: Any, rounds: int) -> Iterator[Row]:
     """`Auto` against each Runge-Kutta method at 1e-4, on workloads that are not stiff."""
-    tol, tiny = 1e-4, tiny_work.trained_weights()
+    tol, tiny = 1e-4, tiny_workload.trained_weights()
 
-    def flow(work: Work, solver: Any) -> Runner:
-        lane = our_lane(work, solver=solver, rtol=tol, atol=tol)
-        return compiled(whole(work, lane), params, make_inputs(work))
+    def flow(workload: Workload, solver: Any) -> Runner:
+        lane = our_lane(workload, solver=solver, rtol=tol, atol=tol)
+        return compiled(whole(workload, lane), params, make_inputs(workload))
 
-    def hybrid(work: hybrid_work.Work, solver: Any) -> Runner:
-        return compiled(hybrid_work.make(work.ours, solver, tol), work.params, work.data)
+    def hybrid(workload: hybrid_workload.Workload, solver: Any) -> Runner:
+        return compiled(
+            hybrid_workload.make(workload.ours, solver, tol), workload.params, workload.data
+        )
 
     def spiral(solver: Any) -> Runner:
-        return compiled(tiny_work.make(functools.partial(our_odeint, solver, tol)), tiny)
+        return compiled(tiny_workload.make(functools.partial(our_odeint, solver, tol)), tiny)
 
-    builds = {name: functools.partial(flow, WORKS[name]) for name in ("lanes", "small")}
-    builds |= {name: functools.partial(hybrid, make()) for name, make in hybrid_work.WORKS.items()}
+    builds = {name: functools.partial(flow, WORKLOADS[name]) for name in ("lanes", "small")}
+    builds |= {
+        name: functools.partial(hybrid, make()) for name, make in hybrid_workload.WORKLOADS.items()
+    }
     for name, build in (builds | {"tiny": functools.partial(spiral)}).items():
         runners = [build(getattr(hk_ode, solver)()) for solver in (*RUNGE_KUTTA, "Auto")]
         *fixed, seconds = interleave([runner.call for runner in runners], 2 * rounds)
         best = int(np.argmin(fixed))
         yield {
-            "work": name,
+            "workload": name,
             "fastest": RUNGE_KUTTA[best],
             "its ms": 1e3 * fixed[best],
             "Auto / it": seconds / fixed[best],
@@ -153,8 +162,8 @@ def auto(params: Any, rounds: int) -> Iterator[Row]:
 
 
 def growth(params: Any, rounds: int) -> Iterator[Row]:
-    """Loss and gradient at ten times the work. Fixed steps make the work exact."""
-    shapes, points = Work("", 128, 2, 256), Work("", 128, 128, None)
+    """Loss and gradient at ten times the work. Fixed steps make the amount of work exact."""
+    shapes, points = Workload("", 128, 2, 256), Workload("", 128, 128, None)
     cases = {
         "points a shape, 256 to 2560": [(shapes, 8), (replace(shapes, points=2560), 8)],
         "shapes, 2 to 20": [(shapes, 8), (replace(shapes, lanes=20), 8)],
@@ -164,9 +173,9 @@ def growth(params: Any, rounds: int) -> Iterator[Row]:
     }
     for name, pair in cases.items():
         runners = []
-        for work, steps in pair:
-            lane = our_lane(work, solver=hk_ode.RK4(steps))
-            runners.append(compiled(whole(work, lane), params, make_inputs(work)))
+        for workload, steps in pair:
+            lane = our_lane(workload, solver=hk_ode.RK4(steps))
+            runners.append(compiled(whole(workload, lane), params, make_inputs(workload)))
         before, after = interleave([runner.call for runner in runners], rounds)
         memory = runners[1].megabytes() / runners[0].megabytes()
         yield {"ten times the": name, "time": after / before, "scratch memory": memory}
@@ -180,7 +189,9 @@ def second_order(rounds: int) -> Iterator[Row]:
     starts = jnp.asarray(rng.normal(size=(256, 16)), jnp.float32)
 
     def lane(params: Any, y0: jax.Array) -> jax.Array:
-        return (our_odeint(hk_ode.Dopri5(), 1e-4, tiny_work.field, y0, [0, 2], params) ** 2).mean()
+        return (
+            our_odeint(hk_ode.Dopri5(), 1e-4, tiny_workload.field, y0, [0, 2], params) ** 2
+        ).mean()
 
     def loss(params: Any) -> jax.Array:
         return jax.vmap(lane, (None, 0))(params, starts).mean()

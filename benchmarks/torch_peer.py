@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import torch
 import torchdiffeq
-from cnf_work import Inputs, T, Work
+from cnf_workload import Inputs, T, Workload
 from measure import Runner
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
@@ -44,14 +44,16 @@ def runner(run: Callable[[], Any]) -> Runner:
 
 
 class Field(torch.nn.Module):
-    def __init__(self, params: Any, inputs: Inputs, work: Work):
+    def __init__(self, params: Any, inputs: Inputs, workload: Workload):
         super().__init__()
         self.layers = torch.nn.ModuleList(
             torch.nn.ParameterDict({name: tensor(p) for name, p in layer.items()})
             for layer in params.values()
         )
-        self.context = tensor(inputs.context if work.points is None else inputs.context[:, None])
-        self.probes, self.sampling = tensor(inputs.probes), work.sampling
+        self.context = tensor(
+            inputs.context if workload.points is None else inputs.context[:, None]
+        )
+        self.probes, self.sampling = tensor(inputs.probes), workload.sampling
 
     def field(self, t: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         u = torch.cat([t.expand(*self.context.shape[:-1], 1), self.context], -1)
@@ -71,16 +73,18 @@ class Field(torch.nn.Module):
         return dy, -(product * self.probes).sum(-1)
 
 
-def cnf(work: Work, params: Any, inputs: Inputs, method: str, adjoint: bool, tol: float) -> Runner:
-    field, x = Field(params, inputs, work), tensor(inputs.x)
+def cnf(
+    workload: Workload, params: Any, inputs: Inputs, method: str, adjoint: bool, tol: float
+) -> Runner:
+    field, x = Field(params, inputs, workload), tensor(inputs.x)
     options: dict[str, Any] = {"method": method, "rtol": tol, "atol": tol}
     if adjoint:
         options["adjoint_options"] = {"norm": "seminorm"}
 
-    times = tensor(np.array([T, 0] if work.sampling else [0, T], np.float32))
+    times = tensor(np.array([T, 0] if workload.sampling else [0, T], np.float32))
 
     def run() -> Any:
-        if work.sampling:
+        if workload.sampling:
             with torch.no_grad():
                 return torchdiffeq.odeint(field, x, times, **options)[-1]
         field.zero_grad()

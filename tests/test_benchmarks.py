@@ -20,28 +20,30 @@ def run(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     module = importlib.import_module("run")
     monkeypatch.setattr("measure.TOLERANCES", (1e-2, 1e-3, 1e-5))
-    monkeypatch.setattr("races.LEAST_SECONDS", 0)
+    monkeypatch.setattr("comparisons.LEAST_SECONDS", 0)
     return module
 
 
 @pytest.mark.four_devices
-@pytest.mark.unoptimized  # It checks the race, which compiles a dozen programs, and not the solver.
+@pytest.mark.unoptimized  # It checks the benchmark, which compiles many programs, not the solver.
 @pytest.mark.parametrize("part", ["lanes", "small", "sampling"])
 def test_a_flow_is_accurate_on_one_device_and_on_several(run, part, tmp_path, monkeypatch):
-    races, work = run.races, run.races.WORKS[part]
-    small = races.Work(part, 8, 4, work.points and 16, work.sampling, training_steps=0)
-    monkeypatch.setitem(races.WORKS, part, small)
-    monkeypatch.setattr("contestants.SOLVERS", ("Tsit5",))
+    comparisons, workload = run.comparisons, run.comparisons.WORKLOADS[part]
+    small = comparisons.Workload(
+        part, 8, 4, workload.points and 16, workload.sampling, training_steps=0
+    )
+    monkeypatch.setitem(comparisons.WORKLOADS, part, small)
+    monkeypatch.setattr("libraries.SOLVERS", ("Tsit5",))
     monkeypatch.setattr(
-        run, "versions", lambda _: [run.contestants.LIKE_PEERS._replace(name="hk_ode", first=1e-2)]
+        run, "versions", lambda _: [run.libraries.LIKE_PEERS._replace(name="hk_ode", first=1e-2)]
     )
     run.run(run.parse(["--parts", part, "--no-peers", "--out", str(tmp_path)]))
 
     assert f"### {part}" in (tmp_path / "benchmark.md").read_text()
     assert (tmp_path / "benchmark.png").stat().st_size > 0
     one, several = json.loads((tmp_path / "benchmark.json").read_text())["tables"][part]
-    assert (one["contestant"], several["contestant"]) == ("hk_ode", "hk_ode" + races.PER_DEVICE)
-    error = "sample error" if work.sampling else "gradient error"
+    assert (one["library"], several["library"]) == ("hk_ode", "hk_ode" + comparisons.PER_DEVICE)
+    error = "sample error" if workload.sampling else "gradient error"
     assert one[error] < 1e-2
     assert several[error] == pytest.approx(one[error], abs=1e-5)
 
@@ -53,33 +55,33 @@ def test_loops_and_their_kernels_are_read_from_a_compiled_program(run):
 
     hlo = jax.jit(program).lower(np.ones((64, 64), np.float32)).compile().as_text()
     rows = list(importlib.import_module("kernels").loops(hlo))
-    assert [row["rounds"] for row in rows] == ["1", "5", "asks the host"]
-    assert all(row["kernels a round"] for row in rows[1:])
+    assert [row["iterations"] for row in rows] == ["1", "5", "unknown"]
+    assert all(row["kernels per iteration"] for row in rows[1:])
 
 
 @pytest.mark.unoptimized
 @pytest.mark.parametrize("name", ["ode_rnn", "balls"])
 def test_a_scan_of_diffrax_solves_computes_what_one_hybrid_solve_does(run, name):
-    work = run.races.hybrid_work.WORKS[name](lanes=3)
+    workload = run.comparisons.hybrid_workload.WORKLOADS[name](lanes=3)
 
     def ends(solve, solver):
-        return jax.jit(jax.vmap(partial(solve, solver, 1e-6, work.params)))(work.data)
+        return jax.jit(jax.vmap(partial(solve, solver, 1e-6, workload.params)))(workload.data)
 
-    ours, theirs = ends(work.ours, hk_ode.Tsit5()), ends(work.theirs, ("Tsit5", None))
+    ours, theirs = ends(workload.ours, hk_ode.Tsit5()), ends(workload.theirs, ("Tsit5", None))
     np.testing.assert_allclose(ours, theirs, atol=5e-4)
 
 
 def test_every_entry_for_events_has_a_solver_that_does_them(run, monkeypatch):
-    hybrid = run.races.hybrid_work
-    work = hybrid.balls(lanes=1)
+    hybrid = run.comparisons.hybrid_workload
+    workload = hybrid.balls(lanes=1)
 
-    def final_shape(work, solve, solver, tol):
-        return jax.eval_shape(partial(solve, solver, tol), work.params, work.data[0]).shape
+    def final_shape(workload, solve, solver, tol):
+        return jax.eval_shape(partial(solve, solver, tol), workload.params, workload.data[0]).shape
 
     monkeypatch.setattr(hybrid, "_build", final_shape)
     families = [
-        *hybrid.ours(run.contestants.DEFAULT, work),
-        *list(hybrid.peers(work))[:: len(work.first_steps)],
+        *hybrid.ours(run.libraries.DEFAULT, workload),
+        *list(hybrid.peers(workload))[:: len(workload.first_steps)],
     ]
     assert [family.build(1e-2) for family in families] == [(1,)] * 7  # The last height.
 

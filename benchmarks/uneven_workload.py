@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from contestants import Ours, jax_peers, our_odeint
+from libraries import Ours, jax_peers, our_odeint
 from measure import Family, Relative, Runner, compiled, in_float64
 
 import hk_ode
@@ -43,8 +43,8 @@ def make(odeint: Any) -> Any:
 @in_float64()
 def reference() -> Relative:
     solver = hk_ode.Dopri8(checkpoints=128, control_gradient=False)
-    work = jax.jit(make(functools.partial(our_odeint, solver, 1e-9)))
-    return Relative(jax.device_get(work([np.float64(p) for p in PARAMS])), 1e-3)
+    workload = jax.jit(make(functools.partial(our_odeint, solver, 1e-9)))
+    return Relative(jax.device_get(workload([np.float64(p) for p in PARAMS])), 1e-3)
 
 
 def ours(who: Ours) -> Iterator[Family]:
@@ -57,6 +57,6 @@ def ours(who: Ours) -> Iterator[Family]:
 
 
 def peers() -> Iterator[Family]:
-    """Stock odeint and the continuous adjoint are left out, as they are far slower on lanes."""
+    """JAX's odeint and the continuous adjoint are left out, as they are far slower on lanes."""
     families = jax_peers(make, (jax.device_put(PARAMS),), gradient=False)
     return (family for family in families if family.settings in SOLVERS)

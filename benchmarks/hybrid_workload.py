@@ -8,7 +8,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
-from contestants import RUNGE_KUTTA, Ours, installed
+from libraries import RUNGE_KUTTA, Ours, installed
 from measure import Family, compiled, in_float64
 
 import hk_ode
@@ -17,14 +17,14 @@ LANES, OBSERVATIONS, HIDDEN = 256, 50, 32
 SERIES_SPAN, BALL_SPAN, MOST_BOUNCES = 10.0, 6.0, 6
 
 
-class Work(NamedTuple):
+class Workload(NamedTuple):
     """Each solve takes a solver, a tolerance, the parameters and one lane's data."""
 
     params: Any
     data: Any
     ours: Callable[..., jax.Array]
     theirs: Callable[..., jax.Array]
-    first_steps: tuple[float | None, ...]  # That diffrax tries, as shares of an interval.
+    first_steps: tuple[float | None, ...]  # For diffrax to try, as fractions of an interval.
 
 
 def _diffrax_solve(
@@ -33,13 +33,13 @@ def _diffrax_solve(
     """One short solve of a scan. It keeps enough steps that it recomputes none."""
     import diffrax
 
-    (solver, share), (t0, t1) = method, span
+    (solver, fraction), (t0, t1) = method, span
     return diffrax.diffeqsolve(
         diffrax.ODETerm(lambda t, y, _: f(y, t)),
         getattr(diffrax, solver)(),
         t0,
         t1,
-        share and share * (t1 - t0),
+        fraction and fraction * (t1 - t0),
         y0,
         stepsize_controller=diffrax.PIDController(tol, tol),
         adjoint=diffrax.RecursiveCheckpointAdjoint(8),
@@ -83,12 +83,12 @@ def _their_series(method: Any, tol: float, params: Any, series: Any) -> jax.Arra
     return flow(h, times[-1], SERIES_SPAN)
 
 
-def ode_rnn(lanes: int = LANES) -> Work:
+def ode_rnn(lanes: int = LANES) -> Workload:
     rng = np.random.default_rng(0)
     times = np.sort(rng.uniform(0, SERIES_SPAN, (lanes, OBSERVATIONS)))
     values = np.sin(rng.uniform(0.5, 2, (lanes, 1, 4)) * times[..., None])
     params = _NETWORKS.init(jax.random.key(0), jnp.zeros(HIDDEN), jnp.zeros(4))
-    return Work(
+    return Workload(
         params, (jnp.asarray(times), jnp.asarray(values)), _our_series, _their_series, (None, 1)
     )
 
@@ -128,11 +128,11 @@ def _their_ball(method: Any, tol: float, params: Any, y0: jax.Array) -> jax.Arra
     return y[:1]
 
 
-def balls(lanes: int = LANES) -> Work:
+def balls(lanes: int = LANES) -> Workload:
     """They bounce 4 to 6 times, 5 on average."""
     starts = np.random.default_rng(0).uniform([2.3, -1], [4.2, 1], (lanes, 2))
     params = jax.tree.map(jnp.float32, {"gravity": 9.81, "drag": 0.05, "restitution": 0.9})
-    return Work(params, jnp.asarray(starts), _our_ball, _their_ball, (None, 0.05))
+    return Workload(params, jnp.asarray(starts), _our_ball, _their_ball, (None, 0.05))
 
 
 def make(solve: Callable[..., jax.Array], solver: Any, tol: float) -> Any:
@@ -143,27 +143,27 @@ def make(solve: Callable[..., jax.Array], solver: Any, tol: float) -> Any:
     return jax.value_and_grad(loss)
 
 
-def reference(work: Work) -> Any:
+def reference(workload: Workload) -> Any:
     with in_float64():
-        wide = jax.tree.map(lambda x: x.astype(float), (work.params, work.data))
-        return jax.device_get(jax.jit(make(work.ours, hk_ode.Tsit5(), 1e-10))(*wide))
+        wide = jax.tree.map(lambda x: x.astype(float), (workload.params, workload.data))
+        return jax.device_get(jax.jit(make(workload.ours, hk_ode.Tsit5(), 1e-10))(*wide))
 
 
-def _build(work: Work, solve: Any, solver: Any, tol: float) -> Any:
-    return compiled(make(solve, solver, tol), work.params, work.data)
+def _build(workload: Workload, solve: Any, solver: Any, tol: float) -> Any:
+    return compiled(make(solve, solver, tol), workload.params, workload.data)
 
 
-def ours(who: Ours, work: Work) -> Iterator[Family]:
-    solve = functools.partial(work.ours, library=who.library)
+def ours(who: Ours, workload: Workload) -> Iterator[Family]:
+    solve = functools.partial(workload.ours, library=who.library)
     for name, solver in who.solvers().items():
-        yield Family(who.name, name, functools.partial(_build, work, solve, solver), 1e-2)
+        yield Family(who.name, name, functools.partial(_build, workload, solve, solver), 1e-2)
 
 
-def peers(work: Work) -> Iterator[Family]:
+def peers(workload: Workload) -> Iterator[Family]:
     for solver in RUNGE_KUTTA if installed("diffrax") else ():
-        for share in work.first_steps:
-            build = functools.partial(_build, work, work.theirs, (solver, share))
-            yield Family("diffrax", solver + (f", dt0 {share}" if share else ""), build, 1e-2)
+        for fraction in workload.first_steps:
+            build = functools.partial(_build, workload, workload.theirs, (solver, fraction))
+            yield Family("diffrax", solver + (f", dt0 {fraction}" if fraction else ""), build, 1e-2)
 
 
-WORKS = {"ode_rnn": ode_rnn, "balls": balls}
+WORKLOADS = {"ode_rnn": ode_rnn, "balls": balls}

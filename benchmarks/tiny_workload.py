@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from contestants import TORCH_METHODS, Ours, installed, jax_peers, our_odeint
+from libraries import TORCH_METHODS, Ours, installed, jax_peers, our_odeint
 from measure import Family, compiled, in_float64
 
 import hk_ode
@@ -51,8 +51,8 @@ def trained_weights() -> list[jax.Array]:
 
 def reference(params: list[jax.Array]) -> Any:
     with in_float64():
-        work = make(functools.partial(our_odeint, hk_ode.Tsit5(), 1e-10))
-        return jax.device_get(jax.jit(work)([p.astype(float) for p in params]))
+        workload = make(functools.partial(our_odeint, hk_ode.Tsit5(), 1e-10))
+        return jax.device_get(jax.jit(workload)([p.astype(float) for p in params]))
 
 
 def ours(who: Ours, params: list[jax.Array]) -> Iterator[Family]:

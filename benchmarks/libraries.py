@@ -1,4 +1,4 @@
-"""Each library's ways to do each work, as functions of the tolerance."""
+"""Each library's ways to run each workload, as functions of the tolerance."""
 
 import functools
 import importlib.util
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from cnf_work import Inputs, T, Work, our_lane, peer_lane, whole
+from cnf_workload import Inputs, T, Workload, our_lane, peer_lane, whole
 from jax.experimental import ode
 from measure import Family, Runner, compiled
 
@@ -24,7 +24,7 @@ DIFFRAX = [("Tsit5", False), ("Dopri5", False), ("Bosh3", False), ("Tsit5", True
 
 
 class Ours(NamedTuple):
-    """hk_ode as a contestant."""
+    """hk_ode as a library."""
 
     name: str
     library: Any
@@ -90,9 +90,9 @@ def our_odeint(
 def jax_peers(
     make: Callable[[Any], Any], args: tuple, gradient: bool, label: str = ""
 ) -> Iterator[Family]:
-    """`make(odeint)` gives the work as a function of `args`."""
+    """`make(odeint)` gives the workload as a function of `args`."""
     yield Family(
-        f"stock odeint{label}",
+        f"JAX's odeint{label}",
         "",
         lambda tol: compiled(make(functools.partial(stock_odeint, tol)), *args),
         first=1e-5,
@@ -118,7 +118,7 @@ def to_the_end(odeint: Any) -> Callable[..., Any]:
 
 def ours(
     who: Ours,
-    work: Work,
+    workload: Workload,
     params: Any,
     inputs: Inputs,
     label: str = "",
@@ -128,36 +128,38 @@ def ours(
     for name, solver in who.solvers().items():
 
         def build(tol: float, solver: Any = solver) -> Runner:
-            lane = our_lane(work, library=who.library, solver=solver, rtol=tol, atol=tol, **options)
-            return compiled(whole(work, lane, devices), params, inputs)
+            lane = our_lane(
+                workload, library=who.library, solver=solver, rtol=tol, atol=tol, **options
+            )
+            return compiled(whole(workload, lane, devices), params, inputs)
 
         yield Family(who.name + label, name, build, who.first)
 
 
-def peers(work: Work, params: Any, inputs: Inputs) -> Iterator[Family]:
+def peers(workload: Workload, params: Any, inputs: Inputs) -> Iterator[Family]:
     """The peers as their documents advise."""
-    make = lambda odeint: whole(work, peer_lane(work, to_the_end(odeint)))  # noqa: E731
-    yield from jax_peers(make, (params, inputs), not work.sampling)
+    make = lambda odeint: whole(workload, peer_lane(workload, to_the_end(odeint)))  # noqa: E731
+    yield from jax_peers(make, (params, inputs), not workload.sampling)
     # torchdiffeq has no solve with steps for each lane. On shapes, it takes them as one batch.
-    if work.points is None or not installed("torch", "torchdiffeq"):
+    if workload.points is None or not installed("torch", "torchdiffeq"):
         return
     import torch_peer
 
-    for adjoint in (False,) if work.sampling else (False, True):
+    for adjoint in (False,) if workload.sampling else (False, True):
         for method in TORCH_METHODS[: 1 if adjoint else None]:
-            build = functools.partial(torch_peer.cnf, work, params, inputs, method, adjoint)
+            build = functools.partial(torch_peer.cnf, workload, params, inputs, method, adjoint)
             yield Family(torch_peer.NAME, method + " adjoint" * adjoint, build)
 
 
 def peers_with_our_tricks(
-    work: Work, params: Any, inputs: Inputs, devices: int
+    workload: Workload, params: Any, inputs: Inputs, devices: int
 ) -> Iterator[Family]:
-    """JAX peers with our layers and forward-mode probe, shapes in turn and a device a core."""
-    in_turn = work.points is not None and jax.default_backend() == "cpu"
+    """JAX peers with our layers and forward-mode probe, shapes in turn and a device per core."""
+    in_turn = workload.points is not None and jax.default_backend() == "cpu"
 
     def make(odeint: Any) -> Any:
         # diffrax's gradient raises an error inside shard_map, so there it has one device.
-        count = 1 if odeint.func is diffrax_odeint and not work.sampling else devices
-        return whole(work, peer_lane(work, to_the_end(odeint), tricks=True), count, in_turn)
+        count = 1 if odeint.func is diffrax_odeint and not workload.sampling else devices
+        return whole(workload, peer_lane(workload, to_the_end(odeint), tricks=True), count, in_turn)
 
-    yield from jax_peers(make, (params, inputs), not work.sampling, TRICKS)
+    yield from jax_peers(make, (params, inputs), not workload.sampling, TRICKS)

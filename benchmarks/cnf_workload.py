@@ -24,11 +24,11 @@ dot = functools.partial(jnp.matmul, precision="highest")
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     name: str
     width: int
     lanes: int
-    points: int | None  # In a lane. None: a lane is one point, and all share a context.
+    points: int | None  # Per lane. If None, a lane is one point, and all share a context.
     sampling: bool = False  # Noise to data, in place of loss and gradient.
     training_steps: int = 600
 
@@ -36,7 +36,7 @@ class Work:
 class Inputs(NamedTuple):
     x: jax.Array
     context: jax.Array
-    keys: jax.Array  # One a lane, from which hk_ode draws its probes.
+    keys: jax.Array  # One per lane, from which hk_ode draws its probes.
     probes: jax.Array  # The same probes, for the peers.
 
 
@@ -45,15 +45,15 @@ def make_cnf(width: int, compute_dtype: Any = None, library: Any = hk_ode, **opt
     return library.CNF(library.ODEfunc(net), T=T, **options)
 
 
-def our_lane(work: Work, **options: Any) -> Callable[..., jax.Array]:
+def our_lane(workload: Workload, **options: Any) -> Callable[..., jax.Array]:
     """One lane's log-densities, or its samples."""
 
     @hk.transform
     def lane(x: jax.Array, context: jax.Array) -> jax.Array:
-        cnf = make_cnf(work.width, **options)
+        cnf = make_cnf(workload.width, **options)
         return (
             cnf(x, context=context, reverse=True)
-            if work.sampling
+            if workload.sampling
             else cnf.log_prob(x, context=context, is_training=True)
         )
 
@@ -91,7 +91,7 @@ def tuned_field(layers: list[tuple], y: jax.Array, t: jax.Array, _: None) -> jax
 
 
 def peer_lane(
-    work: Work, integrate: Callable[..., Any], tricks: bool = False
+    workload: Workload, integrate: Callable[..., Any], tricks: bool = False
 ) -> Callable[..., Any]:
     """The same lane on `integrate(f, y0, args)`. `tricks` borrows those of our layers."""
     field: Any = tuned_field if tricks else plain_field
@@ -110,7 +110,7 @@ def peer_lane(
 
     def lane(params: Any, inputs: Inputs) -> jax.Array:
         args = (project(params, inputs.context), None) if tricks else (params, inputs.context)
-        if work.sampling:
+        if workload.sampling:
             return integrate(backwards, inputs.x, args)
         state = inputs.x, jnp.zeros_like(inputs.x[..., 0])
         z, change = integrate(with_divergence, state, (*args, inputs.probes))
@@ -119,9 +119,11 @@ def peer_lane(
     return lane
 
 
-def whole(work: Work, lane: Callable[..., Any], devices: int = 1, in_turn: bool = False) -> Any:
-    """The jitted work: samples, or the loss in nats a dimension and its gradient."""
-    shared = work.points is None
+def whole(
+    workload: Workload, lane: Callable[..., Any], devices: int = 1, in_turn: bool = False
+) -> Any:
+    """The jitted workload: samples, or the loss in nats per dimension and its gradient."""
+    shared = workload.points is None
 
     def lanes(params: Any, inputs: Inputs) -> jax.Array:
         if in_turn:
@@ -132,12 +134,12 @@ def whole(work: Work, lane: Callable[..., Any], devices: int = 1, in_turn: bool 
         result = jax.value_and_grad(lambda params: -lanes(params, inputs).mean() / 3)(params)
         return jax.lax.pmean(result, "lanes") if devices > 1 else result
 
-    fn = lanes if work.sampling else loss_and_gradient
+    fn = lanes if workload.sampling else loss_and_gradient
     if devices > 1:
         mesh = jax.sharding.Mesh(jax.devices()[:devices], "lanes")
         split, copied = jax.P("lanes"), jax.P()
         specs = copied, Inputs(split, copied if shared else split, split, split)  # type: ignore[arg-type]
-        out = split if work.sampling else copied
+        out = split if workload.sampling else copied
         # The peers' loops do not pass the check of varying axes.
         fn = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=out, check_vma=False)
     return jax.jit(fn)
@@ -150,16 +152,16 @@ def _training_set() -> tuple[np.ndarray, np.ndarray]:
     return clouds.astype(np.float32), codes.astype(np.float32)
 
 
-def make_inputs(work: Work) -> Inputs:
+def make_inputs(workload: Workload) -> Inputs:
     clouds, codes = _training_set()
-    if work.points is None:
-        x, context = clouds[0, : work.lanes], codes[0]
+    if workload.points is None:
+        x, context = clouds[0, : workload.lanes], codes[0]
     else:
-        shapes = np.arange(work.lanes) % SHAPES
-        x, context = clouds[shapes][:, np.arange(work.points) % clouds.shape[1]], codes[shapes]
-    if work.sampling:
+        shapes = np.arange(workload.lanes) % SHAPES
+        x, context = clouds[shapes][:, np.arange(workload.points) % clouds.shape[1]], codes[shapes]
+    if workload.sampling:
         x = np.random.default_rng(1).normal(size=x.shape).astype(np.float32)
-    keys = jax.random.split(jax.random.PRNGKey(1), work.lanes)
+    keys = jax.random.split(jax.random.PRNGKey(1), workload.lanes)
     draw = hk.transform(
         lambda: jax.random.rademacher(hk.next_rng_key(), (1, *x.shape[1:]), x.dtype)
     )
@@ -167,23 +169,23 @@ def make_inputs(work: Work) -> Inputs:
     return Inputs(jnp.asarray(x), jnp.asarray(context), keys, probes)
 
 
-def trained_weights(work: Work, folder: Path) -> Any:
+def trained_weights(workload: Workload, folder: Path) -> Any:
     """Weights fitted by likelihood to synthetic shapes, since a fresh field is too easy."""
     clouds, codes = _training_set()
     model = hk.transform(
         lambda x, c: (
-            -make_cnf(work.width, rtol=1e-3, atol=1e-3)
+            -make_cnf(workload.width, rtol=1e-3, atol=1e-3)
             .log_prob(x, context=c, is_training=True)
             .mean()
             / 3
         )
     )
     params = model.init(jax.random.key(0), clouds[:, :1], codes)
-    path = folder / f"weights-{work.width}-{work.training_steps}.npz"
-    if not work.training_steps:
+    path = folder / f"weights-{workload.width}-{workload.training_steps}.npz"
+    if not workload.training_steps:
         return params
     if not path.exists():
-        optimizer = optax.adam(optax.cosine_decay_schedule(4e-3, work.training_steps, 0.1))
+        optimizer = optax.adam(optax.cosine_decay_schedule(4e-3, workload.training_steps, 0.1))
 
         @jax.jit
         def step(params: Any, moments: Any, key: jax.Array) -> tuple[Any, Any, jax.Array]:
@@ -193,7 +195,7 @@ def trained_weights(work: Work, folder: Path) -> Any:
             return optax.apply_updates(params, updates), moments, loss
 
         moments = optimizer.init(params)
-        for i in (bar := trange(work.training_steps, desc=f"training width {work.width}")):
+        for i in (bar := trange(workload.training_steps, desc=f"training width {workload.width}")):
             params, moments, loss = step(params, moments, jax.random.key(i))
             bar.set_postfix(loss=float(loss), refresh=False)
         np.savez(path, *jax.tree.leaves(params))
