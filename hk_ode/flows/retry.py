@@ -108,7 +108,11 @@ def _step(attempt: Attempt, rows: Rows, count: jax.Array, search: _Search) -> _S
     size = jnp.clip(jnp.where(ok, 2 * size, size // 2), 1, count - start)
 
     first_failure = was_ok & ~ok
-    ranked, regular = _ranking(rows, jnp.where(in_any_lane(first_failure), _EULER_STEPS, 0))
+    given = rows, jnp.where(first_failure, _EULER_STEPS, 0)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_ranking_by_lane, *given))
+    ranked, regular = lax.cond(
+        in_any_lane(first_failure), _ranking_by_lane, lambda *_: blank, *given
+    )
     rank = jnp.where(first_failure, ranked, rank)
     size = jnp.where(first_failure & (regular > 0) & (regular < count), regular, size)
     outcome = Outcome(values, active, jnp.where(was_ok, status, outcome.status))
@@ -142,6 +146,23 @@ def _ranking(rows: Rows, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
     order, places = jnp.argsort(difficulty), jnp.arange(finite.size, dtype=jnp.int32)
     rank = jnp.zeros_like(finite, jnp.int32) + places.at[order].set(places).reshape(finite.shape)
     return rank, (difficulty <= 1).sum(dtype=jnp.int32)
+
+
+_ranking_by_lane = jax.custom_batching.custom_vmap(_ranking)
+
+
+@_ranking_by_lane.def_vmap
+def _rank_lanes(size: int, mapped: Any, *args: Any) -> tuple[Any, Any]:
+    """Ranks one lane after another, since the memory is reserved even if no solve fails."""
+    if any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(args)):
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(mapped))
+        return jax.vmap(_ranking, axes)(*args), (True, True)  # A loop cannot cross a sharded axis.
+
+    def one(lane: jax.Array) -> tuple[jax.Array, jax.Array]:
+        own = jax.tree.map(lambda flag, x: x[lane] if flag else x, tuple(mapped), args)
+        return _ranking_by_lane(*own)
+
+    return lax.map(one, jnp.arange(size)), (True, True)
 
 
 @jax.custom_batching.custom_vmap
