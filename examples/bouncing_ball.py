@@ -79,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
     estimates = train(args.steps, starts, heights)
     found = estimates[-1]
     for name, estimate, true in zip(Physics._fields, found, TRUTH, strict=True):
-        print(f"{name} {estimate:.3f}, truly {true}")
+        print(f"{name} {estimate:.3f}, true value {true}")
     error = np.sqrt(np.mean((drop_all(found, new) - drop_all(truth, new)) ** 2))
     print(f"held-out root mean square error: {error:.3f}")
 

@@ -95,7 +95,7 @@ def main(argv: list[str] | None = None) -> None:
         return model.log_prob(x, divergence="hutchinson"), model.sample((24, 8, 8, 1))
 
     log_density, samples = jax.jit(both.apply)(params, jax.random.key(args.steps), test)
-    print(f"held-out bits a dimension: {bits(log_density):.3f}")
+    print(f"held-out bits per dimension: {bits(log_density):.3f}")
 
     figure = Figure(figsize=(12, 3), layout="constrained")
     halves = figure.subfigures(1, 2, squeeze=False).flat

@@ -98,7 +98,7 @@ def main(argv: list[str] | None = None) -> None:
     params = train(args.steps, seen, simulate(seen) + rng.normal(0, NOISE, seen.times.shape))
     new = patients(64, rng)._replace(times=np.tile(grid, (64, 1)))
     truth, fit = simulate(new), jax.jit(predict)(params, None, new)
-    print(f"absorption rate {np.exp(params['~']['log_absorption']):.2f}, truly {ABSORPTION}")
+    print(f"absorption rate {np.exp(params['~']['log_absorption']):.2f}, true value {ABSORPTION}")
     print(f"held-out root mean square error: {np.sqrt(np.mean((fit - truth) ** 2)):.3f}")
 
     figure = Figure(figsize=(12, 3.5), layout="constrained")

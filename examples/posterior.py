@@ -98,7 +98,7 @@ def c2st(truth: np.ndarray, samples: np.ndarray) -> float:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=TASKS, default="two_moons")
-    parser.add_argument("--minutes", type=float, default=1, help="of training")
+    parser.add_argument("--minutes", type=float, default=1, help="training time")
     parser.add_argument(
         "--reference", type=Path, help="an .npz file of `observations` and their true `posteriors`"
     )
@@ -109,7 +109,7 @@ def main(argv: list[str] | None = None) -> None:
     task, rng = TASKS[args.task], np.random.default_rng(0)
     reference = args.reference and dict(np.load(args.reference))
     if reference and reference["posteriors"].shape[-1] != task.size:
-        parser.error(f"{args.reference} is of another task than {args.task}: set --task")
+        parser.error(f"{args.reference} is for another task, not {args.task}: set --task")
 
     theta, new = (rng.uniform(-task.bound, task.bound, (n, task.size)) for n in (SIMULATIONS, 500))
     x, new_x = task.simulate(theta, rng), task.simulate(new, rng)

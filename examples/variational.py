@@ -67,7 +67,7 @@ def main(argv: list[str] | None = None) -> None:
     x, log_weights = sample(train(args.steps), jax.random.key(args.steps))
     weights = np.exp(log_weights)
     estimate, error = weights.mean(), weights.std() / np.sqrt(len(weights))
-    print(f"normalising constant {estimate:.4f} +- {error:.4f}, truly {CONSTANT:.4f}")
+    print(f"normalising constant {estimate:.4f} +- {error:.4f}, true value {CONSTANT:.4f}")
     print(f"held-out relative error: {abs(estimate / CONSTANT - 1):.4f}")
 
     figure = Figure(figsize=(12, 4), layout="constrained")

@@ -31,7 +31,7 @@ from ._tracing.inspection import forward_derivatives
 _LIGHT_ENTRIES, _LIGHT_OPERATIONS = 8, 48  # The size limits of a light field.
 _MAX_STEPS = 2**31 - 1  # The limit for a whole solve, which counts its steps in int32.
 _MAX_CHECKPOINTS = 2**20
-_MOST_FOR_JACOBIAN, _MOST_FOR_SWITCHING = 4096, 1024  # These are numbers of entries in the state.
+_MAX_FOR_JACOBIAN, _MAX_FOR_SWITCHING = 4096, 1024  # These are numbers of entries in the state.
 
 
 @dataclass(frozen=True)
@@ -166,10 +166,10 @@ class _Implicit(_AdaptiveStep):
 
     def _method(self, functions: Functions, options: Options) -> Method:
         size = options.moving_size
-        if known_or_large(size) > _MOST_FOR_JACOBIAN:
+        if known_or_large(size) > _MAX_FOR_JACOBIAN:
             raise ValueError(
                 "Implicit steps use a dense Jacobian, so the state may have at most "
-                f"{_MOST_FOR_JACOBIAN:,} entries, but it has {size}. If the state is a batch, vmap "
+                f"{_MAX_FOR_JACOBIAN:,} entries, but it has {size}. If the state is a batch, vmap "
                 "the solve. Otherwise use an explicit solver such as hk_ode.Tsit5()."
             )
         if not forward_derivatives(functions["field"].in_loop):
@@ -219,7 +219,7 @@ class Auto(_Implicit):
         if "mass" in functions:
             return super()._method(functions, options)
         explicit = self._explicit(functions, options)
-        is_small = known_or_large(options.moving_size) <= _MOST_FOR_SWITCHING
+        is_small = known_or_large(options.moving_size) <= _MAX_FOR_SWITCHING
         if is_small and forward_derivatives(functions["field"].in_loop) == 2:
             return Switching(explicit, options, functions.largest_array)
         return explicit

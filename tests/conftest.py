@@ -79,7 +79,7 @@ def _explicit_default(request, monkeypatch):
         "test_events",
         "test_jumps",
     ):
-        monkeypatch.setattr("hk_ode._solvers._MOST_FOR_SWITCHING", 0)
+        monkeypatch.setattr("hk_ode._solvers._MAX_FOR_SWITCHING", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -368,7 +368,7 @@ def _with_cotangents(accuracy: Accuracy, packing: Packing) -> Accuracy:
     """
     options, (_, *added) = accuracy.options, packing.sizes
     options = options._replace(
-        atol=(*options.atol, *[options.least_atol] * len(added)),
+        atol=(*options.atol, *[options.min_atol] * len(added)),
         leaf_sizes=(*options.leaf_sizes, *added),
         dtype=jnp.finfo(packing.dtype).dtype,
     )

@@ -48,15 +48,15 @@ _STEPS_AT_KINKS = 16
 
 class _Limits(NamedTuple):
     max_factor: float  # The maximum ratio of one step size to the previous one.
-    least_steps: int  # Steps per span, while a time-dependent field leaves the state steady.
+    min_steps: int  # Steps per span, while a time-dependent field leaves the state steady.
     # Time scales per step of a differentiated state at rest, at a tolerance of 1.
     time_scales: float
 
 
-_ONE_STEP = _Limits(max_factor=10, least_steps=10, time_scales=6)
+_ONE_STEP = _Limits(max_factor=10, min_steps=10, time_scales=6)
 # A multistep predictor cannot extrapolate far beyond its stored slopes. Each step evaluates the
 # field only once, and is stable only up to a third of a time scale.
-_MULTISTEP = _Limits(max_factor=2, least_steps=40, time_scales=1)
+_MULTISTEP = _Limits(max_factor=2, min_steps=40, time_scales=1)
 
 
 def _max_tightening(options: Options, method: Traits) -> int:
@@ -241,8 +241,8 @@ class Adaptive(Controller):
     ) -> Proposal:
         """Divides the remaining distance evenly, so that the last step is not wastefully short."""
         longest = jnp.minimum(jnp.minimum(state.h, state.h_at_rest), self.options.hmax)
-        if self.options.least_steps > 1:
-            longest = jnp.minimum(longest, self.span / self.options.least_steps)
+        if self.options.min_steps > 1:
+            longest = jnp.minimum(longest, self.span / self.options.min_steps)
         t, pieces = start.t, jnp.ceil((horizon - start.t) / longest)
         end = jnp.where(pieces > 1, t + (horizon - t) / pieces, horizon)
         if self.options.may_be_endless:
@@ -380,7 +380,7 @@ class Adaptive(Controller):
             return h
         negligible = min(_AT_REST, 1e-2 / max(self.options.rtol, 1e-30))
         steady = (rate * span <= negligible) & (span > 0)
-        return jnp.where(steady, jnp.minimum(h, span / self.limits.least_steps), h)
+        return jnp.where(steady, jnp.minimum(h, span / self.limits.min_steps), h)
 
     def _as_column(self, x: jax.Array) -> jax.Array:
         """Turns one number per lane into a column that broadcasts against the state's entries."""
@@ -393,7 +393,7 @@ class Adaptive(Controller):
         size = jnp.maximum(magnitude, column(self.span / 10, speed) * speed)
         largest = size.max(1, keepdims=True)
         size = jnp.where(size > 0, size, jnp.where(largest > 0, largest, 1))
-        tolerance = self.options.least_atol * size + self.options.rtol * magnitude
+        tolerance = self.options.min_atol * size + self.options.rtol * magnitude
         return tolerance + float(jnp.finfo(size.dtype).tiny)
 
     def _scale(self, size: jax.Array) -> jax.Array:

@@ -52,7 +52,7 @@ class Sizes:
 
     def __init__(self, options: Options, method: Traits):
         self._options, self._method = options, method
-        self.accuracy = max(options.rtol, options.least_atol)
+        self.accuracy = max(options.rtol, options.min_atol)
         # About this many steps that just meet the tolerance cover one time scale.
         self._steps_per_scale = self.accuracy ** (-1 / method.order)
         self._steps_per_scale /= 2 if method.multistep else 4
@@ -98,7 +98,7 @@ class Sizes:
             # A step may follow its branch far past a switch, to sizes that the solution never has.
             most = jnp.where(history.peak > 0, _BEYOND_PEAK * history.peak, jnp.inf)
             size, magnitude = jnp.minimum(size, most), jnp.minimum(magnitude, most)
-        asked = options.least_atol * jnp.maximum(size, floor) + options.rtol * magnitude
+        asked = options.min_atol * jnp.maximum(size, floor) + options.rtol * magnitude
         strict = asked / strictness + float(precision.tiny / precision.eps)
 
         # No step can locate a kink or a jump more finely than the rounding error of the time. That
@@ -111,7 +111,7 @@ class Sizes:
         )
         time_error = float(precision.eps) * t * jnp.fmax(8 * change.error / change.h, misread)
         bounded = jnp.where(
-            self.is_rough(change), jnp.minimum(time_error, options.least_atol * largest), 0
+            self.is_rough(change), jnp.minimum(time_error, options.min_atol * largest), 0
         )
         strict += jnp.where(in_onset, jnp.fmax(time_error, 0), bounded)
 

@@ -39,7 +39,7 @@ class Options(NamedTuple):
     has_kinks: bool = False  # Whether the derivative of the field may jump within a step.
     may_be_endless: bool = False  # Whether the last time is infinite, or traced.
     seeks_rest: bool = False  # Whether such a solve may end at a steady state.
-    least_steps: int = 1  # The minimum number of steps that an adaptive solver takes over the span.
+    min_steps: int = 1  # The minimum number of steps that an adaptive solver takes over the span.
     dense: int = 0  # The maximum number of steps stored for `Solution.evaluate`.
 
     @property
@@ -53,7 +53,7 @@ class Options(NamedTuple):
         return self.size - (switches.size if switches else 0)
 
     @property
-    def least_atol(self) -> float:
+    def min_atol(self) -> float:
         return min(float(np.min(atol)) for atol in self.atol)
 
     def with_resets(self, resets: Resets | None) -> "Options":
@@ -62,7 +62,7 @@ class Options(NamedTuple):
             return self._replace(resets=resets)
         sizes = *self.leaf_sizes, resets.switches.size
         return self._replace(
-            resets=resets, leaf_sizes=sizes, atol=(*self.atol, max(self.least_atol, self.rtol))
+            resets=resets, leaf_sizes=sizes, atol=(*self.atol, max(self.min_atol, self.rtol))
         )
 
     def atols(self, shape: tuple[int, ...]) -> jax.Array:

@@ -43,7 +43,7 @@ from .training_solver import TrainingSolver
 _JUMP_ERROR = (
     "The derivative of this density would be biased: the field or its divergence jumps, as the "
     "divergence does at every kink of ReLU, and fixed steps miss the terms for the jumps. Use a "
-    "smooth activation such as tanh or softplus, train by matching_loss, or leave solver out. To "
+    "smooth activation such as tanh or softplus, train by matching_loss, or omit the solver. To "
     'accept the bias, give the CNF switches="ignore".'
 )
 

@@ -26,7 +26,7 @@ class TrainingSolver(Dopri5):
         options = options._replace(
             rtol=_TOLERANCE,
             atol=(_TOLERANCE,) * len(options.atol),
-            least_steps=_MIN_STEPS,
+            min_steps=_MIN_STEPS,
             # Allow as many evaluations as `mxstep` steps of Dopri5 would take.
             mxstep=min(options.mxstep * method.traits.evals, 2**29),
         )
