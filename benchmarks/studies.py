@@ -61,7 +61,7 @@ def many_leaves(versions: list[Ours], leaves: int = 1000) -> Iterator[Row]:
 
     for who in versions:
         runner = compiled(jax.grad(functools.partial(loss, who.library)), 1.0, y0)
-        error = abs(float(runner.call()) / (-np.sum(y0) / np.e) - 1)
+        error = abs(float(runner.call()) / (-float(np.sum(y0)) / np.e) - 1)
         yield {"library": who.name, "seconds": runner.compile_seconds, "gradient error": error}
 
 

@@ -293,6 +293,9 @@ class Adaptive(Controller):
         unsteady = jnp.minimum(speed, slope_change * as_column(span / length))
         needed = [speed, unsteady][: 2 if self.reads_time else self.bounds_rest]
         error_ratio, *rates = self._norms(change.error / scale, *needed)
+        if self.options.rms_factor < 1:
+            mean = self.options.norm(change.error / scale, "rms") / self.options.rms_factor
+            error_ratio = jnp.maximum(error_ratio, mean.astype(length.dtype))
         if self.method.multistep:
             # After a late restart, a low-order estimate can demand steps that the time cannot
             # resolve. The step itself is one order higher, so its error is smaller by about this

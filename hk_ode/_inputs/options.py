@@ -40,6 +40,7 @@ class Options(NamedTuple):
     may_be_endless: bool = False  # Whether the last time is infinite, or traced.
     seeks_rest: bool = False  # Whether such a solve may end at a steady state.
     min_steps: int = 1  # The minimum number of steps that an adaptive solver takes over the span.
+    rms_factor: float = 1  # Each leaf's root mean square is held to this fraction of the tolerance.
     dense: int = 0  # The maximum number of steps stored for `Solution.evaluate`.
 
     @property

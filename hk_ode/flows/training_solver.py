@@ -5,10 +5,11 @@ from typing import Any
 
 from .._solvers import Adams, Dopri5
 
-# With these settings, the error of the gradient is about the same as in other libraries at their
-# usual tolerance of 1e-5. On an easy field those libraries gain accuracy from their higher order,
-# and the minimum number of steps compensates for that.
-_TOLERANCE, _MIN_STEPS = 2e-3, 32
+# A loss is a mean over rows, so the root mean square of their errors decides its accuracy. With
+# this tolerance for it, the gradient is about as accurate as in other libraries at their usual 1e-5.
+# On an easy field those gain from their higher order, which the minimum number of steps makes up for.
+_RMS_TOLERANCE, _MIN_STEPS = 1e-4, 32
+_TOLERANCE = 5e-2  # For each entry and for gradient control, so that neither can be far off.
 _CHECKPOINTS = 80  # Enough for a trained field. Each Adams checkpoint is small.
 
 
@@ -26,6 +27,7 @@ class TrainingSolver(Dopri5):
         options = options._replace(
             rtol=_TOLERANCE,
             atol=(_TOLERANCE,) * len(options.atol),
+            rms_factor=_RMS_TOLERANCE / _TOLERANCE,
             min_steps=_MIN_STEPS,
             # Allow as many evaluations as `mxstep` steps of Dopri5 would take.
             mxstep=min(options.mxstep * method.traits.evals, 2**29),
