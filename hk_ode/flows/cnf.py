@@ -90,7 +90,7 @@ class CNF(SolvingFlow):
         T: the end time.
         train_T: whether to learn the end time, as the square of the parameter `sqrt_end_time`.
         solver: the ODE solver, by default `Dopri5()`. If neither a solver nor a tolerance is given,
-            a differentiated solve of Hutchinson's estimate uses `Adams()` at a tolerance of 2e-3,
+            a differentiated solve of Hutchinson's estimate uses `Adams()` at a looser tolerance,
             which is enough for training. `rtol`, `atol`, `mxstep`, `hmax`, `switches`,
             `state_updates` and `solve_at_init` have the same meaning as in `odeint`.
         rtol: the relative tolerance. The default is 1e-5, or the default of `odeint` if that is

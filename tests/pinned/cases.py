@@ -124,7 +124,7 @@ CASES = {
     "Tsit5, terminal event": partial(lanes, Tsit5(), events="terminal"),
     "Dopri5, events and jumps": partial(lanes, Dopri5(checkpoints=4), events=True, jumps=True),
     "Midpoint, events and jumps": partial(lanes, Midpoint(4), events=True, jumps=True),
-    "flow": partial(flow, None, "hutchinson"),
+    "flow": partial(flow, hk_ode.Dopri5(), "hutchinson"),
     "flow, exact on Adams": partial(flow, Adams(), "exact"),
     "PointFlow": pointflow,
 }
