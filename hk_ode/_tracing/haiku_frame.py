@@ -1,9 +1,9 @@
 """Turns a Haiku function into a pure graph. Only this file touches Haiku's private names.
 
-Haiku keeps parameters, state, keys and module names in a global frame, into which a function that
-JAX traces would leak tracers. So the function is traced in a scratch copy of that frame, as
-`hk.remat` does it. Designs on public names alone leak or read stale state under `hk.scan`, or
-rename parameters.
+Haiku keeps parameters, state, keys and module names in a global frame, and a function that JAX
+traces would leak tracers into it. So the function is traced in a scratch copy of that frame, as in
+`hk.remat`. Designs that use only Haiku's public API either rename the parameters, or leak tracers
+or read stale state under `hk.scan`.
 """
 
 import contextlib
@@ -44,10 +44,10 @@ StateUpdates = Literal["error", "start", "discard"]
 
 _WRITE_ERROR = """\
 The ODE function, a condition or an update writes Haiku state: {names}. A solver evaluates it \
-many times, also in steps that it rejects, so say which write should count:
+many times, including in rejected steps, so choose which writes to keep:
 
-    hk_ode.odeint(func, y0, t, state_updates="start")    # keep those of one call at (y0, t[0])
-    hk_ode.odeint(func, y0, t, state_updates="discard")  # drop them
+    hk_ode.odeint(func, y0, t, state_updates="start")    # keep the writes of a call at (y0, t[0])
+    hk_ode.odeint(func, y0, t, state_updates="discard")  # drop all writes
 
 CNF and lift take the same option."""
 
@@ -65,7 +65,7 @@ def running_init() -> bool:
 
 @contextlib.contextmanager
 def names_forgotten() -> Iterator[None]:
-    """Modules built inside leave their names free, so the same code can build them again."""
+    """Frees the names of the modules built in this context, so that they can be built again."""
     if not inside_transform():
         yield
         return
@@ -82,9 +82,9 @@ def trace(
 ) -> tuple[Graph, list[Any], Any]:
     """Traces `fn(*args)` once, in a scratch copy of Haiku's frame.
 
-    Returns the graph, the values that it captured, parameters among them, and the structure of its
-    result. The real frame then moves on as after one plain call: its keys are consumed, and writes
-    go as `state_updates` says. With `None` it stays as it is.
+    Returns the graph, the values that it captured (including parameters), and the structure of its
+    result. The real frame is then updated as if `fn` had been called once: keys are consumed, and
+    state is written according to `state_updates`. If that is `None`, the frame is left unchanged.
     """
     if not inside_transform():
         return _trace(fn, *args)
@@ -107,7 +107,7 @@ def trace(
 
 
 def _trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, list[Any], Any]:
-    with pointing_at_users_line(), flax_scope.refusing_writes():
+    with pointing_at_users_line(), flax_scope.refusing_writes(fn):
         graph, consts, structure = Graph.trace_tree(fn, *args)
     if jax.debug_key_reuse.value:
         graph, consts = _with_keys_as_data(graph, consts)
@@ -115,7 +115,7 @@ def _trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, list[Any], Any]:
 
 
 def _with_keys_as_data(graph: Graph, consts: list[Any]) -> tuple[Graph, list[Any]]:
-    """Every call of a graph repeats its one draw on purpose, which JAX would take for a reuse."""
+    """Hides the keys from JAX's reuse checker, since each call repeats the same draw on purpose."""
     is_key = [jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key) for x in consts]
     data = [jax.random.key_data(x) if key else x for x, key in zip(consts, is_key, strict=True)]
 
@@ -130,7 +130,7 @@ def _with_keys_as_data(graph: Graph, consts: list[Any]) -> tuple[Graph, list[Any
 
 
 def _changes(before: Any, after: Any, state_updates: StateUpdates | None) -> Any:
-    """What the real frame should take over from the scratch one."""
+    """Returns the changes to the scratch frame that should be applied to the real one."""
     if state_updates is None:
         return InternalState(None, {}, None)
     writes: dict[str, dict[str, StatePair]] = {}

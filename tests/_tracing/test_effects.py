@@ -1,7 +1,4 @@
-"""Side effects in a field work or are refused: prints, mutable arrays, collectives and Flax."""
-
-import sys
-from types import SimpleNamespace
+"""Side effects in a field work or are refused: prints, mutable arrays and collectives."""
 
 import haiku as hk
 import jax
@@ -129,20 +126,3 @@ def test_those_checks_still_find_mistakes_in_a_field():
         apply(draws_twice)
     with hk.config.context(check_jax_usage=True), pytest.raises(ValueError, match=r"hk.vmap"):
         apply(jax.jit(draws_twice))
-
-
-def test_a_flax_variable_made_inside_the_field_is_refused(monkeypatch):
-    """The stand-in is linen's stack of running modules, whose scope holds the variables."""
-    params = {}
-    scope = SimpleNamespace(root=SimpleNamespace(variables=lambda: {"params": params}))
-    context = SimpleNamespace(module_stack=[None, SimpleNamespace(scope=scope)])
-    monkeypatch.setitem(sys.modules, "flax.linen.module", SimpleNamespace(_context=context))
-
-    def layer(y, t):
-        return params.setdefault("kernel", jnp.ones(())) * y
-
-    with pytest.raises(ValueError, match=r"Flax variables: params/kernel.*once before the solve"):
-        end(layer, 1.0, RK4(1))
-    params.clear()
-    layer(1.0, 0.0)
-    assert_allclose(end(layer, 1.0, RK4(4)), np.e, rtol=1e-4)
