@@ -71,6 +71,7 @@ nav:
       - how-to/devices.md
       - how-to/guidance.md
       - how-to/numpyro.md
+      - how-to/flax-equinox.md
       - lift.md
       - migrating.md
       - troubleshooting.md
