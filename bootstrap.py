@@ -2,10 +2,10 @@
 
 python bootstrap.py demo [FLAGS]         train PointFlow for two minutes; FLAGS replace the demo's
 python bootstrap.py test [FLAGS]         run the core tests, or --all of them; FLAGS go to pytest
-python bootstrap.py docs [FLAGS]         build the manual into site/; FLAGS go to mkdocs build
+python bootstrap.py docs [--quiet]       build the manual into site/
 python bootstrap.py accelerator [FLAGS]  run tests, benchmark and the paper preset; write a report
 
-Each uses an NVIDIA GPU or a TPU if there is one, unless JAX_PLATFORMS=cpu.
+Each task uses an NVIDIA GPU or a TPU if there is one, unless JAX_PLATFORMS=cpu.
 """
 
 import os
@@ -19,12 +19,12 @@ VENV = ROOT / ".venv"
 PYTHON = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 
 _PCI = Path("/sys/bus/pci/devices")
-# The vendor and device numbers on that bus, of TPU v3 to TPU7x.
+# These are the PCI vendor and device IDs of TPU v3 to TPU7x.
 _TPUS = {("0x1ae0", f"0x00{chip}") for chip in ("27", "5e", "62", "63", "6f", "76")}
 
 
 def accelerator() -> str | None:
-    """The extra with JAX's build for this machine's accelerator. JAX has those for Linux alone."""
+    """Returns the extra that installs JAX for this machine's accelerator. Only Linux has any."""
     if sys.platform != "linux" or os.getenv("JAX_PLATFORMS") == "cpu":
         return None
     for device in _PCI.glob("*"):
@@ -43,14 +43,14 @@ def accelerator() -> str | None:
 
 
 def install(extra: str) -> None:
-    """Installs the project with extras, unless that was done for this setup.cfg."""
+    """Installs the project with extras, unless they are up to date with setup.cfg."""
     stamp, wanted = VENV / f"installed-{extra}", f"{ROOT}\n{(ROOT / 'setup.cfg').read_text()}"
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing hk_ode[{extra}] into {VENV}. This takes a minute or two.", flush=True)
     if not (Path(PYTHON).with_name("pip.exe" if os.name == "nt" else "pip")).exists():
         subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
-    # Python compiles the modules that are imported, which is quicker than pip compiling them all.
+    # Python compiles modules as it imports them, which is quicker than having pip compile them all.
     pip = [PYTHON, "-m", "pip", "install", "-q", "--no-compile", "-e", f".[{extra}]"]
     subprocess.run(pip, cwd=ROOT, check=True)
     stamp.write_text(wanted)
@@ -68,9 +68,9 @@ def main(task: str = "", *flags: str) -> int | str:
         extras = ["test"]
         command = ["-m", "pytest", "-n", workers, "--maxprocesses=4", "--dist=loadfile"]
     elif task == "docs":
-        extras, command, hardware = ["docs"], ["-m", "mkdocs", "build"], None
+        extras, command, hardware = ["docs"], ["docs/tools/build.py"], None
     elif task == "accelerator":
-        # PyTorch comes with the cuDNN of CUDA 13, which would overwrite that of JAX for CUDA 12.
+        # PyTorch installs cuDNN for CUDA 13, which would overwrite JAX's cuDNN for CUDA 12.
         extras = ["test"] if "--smoke" in flags or hardware == "cuda12" else ["test", "bench"]
         command = ["benchmarks/accelerator.py"]
     else:
@@ -78,12 +78,12 @@ def main(task: str = "", *flags: str) -> int | str:
     try:
         install(",".join([*extras, hardware] if hardware else extras))
     except subprocess.CalledProcessError:
-        return "The set-up failed; the cause is above. Mend it and run the same command again."
+        return "The installation failed. Fix the error above and run the same command again."
     with subprocess.Popen([PYTHON, *command, *flags], cwd=ROOT) as process:
         while True:
             try:
                 return process.wait()
-            except KeyboardInterrupt:  # The program got it too, and saves before it ends.
+            except KeyboardInterrupt:  # The child receives it too, and saves before it exits.
                 continue
 
 

@@ -1,21 +1,12 @@
 site_name: hk_ode
 site_description: Neural ODEs, continuous normalizing flows and PointFlow for Haiku
 strict: true
-use_directory_urls: false # so that site/index.html works without a server
-exclude_docs: |
-  tools/
-  pictures/**/*.txt
-  __pycache__/
-not_in_nav: source/
-hooks: [docs/tools/hooks.py]
+use_directory_urls: false # This lets site/index.html work without a server.
+docs_dir: build/docs # docs/tools/build.py copies the pages here, and then runs Zensical.
 extra_css: [style.css]
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
 
 theme:
-  name: material
+  variant: classic
   font: false
   palette: { primary: teal }
   features: [navigation.sections, navigation.footer, toc.integrate, content.code.copy]
