@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="JAX's accelerat
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """A folder that stands for the PCI bus and for all programs."""
+    """Returns a folder that replaces both the PCI bus and the PATH."""
     (tmp_path / "bus").mkdir()
     monkeypatch.setattr(bootstrap, "_PCI", tmp_path / "bus")
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -44,7 +44,7 @@ def test_a_gpu_gets_the_cuda_that_it_and_its_driver_support(machine, monkeypatch
 
 
 @pytest.mark.parametrize(("number", "extra"), [("0x005e", "tpu"), ("0x0042", None)])
-def test_a_tpu_is_told_from_other_devices_of_its_maker(machine, number, extra):
+def test_a_tpu_is_distinguished_from_other_devices_of_its_vendor(machine, number, extra):
     (device := machine / "bus" / "0000:00:04.0").mkdir()
     (device / "vendor").write_text("0x1ae0\n")
     (device / "device").write_text(f"{number}\n")

@@ -1,4 +1,4 @@
-"""The documents' code runs, their commands are real, and their links lead somewhere."""
+"""The code in the documentation runs, its commands exist, and its links resolve."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
-    """Those that cog copied from an example are left to that example's test."""
+    """Returns a page's code blocks, except those copied from an example, which has its own test."""
     text = re.sub(r"\[\[\[cog .*?\[\[\[end", "", page.read_text(encoding="utf-8"), flags=re.S)
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
 
@@ -26,7 +26,7 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
         exec(compile(block, str(page), "exec", dont_inherit=True), {"__name__": "__main__"})
 
 
-def test_the_readme_program_fails_on_the_stock_solver():
+def test_the_readme_program_fails_with_jax_odeint():
     program = blocks(PAGES[0], "python")[0]
     stock = program.replace("from hk_ode import odeint", "from jax.experimental.ode import odeint")
     assert stock != program
@@ -36,7 +36,7 @@ def test_the_readme_program_fails_on_the_stock_solver():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_commands_exist_with_their_flags(page, capsys):
-    """They train for minutes on the reader's files, so they are checked and not run."""
+    """The commands train for minutes on the reader's files, so they are checked but not run."""
     text = "".join(blocks(page, "sh")).replace("\\\n", " ")
     for command, rest in re.findall(r"hk-ode-pointflow (\w+)([^#\n]*)", text):
         with pytest.raises(SystemExit):

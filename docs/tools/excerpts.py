@@ -1,4 +1,4 @@
-"""What the tutorials' cog markers call, to copy code and results from the examples."""
+"""The tutorials' cog markers call these functions to copy code and results from the examples."""
 
 import ast
 from pathlib import Path
@@ -7,7 +7,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def code(example: str, *names: str) -> None:
-    """Prints those top-level functions, classes and constants of an example, as a code block."""
+    """Prints the named top-level functions, classes and constants of an example as a code block."""
     source = (ROOT / "examples" / f"{example}.py").read_text(encoding="utf-8")
     lines, found = source.splitlines(), {}
     for node in ast.parse(source).body:
@@ -21,7 +21,7 @@ def code(example: str, *names: str) -> None:
 
 
 def result(example: str) -> None:
-    """Prints an example's command, and the results and the picture that `pictures.py` kept."""
+    """Prints an example's command, and the results and the picture that `pictures.py` saved."""
     printed = (ROOT / "docs/pictures" / f"{example}.txt").read_text(encoding="utf-8")
     print(f"```console\n$ python examples/{example}.py\n{printed}```\n")
     print(f"![What {example}.py draws](../pictures/{example}.png)")

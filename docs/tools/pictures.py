@@ -1,4 +1,4 @@
-"""Runs the tutorials, and keeps their pictures and results in docs/pictures/. Takes 15 minutes."""
+"""Runs the tutorials and saves their pictures and results in docs/pictures/, in 15 minutes."""
 
 import argparse
 import os
@@ -32,7 +32,7 @@ def run_example(name: str) -> None:
 
 
 def run_scans() -> None:
-    """Runs the page's own commands, and keeps the pictures that it shows."""
+    """Runs the page's own commands, and saves the pictures that it shows."""
     page = (ROOT / "docs/tutorials/scans.md").read_text(encoding="utf-8")
     script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.M | re.S))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -43,7 +43,7 @@ def run_scans() -> None:
         )
         for name in re.findall(r"\(\.\./pictures/scans-(\w+\.png)\)", page):
             picture = Image.open(next(Path(folder).rglob(name))).convert("RGB")
-            picture.quantize().save(PICTURES / f"scans-{name}")  # to a third of the size
+            picture.quantize().save(PICTURES / f"scans-{name}")  # This cuts the size to a third.
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Lifts functions that may use Haiku modules: all those of a solve, or one for any other use."""
+"""Turns functions that may use Haiku modules into pure ones, for a solve or for other libraries."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -22,11 +22,12 @@ from .vectorize import MANY_LEAVES, vectorized
 def lift(
     func: Callable[..., Any], *example_args: Any, state_updates: StateUpdates = "error"
 ) -> Callable[..., Any]:
-    """`func` as a pure function of arguments like the examples, which JAX may loop over or map.
+    """Turns `func` into a pure function that can be called inside JAX's loops and transformations.
 
-    Haiku's frame moves on as after one plain call on the examples: at init that creates the
-    parameters, and keys are drawn once. The result is a pytree of the arrays that `func` captured,
-    so a library such as diffrax or optimistix can differentiate by them.
+    To Haiku, this looks like one call of `func` on the example arguments: it creates the parameters
+    at init, and draws random keys once. The result is a pytree of the arrays that `func` captured,
+    so a library such as diffrax or optimistix can differentiate with respect to them. Unlike
+    `hk.lift`, it needs no inner `hk.transform` and does not change the names of the parameters.
 
     >>> import haiku as hk, hk_ode, jax, jax.numpy as jnp
     >>> @hk.transform
@@ -37,9 +38,9 @@ def lift(
     ['linear']
 
     Args:
-        func: may build and call Haiku modules.
-        *example_args: pytrees of arrays, with the shapes and dtypes of later arguments.
-        state_updates: as for `odeint`.
+        func: a function that may build and call Haiku modules.
+        *example_args: pytrees of arrays, with the shapes and dtypes of the later arguments.
+        state_updates: what happens to Haiku state that `func` writes, as in `odeint`.
     """
     haiku_frame.check_state_updates(state_updates)
     example_args = jax.tree.map(jnp.asarray, example_args)
@@ -59,12 +60,12 @@ def lift(
 
 
 def _like_examples(args: tuple, structure: Any, examples: list[Any]) -> list[Any]:
-    """The leaves of `args`, in the examples' dtypes. A graph would take other shapes unchecked."""
+    """Checks `args` against the examples, which a graph would not do, and casts their leaves."""
     entries, given = jax.tree.flatten_with_path(args)
     if given != structure:
         raise TypeError(
             f"The function was lifted for arguments {structure}, but is called with {given}. "
-            "Give lift an example for each argument; None stands for one that is None."
+            "Give lift an example for each argument, with None for an argument that is None."
         )
     leaves = []
     for (path, leaf), example in zip(entries, examples, strict=True):
@@ -97,17 +98,17 @@ class Traced(NamedTuple):
     captured: list[Any]
 
     def as_call(self, args: tuple[jax.Array, ...]) -> Call:
-        """A call that needs neither the user's function nor Haiku's frame."""
+        """Returns a call that needs neither the user's function nor Haiku's frame."""
         return Call(lambda *args: self.graph(*self.captured, *args)[0], args)
 
 
 def trace_calls(
     calls: Mapping[str, Call], state_updates: StateUpdates | None, axes: Axes
 ) -> tuple[dict[str, Traced], Axes]:
-    """The graphs of a solve's functions, and the mesh axes that it varies over.
+    """Returns the graphs of a solve's functions, and the mesh axes that the solve varies over.
 
     Inside `shard_map`, a loop's carry must vary over the same axes throughout. Those are `axes`,
-    which its arguments vary over, and any more that the functions' captured values bring in.
+    which the solve's arguments vary over, plus any that the functions' captured values vary over.
     """
     if manual_axes.may_vary_further(axes):
         with haiku_frame.names_forgotten():
@@ -129,7 +130,7 @@ def trace_calls(
 def pure_functions(
     traced: Mapping[str, Traced], axes: Axes, leaves: int
 ) -> tuple[Functions, Arrays]:
-    """The functions of a solve, and their constants. The state has so many `leaves`."""
+    """Returns a solve's functions and their constants. `leaves` counts the leaves of the state."""
     if leaves >= MANY_LEAVES:
         traced = {name: Traced(*vectorized(*one)) for name, one in traced.items()}
     shareable = {

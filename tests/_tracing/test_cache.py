@@ -70,7 +70,7 @@ def test_a_flow_with_changing_parameters_compiles_once(transform, compiles):
 
 
 def step(func, y0=1.0, **options):
-    """func(y0, 0), by way of a solve."""
+    """Computes func(y0, 0) by means of a solve."""
     return odeint(func, y0, [0, 1], **{"solver": Euler(1), **options})[1] - y0
 
 

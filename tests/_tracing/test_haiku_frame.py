@@ -1,4 +1,4 @@
-"""Haiku inside the ODE function: init, names, randomness and state."""
+"""Haiku's init, names, randomness and state work inside the ODE function."""
 
 import importlib.util
 import sys
@@ -53,7 +53,7 @@ def counting(y, t):
 
 
 @pytest.mark.core
-def test_default_is_the_stock_solver_and_init_solves_nothing(monkeypatch):
+def test_default_is_jax_odeint_and_init_solves_nothing(monkeypatch):
     stock, calls = ode.odeint, []
     monkeypatch.setattr(ode, "odeint", lambda *a, **k: calls.append(1) or stock(*a, **k))
     model = hk.transform(lambda x: odeint(decay, x, T))
@@ -224,7 +224,7 @@ def test_a_write_inside_the_fields_own_scan_is_a_write():
         model.apply({}, {"~": {"count": 0 * ONE, "seen": X}}, None)
 
 
-def test_solves_in_a_scan_see_the_state_of_their_own_round():
+def test_solves_in_a_scan_see_the_state_of_their_own_iteration():
     def forward():
         def body(y, _):
             return odeint(counting, y, T, solver=ONE_STEP, state_updates="start")[1], None

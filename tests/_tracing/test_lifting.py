@@ -1,4 +1,4 @@
-"""`lift` makes a pure function of one that uses Haiku modules."""
+"""`lift` turns a function that uses Haiku modules into a pure one."""
 
 from types import SimpleNamespace
 
@@ -64,7 +64,7 @@ def test_arguments_unlike_the_examples_are_refused(args, message):
 
 
 def scale(x):
-    """x times a Haiku parameter."""
+    """Multiplies x by a Haiku parameter."""
     return hk.Linear(1, with_bias=False, w_init=hk.initializers.Constant(-0.4))(x[None])[0]
 
 

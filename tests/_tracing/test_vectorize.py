@@ -1,4 +1,4 @@
-"""What a field repeats for many leaves is computed once, with the same results."""
+"""Operations that a field repeats for many leaves are batched, with the same results."""
 
 import re
 
@@ -22,7 +22,7 @@ RATES = [jnp.asarray(rate, jnp.float32) for rate in RNG.uniform(0.5, 1.5, len(SH
 
 
 def with_gain(gain):
-    """The identity, whose derivative is `gain` by a rule that no trace shows."""
+    """Acts as the identity, with a custom derivative of `gain` that the trace does not show."""
     identity = jax.custom_jvp(lambda x: x)
     identity.defjvp(lambda primals, tangents: (primals[0], gain * tangents[0]))
     return identity
