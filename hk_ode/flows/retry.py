@@ -15,9 +15,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from .._odeint import solve
 from .._solution import Status
+from .._solvers import Euler
 from .._tracing.lifting import lift
-from .checks import row_sum, wide_dtype
+from .checks import align_left, in_row, row_sum, wide_dtype
 
 # Maps a mask of the active rows to the solve's values and status. It comes from `lift`, so it is a
 # pytree.
@@ -108,18 +110,15 @@ def _step(attempt: Attempt, rows: Rows, count: jax.Array, search: _Search) -> _S
     size = jnp.clip(jnp.where(ok, 2 * size, size // 2), 1, count - start)
 
     first_failure = was_ok & ~ok
-    given = rows, jnp.where(first_failure, _EULER_STEPS, 0)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_ranking_by_lane, *given))
-    ranked, regular = lax.cond(
-        in_any_lane(first_failure), _ranking_by_lane, lambda *_: blank, *given
-    )
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: _ranking(rows)))
+    ranked, regular = lax.cond(in_any_lane(first_failure), lambda: _ranking(rows), lambda: blank)
     rank = jnp.where(first_failure, ranked, rank)
     size = jnp.where(first_failure & (regular > 0) & (regular < count), regular, size)
     outcome = Outcome(values, active, jnp.where(was_ok, status, outcome.status))
     return _Search(outcome, rank, jnp.where(ok, active, solved), start, size, failures, ~is_last)
 
 
-def _ranking(rows: Rows, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _ranking(rows: Rows) -> tuple[jax.Array, jax.Array]:
     """Ranks the rows by difficulty, and counts the rows that stay finite.
 
     The ranking uses Euler's method with fixed steps, under which rows do not interact. Rows that
@@ -128,17 +127,21 @@ def _ranking(rows: Rows, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
     field, x, t, finite = rows
     h, ndims, dtype = (t[-1] - t[0]) / _EULER_STEPS, x.ndim - finite.ndim, wide_dtype(x)
 
-    def advance(i: jax.Array, carry: Any) -> Any:
-        y, before, error, difficulty = carry
+    def advance(state: Any, i: jax.Array) -> Any:
+        """The change in step `i`. A row that diverges is frozen, and counts the remaining steps."""
+        y, before, error, frozen = state
         move = h.astype(x.dtype) * field(y, t[0] + i.astype(h.dtype) * h)
-        error += row_sum((jnp.abs(move - before) / (1 + jnp.abs(y))).astype(dtype), ndims)
-        diverged = jnp.maximum(difficulty, 1) + 1
-        return y + move, move, error, jnp.where(jnp.isfinite(error), error / (1 + error), diverged)
+        more = row_sum((jnp.abs(move - before) / (1 + jnp.abs(y))).astype(dtype), ndims)
+        diverged = (frozen > 0) | ~jnp.isfinite(error + more) | in_row(jnp.isinf(y + move), ndims)
+        changes = (jnp.where(align_left(diverged, d), 0, d) for d in (move, move - before, more))
+        return *changes, diverged.astype(dtype)
 
+    # Unlike a plain loop, a solve takes large lanes one at a time on a CPU, which saves memory.
     zeros = jnp.zeros_like(finite, dtype)
-    carry = x, jnp.zeros_like(x), zeros, zeros
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(advance, steps, carry))
-    *_, difficulty = lax.fori_loop(0, steps, advance, jax.tree.map(jnp.add, carry, blank))
+    start = jnp.where(align_left(finite, x), x, 0), jnp.zeros_like(x), zeros, zeros
+    paths = solve(advance, start, [0, _EULER_STEPS], solver=Euler(_EULER_STEPS)).ys
+    error, frozen = paths[2][-1], paths[3][-1]
+    difficulty = jnp.where(frozen > 0, 1 + frozen, error / (1 + error))
     difficulty = jnp.where(finite, difficulty, jnp.inf)
     if any(jax.typeof(difficulty).sharding.spec):  # A sort cannot cross a sharded axis.
         difficulty = jax.sharding.reshard(difficulty, jax.P())
@@ -146,23 +149,6 @@ def _ranking(rows: Rows, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
     order, places = jnp.argsort(difficulty), jnp.arange(finite.size, dtype=jnp.int32)
     rank = jnp.zeros_like(finite, jnp.int32) + places.at[order].set(places).reshape(finite.shape)
     return rank, (difficulty <= 1).sum(dtype=jnp.int32)
-
-
-_ranking_by_lane = jax.custom_batching.custom_vmap(_ranking)
-
-
-@_ranking_by_lane.def_vmap
-def _rank_lanes(size: int, mapped: Any, *args: Any) -> tuple[Any, Any]:
-    """Ranks one lane after another, since the memory is reserved even if no solve fails."""
-    if any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(args)):
-        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(mapped))
-        return jax.vmap(_ranking, axes)(*args), (True, True)  # A loop cannot cross a sharded axis.
-
-    def one(lane: jax.Array) -> tuple[jax.Array, jax.Array]:
-        own = jax.tree.map(lambda flag, x: x[lane] if flag else x, tuple(mapped), args)
-        return _ranking_by_lane(*own)
-
-    return lax.map(one, jnp.arange(size)), (True, True)
 
 
 @jax.custom_batching.custom_vmap

@@ -125,3 +125,26 @@ def test_a_residual_field_gives_far_rows_a_finite_density():
     logp = run(model, x, params=random_params(model, x, scale=0.3))
     assert np.isfinite(logp).all()
     assert_allclose(logp[3:], norm.logpdf(x[3:]).sum(1), rtol=1e-2)
+
+
+@pytest.mark.unoptimized
+def test_the_search_for_bad_rows_allows_a_collective_and_an_empty_batch():
+    @hk.transform
+    def end(x, rate):
+        return CNF(ODEfunc(lambda y, t: jax.lax.pmean(rate, "lanes") * y**2)).solve(x).x
+
+    batch = jax.vmap(lambda *args: end.apply({}, None, *args), axis_name="lanes")
+    x, rates = np.float32([[[0.5], [2]], [[0.2], [-1]]]), np.float32([0.5, 1.5])
+    np.testing.assert_allclose(jax.jit(batch)(x, rates), np.where(x < 1, x / (1 - x), np.nan), 1e-4)
+    assert jax.eval_shape(batch, x[:0], rates[:0]).shape == (0, 2, 1)
+
+
+@pytest.mark.unoptimized
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU takes lanes one at a time")
+def test_the_search_for_bad_rows_holds_the_activations_of_one_lane():
+    def end(x):
+        return CNF(ODEfunc(lambda y, t: jnp.tanh(y @ jnp.ones((1, 512))) @ weights))(x)
+
+    weights, model = jnp.eye(512)[:, :1], hk.transform(end)
+    program = jax.jit(jax.vmap(lambda x: model.apply({}, None, x))).lower(jnp.ones((32, 64, 1)))
+    assert program.compile().memory_analysis().temp_size_in_bytes < 32 * 64 * 512 * 4 / 2
