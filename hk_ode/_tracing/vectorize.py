@@ -5,7 +5,7 @@ to compile them. Equations are *alike* if they apply the same operation to resul
 are alike. None of them can then depend on another, so they run as one `vmap` over stacked operands.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +17,11 @@ from jax.extend import core
 
 from .._jax.graph import Graph, Var, equations, type_of, types, variables
 from .cache import describe_operation, has_users_rule
+from .inspection import is_inexact
 
 MANY_LEAVES = 32
 _MIN_GROUP_SIZE = 8
+_MIN_SHARED_USES = 16  # A value that is used so often, as shared weights are, is never stacked.
 
 _P = core.primitives
 # JAX's own operations, except those whose behaviour `vmap` changes: it runs every branch of control
@@ -37,7 +39,8 @@ def vectorized(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
     if any(eqn.effects for eqn in graph.eqns):  # Side effects must keep their order.
         return graph, captured
     args = graph.inputs[len(captured) :]
-    groups = _groups(graph.cut(graph.inputs, graph.outputs), args)
+    graph = _without_duplicates(graph.cut(graph.inputs, graph.outputs))
+    groups = _groups(graph, args)
 
     def run(*given: Any) -> list[Any]:
         values = _Values(dict(zip(graph.inputs, (*captured, *given), strict=True)))
@@ -52,25 +55,70 @@ def vectorized(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
     return Graph.trace(run, *types(args))
 
 
+def _without_duplicates(graph: Graph) -> Graph:
+    """Computes only once what the graph repeats on the same operands, such as a cast of weights."""
+    firsts: dict[Hashable, core.JaxprEqn] = {}
+    same: dict[Var, Var] = {}
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [same.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+    for eqn in graph.eqns:
+        eqn = eqn.replace(invars=read(eqn.invars))
+        key = _operation(eqn, graph), *map(_identity, eqn.invars)
+        same.update(zip(eqn.outvars, firsts.setdefault(key, eqn).outvars, strict=True))
+    return Graph(graph.inputs, read(graph.outputs), list(firsts.values()), graph.debug_info)
+
+
 def _groups(graph: Graph, args: Sequence[Var]) -> list[list[core.JaxprEqn]]:
-    """Groups the equations that are alike, and returns the groups in topological order."""
+    """Groups the equations that are alike, and returns the groups in topological order.
+
+    A row without a derivative would get one of 0 from its group, and 0 times an infinite slope is
+    NaN. So work on constants alone is not merged, and results that are
+    differentiated stay apart from those that are not.
+    """
     groups: dict[Hashable, list[core.JaxprEqn]] = defaultdict(list)
+    constant: list[list[core.JaxprEqn]] = []
     numbers: dict[Hashable, int] = {}
     origins: dict[Var, Hashable] = {var: var for var in args}  # All constants are alike.
+    uses = Counter(var for eqn in graph.eqns for var in variables(eqn.invars))
+    moving, differentiated = graph.downstream(args), _differentiated(graph)
+
+    def origin(atom: Any) -> Hashable:
+        if not isinstance(atom, Var):
+            return None
+        return atom if uses[atom] >= _MIN_SHARED_USES else origins.get(atom)
+
     for eqn in graph.eqns:
-        key: Any = id(eqn)
-        single = Graph(variables(eqn.invars), eqn.outvars, [eqn], graph.debug_info)
+        if moving.isdisjoint(eqn.outvars):
+            constant.append([eqn])
+            continue
         if _is_leaf(eqn):
-            key = eqn.invars[0], type_of(eqn.outvars[0])
-        elif all(e.primitive in _MAPPED for e in equations(single)) and not has_users_rule(single):
-            operands = [
-                (origins.get(x) if isinstance(x, Var) else None, x.aval) for x in eqn.invars
-            ]
-            key = describe_operation(eqn), *operands
+            key: Any = eqn.invars[0], type_of(eqn.outvars[0])
+        else:
+            operands = [(origin(atom), atom.aval) for atom in eqn.invars]
+            key = _operation(eqn, graph), differentiated.isdisjoint(eqn.outvars), *operands
         groups[key].append(eqn)
         number = numbers.setdefault(key, len(numbers))
         origins.update({var: (number, i) for i, var in enumerate(eqn.outvars)})
-    return list(groups.values())
+    return [*constant, *groups.values()]
+
+
+def _operation(eqn: core.JaxprEqn, graph: Graph) -> Hashable:
+    """A key for what `eqn` does, which equals no other if the equation must stay by itself."""
+    single = Graph(variables(eqn.invars), eqn.outvars, [eqn], graph.debug_info)
+    is_mapped = all(inner.primitive in _MAPPED for inner in equations(single))
+    return describe_operation(eqn) if is_mapped and not has_users_rule(single) else object()
+
+
+def _differentiated(graph: Graph) -> set[Var]:
+    """Returns the variables that the derivative of the outputs passes through."""
+    reached = set(variables(graph.outputs))
+    for eqn in reversed(graph.eqns):
+        is_used = any(var in reached and is_inexact(var) for var in eqn.outvars)
+        if is_used and eqn.primitive.name != "stop_gradient":
+            reached.update(variables(eqn.invars))
+    return reached
 
 
 def _is_leaf(eqn: core.JaxprEqn) -> bool:
@@ -78,7 +126,11 @@ def _is_leaf(eqn: core.JaxprEqn) -> bool:
     if eqn.primitive is not _P.slice_p or eqn.params["strides"] not in (None, (1,)):
         return False
     (vector,) = eqn.invars
-    return isinstance(vector, Var) and type_of(vector).ndim == 1
+    return isinstance(vector, Var) and _is_vector(vector)
+
+
+def _is_vector(var: Var) -> bool:
+    return type_of(var).ndim == 1 and not jax.export.is_symbolic_dim(type_of(var).size)
 
 
 class _Row(NamedTuple):
@@ -104,7 +156,7 @@ class _Values:
         return self._unstacked[id(stack)][number]
 
     def run(self, eqn: core.JaxprEqn, graph: Graph) -> None:
-        is_join = eqn.primitive is _P.concatenate_p and type_of(eqn.outvars[0]).ndim == 1
+        is_join = eqn.primitive is _P.concatenate_p and _is_vector(eqn.outvars[0])
         if is_join and any(var in self._rows for var in variables(eqn.invars)):
             results = [self._joined(eqn.invars)]
         else:
@@ -119,12 +171,7 @@ class _Values:
             stacks = [_take(self.read(first.invars[0]), entries.ravel()).reshape(entries.shape)]
         else:
             columns = list(zip(*(eqn.invars for eqn in group), strict=True))
-            axes = [None if all(_is_same(x, atoms[0]) for x in atoms) else 0 for atoms in columns]
-            if 0 not in axes:
-                results = _apply(first, graph, *map(self.read, first.invars))
-                for eqn in group:
-                    self._arrays.update(zip(eqn.outvars, results, strict=True))
-                return
+            axes = [0 if len(set(map(_identity, atoms))) > 1 else None for atoms in columns]
             operands = [
                 self.read(atoms[0]) if axis is None else self._stacked(atoms)
                 for atoms, axis in zip(columns, axes, strict=True)
@@ -162,10 +209,8 @@ def _apply(eqn: core.JaxprEqn, graph: Graph, *operands: Any) -> list[Any]:
     return Graph(inputs, eqn.outvars, [eqn.replace(invars=inputs)], graph.debug_info)(*operands)
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    if isinstance(a, Var) or isinstance(b, Var):
-        return a is b
-    return np.asarray(a.val).tobytes() == np.asarray(b.val).tobytes()
+def _identity(atom: Any) -> Hashable:
+    return atom if isinstance(atom, Var) else (atom.aval, np.asarray(atom.val).tobytes())
 
 
 def _take(x: jax.Array, rows: np.ndarray) -> jax.Array:

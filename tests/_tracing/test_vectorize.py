@@ -36,6 +36,10 @@ FIELDS = {
     "no operand of its own": lambda y, t, p: [jnp.full_like(x, jnp.sin(t)) for x in y],
     "as they are": lambda y, t, p: y,
     "rules of the user": lambda y, t, p: [with_gain(i)(x) for i, x in enumerate(y)],
+    "a stopped root at 0": lambda y, t, p: [
+        jnp.sqrt(x * x * 2.0) if i else jax.lax.stop_gradient(jnp.sqrt(x * x * 0.0))
+        for i, x in enumerate(y)
+    ],
     "a branch": lambda y, t, p: [
         jax.lax.cond(x.sum() > 9, lambda x: jnp.sqrt(x - 9), jnp.sin, x) for x in y
     ],
@@ -86,3 +90,23 @@ def test_a_timed_switch_and_a_jump_of_many_leaves_are_met():
     jumps = hk_ode.Jumps([0.5], lambda y, t, _: [2 * x for x in y])
     ys = hk_ode.odeint(field, list(np.arange(32.0)), [0, 2], jumps=jumps, solver=hk_ode.Dopri5())
     assert_allclose(np.array(ys)[:, 1], 2 * np.arange(32) / np.e, rtol=1e-5)
+
+
+def test_weights_that_the_leaves_share_are_not_copied():
+    def field(y, t, a, b):
+        return [jnp.tanh(x @ a.T) * jnp.tanh(x @ b.T) for x in y]
+
+    def end(*weights):
+        return hk_ode.odeint(field, [np.ones(7)] * 32, [0, 1], *weights, solver=hk_ode.Euler(1))
+
+    text = jax.jit(end).lower(jnp.eye(7), jnp.eye(7)).as_text()
+    assert "tensor<32x7xf32>" in text and not re.search(r"<\d\d+x7x7xf32>", text)
+
+
+def test_a_constant_with_an_infinite_slope_does_not_spoil_the_derivative_of_another():
+    def end(first):
+        rates = [first, *jnp.arange(31.0)]
+        field = lambda y, t: [-jnp.sqrt(q) * x for q, x in zip(rates, y, strict=True)]  # noqa: E731
+        return sum(hk_ode.odeint(field, [1.0] * 32, [0, 1], solver=hk_ode.RK4(50)))[1]
+
+    assert_allclose(jax.jit(jax.jacfwd(end))(1.0), -0.5 / np.e, rtol=1e-5)
