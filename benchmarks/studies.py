@@ -34,9 +34,7 @@ def defaults(versions: list[Ours], peers: bool, folder: Path, rounds: int) -> It
         ) -> Runner:
             return compiled(whole(workload, our_lane(workload, library=library)), *args)
 
-        families = [
-            Family(who.name, "", functools.partial(build, who.library)) for who in libraries
-        ]
+        families = [Family(who.name, "", functools.partial(build, who.library)) for who in versions]
         others = libraries.peers(workload, params, inputs) if peers else ()
         families += [f for f in others if f.settings in ("", "Tsit5", "Dopri5", "dopri5")]
         trials = [attempt(family, 1e-5, exact) for family in families]

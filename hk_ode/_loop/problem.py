@@ -35,6 +35,8 @@ class Problem:
     for_derivatives: "Problem | None" = None
 
     # JAX's transformations fill in the rest.
+    # The loops are traced when the program is lowered, outside any `jax.enable_x64` of the caller.
+    x64: bool = field(default_factory=lambda: jax.enable_x64.value)
     lanes: Lanes = field(default_factory=Lanes)
     perturbed: Arguments | None = None  # Under differentiation, which arguments have a tangent.
     stragglers: int = 0  # Once only this many lanes are active, they continue as a smaller batch.

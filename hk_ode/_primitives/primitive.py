@@ -106,7 +106,7 @@ class Primitive:
         """Traces the body, with a cache: tracing is slow, and both typing and lowering need it."""
         key = tuple(avals), on_cpu
         if key not in params.traces:
-            with cpu.target(on_cpu):
+            with cpu.target(on_cpu), jax.enable_x64(params.problem.x64):
                 params.traces[key] = jax.make_jaxpr(partial(self.inline, params=params))(*avals)
         return params.traces[key]
 

@@ -29,8 +29,8 @@ class TrainingSolver(Dopri5):
             atol=(_TOLERANCE,) * len(options.atol),
             rms_factor=_RMS_TOLERANCE / _TOLERANCE,
             min_steps=_MIN_STEPS,
-            # Allow as many evaluations as `mxstep` steps of Dopri5 would take.
-            mxstep=min(options.mxstep * method.traits.evals, 2**29),
+            # Allow as many evaluations as `mxstep` steps of Dopri5 would take, beyond the minimum.
+            mxstep=min(options.mxstep * method.traits.evals + 2 * _MIN_STEPS, 2**29),
         )
         adams = Adams(checkpoints=_CHECKPOINTS)
         for_derivatives = adams._problem(adams._method(functions, options), functions, options)

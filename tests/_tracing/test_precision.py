@@ -122,3 +122,13 @@ def test_only_the_default_tolerance_of_a_flow_follows_its_field(bits, given, use
 
     expected = end.apply({}, None, rtol=used, atol=1e-5 if bits == 23 else 1e-3)
     assert_allclose(end.apply({}, None, **given), expected, rtol=0)
+
+
+@pytest.mark.unoptimized
+def test_float64_can_be_turned_on_for_one_solve_inside_jit():
+    def error(y0):
+        with jax.enable_x64():
+            ys = solve(lambda y, t: -y, y0.astype(float), [0, 1], solver=hk_ode.RK4(100)).ys
+            return (ys[1] - float(np.exp(-1))).astype(jnp.float32)
+
+    assert abs(jax.jit(error)(jnp.ones(()))) < 1e-10

@@ -76,3 +76,12 @@ def test_only_a_derivative_of_an_estimate_with_no_options_is_loosened():
     tight = counts(True, solver=Dopri5())
     assert counts(True, "exact") == counts(True, rtol=1e-5) == tight != counts(True)
     assert counts(False) == counts(False, solver=Dopri5())
+
+
+@pytest.mark.unoptimized
+def test_a_step_limit_that_suffices_for_the_value_suffices_for_the_gradient():
+    @hk.transform
+    def change(rate):
+        return CNF(ODEfunc(lambda y, t: rate * y), mxstep=4)(jnp.ones(1), jnp.zeros(()))[1]
+
+    np.testing.assert_allclose(jax.jit(jax.grad(change.apply, 2))({}, KEY, 0.1), -1, rtol=1e-5)
