@@ -270,7 +270,8 @@ class CNF(SolvingFlow):
         if isinstance(failed, jax.core.Tracer) or failed:
             lifted = lift(attempt, finite, state_updates=updates)
             with hk.with_rng(jax.random.key(0)):
-                rows = retry.Rows(lift(field, x, t[0], state_updates="discard"), x, t, finite)
+                pure = lift(field, x, t[0], state_updates="discard")
+            rows = retry.Rows(finite, lift(partial(retry.rank_rows, pure, x, t, finite)))
             solution, active, status = retry.without_failing_rows(lifted, rows)
         return dataclasses.replace(
             solution,

@@ -34,10 +34,8 @@ _MAX_CONSECUTIVE_FAILURES = 16
 class Rows(NamedTuple):
     """The parts of a solve that the search needs."""
 
-    field: Callable[[jax.Array, jax.Array], jax.Array]  # Lifted, and without the divergence.
-    x: jax.Array
-    t: jax.Array
-    finite: jax.Array  # Whether each row of `x` is finite.
+    finite: jax.Array  # Whether each row is finite.
+    ranking: Callable[[], tuple[jax.Array, jax.Array]]  # `rank_rows`, lifted with its arguments.
 
 
 class Outcome(NamedTuple):
@@ -110,38 +108,43 @@ def _step(attempt: Attempt, rows: Rows, count: jax.Array, search: _Search) -> _S
     size = jnp.clip(jnp.where(ok, 2 * size, size // 2), 1, count - start)
 
     first_failure = was_ok & ~ok
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: _ranking(rows)))
-    ranked, regular = lax.cond(in_any_lane(first_failure), lambda: _ranking(rows), lambda: blank)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: rows.ranking()))
+    ranked, regular = lax.cond(in_any_lane(first_failure), lambda: rows.ranking(), lambda: blank)
     rank = jnp.where(first_failure, ranked, rank)
     size = jnp.where(first_failure & (regular > 0) & (regular < count), regular, size)
     outcome = Outcome(values, active, jnp.where(was_ok, status, outcome.status))
     return _Search(outcome, rank, jnp.where(ok, active, solved), start, size, failures, ~is_last)
 
 
-def _ranking(rows: Rows) -> tuple[jax.Array, jax.Array]:
+def rank_rows(
+    field: Callable[[jax.Array, jax.Array], jax.Array],
+    x: jax.Array,
+    t: jax.Array,
+    finite: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
     """Ranks the rows by difficulty, and counts the rows that stay finite.
 
     The ranking uses Euler's method with fixed steps, under which rows do not interact. Rows that
-    stay finite are ordered by their error, and the others by how long they stay finite.
+    stay finite are ordered by how much their speed varies, and the others by how long they last.
     """
-    field, x, t, finite = rows
     h, ndims, dtype = (t[-1] - t[0]) / _EULER_STEPS, x.ndim - finite.ndim, wide_dtype(x)
 
     def advance(state: Any, i: jax.Array) -> Any:
         """The change in step `i`. A row that diverges is frozen, and counts the remaining steps."""
-        y, before, error, frozen = state
+        y, speed, variation, frozen = state
         move = h.astype(x.dtype) * field(y, t[0] + i.astype(h.dtype) * h)
-        more = row_sum((jnp.abs(move - before) / (1 + jnp.abs(y))).astype(dtype), ndims)
-        diverged = (frozen > 0) | ~jnp.isfinite(error + more) | in_row(jnp.isinf(y + move), ndims)
-        changes = (jnp.where(align_left(diverged, d), 0, d) for d in (move, move - before, more))
+        change = row_sum((jnp.abs(move) / (1 + jnp.abs(y))).astype(dtype), ndims) - speed
+        overflows = ~jnp.isfinite(variation + change) | in_row(jnp.isinf(y + move), ndims)
+        diverged = (frozen > 0) | overflows
+        changes = (jnp.where(align_left(diverged, d), 0, d) for d in (move, change, abs(change)))
         return *changes, diverged.astype(dtype)
 
     # Unlike a plain loop, a solve takes large lanes one at a time on a CPU, which saves memory.
     zeros = jnp.zeros_like(finite, dtype)
-    start = jnp.where(align_left(finite, x), x, 0), jnp.zeros_like(x), zeros, zeros
+    start = jnp.where(align_left(finite, x), x, 0), zeros, zeros, zeros
     paths = solve(advance, start, [0, _EULER_STEPS], solver=Euler(_EULER_STEPS)).ys
-    error, frozen = paths[2][-1], paths[3][-1]
-    difficulty = jnp.where(frozen > 0, 1 + frozen, error / (1 + error))
+    variation, frozen = paths[2][-1], paths[3][-1]
+    difficulty = jnp.where(frozen > 0, 1 + frozen, variation / (1 + variation))
     difficulty = jnp.where(finite, difficulty, jnp.inf)
     if any(jax.typeof(difficulty).sharding.spec):  # A sort cannot cross a sharded axis.
         difficulty = jax.sharding.reshard(difficulty, jax.P())
