@@ -38,7 +38,9 @@ Polynomial = list[jax.Array]
 
 class _Memory(NamedTuple):
     residue: jax.Array  # The compensation term: what rounding has left out of the state.
-    slopes: jax.Array  # The polynomial through the last three slopes, in time from now over `unit`.
+    slopes: (
+        Polynomial  # The polynomial through the last three slopes, in time from now over `unit`.
+    )
     unit: jax.Array  # The time since the solve began.
     ages: list[jax.Array]  # The ages of the two older slopes; infinite until they exist.
 
@@ -54,7 +56,7 @@ class PredictorCorrector(Method):
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
         slope, zero, never = field(y, t), jnp.zeros_like(y), jnp.full_like(t, jnp.inf)
-        return Start(_Memory(zero, jnp.stack([slope, zero, zero], 1), never, [never] * 2), slope)
+        return Start(_Memory(zero, [slope, zero, zero], never, [never] * 2), slope)
 
     def step(
         self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array, h: jax.Array
@@ -63,7 +65,7 @@ class PredictorCorrector(Method):
         length, unit, old_unit, old_ages = lax.stop_gradient((h, t + h, memory.unit, memory.ages))
         ages = [age + length for age in old_ages]
         growth, to_unit, *nodes = _ratios([length, unit, length, length], [old_unit, length, *ages])
-        predictor = _rescaled(list(jnp.unstack(memory.slopes, axis=1)), growth)
+        predictor = _rescaled(memory.slopes, growth)
         predicted = column(h, y) * _mean(predictor)
         slope = field(y + predicted, t + h)
         dense = _Dense(predictor, slope, nodes)
@@ -75,7 +77,7 @@ class PredictorCorrector(Method):
         estimate = Estimate(correction, order, (predictor[0], slope))
         # A step of length 0 keeps only its own slope, as a start does.
         ages = [jnp.where(length == 0, jnp.inf, age) for age in (length, ages[0])]
-        memory = _Memory(residue, jnp.stack([slope, *higher], 1), unit, ages)
+        memory = _Memory(residue, [slope, *higher], unit, ages)
         return StepResult(end, memory, dense, estimate)
 
     def interpolant(self, segment: Segment) -> Interpolant:
