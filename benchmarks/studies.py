@@ -163,7 +163,7 @@ def growth(params: Any, rounds: int) -> Iterator[Row]:
     """Loss and gradient at ten times the work. Fixed steps make the amount of work exact."""
     shapes, points = Workload("", 128, 2, 256), Workload("", 128, 128, None)
     cases = {
-        "points a shape, 256 to 2560": [(shapes, 8), (replace(shapes, points=2560), 8)],
+        "points per shape, 256 to 2560": [(shapes, 8), (replace(shapes, points=2560), 8)],
         "shapes, 2 to 20": [(shapes, 8), (replace(shapes, lanes=20), 8)],
         "one-point lanes, 128 to 1280": [(points, 8), (replace(points, lanes=1280), 8)],
         "steps, 3 to 30 (within the budget)": [(shapes, 3), (shapes, 30)],
