@@ -91,14 +91,14 @@ def tuned_field(layers: list[tuple], y: jax.Array, t: jax.Array, _: None) -> jax
 
 
 def peer_lane(
-    workload: Workload, integrate: Callable[..., Any], tricks: bool = False
+    workload: Workload, integrate: Callable[..., Any], optimised: bool = False
 ) -> Callable[..., Any]:
-    """The same lane on `integrate(f, y0, args)`. `tricks` borrows those of our layers."""
-    field: Any = tuned_field if tricks else plain_field
+    """The same lane on `integrate(f, y0, args)`. `optimised` evaluates the field as we do."""
+    field: Any = tuned_field if optimised else plain_field
 
     def with_divergence(state: tuple, t: jax.Array, args: tuple) -> tuple:
         weights, context, probe = args
-        if tricks:
+        if optimised:
             dy, product = jax.jvp(lambda y: field(weights, y, t, context), (state[0],), (probe,))
         else:
             dy, pull = jax.vjp(lambda y: field(weights, y, t, context), state[0])
@@ -109,7 +109,7 @@ def peer_lane(
         return -field(args[0], y, T - t, args[1])
 
     def lane(params: Any, inputs: Inputs) -> jax.Array:
-        args = (project(params, inputs.context), None) if tricks else (params, inputs.context)
+        args = (project(params, inputs.context), None) if optimised else (params, inputs.context)
         if workload.sampling:
             return integrate(backwards, inputs.x, args)
         state = inputs.x, jnp.zeros_like(inputs.x[..., 0])

@@ -65,7 +65,7 @@ def reference(workload: Workload, params: Any, inputs: Inputs, folder: Path) -> 
         odeint = functools.partial(libraries.our_odeint, solver, 1e-7)
         with in_float64():
             wide = jax.tree.map(lambda x: x.astype(float), (params, inputs))
-            lane = peer_lane(workload, libraries.to_the_end(odeint), tricks=True)
+            lane = peer_lane(workload, libraries.to_the_end(odeint), optimised=True)
             np.savez(path, *jax.tree.leaves(jax.device_get(whole(workload, lane)(*wide))))
     first, *gradient = np.load(path).values()
     return first if workload.sampling else (first, gradient)
@@ -79,7 +79,9 @@ class Comparison:
     folder: Path  # Keeps weights and references.
     versions: list[Ours]
     peers: bool = True
-    quick: bool = False  # Only each library's usual best solver, and no variant but the tricks.
+    quick: bool = (
+        False  # Only each library's usual best solver, and no variant but the optimised field.
+    )
     at_once: bool = False  # As for `sweep`.
 
     def tune(self) -> None:
@@ -179,4 +181,4 @@ class Comparison:
             variants[", bfloat16"] = libraries.ours(
                 libraries.DEFAULT, *given, ", bfloat16", compute_dtype=jnp.bfloat16
             )
-        return variants | {libraries.TRICKS: libraries.peers_with_our_tricks(*given, devices)}
+        return variants | {libraries.OPTIMISED: libraries.optimised_peers(*given, devices)}

@@ -17,7 +17,7 @@ import hk_ode
 
 RUNGE_KUTTA = ("Tsit5", "Dopri5", "Bosh3")
 SOLVERS = (*RUNGE_KUTTA, "Adams")
-TRICKS = " + our tricks"
+OPTIMISED = ", optimised field"
 TORCH_METHODS = ("dopri5", "bosh3")
 # Solver and adjoint. The continuous adjoint is never near the others, so it is tried once.
 DIFFRAX = [("Tsit5", False), ("Dopri5", False), ("Bosh3", False), ("Tsit5", True)]
@@ -151,7 +151,7 @@ def peers(workload: Workload, params: Any, inputs: Inputs) -> Iterator[Family]:
             yield Family(torch_peer.NAME, method + " adjoint" * adjoint, build)
 
 
-def peers_with_our_tricks(
+def optimised_peers(
     workload: Workload, params: Any, inputs: Inputs, devices: int
 ) -> Iterator[Family]:
     """JAX peers with our layers and forward-mode probe, shapes in turn and a device per core."""
@@ -160,6 +160,8 @@ def peers_with_our_tricks(
     def make(odeint: Any) -> Any:
         # diffrax's gradient raises an error inside shard_map, so there it has one device.
         count = 1 if odeint.func is diffrax_odeint and not workload.sampling else devices
-        return whole(workload, peer_lane(workload, to_the_end(odeint), tricks=True), count, in_turn)
+        return whole(
+            workload, peer_lane(workload, to_the_end(odeint), optimised=True), count, in_turn
+        )
 
-    yield from jax_peers(make, (params, inputs), not workload.sampling, TRICKS)
+    yield from jax_peers(make, (params, inputs), not workload.sampling, OPTIMISED)
