@@ -395,7 +395,7 @@ SINGLE = distrax.Normal(np.zeros(2), np.ones(2))
         (lambda: Logit(0, np.ones(3))(X), "does not broadcast"),
         (lambda: Standardize(0, [1, 0]), "constant has no density"),
         (lambda: Flow(), "must define transform"),
-        (lambda: WrongLogDet()(X), r"rows' \(5,\)"),
+        (lambda: WrongLogDet()(X), r"rows' shape \(5,\)"),
         (lambda: SequentialFlow([jnp.tanh]), "is no flow"),
         (lambda: SequentialFlow([Logit]), "is no flow"),
         (lambda: SequentialFlow([linear(1, base=SINGLE), Logit(0, 1)]), "one base"),
