@@ -245,7 +245,7 @@ def _solve(
     leaves = 0 if state.is_symbolic else len(state.leaves)
     traced, axes = trace_calls(calls, None if at_init else state_updates, own_axes)
     traced["field"], in_users_time = split_field(traced["field"])
-    functions, consts = pure_functions(traced, axes, leaves)
+    functions, consts = pure_functions(traced, axes, leaves, solver._is_implicit)
     if own_axes and (listed or solver._controls_error):
         refuse_collectives(functions, own_axes)
     field = functions["field"]
@@ -262,7 +262,9 @@ def _solve(
     if findings and findings.switches and solver._does_resets:
         switched = SwitchedFunctions(findings, y, times, clocked=jumps is not None)
         plain = {name: traced[name].as_call(call.args) for name, call in calls.items()}
-        functions, consts = pure_functions(*trace_calls(switched.calls(plain), None, axes), leaves)
+        functions, consts = pure_functions(
+            *trace_calls(switched.calls(plain), None, axes), leaves, solver._is_implicit
+        )
         resets = Resets.of(listed, jumps, switched.switches)
 
     # The conversion from offsets clips the time, which would count as a kink. So look for kinks in

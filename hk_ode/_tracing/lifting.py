@@ -128,11 +128,14 @@ def trace_calls(
 
 
 def pure_functions(
-    traced: Mapping[str, Traced], axes: Axes, leaves: int
+    traced: Mapping[str, Traced], axes: Axes, leaves: int, is_implicit: bool
 ) -> tuple[Functions, Arrays]:
     """Returns a solve's functions and their constants. `leaves` counts the leaves of the state."""
     if leaves >= MANY_LEAVES:
-        traced = {name: Traced(*vectorized(*one)) for name, one in traced.items()}
+        traced = {
+            name: Traced(*vectorized(*one, may_widen=not is_implicit))
+            for name, one in traced.items()
+        }
     shareable = {
         name: make_shareable(*manual_axes.hoist_casts(graph, captured, axes))
         for name, (graph, captured) in traced.items()

@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend import core
 
 from .._jax.graph import Graph, Var, equations, type_of, types, variables
+from .._jax.shapes import known_or_large
 from .cache import describe_operation, has_users_rule
 from .inspection import is_inexact
 
@@ -34,8 +35,14 @@ _MAPPED = {
 }
 
 
-def vectorized(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
-    """Returns an equivalent graph and its captured values, with each large group as one `vmap`."""
+def vectorized(
+    graph: Graph, captured: list[Any], may_widen: bool = True
+) -> tuple[Graph, list[Any]]:
+    """Returns an equivalent graph and its captured values, with each large group as one `vmap`.
+
+    Unless it `may_widen` the graph's largest array, it leaves a graph as it is where it would. That
+    array limits how many lanes can take implicit steps.
+    """
     if any(eqn.effects for eqn in graph.eqns):  # Side effects must keep their order.
         return graph, captured
     args = graph.inputs[len(captured) :]
@@ -52,7 +59,14 @@ def vectorized(graph: Graph, captured: list[Any]) -> tuple[Graph, list[Any]]:
                 values.run_together(group, graph)
         return list(map(values.read, graph.outputs))
 
-    return Graph.trace(run, *types(args))
+    merged, consts = Graph.trace(run, *types(args))
+    if may_widen or _width(merged, len(consts)) <= _width(graph, len(captured)):
+        return merged, consts
+    return graph, captured
+
+
+def _width(graph: Graph, consts: int) -> int:
+    return max(known_or_large(x.size) for x in types(graph.downstream(graph.inputs[consts:])))
 
 
 def _without_duplicates(graph: Graph) -> Graph:

@@ -110,3 +110,14 @@ def test_a_constant_with_an_infinite_slope_does_not_spoil_the_derivative_of_anot
         return sum(hk_ode.odeint(field, [1.0] * 32, [0, 1], solver=hk_ode.RK4(50)))[1]
 
     assert_allclose(jax.jit(jax.jacfwd(end))(1.0), -0.5 / np.e, rtol=1e-5)
+
+
+def test_merging_does_not_cost_auto_its_implicit_steps(monkeypatch):
+    monkeypatch.setattr("hk_ode._methods.switching._JACOBIAN_ENTRIES", 32 * 32)
+
+    def field(y, t):
+        return [-1e4 * (x - 1) * (2 + jnp.tanh(x * jnp.arange(2.0)).mean()) for x in y]
+
+    solution = hk_ode.solve(field, [0.0] * 32, [0, 1], mxstep=300)
+    assert solution.ok
+    assert_allclose(np.array(solution.ys)[:, 1], 1, rtol=1e-5)
