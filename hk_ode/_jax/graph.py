@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from .shapes import known_or_large
+
 Var = core.Var
 
 
@@ -79,6 +81,10 @@ class Graph:
             if reached.intersection(variables(eqn.invars)) or (effects and eqn.effects):
                 reached.update(eqn.outvars)
         return reached
+
+    def largest_array(self, sources: Iterable[Var]) -> int:
+        """The size of the largest array among `sources` and all that is computed from them."""
+        return max(known_or_large(aval.size) for aval in types(self.downstream(sources)))
 
     def split(self, late: Sequence[Var]) -> tuple["Graph", "Graph"]:
         """Splits off the work that does not depend on the inputs `late`.

@@ -33,9 +33,10 @@ _COSTLY = 2**15  # Entries in the field's largest array, over all lanes.
 
 def tile_size(problem: Problem) -> int | None:
     """Returns the lanes per tile, or `None` if the batch is not tiled, as on an accelerator."""
+    if not _is_divisible(problem):
+        return None
     size = min(max(cpu.LARGE_LANE // max(problem.functions.largest_array, 1), _SIZES[0]), _SIZES[1])
-    is_large = _is_divisible(problem) and problem.lanes.shape[0] >= _MIN_TILES * size
-    return size if is_large else None
+    return size if problem.lanes.shape[0] >= _MIN_TILES * size else None
 
 
 def with_stragglers(problem: Problem) -> Problem:
@@ -44,11 +45,11 @@ def with_stragglers(problem: Problem) -> Problem:
     That compiles each loop twice, so it is used only for explicit solves of a costly field without
     resets.
     """
-    shape, largest = problem.lanes.shape, problem.functions.largest_array
     if not _is_divisible(problem) or problem.resets or problem.method(None).traits.implicit:
         return problem
-    is_costly = shape[0] >= _SIZES[0] and shape[0] * largest >= _COSTLY
-    return replace(problem, stragglers=shape[0] // 4) if is_costly else problem
+    (count,) = problem.lanes.shape
+    is_costly = count >= _SIZES[0] and count * problem.functions.largest_array >= _COSTLY
+    return replace(problem, stragglers=count // 4) if is_costly else problem
 
 
 def _is_divisible(problem: Problem) -> bool:

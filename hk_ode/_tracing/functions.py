@@ -15,7 +15,6 @@ import jax.numpy as jnp
 
 from .._jax.graph import Graph, Var, types, variables
 from .._jax.precision import widest
-from .._jax.shapes import known_or_large
 from .._jax.trees import Mask, merge, only, present
 
 Arrays = tuple[Any, ...]
@@ -113,7 +112,7 @@ class Functions(Mapping[str, Function]):
     def largest_array(self) -> int:
         """The size of the largest array that the field computes from the state."""
         graph, (y, _t) = self["field"].in_loop, self["field"].args
-        return max(known_or_large(aval.size) for aval in types(graph.downstream([y])))
+        return graph.largest_array([y])
 
     def _split_consts(self, consts: Arrays) -> Iterator[tuple[Graph, Arrays]]:
         """Yields each function's `before_loop` graph with its own part of `consts`."""

@@ -16,7 +16,6 @@ from jax import lax
 from jax.extend import core
 
 from .._jax.graph import Graph, Var, equations, type_of, types, variables
-from .._jax.shapes import known_or_large
 from .cache import describe_operation, has_users_rule
 from .inspection import is_inexact
 
@@ -40,8 +39,8 @@ def vectorized(
 ) -> tuple[Graph, list[Any]]:
     """Returns an equivalent graph and its captured values, with each large group as one `vmap`.
 
-    Unless it `may_widen` the graph's largest array, it leaves a graph as it is where it would. That
-    array limits how many lanes can take implicit steps.
+    Merging can enlarge the graph's largest array, which limits how many lanes can take implicit
+    steps. In that case the graph stays unmerged, unless `may_widen` is set.
     """
     if any(eqn.effects for eqn in graph.eqns):  # Side effects must keep their order.
         return graph, captured
@@ -60,13 +59,9 @@ def vectorized(
         return list(map(values.read, graph.outputs))
 
     merged, consts = Graph.trace(run, *types(args))
-    if may_widen or _width(merged, len(consts)) <= _width(graph, len(captured)):
+    if may_widen or merged.largest_array(merged.inputs[len(consts) :]) <= graph.largest_array(args):
         return merged, consts
     return graph, captured
-
-
-def _width(graph: Graph, consts: int) -> int:
-    return max(known_or_large(x.size) for x in types(graph.downstream(graph.inputs[consts:])))
 
 
 def _without_duplicates(graph: Graph) -> Graph:

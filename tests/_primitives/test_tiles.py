@@ -10,6 +10,7 @@ from hk_ode._primitives import tiles
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU takes tiles")
 
+DOPRI5 = hk_ode.Dopri5(checkpoints=16)
 LANES = 37
 ENDS = np.float32(np.where(np.arange(LANES) % 6 == 1, 30, 0.5) * np.linspace(1, 2, LANES))
 STARTS = np.linspace(0.5, 1.5, LANES, dtype=np.float32)
@@ -21,15 +22,12 @@ def _small_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "_SIZES", (8, 8))
 
 
-def rotated(shared, start, speed, end, **options):
+def rotated(shared, start, speed, end, solver=DOPRI5, **options):
     def field(y, t):
         return shared * speed * jnp.stack([-y[1], y[0]])
 
-    times, options = (
-        end * jnp.array([0, 0.4, 1]),
-        {"solver": hk_ode.Dopri5(checkpoints=16)} | options,
-    )
-    return hk_ode.solve(field, jnp.stack([start, 0 * start]), times, **options)
+    times = end * jnp.array([0, 0.4, 1])
+    return hk_ode.solve(field, jnp.stack([start, 0 * start]), times, solver=solver, **options)
 
 
 def lane(*args):
@@ -54,7 +52,8 @@ def test_every_lane_takes_the_steps_and_has_the_status_that_it_would_in_a_small_
     np.testing.assert_allclose(tiled.ys, whole.ys, atol=2e-5)
 
 
-def test_the_work_of_a_batch_does_not_follow_its_slowest_lane(monkeypatch):
+def work(monkeypatch, lanes, longest):
+    """The calls of the field in a batch where one lane in 8 is slow, and each lane's own count."""
     monkeypatch.setattr(tiles, "effects_of", lambda functions: set())
     calls = []
 
@@ -67,10 +66,16 @@ def test_the_work_of_a_batch_does_not_follow_its_slowest_lane(monkeypatch):
             field, jnp.ones(2), jnp.stack([0 * end, end]), solver=hk_ode.Bosh3(), rtol=1e-2
         )
 
-    evals = jax.vmap(solve)(np.where(np.arange(64) % 8, 0.5, 30).astype(np.float32)).num_evals
+    evals = jax.vmap(solve)(
+        np.where(np.arange(lanes) % 8, 0.5, longest).astype(np.float32)
+    ).num_evals
     jax.effects_barrier()
-    evals = np.asarray(evals)
-    assert evals.sum() < len(calls) < 2.5 * evals.sum() < evals.size * evals.max() / 2
+    return len(calls), np.asarray(evals)
+
+
+def test_the_work_of_a_batch_does_not_follow_its_slowest_lane(monkeypatch):
+    calls, evals = work(monkeypatch, 64, 30)
+    assert evals.sum() < calls < 2.5 * evals.sum() < evals.size * evals.max() / 2
 
 
 def test_shared_and_own_gradients_are_right_and_a_failed_lane_that_is_left_out_spoils_none():
@@ -127,9 +132,7 @@ def _stragglers(monkeypatch):
 
 
 @pytest.mark.usefixtures("_stragglers")
-@pytest.mark.parametrize(
-    "solver", [hk_ode.Dopri5(checkpoints=16), hk_ode.Adams(checkpoints=2048)], ids=repr
-)
+@pytest.mark.parametrize("solver", [DOPRI5, hk_ode.Adams(checkpoints=2048)], ids=repr)
 def test_the_gradient_is_right_if_the_slowest_lanes_finish_apart(solver):
     """Dopri5's slow lanes overwrite the whole tape, and Adams's leave the others' steps on it."""
 
@@ -151,19 +154,8 @@ def test_the_gradient_is_right_if_the_slowest_lanes_finish_apart(solver):
 
 @pytest.mark.usefixtures("_stragglers")
 def test_finished_lanes_cost_little_while_the_slowest_go_on(monkeypatch):
-    monkeypatch.setattr(tiles, "effects_of", lambda functions: set())
-    calls = []
-
-    def solve(end):
-        def field(y, t):
-            jax.debug.callback(calls.append, y)
-            return jnp.stack([-y[1], y[0]])
-
-        return hk_ode.solve(field, np.ones(2), [0, end], solver=hk_ode.Bosh3(), rtol=1e-2)
-
-    evals = jax.vmap(solve)(np.where(np.arange(32) % 8, 0.5, 20).astype(np.float32)).num_evals
-    jax.effects_barrier()
-    assert int(evals.sum()) < len(calls) < 0.4 * 32 * int(evals.max())
+    calls, evals = work(monkeypatch, 32, 20)
+    assert evals.sum() < calls < 0.4 * 32 * evals.max()
 
 
 @pytest.mark.unoptimized
