@@ -8,8 +8,8 @@ from .._solvers import Adams, Dopri5
 # A loss is a mean over rows, so the root mean square of their errors decides its accuracy. With
 # this tolerance for it, the gradient is as accurate as in other libraries at their usual 1e-5. On
 # an easy field those gain from their higher order, which the minimum number of steps makes up for.
-_RMS_TOLERANCE, _MIN_STEPS = 1e-4, 32
-_TOLERANCE = 5e-2  # For each entry and for gradient control, so that neither can be far off.
+_RMS_TOLERANCE, _MIN_STEPS = 2e-4, 28
+_TOLERANCE = 1e-1  # For each entry and for gradient control, so that neither can be far off.
 _CHECKPOINTS = 80  # Enough for a trained field. Each Adams checkpoint is small.
 
 

@@ -71,7 +71,7 @@ def test_only_a_derivative_of_an_estimate_with_no_options_is_loosened():
             return result.logp.sum(), result.solution.num_evals
 
         fn = jax.grad(solve.apply, 2, has_aux=True) if differentiated else solve.apply
-        return jax.jit(fn)({}, KEY, 1.0)[1]
+        return jax.jit(fn)({}, KEY, 3.0)[1]
 
     tight = counts(True, solver=Dopri5())
     assert counts(True, "exact") == counts(True, rtol=1e-5) == tight != counts(True)
