@@ -29,7 +29,7 @@ from .flows import (
     kinetic_energy,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CNF",

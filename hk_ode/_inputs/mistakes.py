@@ -5,8 +5,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import haiku as hk
-
 from .._tracing.user_line import pointing_at_users_line
 
 _TIME_NAMES = ("t", "time", "_t")
@@ -28,7 +26,7 @@ def explain_calls(
             f"{order}. Swap its arguments, or pass lambda y, t: {name}(t, y)."
         )
         warnings.warn(f"hk_ode: {advice}", stacklevel=2)
-    elif isinstance(func, hk.Module) and not _could_be_time(second):
+    elif _is_module(func) and not _could_be_time(second):
         advice = (
             f"The module {type(func).__name__} takes no time argument, but {order}. Pass lambda y, "
             "t: module(y)."
@@ -43,6 +41,11 @@ def explain_calls(
             raise TypeError(f"{advice} The call failed with: {error}") from error
 
     return explained
+
+
+def _is_module(func: Any) -> bool:
+    """Haiku, Flax and Equinox all give their base class the same name."""
+    return any(base.__name__ == "Module" for base in type(func).__mro__)
 
 
 def _could_be_time(parameter: inspect.Parameter | None) -> bool:
