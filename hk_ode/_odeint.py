@@ -67,21 +67,23 @@ def odeint(
     (3, 3)
 
     Args:
-        func: the field. It returns the time derivative of the state, with the same structure and
-            shapes as the state.
+        func: the vector field, called as `func(y, t, *args)`. It returns the time derivative of the
+            state, with the same structure and shapes as the state.
         y0: the initial state, any pytree of arrays.
         t: the output times, increasing or decreasing. Times may repeat. If the last time is
             infinite, the solve ends at a terminal event or when it reaches a steady state.
         *args: extra arguments, passed to `func` unchanged.
         rtol: the relative error tolerance per step. The default depends on the precision of the
             state and of `func`: 1.4e-8 for float64, 1e-6 for float32, and up to 1e-3 for lower
-            precisions. If `rtol` is a function, it is called with the default and returns the
+            precisions. `JaxDopri5`, which `odeint` uses by default, tightens the float32 default to
+            about 3e-8. If `rtol` is a function, it is called with the default and returns the
             tolerance to use.
         atol: the absolute error tolerance per step: a number or a function, as for `rtol`, or a
             pytree of these with the structure of the state. By default it scales with the magnitude
             of each entry, so that the accuracy does not depend on the units.
-        mxstep: the maximum number of attempted steps, and of events, between two consecutive output
-            times.
+        mxstep: the maximum number of attempted steps between two consecutive output times. The
+            count restarts at each event or jump. `mxstep` also limits the number of events between
+            two consecutive output times.
         hmax: the maximum step size.
         solver: the solver to use. The default is `JaxDopri5()`, or `Auto()` if the problem has
             events, jumps, switches, a mass matrix, an infinite last time or a state of symbolic

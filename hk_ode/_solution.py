@@ -45,8 +45,8 @@ _EXPLANATIONS = {
         "the output times are not finite and monotonic, or the jump times are NaN or not ordered "
         "like the output times. Sort the times; to pad a series, repeat its last output time and "
         "pad its jump times with inf. The other possible cause is that floating point cannot "
-        "resolve the jump times, or the time that a function reads, because the span is too short "
-        "for times of this magnitude. In that case, measure time from t[0] or use float64."
+        "resolve the jump times, or the time on which a function depends, because the span is too "
+        "short for times of this magnitude. In that case, measure time from t[0] or use float64."
     ),
     Status.ENDLESS_EVENTS: (
         "events fired without end, like the bounces of a ball as it comes to rest. Either they "
@@ -57,16 +57,16 @@ _EXPLANATIONS = {
     Status.SLIDING: (
         "the state is sliding along a switch of func, because the field points towards the switch "
         "from both sides, and the sliding motion is NaN or cannot be computed. It cannot be "
-        "computed on more than 16 switches at once, on several switches whose jumps are not "
-        "additive, or if func has no forward-mode derivative. Smooth the switch, for example by "
-        "replacing sign(v) with tanh(v / width)."
+        "computed on more than 16 switches at once, on several switches whose discontinuities are "
+        "not additive, or if func has no forward-mode derivative. Smooth the switch, for example "
+        "by replacing sign(v) with tanh(v / width)."
     ),
     Status.INCONSISTENT: (
         "y0 or the result of an update violates the algebraic constraints, which are the equations "
-        "in which mass leaves no derivative. Choose a state for which func is 0 in those "
-        "equations. If it already is, the constraints do not determine the remaining entries of "
-        "the state, as in a system of index 2 or more; differentiate the constraints until they "
-        "do. If mass is nearly singular, use float64."
+        "that contain no derivative because the mass matrix is singular. Choose a state for which "
+        "func is 0 in those equations. If the state already satisfies the constraints, they do not "
+        "determine its remaining entries, as in a system of index 2 or more; differentiate the "
+        "constraints until they do. If the mass matrix is nearly singular, use float64."
     ),
     Status.NO_REST: (
         "the last time is infinite, but no event ended the solve and it did not reach a steady "
@@ -101,7 +101,7 @@ class Result(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Solution:
-    """The result of `solve`. Under `vmap`, every attribute has one entry per lane.
+    """The result of `solve`. Under `vmap`, every attribute has one entry per solve in the batch.
 
     A `Solution` is a pytree and a frozen dataclass. Use `dataclasses.replace` to make a modified
     copy.
@@ -134,8 +134,8 @@ class Solution:
         """Interpolates the state at `times`. The solve must have been run with `dense`.
 
         `times` may have any shape and order. The result is NaN outside the span and at times that
-        the solve did not reach. Its axes are those of any lanes, then those of `times`, then those
-        of the state.
+        the solve did not reach. Its axes are the batch axes of any `vmap`, then those of `times`,
+        then those of the state.
 
         >>> import hk_ode
         >>> solution = hk_ode.solve(lambda y, t: -y, 1.0, [0.0, 2.0], dense=True)
@@ -154,7 +154,10 @@ class Solution:
         return self.status == Status.OK.value
 
     def check(self) -> None:
-        """Raises `SolveError` if any lane failed. Does nothing while the status is traced."""
+        """Raises `SolveError` if the solve, or any solve in a batch, failed.
+
+        It does nothing while the status is traced.
+        """
         if isinstance(self.status, jax.core.Tracer):
             return
         codes = np.ravel(self.status)

@@ -105,8 +105,8 @@ class _AdaptiveStep(_Native):
 class Dopri5(_AdaptiveStep):
     """The adaptive Dormand-Prince method of order 5, with exact gradients of its accepted steps.
 
-    Under `vmap`, each lane chooses its own steps, and the gradient of a shared parameter is
-    accumulated once for all lanes.
+    Under `vmap`, each solve in the batch chooses its own steps, and the gradient of a shared
+    parameter is accumulated once for the whole batch.
 
     Args:
         checkpoints: the number of steps to keep in memory for the gradient. The other steps are
@@ -195,11 +195,15 @@ class Rodas5P(_Implicit):
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(_Implicit):
-    """Uses `Dopri5`, and changes to `Rodas5P` in each lane for as long as that lane is stiff.
+    """Uses `Dopri5`, and changes to `Rodas5P` for as long as the problem is stiff.
 
-    It takes only explicit steps if the field has no second derivative or the Jacobian is too large,
-    which is the case for a state of more than 1,024 entries or a wide field in many lanes. It takes
-    only implicit steps if the mass matrix is singular or traced.
+    Under `vmap`, it detects stiffness separately for each solve in the batch.
+
+    It takes only explicit steps if the field has no second derivative or the Jacobian is too
+    expensive. The Jacobian is too expensive if the state has more than 1,024 entries, or if the
+    product of the `vmap` batch size, the size of the state and the size of the largest array that
+    the field computes exceeds 2^24. It takes only implicit steps if the mass matrix is singular or
+    traced.
 
     Its arguments and gradients are as for `Dopri5`, except that the default of `checkpoints` is
     larger for a small state: 64 for up to 16 entries, and 256 for up to 8 entries if the solve has

@@ -29,7 +29,7 @@ def check_solver(
         raise TypeError(f"solver must be an instance such as hk_ode.Dopri5(), not {solver!r}.")
     if resets and not solver._does_resets:
         raise ValueError(
-            f"{name} cannot do events or jumps. Omit the solver argument, or pass "
+            f"{name} does not support events or jumps. Omit the solver argument, or pass "
             "a native solver, such as hk_ode.Dopri5() or hk_ode.RK4(steps)."
         )
     if state.is_symbolic and isinstance(solver, JaxDopri5):
@@ -39,7 +39,8 @@ def check_solver(
         )
     if dense and not solver._does_resets:
         raise ValueError(
-            f"{name} cannot keep its steps for dense output. Omit the solver argument."
+            f"{name} does not support dense output. Omit the solver argument, or pass a native "
+            "solver, such as hk_ode.Dopri5()."
         )
     if mass and mass.is_singular and not solver._is_implicit:
         raise ValueError(
@@ -48,8 +49,9 @@ def check_solver(
         )
     if endless and not can_end(solver, resets):
         raise ValueError(
-            f"The last time is infinite, but {name} cannot tell when to end. Give a finite time, "
-            "or omit the solver argument to solve until a terminal event or a steady state."
+            f"The last time is infinite, but {name} has no stopping criterion for this solve. Pass "
+            "a finite last time, or omit the solver argument to solve until a terminal event or a "
+            "steady state."
         )
 
 
@@ -75,8 +77,10 @@ def can_tell_rest(
     is_kinked = has_kinks(graph, graph.inputs[-1:]) or compares(graph, graph.inputs[-1:])
     if is_kinked and endless and not (resets and any(resets.terminal)):
         raise ValueError(
-            "The last time is infinite, but func has kinks in time, as from interp or clip, so it "
-            "may change after the state seems at rest. Give a finite time. To continue from there "
-            "to a steady state, solve again with the input held at its last value."
+            "The last time is infinite, but func is not smooth in t, for example because it "
+            "applies interp or clip to t. The solver cannot detect a steady state, because func "
+            "may change again after the state has settled. Pass a finite last time. To continue "
+            "from there to a steady state, solve again with the time-dependent input held at its "
+            "last value."
         )
     return not is_kinked

@@ -28,8 +28,9 @@ _OPTIONS = ("adjoint", "dt0", "max_steps", "stepsize_controller")
 _NO_FORWARD_MODE = Hooks(
     on_forward_mode=raising(
         TypeError,
-        "jvp, jacfwd and hessian need a forward-mode derivative. Give hk_ode.Diffrax "
-        "adjoint=diffrax.ForwardMode(), or pass solver=hk_ode.Dopri5().",
+        "jvp, jacfwd and hessian need a forward-mode derivative, which hk_ode.Diffrax provides "
+        "only with the ForwardMode adjoint. Pass adjoint=diffrax.ForwardMode() to hk_ode.Diffrax, "
+        "or use solver=hk_ode.Dopri5().",
     )
 )
 _NO_REVERSE_MODE = Hooks(

@@ -31,8 +31,8 @@ _MIN_STEPS = 8  # Per span, so that a state at rest does not skip a later input.
 _NO_FORWARD_MODE = Hooks(
     on_forward_mode=raising(
         TypeError,
-        "The default solver, JaxDopri5, has no forward-mode derivative, which jvp, jacfwd and "
-        "hessian need. Pass solver=hk_ode.Dopri5(), or use jax.jacrev.",
+        "JaxDopri5, the default solver of odeint, has no forward-mode derivative, which jvp, "
+        "jacfwd and hessian need. Pass solver=hk_ode.Dopri5(), or use jax.jacrev.",
     )
 )
 

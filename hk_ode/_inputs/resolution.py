@@ -56,8 +56,9 @@ def check_resolution(functions: Functions, t: Any, times: Times) -> Times:
         return times._replace(valid=times.valid & ~refused, coarseness=coarseness)
     if refused:
         raise ValueError(
-            f"{_READERS[reader.partition('_')[0]]} reads t, but {why_unresolved(ends, dtype)}. "
-            "Measure time from t[0], or enable jax_enable_x64 and pass t as a float64 array."
+            f"{_READERS[reader.partition('_')[0]]} depends on t, but "
+            f"{why_unresolved(ends, dtype)}. Measure time from t[0], or enable jax_enable_x64 and "
+            "pass t as a float64 array."
         )
     return times._replace(coarseness=jnp.asarray(coarseness, dtype))
 
@@ -86,8 +87,8 @@ def is_unresolved(ends: Ends, dtype: Any) -> Any:
 def why_unresolved(ends: Ends, dtype: Any) -> str:
     (first, _, span), (spacing, _) = ends, _coarseness(ends, dtype)
     return (
-        f"near t = {first:g} a {dtype} advances in steps of {spacing:g}, and the span is only "
-        f"{span:g}"
+        f"near t = {first:g} consecutive {dtype} values are {spacing:g} apart, which is too coarse "
+        f"for a time span of {span:g}"
     )
 
 

@@ -24,7 +24,7 @@ _LINEN = (
     "evaluates it many times, and state_updates= applies only to Haiku. Build the module outside "
     "the function and call it once before the solve, as in `net(y0)`, to create and update its "
     "variables. If every call writes to them, as batch norm does in training and nn.jit and "
-    "nn.remat do at init, take `pure, variables = net.unbind()` next, and use "
+    "nn.remat do at init, follow that first call with `pure, variables = net.unbind()`. Then call "
     "`pure.apply(variables, y, mutable=True)[0]` in the function."
 )
 _NNX = (
@@ -35,7 +35,7 @@ _NNX = (
     "such as nnx.jit and nnx.vmap need a copy too."
 )
 _EQUINOX = (
-    "The function that hk_ode traces uses up or replaces an Equinox State: {names}. A solver "
+    "The function that hk_ode traces updates an Equinox State: {names}. A solver "
     "evaluates it many times, and state_updates= applies only to Haiku. Update the state once "
     "before the solve, as in `_, state = net(y0, state)`. In the function, pass a copy and drop "
     "the update: `net(y, jax.tree.map(lambda x: x, state))[0]`."

@@ -41,8 +41,8 @@ def prepare(
     x, names = table.values, table.columns.names
     if len(x) < (min_rows := 20 + 2 * (x.shape[1] + context.shape[1])):
         raise ValueError(
-            f"The table has {len(x)} rows, but its columns and the context's need at least "
-            f"{min_rows}. Give more rows or fewer columns."
+            f"The table has {len(x)} rows, but at least {min_rows} are needed to fit this many "
+            "columns, including any context columns. Use more rows or fewer columns."
         )
     order, held = rng.permutation(len(x)), min(len(x) // 10, _MAX_HELD_OUT)
 

@@ -98,7 +98,7 @@ def find_support(table: Table, bounds: Bounds) -> tuple[Support, list[str]]:
     if unknown := [name for name in bounds if name not in names]:
         raise ValueError(
             f"There are bounds for {unknown}, but the table's columns are {list(names)}. Correct "
-            "or remove those bounds. A context takes none."
+            "or remove those bounds. Bounds cannot be set for the columns of a context."
         )
     entries, notes = [], []
     for name, column in zip(names, table.values.T, strict=True):

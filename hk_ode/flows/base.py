@@ -181,9 +181,10 @@ class Flow(hk.Module):
             if log_det.shape == tuple(2 * n for n in rows):
                 return
             raise ValueError(
-                f"{type(self).__name__}.transform returns a log-determinant whose shape, {rows}, "
-                f"follows the event of x, {x.shape}, and matches the rows only by coincidence. "
-                "Return its sum, or broadcast it to the shape of x."
+                f"{type(self).__name__}.transform returns a log-determinant of shape {rows} for x "
+                f"of shape {x.shape}. Its axes are event axes, whose sizes equal those of the "
+                "batch axes only by coincidence, so it does not hold one value per row. Return its "
+                "sum, or broadcast it to the shape of x."
             )
 
     def log_prob(

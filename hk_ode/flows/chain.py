@@ -43,8 +43,8 @@ class SequentialFlow(SolvingFlow):
         for flow in flows:
             if not isinstance(flow, Flow):
                 raise TypeError(
-                    f"{flow!r} is no flow. Pass an instance of a subclass of hk_ode.Flow, which "
-                    "needs only the method transform."
+                    f"{flow!r} is not a Flow instance. Pass an instance of a subclass of "
+                    "hk_ode.Flow. Your own subclass needs to define only the method transform."
                 )
         ndims = {flow.event_ndims for flow in flows if flow.event_ndims is not None}
         if len(ndims) > 1:
@@ -53,14 +53,16 @@ class SequentialFlow(SolvingFlow):
         if len(manifolds) > 1:
             raise ValueError(
                 "All flows of a chain must be on the same manifold, so a CNF on a sphere or a "
-                "torus goes only with others of its kind. Leave out the rest."
+                "torus can be chained only with other CNFs on that manifold. Remove the other "
+                "flows from the chain."
             )
         (manifold,) = manifolds
         check_base(manifold, base)
         bases = [flow._base is not None for flow in flows]
         if any(bases if base is not None else bases[:-1]):
             raise ValueError(
-                "A chain has one base. Give it to SequentialFlow, and not to its parts."
+                "A chain can have only one base distribution. Pass base= to SequentialFlow, and "
+                "not to the flows in it."
             )
         super().__init__(next(iter(ndims), None) if flows else 1, base=base, name=name)
         self._manifold = manifold

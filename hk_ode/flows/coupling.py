@@ -53,7 +53,8 @@ def refuse_coupled_rows(field: Callable[[jax.Array], Any], y: jax.Array, event_n
             f"{f', at {place}' if place else ''}, so a row has no density of its own. With "
             f"event_ndims={event_ndims}, the rows are {rows}. Make all coupled axes part of the "
             "event, as event_ndims=2 does for attention between points and event_ndims=3 for a "
-            "convolution, and use no statistics of the batch: hk.LayerNorm, not hk.BatchNorm."
+            "convolution. Avoid layers that compute batch statistics: for example, replace "
+            "hk.BatchNorm with hk.LayerNorm."
         )
 
 

@@ -41,9 +41,9 @@ def choose(call_choice: str | None, func_choice: str | None, event_size: int) ->
     if event_size > _LARGEST_EXACT_EVENT and not _chosen(call_choice, func_choice):
         raise ValueError(
             f"The exact density of an event of {event_size} entries costs {event_size} Jacobian "
-            f"products per evaluation, so above {_LARGEST_EXACT_EVENT} you must choose. Pass "
-            'divergence="exact" for the density, or divergence="hutchinson" for an unbiased '
-            "estimate of its logarithm, which is_training=True also gives."
+            f"products per evaluation, so it is the default only up to {_LARGEST_EXACT_EVENT} "
+            'entries. Pass divergence="exact" to compute it anyway, or divergence="hutchinson" for '
+            "an unbiased estimate of the log-density, which is_training=True also gives."
         )
     return "exact"
 

@@ -135,17 +135,19 @@ def context_features(context: Any, x: jax.Array) -> jax.Array:
         *leading, size = leaf.shape
         if size != 1 and leaf.shape == x.shape[:-1][: leaf.ndim]:
             raise ValueError(
-                f"A context of shape {leaf.shape} is ambiguous for the rows {x.shape[:-1]}. For "
-                f"one number in each row, pass (B, 1), here {(*leaf.shape, 1)}; class labels do "
-                f"better as jax.nn.one_hot. For {size} features that rows share, pass (1, C), here "
-                f"{(*leading, 1, size)}."
+                f"A context of shape {leaf.shape} is ambiguous for rows of shape {x.shape[:-1]}. "
+                "If it holds one scalar per row, reshape it to (B, 1), which here is "
+                f"{(*leaf.shape, 1)}; class labels work better if encoded with jax.nn.one_hot. If "
+                f"it holds {size} features that the rows share, reshape it to (1, C), which here "
+                f"is {(*leading, 1, size)}."
             )
         if leaf.ndim > x.ndim or any(
             n not in (1, m) for n, m in zip(leading, x.shape, strict=False)
         ):
             raise ValueError(
-                f"A context of shape {leaf.shape} does not fit y, whose rows are {x.shape[:-1]}. "
-                "Its leading axes must match those from the left, as (B, C) does for (B, N, d)."
+                f"A context of shape {leaf.shape} does not fit y, whose batch axes have shape "
+                f"{x.shape[:-1]}. The context's leading axes must match those axes from the left, "
+                "as a context of shape (B, C) does for y of shape (B, N, d)."
             )
         features.append(leaf.reshape(*leading, *[1] * (x.ndim - leaf.ndim), size))
     rows = jnp.broadcast_shapes(*(leaf.shape[:-1] for leaf in features))

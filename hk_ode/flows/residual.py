@@ -58,7 +58,10 @@ class ResidualField(hk.Module):
         y = jnp.asarray(y, jnp.result_type(y, 1.0))
         size, width, t = y.shape[-1], self._width, jnp.atleast_1d(jnp.asarray(t, y.dtype))
         if t.shape[-1] != 1:
-            raise ValueError(f"t has shape {t.shape}. For a time in each row, pass t[..., None].")
+            raise ValueError(
+                f"t has shape {t.shape}, but must be a scalar or have a last axis of size 1. To "
+                "give each row its own time, pass t[..., None]."
+            )
         self._check_context(context)
         y = _saturated(y)
         elapsed = jnp.where(stop_gradient(t) < 0, -t, t)  # A solver would treat `abs` as a kink.
@@ -94,9 +97,10 @@ class ResidualField(hk.Module):
         if is_conditional != (context is not None):
             raise ValueError(
                 f"The parameters of {self.module_name} were made "
-                f"{'with' if is_conditional else 'without'} a context, so every call must pass "
-                f"{'context=' if is_conditional else 'none'}. For a model that is used both with "
-                "and without a context, always pass one, with a fixed value such as zeros for none."
+                f"{'with' if is_conditional else 'without'} a context, so every call must "
+                f"{'pass' if is_conditional else 'omit'} the context argument. To use one model "
+                "both with and without a context, always pass one, and let a fixed value such as "
+                "zeros stand for a missing context."
             )
 
 

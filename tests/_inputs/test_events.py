@@ -32,8 +32,11 @@ GROUND = Event(lambda y, t: y[0])
         ({"jumps": Jumps([np.nan])}, "NaN.*pad with inf"),
         ({"jumps": Jumps([[1.0]])}, "vmap the call"),
         ({"jumps": Jumps([1j])}, "real numbers"),
-        ({"events": GROUND, "solver": JaxDopri5()}, "JaxDopri5 cannot do events"),
-        ({"jumps": Jumps([1]), "solver": Diffrax(diffrax.Tsit5())}, "Diffrax cannot do events"),
+        ({"events": GROUND, "solver": JaxDopri5()}, "JaxDopri5 does not support events"),
+        (
+            {"jumps": Jumps([1]), "solver": Diffrax(diffrax.Tsit5())},
+            "Diffrax does not support events",
+        ),
     ],
 )
 def test_bad_ones_are_refused_at_init_and_at_apply(options, message):

@@ -33,7 +33,7 @@ def test_timestamps_are_refused_by_whatever_reads_them(name):
     def run(t):
         return solve(**{"func": steady, "y0": 0.0, "t": t, "solver": Euler(1), **READERS[name]})
 
-    with pytest.raises(ValueError, match=rf"{name} reads t.*steps of 128.*from t\[0\]"):
+    with pytest.raises(ValueError, match=rf"{name} depends on t.*are 128 apart.*from t\[0\]"):
         run(STAMPS)
     solution = jax.jit(run)(STAMPS)
     assert solution.status == Status.BAD_TIMES and np.isnan(solution.ys[1])

@@ -94,7 +94,7 @@ def test_bad_requests_are_refused():
 
     with pytest.raises(ValueError, match="dense=True"):
         solve().evaluate(0.0)
-    with pytest.raises(ValueError, match="JaxDopri5 cannot keep its steps"):
+    with pytest.raises(ValueError, match="JaxDopri5 does not support dense output"):
         solve(dense=True, solver=hk_ode.JaxDopri5())
     with pytest.raises(ValueError, match="dense must be at most"):
         solve(dense=10**9)

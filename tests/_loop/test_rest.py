@@ -72,7 +72,7 @@ def test_an_explicit_solver_runs_until_an_event_in_either_direction():
 @pytest.mark.core
 @pytest.mark.parametrize("solver", [hk_ode.Dopri5(), hk_ode.RK4(1), hk_ode.JaxDopri5()])
 def test_a_solver_that_cannot_detect_a_steady_state_refuses(solver):
-    with pytest.raises(ValueError, match="cannot tell when to end"):
+    with pytest.raises(ValueError, match="has no stopping criterion"):
         hk_ode.solve(lambda y, t: -y, 1.0, [0, np.inf], solver=solver)
 
 
@@ -81,5 +81,5 @@ def test_an_input_with_kinks_is_refused():
     def field(y, t):
         return jnp.interp(t, np.array([100.0, 101]), np.array([0.0, 1])) - y
 
-    with pytest.raises(ValueError, match="kinks in time"):
+    with pytest.raises(ValueError, match="func is not smooth in t"):
         hk_ode.solve(field, 0.0, [0, np.inf])

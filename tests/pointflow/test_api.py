@@ -94,7 +94,7 @@ def test_bad_codes_and_counts_are_refused(gaussian, method, options, message):
         ({"training": {"batchsize": 4}}, "no option 'batchsize'. Choose from batch_size"),
         ({"model": "small"}, "must be a dictionary"),
         ({"dataset": {"categories": "chair"}}, "must be of type"),
-        ({"dataset": {"categories": ["chair"]}}, "arrays have no categories"),
+        ({"dataset": {"categories": ["chair"]}}, "categories cannot be selected from the arrays"),
         ({"solver": "rk4", "model": {"solver": "euler"}}, "given twice"),
         ({"preset": "tiny"}, "choose one of"),
         ({"steps": 2.5}, "`steps=` is 2.5"),
@@ -174,7 +174,9 @@ def test_a_run_on_arrays_resumes_only_on_the_same_ones(array_run):
     with pytest.raises(pointflow.UserError, match=r"trained on arrays.*Give `data=`"):
         pointflow.train(array_run, steps=10)
     for other in (2 * TRAINING_ARRAYS, TRAINING_ARRAYS[::-1], TRAINING_ARRAYS[1:]):
-        with pytest.raises(pointflow.UserError, match="a run on other data: 8 shapes of the arr"):
+        with pytest.raises(
+            pointflow.UserError, match="different data: the 8 shapes that were in the arr"
+        ):
             pointflow.train(array_run, other, steps=10)
 
 

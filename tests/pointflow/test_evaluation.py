@@ -203,7 +203,7 @@ def test_compare_counts_its_sets_and_leaves_out_what_one_shape_fixes(caplog):
         ({"repeats": 0}, "above 0"),
         ({"nearest": True}, "needs all the training shapes"),
         ({"categories": "chair"}, "list of names"),
-        ({"categories": ["chair"]}, "arrays have no categories"),
+        ({"categories": ["chair"]}, "categories cannot be selected from the arrays"),
         ({"data": CLOUDS[0]}, "single cloud in a list"),
         ({"data": "s3://bucket/shapes"}, "is a URL"),
     ],

@@ -73,8 +73,9 @@ def train(
 
     Args:
       out: The run's folder.
-      data: A file or folder of shapes, an array `(shapes, points, 3)`, or a list of clouds. Without
-        split folders, a fifth of the shapes is held out. Default: built-in synthetic shapes.
+      data: A file or folder of shapes, an array `(shapes, points, 3)`, or a list of clouds. The
+        names of folders, files or arrays can define the train, val and test splits. If they do not,
+        a random fifth of the shapes is held out. Default: built-in synthetic shapes.
       preset: The named set of options to start from: "small" (the default), which trains in minutes
         on a CPU, or "paper".
       objective: The training objective. Default: "likelihood" with the "paper" preset or with

@@ -84,7 +84,7 @@ class ModelConfig(_Checked):
     )
     deterministic: bool = _option(False, "Use a deterministic encoder, as in a plain auto-encoder.")
     code_std: float = _option(
-        1.0, "Factor on the standard deviation that the encoder predicts for a code."
+        1.0, "Multiplier for the standard deviation that the encoder predicts for a latent code."
     )
     point_widths: tuple[int, ...] = _option(
         (512, 512, 512), "Hidden widths of the point flow's vector field."
@@ -136,7 +136,7 @@ class DatasetConfig(_Checked):
 
     categories: tuple[str, ...] = _option((), "Category folders to use; empty for all.")
     split_seed: int = _option(
-        0, "Random seed for splitting data that has no split folders.", zero=True
+        0, "Random seed for splitting data that has no named train, val or test splits.", zero=True
     )
     per_shape: bool = _option(False, "Centre and scale each shape individually.")
     per_axis: bool = _option(False, "Scale each axis by its own standard deviation.")
@@ -312,7 +312,10 @@ def check_trainable(config: Config) -> None:
     if not model.encoder_widths:
         raise UserError("`model.encoder_widths=` needs at least one width.")
     if training.batch_size < 2 and (model.encoder_norm or (model.flow_norm and model.latent_flow)):
-        raise UserError("one shape has no batch statistics. Use `training.batch_size=2` or more.")
+        raise UserError(
+            "this model uses batch norm, which cannot compute batch statistics from a single "
+            "shape. Use `training.batch_size=2` or more."
+        )
     if model.conditional and not (model.latent_flow and training.closing):
         raise UserError(
             "a conditional model learns its categories in the prior of the closing stage. Keep "

@@ -52,8 +52,9 @@ def shapes_to_score(
         is_new = roster and dataset.by_seed and not any(roster.parts_of(dataset.shapes))
         if is_new and split != "all":
             _log.warning(
-                f"{dataset.name} names no splits, so {split} is {len(chosen)} of its "
-                f'{len(dataset.shapes)} shapes, drawn by the split seed. `split="all"` scores all.'
+                f"{dataset.name} has no named splits, so {split} is {len(chosen)} of its "
+                f"{len(dataset.shapes)} shapes, chosen at random with the run's split seed. Use "
+                '`split="all"` to score every shape.'
             )
         return chosen
     raise UserError(
@@ -124,8 +125,9 @@ def common_count(
     if (fewest := min(counts)) >= (most or max(counts)):
         return most or fewest
     _log.warning(
-        f"{what} are scored on {fewest} points of every shape, "
-        f"the number that {shapes[counts.index(fewest)].name} gives. Distances depend on it."
+        f"{what} are scored on {fewest} points of every shape, because "
+        f"{shapes[counts.index(fewest)].name} provides only that many. Distances depend on the "
+        "number of points, so compare only scores that use the same number."
     )
     return fewest
 

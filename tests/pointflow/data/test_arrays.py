@@ -31,7 +31,7 @@ def clouds(path):
     ids=["counting", "filtered", "shuffled"],
 )
 def test_an_index_is_never_read_as_x(tmp_path, name, index):
-    with pytest.raises(UserError, match="may number the points"):
+    with pytest.raises(UserError, match="may be a row index"):
         read_file(save(tmp_path / name, np.column_stack([index, STACK[0]])))
 
 

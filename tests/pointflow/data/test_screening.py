@@ -60,8 +60,8 @@ def test_a_stray_inside_a_dense_scan_goes():
         (np.array([[525, 0, 320], [0, 525, 240], [0, 0, 1]]), "has 3 points .* Move it", False),
         (np.eye(4)[:, :3], "has 4 points where others have 2,000", False),
         (np.ones((99, 3)), "is a single point", False),
-        (CLOUDS[0] * 1000, "millimetres for metres. If so, divide .* by 1000,", True),
-        (CLOUDS[0] / 100, "metres for centimetres. If so, multiply .* by 100,", True),
+        (CLOUDS[0] * 1000, "millimetres instead of metres. If so, divide .* by 1000,", True),
+        (CLOUDS[0] / 100, "metres instead of centimetres. If so, multiply .* by 100,", True),
         (CLOUDS[0] * 25.4, "other units", True),
         (CLOUDS[0] + [0, 500, 0], r"far from the others.* offset by \(\S+, (500|499.9)", True),
     ],
@@ -127,7 +127,7 @@ def test_input_must_be_like_the_training_shapes(stored):
     corner = cloud[(cloud[:, 1:] > [0.25, -1]).all(axis=1)]
     check_like_training("a.ply", corner + SURVEY, extent, units, partial=True)
     for wrong, message in [
-        (1000 * cloud + SURVEY, "millimetres for metres"),
+        (1000 * cloud + SURVEY, "millimetres instead of metres"),
         (cloud / 1000, "multiply its coordinates by 1000"),
         (cloud + SURVEY + [3, 0, 0], r"offset by \((3|2.9)"),
     ]:

@@ -97,10 +97,10 @@ def test_an_interrupted_closing_stage_resumes_and_serves_the_last_and_the_best(
 
     with pytest.raises(KeyboardInterrupt):
         pointflow.train(run, save_every=0, progress=stop)
-    with pytest.raises(pointflow.UserError, match="yet to finish"):
+    with pytest.raises(pointflow.UserError, match="closing stage, which has not finished"):
         pointflow.load(run).sample(category="mug")
     pointflow.load(run).sample(1, 8, steps=1)
-    assert "yet to fit its prior" in caplog.text
+    assert "final prior has not been fitted" in caplog.text
 
     records = []
     pointflow.train(run, save_every=0, progress=records.append)

@@ -86,7 +86,7 @@ def test_an_edited_training_file_is_not_held_out_and_stops_resuming(run, data):
     begin(run, data)
     np.save(data / "05.npy", CLOUDS[5].round(3))
     assert scored(run, "all") == sorted(VAL + TEST)
-    with pytest.raises(UserError, match=r"other data.*Missing or changed: \S*05.npy\."):
+    with pytest.raises(UserError, match=r"different data.*Missing or changed: \S*05.npy\."):
         resumed(run, data)
 
 

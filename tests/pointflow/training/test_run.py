@@ -116,7 +116,7 @@ def test_other_settings_on_a_run_are_refused(finished, data, flags, message, cap
 def test_other_data_and_a_second_process_are_refused(finished, data, tmp_path, capsys):
     np.save(tmp_path / "other.npy", 2 * np.load(data))
     assert tiny.train(finished, tmp_path / "other.npy") == 1
-    assert "a run on other data" in capsys.readouterr().err
+    assert "was trained on different data" in capsys.readouterr().err
     with runs.locked(finished):
         assert tiny.train(finished, data) == 1
     assert "another process is training" in capsys.readouterr().err

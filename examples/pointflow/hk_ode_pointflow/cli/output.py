@@ -47,7 +47,11 @@ class Output:
         if output.ending not in endings:
             raise UserError(f"--out {path} must end in {' or '.join(endings)}.")
         if NAME in str(path.parent) or (NAME in path.name and output.ending == ".png"):
-            raise UserError(f"--out {path}: put {NAME} only in a file's name, and not a picture's.")
+            raise UserError(
+                f"--out {path}: {NAME} is allowed only in a file's name, not in a folder's, and "
+                f"not with .png, since one picture shows all shapes. Remove {NAME}, or use it in "
+                "the name of a file that is not a .png."
+            )
         if output.ending in writing.MESH_ENDINGS and path.parent.is_dir():
             output._check_no_numbered_files()
         for input in inputs:

@@ -20,7 +20,8 @@ def names_of(shapes: Sequence[Shape], data: str | None) -> tuple[str, ...]:
             return _checked(shapes, names)
     raise UserError(
         "a conditional model needs a folder for each of several categories, as in DATA/chair and "
-        f"DATA/table, and {data} has none. Give such `data=`, or leave out `model.conditional=`."
+        f"DATA/table, but {data} has no such folders. Give a folder with that layout as `data=`, "
+        "or leave out `model.conditional=`."
     )
 
 

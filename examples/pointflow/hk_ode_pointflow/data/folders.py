@@ -61,7 +61,8 @@ class Dataset:
             self.name = "the built-in shapes" if source is None else "the arrays"
             if categories:
                 raise UserError(
-                    f"{self.name} have no categories. Give a folder as `data=`, or none."
+                    f"categories cannot be selected from {self.name}, because they are selected "
+                    "by folder name. Give a folder as `data=`, or do not select categories."
                 )
         self.by_seed = source is not None and not self._named
 
@@ -92,10 +93,10 @@ class Dataset:
             # A file of one shape may show a test tube, and a text file may hold notes.
             if is_held_out and file.suffix.lower() not in NOTES and len(self._read_file(file)) > 1:
                 raise UserError(
-                    f"{file} is named as held-out shapes, but no file beside it is named as "
-                    "train, or some files name no split, so it would be trained on. Move the "
-                    "files into "
-                    "folders named train, and val or test."
+                    f"the name of {file} suggests that it holds validation or test shapes, but "
+                    "they would be trained on. File names define the splits only if every name "
+                    "contains a split and at least two splits occur. Move the files into folders "
+                    "named train, and val or test."
                 )
 
     def split(self, name: str) -> list[Shape]:
@@ -103,8 +104,8 @@ class Dataset:
             raise UserError(f"there is no split {name!r}. Choose from {', '.join(_SPLITS)}.")
         if name not in self.splits:
             raise UserError(
-                f"{self.name}: fewer than 3 shapes leave none for {name}. Add some, or use the "
-                "train split."
+                f"{self.name}: has fewer than 3 shapes, which leaves none for {name}. Add more "
+                "shapes, or use the train split."
                 if self.by_seed
                 else f"{self.name}: has no {name} shapes, only {' and '.join(self.splits)}. "
                 f"Choose another split, or give a folder that has a {name} folder in it."

@@ -173,8 +173,8 @@ def _warn_of_unusual_shapes(shapes: Sequence[Shape]) -> None:
     usual = float(np.median(sizes))
     for i in np.flatnonzero(_size_outliers(sizes, gap=6, fraction=0.1))[:_NAMED_FILES]:
         _log.warning(
-            f"{shapes[i].name}: is about {sizes[i]:.3g} across and the others {usual:.3g}. Unless "
-            "it is another kind of object, convert it to their units."
+            f"{shapes[i].name}: is about {sizes[i]:.3g} across, while the others are about "
+            f"{usual:.3g} across. Unless it is another kind of object, convert it to their units."
         )
     if (apart := np.median(_from_the_middle(centres)[1])) > 5 * sizes.max():
         _log.warning(
@@ -220,15 +220,15 @@ def _from_the_middle(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _units_message(size: float, usual: float, others: str) -> str:
-    cause = f"is about {size:.3g} across and {others} {usual:.3g}"
+    cause = f"is about {size:.3g} across, while {others} are about {usual:.3g} across"
     ratio = max(size / usual, usual / size)
     # Shapes vary in size, so a metric factor wins unless another is much nearer.
     factor = min(_UNITS, key=lambda f: abs(np.log(ratio / f)) + 0.3 * (f % 10 != 0))
     if not 0.5 < ratio / factor < 2:
-        return f"{cause}, so it is probably in other units. Convert it to theirs"
+        return f"{cause}, so it is probably in other units. Convert it to their units"
     own, theirs = _UNITS[factor][:: 1 if size > usual else -1]
     return (
-        f"{cause}, so it is probably in other units, such as {own} for {theirs}. "
+        f"{cause}, so it is probably in other units, such as {own} instead of {theirs}. "
         f"If so, {'divide' if size > usual else 'multiply'} its coordinates by {factor:g}"
     )
 

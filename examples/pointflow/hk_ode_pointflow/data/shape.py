@@ -13,7 +13,7 @@ MAX_POINTS = 500_000_000
 MAX_SHAPES = 1_000_000  # Per stack. Each shape is checked individually, which takes time.
 MAX_TINY_SHAPES, TINY = 100_000, 16  # The limit for shapes of at most that many points.
 MAX_COORDINATE = 1e18  # Squared distances must stay finite in float32.
-MAY_BE_INDEX = "the first column counts up or never repeats, so it may number the points."
+MAY_BE_INDEX = "the first column counts up or never repeats, so it may be a row index instead of x."
 
 
 def check_count(name: object, count: int) -> None:
@@ -124,7 +124,10 @@ class Shape:
         """Two disjoint samples of n points each, or of half the cloud if it has fewer than 2n."""
         if not self.is_mesh:
             if len(self._stored) < 2:
-                raise UserError(f"{self.name}: one point cannot be halved. Remove the shape.")
+                raise UserError(
+                    f"{self.name}: has only one point, but scoring a reconstruction needs separate "
+                    "points to encode and to compare with. Remove the shape."
+                )
             n = min(n, len(self._stored) // 2)
         both = self.sample(2 * n, rng)
         return both[:n], both[n:]

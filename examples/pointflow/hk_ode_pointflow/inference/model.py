@@ -142,8 +142,8 @@ class Inference:
             _log.warning("This auto-encoder has no prior over codes, so new shapes will be poor.")
         elif self.trained.config.training.closing and not self.trained.closing:
             _log.warning(
-                f"This run has yet to fit its prior for step {self.trained.step}, so new shapes "
-                f"will be poorer. {_WHEN_CLOSED}"
+                "The final prior has not been fitted for the checkpoint of step "
+                f"{self.trained.step}, so generated shapes will be of lower quality. {_WHEN_CLOSED}"
             )
         noise = normal(rng, (len(categories), self.config.code_size), truncate)
         return self.codes_from(noise, categories)
@@ -242,11 +242,12 @@ class Inference:
         if self.trained.closing:
             return
         raise UserError(
-            f"{what} is learnt in a run's closing stage, which this one has "
+            f"{what} is learnt in the last part of training, the closing stage, "
             + (
-                f"yet to finish for step {self.trained.step}. {_WHEN_CLOSED}"
+                f"which has not finished for the checkpoint of step {self.trained.step}. "
+                f"{_WHEN_CLOSED}"
                 if self.trained.config.training.closing
-                else "not had. Train a new run for a few `minutes=`, with this one as `init=` and "
-                "`training.closing=0.5`."
+                else "but this run has no such stage. To add one, train a new run for a few "
+                "`minutes=`, with this run as `init=` and with `training.closing=0.5`."
             )
         )

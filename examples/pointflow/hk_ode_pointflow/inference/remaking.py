@@ -58,12 +58,12 @@ def remake(
         if misfit > max_misfit:
             refused.append(f"{shapes[i].name}: does not fit the model (misfit {misfit:.3g}).")
     if refused:
-        more = f" Nor do {len(refused) - _NAMED} more." * (len(refused) > _NAMED)
+        more = f" The same is true of {len(refused) - _NAMED} more." * (len(refused) > _NAMED)
         place = " A part must keep its position in the whole shape, so do not centre it." * partial
         raise UserError(
             "\n".join(refused[:_NAMED]) + f"{more}\nOrient and position each input like the "
-            f"training shapes.{place} If it already is, the model has not learnt such a shape, and "
-            "`max_misfit=inf` accepts the poor result."
+            f"training shapes.{place} If an input is already placed correctly, the model has not "
+            "learnt shapes like it. Use `max_misfit=inf` to accept the poor result."
         )
     return clouds, results
 

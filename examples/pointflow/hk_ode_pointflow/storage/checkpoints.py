@@ -114,8 +114,8 @@ def _folder(path: Path) -> Path:
     folder = Path(path, _CHECKPOINTS).resolve()
     if folder.parts[1] in _CLOUD_ROOTS:
         raise UserError(
-            f"Orbax would take {folder} for an address in cloud storage. Keep the run in a folder "
-            f"that is not under /{folder.parts[1]}."
+            f"the checkpoint library, Orbax, would interpret {folder} as an address in cloud "
+            f"storage. Keep the run in a folder that is not under /{folder.parts[1]}."
         )
     return folder
 

@@ -104,4 +104,7 @@ def inherited(init: str | None, given: Source, later: tuple[str, ...] = ()) -> t
 
 
 def warn_of_unknown(run: Path | str) -> None:
-    _log.warning(f"The training shapes of {run} are unknown, so held-out ones cannot be checked.")
+    _log.warning(
+        f"The training shapes of {run} are unknown, so the held-out shapes may include some that "
+        "it was trained on. Check that yourself before you rely on held-out scores."
+    )

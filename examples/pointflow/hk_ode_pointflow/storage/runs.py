@@ -188,7 +188,10 @@ def locked(path: Path) -> Iterator[None]:
 def read_settings(path: Path) -> Settings:
     file = Path(path, _SETTINGS)
     if not file.is_file():
-        raise UserError(f"{path} is not a run: it has no {_SETTINGS}. Give the `out=` of `train`.")
+        raise UserError(
+            f"{path} is not a run, because it has no {_SETTINGS}. Give the folder that was passed "
+            "to `train` as `out=`."
+        )
     try:
         stored = json.loads(file.read_text())
         if stored["format"] > FORMAT:

@@ -126,7 +126,7 @@ def _val(dataset: Dataset, roster: Roster) -> list[Shape]:
 
 def _other_data(run: Path, stored: runs.Settings, detail: str) -> UserError:
     return UserError(
-        f"{run} is a run on other data: {stored.training_shapes} shapes of "
-        f"{describe_source(stored.config.data)}, as they were then.{detail} Give those as `data=` "
-        f"to resume it. {options.new_run_advice(run)}"
+        f"{run} was trained on different data: the {stored.training_shapes} shapes that were in "
+        f"{describe_source(stored.config.data)} when it started.{detail} To resume it, give those "
+        f"shapes as `data=`. {options.new_run_advice(run)}"
     )

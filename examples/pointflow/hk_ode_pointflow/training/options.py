@@ -96,7 +96,10 @@ def resumed_config(run: Path, stored: runs.Settings, changes: Mapping[str, Any])
     if new.unit != old.unit or new.length < old.length:
         conflicts.append(f"`{old.unit}={old.length:g}`, not `{new.unit}={new.length:g}`")
     if conflicts:
-        raise UserError(f"{run} is a run with other settings: {'; '.join(conflicts)}. {advice}")
+        raise UserError(
+            f"{run} cannot be resumed with different settings. It uses {'; '.join(conflicts)}. "
+            f"To resume it, leave out those options. {advice}"
+        )
     if "data" not in changes:
         runs.require_known_data(run, stored)
     if new.has_biased_gradient and not new.training.biased_gradient:

@@ -77,9 +77,10 @@ def start_or_resume(
         if first_host:
             size = sum(np.size(leaf) for leaf in jax.tree.leaves(weights.params))
             _log.info(
-                f"{config.preset} PointFlow ({size:,} parameters) by {config.objective}, on "
-                f"{len(shapes.train)} shapes of {division.describe_source(config.data)}, "
-                f"with {devices.describe(mesh)}\n{shapes.describe_held_out()}"
+                f"This run trains PointFlow ({config.preset} preset, {size:,} parameters) with the "
+                f"{config.objective} objective on {len(shapes.train)} shapes from "
+                f"{division.describe_source(config.data)}, using {devices.describe(mesh)}.\n"
+                f"{shapes.describe_held_out()}"
             )
         # Writing the settings upgrades the run's format, which an older release then rejects. So a
         # run whose checkpoint does not fit, or that has nothing left to do, is left as it is.
@@ -189,5 +190,8 @@ def _starting_weights(run: Path, config: Config) -> Weights:
     given = Weights(source.params, source.state)
     if jax.tree.map(np.shape, given) != jax.tree.map(np.shape, drawn):
         changed = "; ".join(options.differences(source.config.model, config.model, "model."))
-        raise UserError(f"the weights of {config.init} need {changed}. Leave out those options.")
+        raise UserError(
+            f"the weights of {config.init} do not fit this model, because that run uses {changed}. "
+            "Leave out those options."
+        )
     return jax.tree.map(lambda new, old: np.asarray(old, new.dtype), drawn, given)
