@@ -46,6 +46,11 @@ _JUMP_ERROR = (
     "smooth activation such as tanh or softplus, train by matching_loss, or omit the solver. To "
     'accept the bias, give the CNF switches="ignore".'
 )
+_REF_ERROR = (
+    "The field reads a jax.new_ref, and JAX cannot pass one to the search for rows that fail. Read "
+    "it before the call, as in `value = ref[...]`, and use that value in the field. Or give the "
+    "CNF isolate_rows=False."
+)
 
 
 def _default_tolerance(odeint_default: float) -> float:
@@ -269,6 +274,8 @@ class CNF(SolvingFlow):
             failed, updates = retry.in_any_lane(~solution.ok), "discard"
         if isinstance(failed, jax.core.Tracer) or failed:
             lifted = lift(attempt, finite, state_updates=updates)
+            if any(isinstance(jax.typeof(a), jax.ref.AbstractRef) for a in jax.tree.leaves(lifted)):
+                raise ValueError(_REF_ERROR)
             with hk.with_rng(jax.random.key(0)):
                 pure = lift(field, x, t[0], state_updates="discard")
             rows = retry.Rows(finite, lift(partial(retry.rank_rows, pure, x, t, finite)))

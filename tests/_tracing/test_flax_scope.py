@@ -171,3 +171,17 @@ def test_an_equinox_state_that_leaves_the_field_is_refused():
 
     with pytest.raises(ValueError, match=r"Equinox State: state\..*once before the solve"):
         end(field, X)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        lambda: nn.Dense(2).bind({"params": {"kernel": np.eye(2), "bias": np.zeros(2)}}),
+        lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)),
+        lambda: eqx.nn.Linear(2, 2, key=jax.random.key(0)),
+    ],
+    ids=["linen", "nnx", "equinox"],
+)
+def test_a_module_that_takes_no_time_gets_advice(module):
+    with pytest.raises(TypeError, match=r"no time argument.*lambda y, t: module\(y\)"):
+        odeint(module(), np.ones(2), [0, 1])

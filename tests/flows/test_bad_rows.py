@@ -148,3 +148,15 @@ def test_the_search_for_bad_rows_holds_the_activations_of_one_lane():
     weights, model = jnp.eye(512)[:, :1], hk.transform(end)
     program = jax.jit(jax.vmap(lambda x: model.apply({}, None, x))).lower(jnp.ones((32, 64, 1)))
     assert program.compile().memory_analysis().temp_size_in_bytes < 32 * 64 * 512 * 4 / 2
+
+
+def test_a_field_that_reads_a_ref_is_refused_with_a_remedy_that_works():
+    rate = jax.new_ref(jnp.float32(-1))
+
+    def end(**options):
+        flow = hk.transform(lambda x: CNF(ODEfunc(lambda y, t: rate[...] * y), **options)(x))
+        return jax.jit(flow.apply)({}, None, jnp.ones((3, 2)))
+
+    with pytest.raises(ValueError, match=r"reads a jax.new_ref.*isolate_rows=False"):
+        end()
+    assert_allclose(end(isolate_rows=False), np.exp(-1), rtol=1e-4)
