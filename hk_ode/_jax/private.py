@@ -20,7 +20,7 @@ def without_varying_check() -> contextlib.AbstractContextManager:
     except ImportError as error:
         raise ImportError(
             f"Inside shard_map, the default solver relies on a private name that JAX "
-            f"{jax.__version__} lacks ({error}). It works with JAX 0.10.2 to 0.12.1. Install one "
+            f"{jax.__version__} lacks ({error}). It works with JAX 0.10.2 to 0.12.2. Install one "
             "of those, pass check_vma=False to shard_map, or use solver=hk_ode.Dopri5()."
         ) from error
     return _check_vma(False)

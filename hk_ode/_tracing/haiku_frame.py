@@ -37,7 +37,7 @@ try:
 except (ImportError, AttributeError) as error:
     raise ImportError(
         f"hk_ode relies on a private name that dm-haiku {hk.__version__} lacks ({error}). "
-        "It works with dm-haiku 0.0.17 on JAX 0.10.2 to 0.12.1: pip install dm-haiku==0.0.17"
+        "It works with dm-haiku 0.0.17 on JAX 0.10.2 to 0.12.2: pip install dm-haiku==0.0.17"
     ) from error
 
 StateUpdates = Literal["error", "start", "discard"]

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from numpy.testing import assert_allclose
 
 from hk_ode import Euler, lift, odeint
@@ -16,6 +15,11 @@ pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("standard_promoti
 KEY = jax.random.key(0)
 X = np.array([[0.5, -1.0], [2.0, 0.3], [-0.7, 0.1], [0.2, 1.5]], np.float32)
 W = np.array([[0.3, -0.8], [0.6, 0.4]], np.float32)
+
+
+def import_nnx():
+    """NNX uses private names of JAX, so it may fail to import on the newest JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def end(func, y0, *args):
@@ -43,6 +47,7 @@ def linen_loss(w):
 
 
 def nnx_loss(w):
+    nnx = import_nnx()
     dense = nnx.Linear(2, 2, use_bias=False, kernel_init=lambda *_: w, rngs=nnx.Rngs(0))
     norm = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
     net = nnx.Sequential(dense, norm, jnp.tanh)
@@ -77,6 +82,8 @@ def test_batch_norm_has_the_gradient_of_a_plain_function_and_is_updated_once(los
 
 
 def test_nnx_dropout_has_one_mask_per_solve():
+    nnx = import_nnx()
+
     @nnx.jit
     def solve(dropout):
         dropout(jnp.ones(64))
@@ -105,37 +112,36 @@ def test_a_write_by_a_bound_linen_module_is_refused():
         end(lambda y, t: bound(y), X)
 
 
-class Lazy(nnx.Module):
-    def __call__(self, y):
-        self.gain = nnx.Param(jnp.ones(2))
-        return self.gain * y
-
-
-def call(net, y):
-    return net(y)
-
-
-def split_and_update(net, y):
-    copy = nnx.clone(net)
-    dy = copy(y)
-    nnx.update(net, nnx.state(copy))
-    return dy
-
-
 @pytest.mark.parametrize(
-    ("make", "use"),
-    [
-        (lambda: nnx.BatchNorm(2, rngs=nnx.Rngs(0)), call),
-        (lambda: nnx.BatchNorm(2, rngs=nnx.Rngs(0)), nnx.jit(call)),
-        (lambda: nnx.BatchNorm(2, rngs=nnx.Rngs(0)), split_and_update),
-        (lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0)), call),
-        (lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.vmap(call, in_axes=(None, 0))),
-        (Lazy, call),
-        (dict, lambda layers, y: layers.setdefault("gain", nnx.Param(jnp.ones(2))) * y),
-    ],
-    ids=["batch_norm", "jit", "update", "dropout", "vmap", "lazy", "lazy_in_a_dict"],
+    "case", ["batch_norm", "jit", "update", "dropout", "vmap", "lazy", "lazy_in_a_dict"]
 )
-def test_a_write_to_nnx_variables_is_refused(make, use):
+def test_a_write_to_nnx_variables_is_refused(case):
+    nnx = import_nnx()
+
+    class Lazy(nnx.Module):
+        def __call__(self, y):
+            self.gain = nnx.Param(jnp.ones(2))
+            return self.gain * y
+
+    def call(net, y):
+        return net(y)
+
+    def split_and_update(net, y):
+        copy = nnx.clone(net)
+        dy = copy(y)
+        nnx.update(net, nnx.state(copy))
+        return dy
+
+    make, use = {
+        "batch_norm": (lambda: nnx.BatchNorm(2, rngs=nnx.Rngs(0)), call),
+        "jit": (lambda: nnx.BatchNorm(2, rngs=nnx.Rngs(0)), nnx.jit(call)),
+        "update": (lambda: nnx.BatchNorm(2, rngs=nnx.Rngs(0)), split_and_update),
+        "dropout": (lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0)), call),
+        "vmap": (lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.vmap(call, in_axes=(None, 0))),
+        "lazy": (Lazy, call),
+        "lazy_in_a_dict": (dict, lambda net, y: net.setdefault("gain", nnx.Param(jnp.ones(2))) * y),
+    }[case]
+
     def solve():
         return end(lambda y, t, net: use(net, y), X, make())
 
@@ -177,7 +183,7 @@ def test_an_equinox_state_that_leaves_the_field_is_refused():
     "module",
     [
         lambda: nn.Dense(2).bind({"params": {"kernel": np.eye(2), "bias": np.zeros(2)}}),
-        lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)),
+        lambda: import_nnx().Linear(2, 2, rngs=import_nnx().Rngs(0)),
         lambda: eqx.nn.Linear(2, 2, key=jax.random.key(0)),
     ],
     ids=["linen", "nnx", "equinox"],
