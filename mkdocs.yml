@@ -34,6 +34,7 @@ plugins:
             extensions: [docs/tools/doctests.py]
             filters: ["!^_", "^__call__$"]
             heading_level: 3
+            line_length: 100
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -80,7 +80,7 @@ def train(
         on a CPU, or "paper".
       objective: The training objective. Default: "likelihood" with the "paper" preset or with
         `solver`, otherwise "matching" (flow matching).
-      solver: The ODE solver for likelihood training.
+      solver: The name of the ODE solver for likelihood training, such as "dopri5".
       minutes, steps, epochs: The length of the run. Give at most one.
       seed: The random seed for the initial weights and all batches.
       init: Another run, whose model options and weights initialise this one.
