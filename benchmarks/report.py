@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 Tables = dict[str, list[dict[str, Any]]]
 
@@ -38,7 +39,7 @@ def write(folder: Path, tables: Tables, sweeps: Tables) -> None:
     palette = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])  # Dark, then light.
     lines = {}
     for axes, (workload, rows) in zip(
-        figure.subplots(1, len(sweeps), squeeze=False)[0], sweeps.items(), strict=True
+        figure.subplots(1, len(sweeps), sharey=True, squeeze=False)[0], sweeps.items(), strict=True
     ):
         for family in dict.fromkeys((row["library"], row["solver"]) for row in rows):
             points = sorted(
@@ -51,6 +52,9 @@ def write(folder: Path, tables: Tables, sweeps: Tables) -> None:
                 *list(zip(*points, strict=True))[1:], "o-", color=colour, ms=4
             )
         axes.axhline(1, color="grey", linestyle=":")
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_locator(LogLocator(subs=(1, 3)))
+            axis.set_major_formatter("{x:g}")
         axes.tick_params(which="minor", labelbottom=False, labelleft=False)
         axes.set(title=workload, xlabel="seconds", ylabel="error / allowed")
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=4)

@@ -10,4 +10,5 @@ class FenceDoctests(griffe.Extension):
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring:
             example = re.compile(r"^>>> .*?(?=\n\n|\Z)", re.M | re.S)
-            obj.docstring.value = example.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
+            text = re.sub(r" *# doctest: .*", "", obj.docstring.value)
+            obj.docstring.value = example.sub(r"```pycon\n\g<0>\n```", text)
