@@ -46,6 +46,6 @@ def _cut_concave(points: np.ndarray, polygons: Any) -> Iterator[tuple[int, np.nd
 
 def strip_triangles(strips: Iterable[ArrayLike]) -> np.ndarray:
     """Makes a triangle of every three consecutive indices. -1 or a repeat starts a new strip."""
-    corners = np.concatenate([np.append(strip, -1) for strip in strips]).astype(np.int64)
+    corners = np.concatenate([np.append(np.asarray(strip, np.int64), -1) for strip in strips])
     a, b, c = triangles = np.stack([corners[:-2], corners[1:-1], corners[2:]])
     return triangles.T[(triangles != -1).all(axis=0) & (a != b) & (b != c) & (a != c)]
