@@ -53,7 +53,7 @@ def write(folder: Path, tables: Tables, sweeps: Tables) -> None:
             )
         axes.axhline(1, color="grey", linestyle=":")
         for axis in axes.xaxis, axes.yaxis:
-            axis.set_major_locator(LogLocator(subs=(1, 3)))
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axis.set_major_formatter("{x:g}")
         axes.tick_params(which="minor", labelbottom=False, labelleft=False)
         axes.set(title=workload, xlabel="seconds", ylabel="error / allowed")
