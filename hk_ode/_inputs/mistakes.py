@@ -26,7 +26,7 @@ def explain_calls(
             f"{order}. Swap its arguments, or pass lambda y, t: {name}(t, y)."
         )
         warnings.warn(f"hk_ode: {advice}", stacklevel=2)
-    elif _is_module(func) and not _could_be_time(second):
+    elif _is_module(func) and not _forwards_arguments(first) and not _could_be_time(second):
         advice = (
             f"The module {type(func).__name__} takes no time argument, but {order}. Pass lambda y, "
             "t: module(y)."
@@ -46,6 +46,10 @@ def explain_calls(
 def _is_module(func: Any) -> bool:
     """Haiku, Flax and Equinox all give their base class the same name."""
     return any(base.__name__ == "Module" for base in type(func).__mro__)
+
+
+def _forwards_arguments(first: inspect.Parameter | None) -> bool:
+    return first is not None and first.kind is first.VAR_POSITIONAL
 
 
 def _could_be_time(parameter: inspect.Parameter | None) -> bool:

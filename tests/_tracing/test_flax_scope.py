@@ -191,3 +191,11 @@ def test_an_equinox_state_that_leaves_the_field_is_refused():
 def test_a_module_that_takes_no_time_gets_advice(module):
     with pytest.raises(TypeError, match=r"no time argument.*lambda y, t: module\(y\)"):
         odeint(module(), np.ones(2), [0, 1])
+
+
+def test_an_error_inside_a_wrapper_module_is_not_blamed_on_its_signature():
+    def field(y, t, rate):
+        raise ValueError("the user's own")
+
+    with pytest.raises(ValueError, match=r"^the user's own"):
+        odeint(eqx.Partial(field, rate=1.0), np.ones(2), [0, 1])
