@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._controllers.base import RUNNING, Position
+from .._jax import single_kernel
 from .._jax.arrays import before, buffer_of, nan_where, read, select, write, zero_unless
 from .._jax.manual_axes import require_varying, when, while_loop
 from .._jax.stacked import Stacked
@@ -200,5 +201,6 @@ def _reverse_with_recomputation(
         now = use_up_tape(old)
         return when(now.top >= 0, recompute, now)
 
-    done = while_loop(lambda now: now.top >= 0, round_, first)
+    with single_kernel.unmarked():
+        done = while_loop(lambda now: now.top >= 0, round_, first)
     return done.bars, done.diverged

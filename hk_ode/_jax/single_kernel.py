@@ -4,14 +4,20 @@ Otherwise each of the hundreds of kernels in a step is dispatched separately, an
 longer than the arithmetic. XLA does this itself, but only for loops that touch less than a
 kilobyte. It marks such loops with an attribute, which this module also sets on larger loops. The
 attribute is not public, so it is set only for tested versions of JAX, and only on loops whose
-operations need no library call. That excludes scatters and products of two matrices.
+operations need no library call. That excludes scatters. A product of two matrices needs one too, so
+a small product is computed one row at a time.
 """
 
 import math
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
@@ -20,10 +26,13 @@ from .graph import Graph, equations, types
 from .shapes import known_or_large
 
 _FIRST_UNTESTED_VERSION = 0, 13
+_UNMARKED = "hk_ode_unmarked"
 
 # The maximum sizes of an array that is computed, and of one that is only indexed or passed on.
 _SMALL, _SMALL_BUFFER = 1024, 2**16
+_SMALL_PRODUCT = 2**13  # The maximum number of multiplications in a product of two matrices.
 
+_CALLING = "closed_call cond custom_jvp_call jit scan while"
 _PASSING = "cond dynamic_slice dynamic_update_slice jit scan while"
 _COMPUTING = """
     abs acos add add_any and argmax argmin asin atan atan2 broadcast_in_dim ceil clamp closed_call
@@ -36,21 +45,37 @@ _COMPUTING = """
 """
 _LIMITS = dict.fromkeys(_COMPUTING.split(), _SMALL) | dict.fromkeys(_PASSING.split(), _SMALL_BUFFER)
 
+# Returns a function of an equation's operands to compute in its place, or `None`.
+Rule = Callable[[core.JaxprEqn], Callable[..., list[Any]] | None]
+
 
 def call_with_single_kernels(graph: Graph, *args: Any) -> list[Any]:
     """Calls `graph` on one CPU device, with each small loop as one kernel."""
     if jax.__version_info__[:2] >= _FIRST_UNTESTED_VERSION:
         return graph(*args)
-    return graph.call_inlined(*args, rewrite=_single_kernel)
+    return replace(graph, eqns=[_rewritten(_loop_rule, eqn) for eqn in graph.eqns])(*args)
 
 
-def _single_kernel(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
+def unmarked() -> AbstractContextManager:
+    """Keeps a loop traced in this context from being one kernel. Its inner loops still can be.
+
+    Use it for a loop of few iterations around several long ones, which then compile in parallel.
+    """
+    return jax.named_scope(_UNMARKED)
+
+
+def _loop_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
     if eqn.primitive.name not in ("while", "scan") or eqn.effects:
+        return None
+    if _UNMARKED in str(eqn.source_info.name_stack):
         return None
     bodies = [Graph.of(body) for body in core.jaxprs_in_params(eqn.params)]
     if not all(_is_small(inner) for body in bodies for inner in equations(body)):
-        return _with_inner_kernels(eqn, operands) if eqn.primitive.name == "while" else None
+        return None
+    return partial(_single_kernel, _rewritten(_product_rule, eqn))
 
+
+def _single_kernel(eqn: core.JaxprEqn, *operands: Any) -> list[Any]:
     # XLA aborts if such a kernel has an unused operand, so the loop also returns all its operands.
     # The barriers keep XLA from folding a constant operand or dropping a result.
     loop = jax.jit(lambda *operands: (eqn.primitive.bind(*operands, **eqn.params), operands))
@@ -59,19 +84,57 @@ def _single_kernel(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
     return lax.optimization_barrier((results, returned))[0]
 
 
-def _with_inner_kernels(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
-    """Calls a `while` whose body may contain small loops, such as the loop over a step's stages."""
-    body = eqn.params["body_jaxpr"]
-    call = partial(call_with_single_kernels, Graph.of(body.jaxpr), *body.consts)
-    params = eqn.params | {"body_jaxpr": jax.make_jaxpr(call)(*body.in_avals)}
-    return eqn.primitive.bind(*operands, **params)
-
-
 def _is_small(eqn: core.JaxprEqn) -> bool:
     sizes = [known_or_large(x.size) for x in types([*eqn.invars, *eqn.outvars])]
-    if eqn.primitive.name == "dot_general":
-        (_, (batch, _)), shape = eqn.params["dimension_numbers"], types(eqn.invars)[0].shape
-        # The sizes are m k, k n and m n, so the two sides are equal only if m, k or n is 1.
-        if math.prod(sizes) != max(sizes) ** 2 or any(shape[axis] != 1 for axis in batch):
-            return False
-    return max(sizes, default=0) <= _LIMITS.get(eqn.primitive.name, -1)
+    if max(sizes, default=0) > _LIMITS.get(eqn.primitive.name, -1):
+        return False
+    if eqn.primitive.name != "dot_general":
+        return True
+    (_, (batch, _)), operands = eqn.params["dimension_numbers"], types(eqn.invars)
+    is_batched = any(operands[0].shape[axis] != 1 for axis in batch)
+    is_sharded = any(any(x.sharding.spec) for x in operands)  # A loop cannot cross a sharded axis.
+    return not (is_batched or is_sharded) and 0 < math.prod(_product_shape(eqn)) <= _SMALL_PRODUCT
+
+
+def _product_shape(eqn: core.JaxprEqn) -> tuple[int, ...]:
+    """Returns `(m, k, n)`, for a product of an `m` by `k` matrix and a `k` by `n` matrix."""
+    ((summed, _), _), (a, b) = eqn.params["dimension_numbers"], types(eqn.invars)
+    k = math.prod(a.shape[axis] for axis in summed)
+    return a.size // max(k, 1), k, b.size // max(k, 1)
+
+
+def _product_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
+    if eqn.primitive.name != "dot_general" or min(_product_shape(eqn)) <= 1:
+        return None
+    (m, k, n), (summed, _) = _product_shape(eqn), eqn.params["dimension_numbers"]
+    (result,) = types(eqn.outvars)
+
+    def by_rows(a: jax.Array, b: jax.Array) -> list[jax.Array]:
+        a = jnp.moveaxis(a, summed[0], range(-len(summed[0]), 0)).reshape(m, k)
+        b = jnp.moveaxis(b, summed[1], range(len(summed[1]))).reshape(k, n)
+        rows = lax.map(lambda row: lax.dot(row, b, preferred_element_type=result.dtype), a)
+        return [rows.reshape(result.shape)]
+
+    return by_rows
+
+
+def _rewritten(rule: Rule, eqn: core.JaxprEqn) -> core.JaxprEqn:
+    """Applies `rule` to `eqn`, or else to the equations in its bodies."""
+    if fn := rule(eqn):
+        (call,) = jax.make_jaxpr(jax.jit(fn))(*types(eqn.invars)).eqns
+        return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+
+    def within(param: Any) -> Any:
+        if type(param) is tuple:  # The branches of a `cond`.
+            return tuple(map(within, param))
+        if not isinstance(param, core.ClosedJaxpr):
+            return param
+        eqns = [_rewritten(rule, inner) for inner in param.eqns]
+        if all(map(operator.is_, eqns, param.eqns)):  # JAX lowers a shared body only once.
+            return param
+        return core.ClosedJaxpr(param.jaxpr.replace(eqns=eqns), param.consts)
+
+    if eqn.primitive.name not in _CALLING.split():
+        return eqn
+    params = {name: within(param) for name, param in eqn.params.items()}
+    return eqn if params == eqn.params else eqn.replace(params=params)

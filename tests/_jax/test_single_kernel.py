@@ -1,11 +1,14 @@
 """Small loops are compiled as single kernels, and all others as usual."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+import hk_ode
 from hk_ode._jax import single_kernel
 from hk_ode._jax.graph import Graph
 
@@ -49,7 +52,8 @@ def test_functions_reductions_and_indexing_of_the_largest_size_make_one_kernel(s
 @pytest.mark.parametrize(
     "body, size",
     [
-        (lambda x: x @ x / 8, 8),
+        (lambda x: x @ x / 32, 32),
+        (lambda x: (x.reshape(4, 4, 4) @ x.reshape(4, 4, 4)).reshape(8, 8), 8),
         (lambda x: x.at[jnp.argmax(x[0])].add(1), 8),
         (jnp.sort, 8),
         (jnp.linalg.inv, 8),
@@ -60,8 +64,56 @@ def test_loops_that_need_a_library_call_are_left_alone(body, size, standard_prom
     assert not check(body, jnp.eye(size) + 0.1)
 
 
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x: x @ x,
+        lambda x: jnp.einsum("ki,kj->ij", x[:3], x[5:]),
+        lambda x: jnp.einsum("ik,jk->ij", x[:, :2], x[:, 6:]),
+        lambda x: jnp.einsum("aib,bja->ij", x.reshape(2, 8, 4), x.reshape(4, 8, 2)),
+        lambda x: jnp.einsum("kab,kc->abc", x.reshape(8, 2, 4), x).reshape(8, 8),
+        lambda x: lax.dot_general(x[:, None], x[None], (((0,), (2,)), ((1,), (0,))))[0],
+        lambda x: lax.cond(x[0, 0] > 0, lambda: jax.jit(jnp.dot)(x, x), lambda: x.T @ x),
+        lambda x: lax.fori_loop(0, 2, lambda _, y: y @ x / 4, x),
+        lambda x: ((x + 1j) @ x).imag,
+    ],
+)
+def test_a_small_product_of_matrices_is_part_of_the_kernel(product, standard_promotion):
+    assert check(product, jnp.linspace(0.1, 0.9, 64).reshape(8, 8) ** 2)
+
+
 def test_a_small_loop_inside_another_is_a_kernel_of_its_own(standard_promotion):
     def body(x):
-        return lax.fori_loop(0, 5, lambda _, x: jnp.cos(x), x @ x)
+        return lax.fori_loop(0, 5, lambda _, x: jnp.cos(x), jnp.sort(x))
 
     assert check(body, jnp.eye(8))
+
+
+def test_an_unmarked_loop_leaves_a_kernel_for_each_loop_inside():
+    def kernels(context):
+        def twice(_, x):
+            x = lax.fori_loop(0, 5, lambda _, x: jnp.cos(x), x)
+            return lax.fori_loop(0, 5, lambda _, x: jnp.sin(x), x)
+
+        def outer(x):
+            with context():
+                return lax.fori_loop(0, 2, twice, x)
+
+        graph, _ = Graph.trace(outer, jnp.ones(3))
+        call = jax.jit(lambda x: single_kernel.call_with_single_kernels(graph, x))
+        return call.lower(jnp.ones(3)).as_text().count("xla_cpu_small_call")
+
+    assert (kernels(contextlib.nullcontext), kernels(single_kernel.unmarked)) == (1, 2)
+
+
+def test_a_product_may_be_sharded_over_a_mesh_of_one_device(standard_promotion):
+    def end(w):
+        solution = hk_ode.solve(
+            lambda y, t: (w @ y).sum(0) * y, jnp.eye(4), [0, 1], solver=hk_ode.Dopri5()
+        )
+        return solution.ys[-1].sum()
+
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",), devices=jax.devices()[:1])):
+        value, slope = jax.jit(jax.value_and_grad(end))(jax.device_put(-jnp.eye(4), jax.P("rows")))
+    assert value == pytest.approx(2, rel=1e-5)
+    np.testing.assert_allclose(slope, np.full((4, 4), 1 / 4), rtol=1e-4)
