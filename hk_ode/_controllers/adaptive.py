@@ -21,6 +21,8 @@ from .sizes import History, Sizes
 from .tangent import TangentHistory, TangentTolerance
 
 _SAFETY, _MIN_FACTOR = 0.9, 0.2
+# An error that allows a step to grow by more than this factor is too small to show a trend.
+_MAX_SUGGESTION = 2.5
 
 # A state is at rest while it would move by fewer than this many tolerances over the whole span.
 _AT_REST = 100.0
@@ -70,6 +72,19 @@ def _max_tightening(options: Options, method: Traits) -> int:
     return (4 if options.has_kinks else 8) * (4 if method.order < 5 else 1)
 
 
+def _trend(
+    before: jax.Array, length: jax.Array, factor: jax.Array, applies: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the ratio of the suggested step size to the one `before`, and the next `before`.
+
+    If that size is falling, the next step anticipates as large a fall again, which avoids most
+    rejections (Gustafsson's predictive control; see Hairer and Wanner, Solving ODEs II, IV.8).
+    """
+    trend = jnp.fmax(jnp.fmin(length * factor / before, 1), _MIN_FACTOR)
+    suggested = length * jnp.minimum(factor, _MAX_SUGGESTION)
+    return jnp.where(applies, trend, 1), jnp.where(applies, suggested, before)
+
+
 class StepSizes(NamedTuple):
     h: jax.Array  # The step size to try next.
     h_at_rest: jax.Array  # A bound on `h` while a differentiated state is at rest; else infinite.
@@ -78,6 +93,8 @@ class StepSizes(NamedTuple):
     tangent: TangentHistory | None = None  # Under gradient control.
     # With kinks, the end of the last step that missed the tolerance.
     rough_until: jax.Array | None = None
+    # The step size that the error of the last implicit step suggested; 0 after a reset.
+    suggested: jax.Array | None = None
 
 
 class _Probe(NamedTuple):
@@ -149,7 +166,8 @@ class Adaptive(Controller):
             history, noise = History.at_start(magnitude, terms[0]), Noise.at_start(terms[-1])
         tangent = TangentHistory(blank, noise) if self.has_tangent else None
         rough_until = zero if self.options.has_kinks and self.method.kink_ratio > 1 else None
-        return StepSizes(zero, zero, zero, history, tangent, rough_until)
+        suggested = zero if self.method.implicit else None
+        return StepSizes(zero, zero, zero, history, tangent, rough_until, suggested)
 
     def init(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
@@ -264,6 +282,7 @@ class Adaptive(Controller):
         floor = _MIN_STEP * jnp.finfo(h.dtype).eps * span
         bound = jnp.maximum(jnp.maximum(4 * flight, length / 4), floor)
         h = jnp.where(flight > 0, jnp.minimum(h, bound), h)
+        after = after._replace(suggested=jax.tree.map(jnp.zeros_like, after.suggested))
         return after._replace(h=self._bound_if_steady(h, jnp.zeros_like(h), span))
 
     def decide(self, state: StepSizes, attempt: Attempt) -> Decision:
@@ -329,6 +348,9 @@ class Adaptive(Controller):
             state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
         # `fmax` ignores NaN, so a step that left the field's domain is retried with a smaller size.
         factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / order), _MIN_FACTOR)
+        if state.suggested is not None and implicit is not None:
+            trend, suggested = _trend(state.suggested, length, factor, accepted & implicit.taken)
+            factor, state = factor * trend, state._replace(suggested=suggested)
         h = jnp.minimum(length, state.h) * jnp.minimum(factor, self.limits.max_factor)
         if has_kinks and state.tangent is not None:
             # Rounding would undo the slow growth of a step that the time barely resolves.

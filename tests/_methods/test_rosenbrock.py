@@ -156,3 +156,15 @@ def test_an_infinite_second_derivative_gives_nan_rather_than_a_gradient_that_is_
     slope = jax.jit(jax.grad(end))
     assert slope(jnp.array([1, 1e-3]))[0] == pytest.approx(1001**-2, rel=1e-4)
     assert np.isnan(slope(jnp.array([1.0, 0]))[0])
+
+
+@pytest.mark.unoptimized
+def test_few_steps_are_rejected_as_van_der_pol_approaches_its_jumps(x64):
+    def field(y, t):
+        return jnp.stack([y[1], 1e3 * (1 - y[0] ** 2) * y[1] - y[0]])
+
+    options = {"solver": hk_ode.Rodas5P(), "rtol": 1e-5, "atol": 1e-5}
+    solution = hk_ode.solve(field, jnp.array([2.0, 0]), [0, 3000], **options)
+    assert solution.ys[-1, 0] == pytest.approx(-1.510607, abs=1e-4)  # From SciPy's Radau.
+    attempts = int(solution.num_evals) / 9
+    assert attempts < 1.2 * int(solution.num_steps)  # Without prediction, the factor is over 1.5.
