@@ -42,12 +42,14 @@ def tile_size(problem: Problem) -> int | None:
 def with_stragglers(problem: Problem) -> Problem:
     """Makes a batch that is too small for tiles finish its slowest quarter as a smaller batch.
 
-    That compiles each loop twice, so it is used only for explicit solves of a costly field without
-    resets.
+    That compiles each loop twice, so it is used only for a costly field without resets.
     """
-    if not _is_divisible(problem) or problem.resets or problem.method(None).traits.implicit:
+    if not _is_divisible(problem) or problem.resets:
         return problem
     (count,) = problem.lanes.shape
+    # The backward pass of the whole batch must be able to reverse any step of the smaller one.
+    if count // 4 <= problem.method(None).traits.implicit_lanes < count:
+        return problem
     is_costly = count >= _SIZES[0] and count * problem.functions.largest_array >= _COSTLY
     return replace(problem, stragglers=count // 4) if is_costly else problem
 

@@ -165,3 +165,24 @@ def test_the_slowest_lanes_keep_their_dense_output():
         return rotated(1.0, jnp.ones(()), 1.0, end, dense=256).evaluate(end / 2)[0]
 
     np.testing.assert_allclose(jax.jit(jax.vmap(halfway))(ENDS / 3), np.cos(ENDS / 6), atol=1e-4)
+
+
+@pytest.mark.usefixtures("_stragglers")
+@pytest.mark.parametrize("room", [32, 8], ids=["any lane may be implicit", "only a quarter could"])
+def test_the_slowest_lanes_of_the_default_solver_may_be_stiff(room, monkeypatch):
+    monkeypatch.setattr("hk_ode._methods.switching._JACOBIAN_ENTRIES", room)
+    rates = np.float32(np.where(np.arange(32) % 8, 1, 300))
+
+    def loss(a):
+        def one(rate):
+            def field(y, t):
+                return -rate * (y - a * jnp.cos(t)) - a * jnp.sin(t)
+
+            return hk_ode.solve(field, a, [0, 3], rtol=1e-4, atol=1e-4)
+
+        solution = jax.vmap(one)(rates)
+        return solution.ys[:, -1].sum(), solution.num_steps
+
+    slope, steps = jax.jit(jax.grad(loss, has_aux=True))(1.0)
+    assert slope == pytest.approx(32 * np.cos(3), rel=1e-3)
+    assert (steps.max() < 200) == (room == 32)  # Stable explicit steps would be more than that.
