@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.integrate import DOP853, Radau
 
-PROBES = 16  # A step is searched for the end of a branch at this many points.
+PROBES = 128  # A step is searched for the end of a branch at this many points.
 MOST_CROSSINGS = 5000
 
 
