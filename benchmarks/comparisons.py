@@ -42,6 +42,8 @@ NAMES = (*WORKLOADS, "tiny", "uneven", *hybrid_workload.WORKLOADS, *stiff_worklo
 LEAST_SECONDS = 10  # Of timing for each comparison.
 PER_DEVICE = ", split over devices"
 
+_STIFF = {"Rodas5P": 1e-2, "Auto": 2e-2}
+
 # A quick run tries only the solvers that are fastest in full runs, starting from these tolerances.
 # The first are ours, and the second the peers'. JAX's odeint's one solver has no name.
 _USUAL_BEST: dict[str, tuple[dict[str, float], dict[str, float]]] = {
@@ -53,8 +55,13 @@ _USUAL_BEST: dict[str, tuple[dict[str, float], dict[str, float]]] = {
     "uneven": ({"Tsit5": 1e-4}, {"Tsit5": 5e-5}),
     "ode_rnn": ({"Bosh3": 2e-1}, {"Bosh3": 1e-1, "Bosh3, dt0 1": 1e-1}),
     "balls": ({"Tsit5": 1e-1}, {"Dopri5": 5e-2, "Dopri5, dt0 0.05": 5e-2}),
+    "robertson": (_STIFF, {"Kvaerno3": 1e-4, "forward": 1e-4}),
+    "robertson_lanes": (_STIFF, {"Kvaerno3": 1e-4, "forward": 5e-5}),
+    "hires": (_STIFF, {"Kvaerno5, PI": 2e-3, "forward": 5e-6}),
+    "hires_lanes": (_STIFF, {"Kvaerno5, PI": 2e-3, "forward": 1e-5}),
+    "dosing_lanes": (_STIFF, {"Kvaerno3": 5e-5, "forward": 2e-7}),
+    "stiff_network": (_STIFF, {"Kvaerno5, PI": 1e-2}),
 }
-_STIFF_BEST = {"Rodas5P": 1e-2}, {"Kvaerno5": 1e-3, "forward": 1e-4}
 
 
 def reference(workload: Workload, params: Any, inputs: Inputs, folder: Path) -> Any:
@@ -133,12 +140,13 @@ class Comparison:
         families = [*ours, *(peers if self.peers else ())]
         if not self.quick:
             return families
-        own = [who.name for who in self.versions]
-        our_best, their_best = _USUAL_BEST.get(self.name, _STIFF_BEST)
+        own = tuple(who.name for who in self.versions)
+        our_best, their_best = _USUAL_BEST[self.name]
         return [
             family._replace(first=best[family.settings])
             for family in families
-            if family.settings in (best := our_best if family.library in own else their_best)
+            if family.settings
+            in (best := our_best if family.library.startswith(own) else their_best)
         ]
 
     def _cnf(self, workload: Workload) -> list[Trial]:
