@@ -22,13 +22,18 @@ def pytest_configure(config):
     if not (config.getoption("all") or named or config.option.markexpr):
         config.option.markexpr = "core"
     # The tests spend their time compiling. XLA takes less than half as long with its older code
-    # generator, without dividing a program among threads, and without unrolling loops or hoisting
-    # code out of them. It aborts on an unknown flag, so only versions known to have these get them.
+    # generator and without its costly loop optimisations. Other workers keep the cores busy, so
+    # threads would only wait. XLA aborts on an unknown flag, so only versions known to have these
+    # get them.
     if config.getoption("all") and jax.__version_info__ < (0, 11):
         quicker = (
-            "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+            "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
+            "--xla_llvm_disable_expensive_passes=true --xla_llvm_enable_alias_scope_metadata=false "
+            "--xla_llvm_enable_noalias_metadata=false "
             "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling=1 "
-            "--xla_disable_hlo_passes=while-loop-invariant-code-motion"
+            "--xla_disable_hlo_passes=while-loop-invariant-code-motion,cpu-parallel-task-assigner "
+            "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_multi_thread_eigen=false "
+            "--xla_cpu_enable_concurrency_optimized_scheduler=false"
         )
         os.environ.setdefault("XLA_FLAGS", quicker)
 
