@@ -4,8 +4,8 @@ Otherwise each of the hundreds of kernels in a step is dispatched separately, an
 longer than the arithmetic. XLA does this itself, but only for loops that touch less than a
 kilobyte. It marks such loops with an attribute, which this module also sets on larger loops. The
 attribute is not public, so it is set only for tested versions of JAX, and only on loops whose
-operations need no library call. That excludes scatters. A product of two matrices needs one too, so
-a small product is computed one row at a time.
+operations need no library call. Scatters need one, and so do products of two matrices, so a small
+product is computed one row at a time.
 """
 
 import math
@@ -45,7 +45,7 @@ _COMPUTING = """
 """
 _LIMITS = dict.fromkeys(_COMPUTING.split(), _SMALL) | dict.fromkeys(_PASSING.split(), _SMALL_BUFFER)
 
-# Returns a function of an equation's operands to compute in its place, or `None`.
+# A rule maps an equation to a function that replaces it, or to `None`.
 Rule = Callable[[core.JaxprEqn], Callable[..., list[Any]] | None]
 
 
@@ -59,7 +59,7 @@ def call_with_single_kernels(graph: Graph, *args: Any) -> list[Any]:
 def unmarked() -> AbstractContextManager:
     """Keeps a loop traced in this context from being one kernel. Its inner loops still can be.
 
-    Use it for a loop of few iterations around several long ones, which then compile in parallel.
+    Use it for an outer loop that contains several large loops, so that those compile in parallel.
     """
     return jax.named_scope(_UNMARKED)
 
@@ -108,11 +108,12 @@ def _product_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
         return None
     (m, k, n), (summed, _) = _product_shape(eqn), eqn.params["dimension_numbers"]
     (result,) = types(eqn.outvars)
+    params = eqn.params | {"dimension_numbers": (((0,), (0,)), ((), ())), "out_sharding": None}
 
     def by_rows(a: jax.Array, b: jax.Array) -> list[jax.Array]:
         a = jnp.moveaxis(a, summed[0], range(-len(summed[0]), 0)).reshape(m, k)
         b = jnp.moveaxis(b, summed[1], range(len(summed[1]))).reshape(k, n)
-        rows = lax.map(lambda row: lax.dot(row, b, preferred_element_type=result.dtype), a)
+        rows = lax.map(lambda row: eqn.primitive.bind(row, b, **params), a)
         return [rows.reshape(result.shape)]
 
     return by_rows
@@ -121,7 +122,8 @@ def _product_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
 def _rewritten(rule: Rule, eqn: core.JaxprEqn) -> core.JaxprEqn:
     """Applies `rule` to `eqn`, or else to the equations in its bodies."""
     if fn := rule(eqn):
-        (call,) = jax.make_jaxpr(jax.jit(fn))(*types(eqn.invars)).eqns
+        with jax.disable_jit(False):
+            (call,) = jax.make_jaxpr(jax.jit(fn))(*types(eqn.invars)).eqns
         return call.replace(invars=eqn.invars, outvars=eqn.outvars)
 
     def within(param: Any) -> Any:

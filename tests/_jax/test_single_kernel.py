@@ -117,3 +117,44 @@ def test_a_product_may_be_sharded_over_a_mesh_of_one_device(standard_promotion):
         value, slope = jax.jit(jax.value_and_grad(end))(jax.device_put(-jnp.eye(4), jax.P("rows")))
     assert value == pytest.approx(2, rel=1e-5)
     np.testing.assert_allclose(slope, np.full((4, 4), 1 / 4), rtol=1e-4)
+
+
+def squared_decay(y0, **options):
+    """Solves y' = -y y, which takes the identity to a half of it."""
+
+    def field(y, t):
+        return -jnp.matmul(y, y, **options).astype(y.dtype)
+
+    return hk_ode.solve(field, y0, [0, 1], solver=hk_ode.RK4(20)).ys[-1, 0, 0]
+
+
+def test_a_product_keeps_a_float64_that_was_turned_on_inside_jit():
+    @jax.jit
+    def error(y0):
+        with jax.enable_x64():
+            return (squared_decay(y0.astype(float)) - 0.5).astype(jnp.float32)
+
+    assert abs(error(jnp.eye(3))) < 2.5e-8  # float32 has no such number beside 0.5.
+    assert error(jnp.eye(3)) != 0
+
+
+def test_a_product_keeps_its_own_precision():
+    with jax.default_matmul_precision("F16_F16_F16"):
+        assert squared_decay(jnp.eye(3), precision="highest") == pytest.approx(0.5, abs=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8", "bool"])
+@pytest.mark.parametrize("result", [None, "float32"])
+def test_a_product_may_have_any_dtype(dtype, result, standard_promotion):
+    def body(x):
+        flags = (x > 0.2).astype(dtype)
+        return jnp.matmul(flags, flags, preferred_element_type=result).astype(x.dtype)
+
+    assert check(body, jnp.tri(8))
+
+
+def test_a_solve_can_be_lowered_while_jit_is_disabled():
+    solve = jax.jit(squared_decay)
+    with jax.disable_jit():
+        lowered = solve.lower(jnp.eye(3))
+    assert lowered.compile()(jnp.eye(3)) == pytest.approx(0.5, abs=1e-6)
