@@ -10,7 +10,7 @@ from jax import lax
 
 from .._inputs.options import Norm, Options
 from .._inputs.times import finite_span
-from .._jax.arrays import column, select
+from .._jax.arrays import column, select, zero_unless
 from .._jax.manual_axes import while_loop
 from .._methods.base import Start, Traits
 from .._solution import Status
@@ -73,16 +73,17 @@ def _max_tightening(options: Options, method: Traits) -> int:
 
 
 def _trend(
-    before: jax.Array, length: jax.Array, factor: jax.Array, applies: jax.Array
+    previous: jax.Array, length: jax.Array, factor: jax.Array, applies: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the ratio of the suggested step size to the one `before`, and the next `before`.
+    """Returns the factor by which to shorten the next step, and the updated suggestion.
 
-    If that size is falling, the next step anticipates as large a fall again, which avoids most
-    rejections (Gustafsson's predictive control; see Hairer and Wanner, Solving ODEs II, IV.8).
+    A step's error suggests the size `length * factor`. If that is below the `previous` suggestion,
+    assume that it will fall by the same factor again, which avoids most rejections (Gustafsson's
+    predictive control; see Hairer and Wanner, Solving ODEs II, IV.8).
     """
-    trend = jnp.fmax(jnp.fmin(length * factor / before, 1), _MIN_FACTOR)
+    trend = jnp.fmax(jnp.fmin(length * factor / previous, 1), _MIN_FACTOR)
     suggested = length * jnp.minimum(factor, _MAX_SUGGESTION)
-    return jnp.where(applies, trend, 1), jnp.where(applies, suggested, before)
+    return jnp.where(applies, trend, 1), jnp.where(applies, suggested, previous)
 
 
 class StepSizes(NamedTuple):
@@ -93,7 +94,7 @@ class StepSizes(NamedTuple):
     tangent: TangentHistory | None = None  # Under gradient control.
     # With kinks, the end of the last step that missed the tolerance.
     rough_until: jax.Array | None = None
-    # The step size that the error of the last implicit step suggested; 0 after a reset.
+    # The step size that the error of the last implicit step suggested, or 0 if there is none.
     suggested: jax.Array | None = None
 
 
@@ -349,7 +350,9 @@ class Adaptive(Controller):
         # `fmax` ignores NaN, so a step that left the field's domain is retried with a smaller size.
         factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / order), _MIN_FACTOR)
         if state.suggested is not None and implicit is not None:
-            trend, suggested = _trend(state.suggested, length, factor, accepted & implicit.taken)
+            previous = zero_unless(implicit.taken, state.suggested)
+            applies = accepted & implicit.taken & resolvable
+            trend, suggested = _trend(previous, length, factor, applies)
             factor, state = factor * trend, state._replace(suggested=suggested)
         h = jnp.minimum(length, state.h) * jnp.minimum(factor, self.limits.max_factor)
         if has_kinks and state.tangent is not None:

@@ -167,7 +167,7 @@ class Traits(NamedTuple):
     multistep: bool = False  # Its steps are short, build on earlier ones, and start at order 2.
     implicit: bool = False  # Some or all of its steps use the field's Jacobian.
     implicit_evals: int = 0  # How many more evaluations those steps take.
-    implicit_lanes: float = math.inf  # A batch of more lanes takes only explicit steps.
+    max_implicit_lanes: float = math.inf  # A larger batch takes only explicit steps.
 
 
 class Method(abc.ABC):

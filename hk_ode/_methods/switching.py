@@ -72,7 +72,9 @@ class Switching(Method):
         more = self._implicit.traits.evals - explicit.traits.evals
         size = options.moving_size
         self.traits = explicit.traits._replace(
-            implicit=True, implicit_evals=more, implicit_lanes=_JACOBIAN_ENTRIES // (size * widest)
+            implicit=True,
+            implicit_evals=more,
+            max_implicit_lanes=_JACOBIAN_ENTRIES // (size * widest),
         )
         # The approximate cost of an implicit step, in explicit steps: the stages, the Jacobian and
         # its inverse.
@@ -92,7 +94,7 @@ class Switching(Method):
     ) -> StepResult:
         is_stiff, peak = memory.is_stiff, peak_with(memory.peak, y)
         result = self._explicit.step(field, y, memory.explicit, t, zero_unless(~is_stiff, h))
-        if len(y) > self.traits.implicit_lanes:
+        if len(y) > self.traits.max_implicit_lanes:
             return result._replace(memory=memory._replace(explicit=result.memory))
         assert result.estimate is not None
         estimate, no = result.estimate._replace(order=None), jnp.zeros_like(is_stiff)
@@ -168,7 +170,7 @@ class Switching(Method):
 
     def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[jax.Array, PullBack]:
         stages, is_stiff = saved.data
-        if len(stages) > self.traits.implicit_lanes:
+        if len(stages) > self.traits.max_implicit_lanes:
             return self._explicit.linearize(field_vjp, saved._replace(data=stages))
         return stages, partial(self._pull_back, field_vjp, saved._replace(data=stages), is_stiff)
 

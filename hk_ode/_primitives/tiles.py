@@ -47,8 +47,8 @@ def with_stragglers(problem: Problem) -> Problem:
     if not _is_divisible(problem) or problem.resets:
         return problem
     (count,) = problem.lanes.shape
-    # The backward pass of the whole batch must be able to reverse any step of the smaller one.
-    if count // 4 <= problem.method(None).traits.implicit_lanes < count:
+    # The smaller batch could take implicit steps, which the whole batch could not reverse.
+    if count // 4 <= problem.method(None).traits.max_implicit_lanes < count:
         return problem
     is_costly = count >= _SIZES[0] and count * problem.functions.largest_array >= _COSTLY
     return replace(problem, stragglers=count // 4) if is_costly else problem

@@ -185,4 +185,4 @@ def test_the_slowest_lanes_of_the_default_solver_may_be_stiff(room, monkeypatch)
 
     slope, steps = jax.jit(jax.grad(loss, has_aux=True))(1.0)
     assert slope == pytest.approx(32 * np.cos(3), rel=1e-3)
-    assert (steps.max() < 200) == (room == 32)  # Stable explicit steps would be more than that.
+    assert (steps.max() < 200) == (room == 32)  # Explicit steps alone would number over 200.
