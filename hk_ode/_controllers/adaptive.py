@@ -78,10 +78,11 @@ def _trend(
     """Returns the factor by which to shorten the next step, and the updated suggestion.
 
     A step's error suggests the size `length * factor`. If that is below the `previous` suggestion,
-    assume that it will fall by the same factor again, which avoids most rejections (Gustafsson's
-    predictive control; see Hairer and Wanner, Solving ODEs II, IV.8).
+    assume that it will keep falling, which avoids most rejections (Gustafsson's predictive control;
+    see Hairer and Wanner, Solving ODEs II, IV.8). We assume half of the previous rate, because the
+    full rate shortens too many steps whose error is rounding noise.
     """
-    trend = jnp.fmax(jnp.fmin(length * factor / previous, 1), _MIN_FACTOR)
+    trend = jnp.sqrt(jnp.fmax(jnp.fmin(length * factor / previous, 1), _MIN_FACTOR))
     suggested = length * jnp.minimum(factor, _MAX_SUGGESTION)
     return jnp.where(applies, trend, 1), jnp.where(applies, suggested, previous)
 

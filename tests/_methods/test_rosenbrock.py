@@ -167,4 +167,4 @@ def test_few_steps_are_rejected_as_van_der_pol_approaches_its_jumps(x64):
     solution = hk_ode.solve(field, jnp.array([2.0, 0]), [0, 3000], **options)
     assert solution.ys[-1, 0] == pytest.approx(-1.510607, abs=1e-4)  # From SciPy's Radau.
     attempts = int(solution.num_evals) / 9
-    assert attempts < 1.2 * int(solution.num_steps)  # Without prediction, the factor is over 1.5.
+    assert attempts < 1.3 * int(solution.num_steps)  # Without prediction, the factor is over 1.5.
