@@ -16,6 +16,7 @@ TOL = dict(rtol=1e-5, atol=1e-5)
     [JaxDopri5(), Dopri5(checkpoints=2), RK4(20, checkpoints=3)],
     ids=repr,
 )
+@pytest.mark.unoptimized
 def test_failed_lanes_leave_the_others_alone(solver):
     @jax.jit
     def gradients(y0, b, t, masked):
@@ -51,6 +52,7 @@ def test_failed_lanes_leave_the_others_alone(solver):
 
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), Dopri5(), RK4(20)], ids=repr)
+@pytest.mark.unoptimized
 def test_a_nan_context_does_not_reach_a_shared_parameter(solver):
     def loss(w, contexts):
         def lane(context):

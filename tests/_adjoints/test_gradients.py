@@ -61,6 +61,7 @@ def scipys_gradient(direction):
 
 
 @pytest.mark.parametrize("solver", [JaxDopri5(), Tsit5(), Adams()], ids=repr)
+@pytest.mark.unoptimized
 def test_adaptive_gradients_against_differences_of_scipy(solver, x64):
     gradient = jax.jit(jax.grad(weighted(solver, rtol=1e-9, atol=1e-9), range(4)))
     for direction in 1, -1:

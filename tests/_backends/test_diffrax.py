@@ -110,6 +110,7 @@ def test_hmax_makes_the_gradient_of_a_state_at_rest_right():
 
 
 @pytest.mark.parametrize("own", [False, True])
+@pytest.mark.unoptimized
 def test_an_implicit_solver_controls_every_output_and_its_failed_gradient_is_nan(x64, own):
     options = dict(stepsize_controller=diffrax.PIDController(1e-3, 1e-3)) if own else {}
     adjoint = diffrax.ForwardMode() if own else diffrax.RecursiveCheckpointAdjoint()

@@ -127,6 +127,7 @@ def test_gradients_of_relu_networks():
         assert_allclose(gradient(*args)[0], exact(*map(np.float64, args)), rtol=5e-5, atol=5e-5)
 
 
+@pytest.mark.unoptimized
 def test_a_pendulum_has_the_right_derivatives_with_respect_to_everything(x64):
     @jax.jit
     def swing(y0, t, drag, gravity):
@@ -148,6 +149,7 @@ def test_a_solve_undoes_its_reverse_and_may_be_complex():
     assert_allclose(solve(there, np.array([2.0, 0])), y0, **TEN_TOLERANCES)
 
 
+@pytest.mark.unoptimized
 def test_lanes_work_without_jit():
     with jax.disable_jit():
         ys = jax.vmap(lambda y0: odeint(lambda y, t: y, y0, [0, 0.01], mxstep=6)[1])(

@@ -21,6 +21,7 @@ CONSTRAINED = {"x": 1, "z": 0}
 
 
 @pytest.mark.parametrize("solver", [None, hk_ode.Tsit5()])
+@pytest.mark.unoptimized
 def test_a_regular_matrix_has_a_gradient(solver):
     def end(matrix):
         ys = hk_ode.odeint(lambda y, t: -y, jnp.ones(2), [1, 0], mass=matrix, solver=solver)

@@ -74,6 +74,7 @@ def test_an_event_ends_the_solve_and_later_outputs_hold_its_state():
         (Midpoint(3, checkpoints=2), jax.jacrev),
     ],
 )
+@pytest.mark.unoptimized
 def test_a_ball_bounces_with_the_derivatives_of_the_closed_form(solver, derivative):
     def solved(ball, t):
         solution = bouncing(ball, t, solver=solver)

@@ -42,6 +42,7 @@ def test_outputs_are_right_where_stability_limits_the_steps_and_after_a_kink():
     assert_allclose(areas, (corners[:, None] ** 2 + since * np.abs(since)) / 2, 1e-4, 1e-4)
 
 
+@pytest.mark.unoptimized
 def test_the_gradient_passes_through_outputs_and_an_event(x64):
     def outputs(rate):
         refill = Event(lambda y, t: y - 0.4, -1, lambda y, t: 2 * y)

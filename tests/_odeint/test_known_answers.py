@@ -306,6 +306,7 @@ def test_float64_has_a_tighter_default_tolerance(solver, x64):
 
 
 @each_loop
+@pytest.mark.unoptimized
 def test_a_float32_state_stays_float32_when_float64_is_on(solver, x64):
     def end(y0, t, a):
         return odeint(lambda y, t: -a * y, y0, t, solver=solver)[2]

@@ -169,6 +169,7 @@ def test_the_slowest_lanes_keep_their_dense_output():
 
 @pytest.mark.usefixtures("_stragglers")
 @pytest.mark.parametrize("room", [32, 8], ids=["any lane may be implicit", "only a quarter could"])
+@pytest.mark.unoptimized
 def test_the_slowest_lanes_of_the_default_solver_may_be_stiff(room, monkeypatch):
     monkeypatch.setattr("hk_ode._methods.switching._JACOBIAN_ENTRIES", room)
     rates = np.float32(np.where(np.arange(32) % 8, 1, 300))

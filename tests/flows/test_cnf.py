@@ -53,6 +53,7 @@ def test_density_in_the_plane_integrates_to_one():
     assert_allclose(density.sum() * 0.2**2, 1, atol=1e-4)
 
 
+@pytest.mark.unoptimized
 def test_reverse_undoes_forward_for_the_same_probes():
     def model(x, logpx, context, reverse):
         cnf = CNF(ODEfunc(ODEnet([8])), T=0.7, rtol=1e-6, atol=1e-6)

@@ -49,6 +49,7 @@ def by_rows(kind, p, x, t, leaves):
 
 
 @pytest.mark.parametrize("kind", FORMULAS)
+@pytest.mark.unoptimized
 def test_each_kind_follows_its_formula(x64, kind):
     def model(cases):
         return [

@@ -10,6 +10,7 @@ from .tools import KEY, assert_gradient, normal, random_params, run, shapes_at_i
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.unoptimized
 def test_integrals_have_their_closed_forms(x64, reverse):
     rates, end = np.array([[0.5, -1.0], [0.2, 0.7]]), 0.8
 
@@ -53,6 +54,7 @@ def solve(x, penalties):
     return CNF(func, train_T=True, solver=RK4(2)).solve(x, jnp.ones(3), penalties=penalties)
 
 
+@pytest.mark.unoptimized
 def test_penalties_leave_the_flow_and_its_probes_alone(x64):
     x = normal(3, 2)
     plain = run(lambda x: solve(x, ()), x)
@@ -61,6 +63,7 @@ def test_penalties_leave_the_flow_and_its_probes_alone(x64):
     assert_allclose(penalised.logp, plain.logp)
 
 
+@pytest.mark.unoptimized
 def test_gradients_match_finite_differences(x64):
     def model(x):
         kinetic, jacobian = solve(x, (kinetic_energy, jacobian_norm)).penalties

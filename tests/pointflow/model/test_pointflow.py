@@ -28,6 +28,7 @@ def test_paper_preset_has_the_papers_parameters():
     }
 
 
+@pytest.mark.unoptimized
 def test_density_obeys_the_change_of_variables_and_the_flow_inverts(x64):
     config = tiny.config("small", None, {"point_blocks": 2, "tolerance": 1e-9}).model
     params, state = tiny.weights(config, np.float64)

@@ -57,6 +57,7 @@ def test_matching_moves_neither_the_norms_nor_the_codes_towards_a_smaller_loss()
     assert moved == {module for module in params if module.startswith("latent_flow/field")}
 
 
+@pytest.mark.unoptimized
 def test_stretched_shapes_teach_the_point_flow_but_not_the_prior():
     keys = np.arange(64, dtype=np.uint32).reshape(32, 2)
     batch = Batch(np.float32(tiny.clouds(32, 16)), keys)
