@@ -126,7 +126,7 @@ def networks():
 def test_relu_networks_have_the_right_gradient(solver, networks):
     """The step limit would suffice for the value, but not for every step that the kinks need."""
     gradient = network_gradient(solver, mxstep=250)
-    assert max(tolerances(gradient(*x)[0], exact) for x, exact in networks) < PROMISE
+    assert all(tolerances(gradient(*x)[0], exact) < PROMISE for x, exact in networks)
 
 
 @pytest.mark.parametrize("solver", [Adams(checkpoints=4096)], ids=name_of)

@@ -244,6 +244,7 @@ def test_the_model_agrees_with_the_authors_in_float32(reference):
         np.testing.assert_allclose(value, known[key], rtol=0, atol=1e-3, err_msg=key)
 
 
+@pytest.mark.unoptimized
 def test_the_model_and_its_gradients_agree_with_the_authors_in_float64(
     reference, outside_data, x64
 ):
@@ -261,4 +262,4 @@ def test_the_model_and_its_gradients_agree_with_the_authors_in_float64(
     pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(expected), strict=True)
     errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs if b.any()]
     assert len(errors) == len(theirs)
-    assert max(errors) < 1e-4
+    assert np.max(errors) < 1e-4

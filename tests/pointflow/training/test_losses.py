@@ -1,6 +1,7 @@
 import haiku as hk
 import jax
 import numpy as np
+import pytest
 from scipy import stats
 
 import hk_ode

@@ -19,6 +19,23 @@ class Posterior(NamedTuple):
     logvar: jax.Array | None  # None for a deterministic encoder
 
 
+@jax.custom_jvp
+def _max_over_points(features: jax.Array) -> jax.Array:
+    return features.max(axis=-2)
+
+
+@_max_over_points.defjvp
+def _max_over_points_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """Selects by index, whereas JAX's own rule compares the features with their maximum.
+
+    XLA may compute normalised features twice with different rounding. That comparison then matches
+    no point, and the gradient is NaN.
+    """
+    index = primals[0].argmax(axis=-2, keepdims=True)
+    value, tangent = (jnp.take_along_axis(x, index, -2)[..., 0, :] for (x,) in (primals, tangents))
+    return value, tangent
+
+
 class Encoder(hk.Module):
     """PointNet: layers shared by all points, max pooling, and a head for each output."""
 
@@ -34,7 +51,7 @@ class Encoder(hk.Module):
         features = self._features(clouds, is_training)
         points, width = features.shape[-2:]
         if self.config.encoder_norm or not is_training or points <= width:
-            return features.max(axis=-2)
+            return _max_over_points(features)
         # Only the point that sets a feature's maximum has a gradient. So the pass over all points
         # is not differentiated, and those few points go through the layers a second time.
         # On a CPU, finding them by two maxima is quicker than an argmax. The barrier keeps XLA from
