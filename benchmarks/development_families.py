@@ -221,6 +221,13 @@ def resonator(xp: Any, y: Any, t: Any, force: Any, damping: Any, cubic: Any) -> 
     return jnp.stack([v, force * jnp.cos(1.25 * t) - damping * v - x - cubic * x**3])
 
 
+@family((-1, 1, 2), (30, 100), current=(0.1, 1.2), rate=(0.05, 0.15), leak=(0.6, 0.9))
+def neuron(xp: Any, y: Any, t: Any, current: Any, rate: Any, leak: Any) -> Any:
+    """FitzHugh and Nagumo's model of spiking."""
+    v, w = y
+    return jnp.stack([v - v**3 / 3 - w + current, rate * (v + 0.7 - leak * w)])
+
+
 # Stiff fields
 
 STIFF: dict[str, Any] = {"has_units": True, "is_stiff": True}

@@ -18,11 +18,12 @@ def rigid_body(xp: Any, y: Any, t: Any, inertia: Any, torque: Any, drag: Any) ->
     return (jnp.cross(inertia * y, y) + torque - drag * y) / inertia
 
 
-@family((-1, 1, 2), (30, 100), current=(0.1, 1.2), rate=(0.05, 0.15), leak=(0.6, 0.9))
-def neuron(xp: Any, y: Any, t: Any, current: Any, rate: Any, leak: Any) -> Any:
-    """FitzHugh and Nagumo's model of spiking."""
-    v, w = y
-    return jnp.stack([v - v**3 / 3 - w + current, rate * (v + 0.7 - leak * w)])
+@family((0.2, 2, 2), (30, 100), leak=(0.03, 0.12), supply=(0.3, 0.9))
+def glycolysis(xp: Any, y: Any, t: Any, leak: Any, supply: Any) -> Any:
+    """Sel'kov's model, in which a product speeds up its own making and the flux oscillates."""
+    product, substrate = y
+    flux = (leak + product**2) * substrate
+    return jnp.stack([flux - product, supply - flux])
 
 
 @family((0.2, 5, 2, 3), (10, 40), strength=(5, 100), hill=(1.8, 3), decay=(0.2, 3))

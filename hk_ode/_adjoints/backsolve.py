@@ -33,6 +33,9 @@ _PIECES, _DEPTH = 4, 8  # The number of pieces per cut, and the maximum depth of
 _STACK = 2 + _DEPTH * (_PIECES - 1)
 _REGROWTH = 1.1  # The factor by which the longest piece to try grows after each success.
 _LOOSEST_RTOL = 1e-4
+# How many tolerances a backward solve may end from the forward solution. The problem's condition
+# number magnifies this drift in the gradient.
+_MAX_DRIFT = 10
 _EFFORT_OF_FAILURE = 64  # A failed backward solve counts as this many successful ones.
 # The iterations allowed beyond one per output. Differentiating the gradient stores each iteration.
 _SECOND_ORDER_ROUNDS = 128
@@ -329,7 +332,7 @@ class _Backsolve(NamedTuple):
         """Whether a backward solve that ended at `y` stayed close to the forward solution."""
         options, sizes, piece = self.accuracy.options, self.peaks[-1], carry.last_piece()
         size = jnp.maximum(jnp.abs(piece.y_start), jnp.abs(piece.y_end))
-        tolerances = float(np.clip(1e-2 / max(options.rtol, 1e-30), 3, 100))
+        tolerances = float(np.clip(1e-2 / max(options.rtol, 1e-30), 3, _MAX_DRIFT))
         atols = options.atols(y.shape)
         if options.atol_is_default:
             atols *= jnp.where(sizes > 0, jnp.minimum(sizes, 1), 1)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.integrate import solve_ivp
 
 from hk_ode import odeint
 
@@ -37,6 +38,27 @@ def test_a_drug_that_is_absorbed_and_cleared():
         return 100 * k / (k - 0.1) * (jnp.exp(-2.4) - jnp.exp(-24 * k))
 
     assert_allclose(jax.grad(level)(1.5), jax.grad(exact)(1.5), rtol=1e-3)
+
+
+def test_the_backward_solve_of_a_spiking_neuron_does_not_drift_from_its_cycle():
+    times = np.linspace(0, 35.761, 6)
+    inputs = np.array([0.3461, -0.4455, 1.1752, 0.1131, 0.6817])  # The state, and three parameters.
+
+    def field(y, t, x):
+        return [y[0] - y[0] ** 3 / 3 - y[1] + x[2], x[3] * (y[0] + 0.7 - x[4] * y[1])]
+
+    def path(x):
+        return odeint(field, x[:2], times, x, rtol=1e-4, atol=1e-4)
+
+    def by_complex_step(direction):
+        x, options = inputs + 1e-20j * direction, {"rtol": 1e-10, "atol": 1e-10, "t_eval": times}
+        solution = solve_ivp(lambda t, y: field(y, t, x), times[[0, -1]], x[:2], **options)
+        return solution.y.T.imag / 1e-20
+
+    weights = np.array([[0, 0], [0.4, -0.5], [1.2, 0.7], [0, -0.9], [2.7, 0], [1, 0.6]], np.float32)
+    found = jax.jit(jax.grad(lambda x: (weights * path(x)).sum()))(np.float32(inputs))
+    expected = [(weights * by_complex_step(direction)).sum() for direction in np.eye(5)]
+    assert_allclose(found, expected, rtol=3e-2, atol=3e-2)
 
 
 def test_a_loose_tolerance_does_not_loosen_the_backward_solve():
