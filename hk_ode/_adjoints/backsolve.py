@@ -248,7 +248,9 @@ class _Backsolve(NamedTuple):
         """
         piece, end = carry.last_piece(), carry.times[carry.top]
         fractions = jnp.linspace(0, 1, _PIECES + 1, dtype=end.dtype)
-        offsets = zero_unless(wanted, piece.length) * fractions
+        times = jnp.append(piece.start + piece.length * fractions[:-1], end)
+        # Each state must belong to its time as rounded, or no backward solve would match it.
+        offsets = zero_unless(wanted, times - piece.start)
 
         def field(y: jax.Array, elapsed: jax.Array) -> jax.Array:
             return self.functions.field(self.invariants.values, y, piece.start + elapsed)
@@ -265,7 +267,7 @@ class _Backsolve(NamedTuple):
 
         ys = lax.cond(wanted, solve, lambda: carry.ys[:_PIECES])
         return carry._replace(
-            times=push(carry.times, jnp.append(piece.start + offsets[1:-1], end)),
+            times=push(carry.times, times[1:]),
             ys=push(carry.ys, ys),
             top=jnp.where(wanted, carry.top + _PIECES - 1, carry.top),
         )

@@ -61,6 +61,21 @@ def test_the_backward_solve_of_a_spiking_neuron_does_not_drift_from_its_cycle():
     assert_allclose(found, expected, rtol=3e-2, atol=3e-2)
 
 
+def test_a_solve_can_restart_at_late_times_that_are_rounded_coarsely():
+    def end(k):
+        def field(y, t):
+            return [k * (y[1] - y[0]), 20 * y[2], -20 * y[1]]
+
+        def late(y, t):
+            return jnp.array(field(y, t)) * jax.nn.sigmoid(4 * (t - 998))
+
+        return odeint(late, jnp.array([0.0, 0, 1]), [0, 990, 1000.3])[-1, 0]
+
+    k, phase = 30.0, 20 * np.logaddexp(0, 4 * 2.3) / 4
+    exact = jax.grad(lambda k: k * (k * np.sin(phase) - 20 * np.cos(phase)) / (k**2 + 400))(k)
+    assert_allclose(jax.jit(jax.grad(end))(k), exact, rtol=1e-2)
+
+
 def test_a_loose_tolerance_does_not_loosen_the_backward_solve():
     def end(a):
         return odeint(lambda y, t: 1 + a * jnp.cos(40 * t), 0.0, [0, 1], rtol=1e-2, atol=1e-2)[-1]
