@@ -17,13 +17,18 @@ _SMALL = 12
 
 def times(matrix: jax.Array, vectors: jax.Array) -> jax.Array:
     """Multiplies `vectors`, of shape `(lanes, count, columns)`, by `matrix` in full precision."""
-    if matrix.shape[-1] > _SMALL:
-        return jnp.einsum("lij,lkj->lki", matrix, vectors, precision="highest")
+    return from_right(vectors, matrix.mT)
+
+
+def from_right(vectors: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Computes `vectors @ matrix`. It reads whole rows, so in a loop it is faster than `times`."""
+    if matrix.shape[-2] > _SMALL:
+        return jnp.matmul(vectors, matrix, precision="highest")
     # Unlike a reduction, these sums fuse with the operations around them.
     pairs = zip(
-        jnp.unstack(matrix, axis=-1), jnp.unstack(computed_once(vectors), axis=-1), strict=True
+        jnp.unstack(matrix, axis=-2), jnp.unstack(computed_once(vectors), axis=-1), strict=True
     )
-    first, *others = (column[:, None] * entry[..., None] for column, entry in pairs)
+    first, *others = (row[:, None] * entry[..., None] for row, entry in pairs)
     return computed_once(sum(others, first))
 
 
@@ -34,11 +39,11 @@ def identity_like(matrix: jax.Array) -> jax.Array:
 @jax.custom_jvp
 def inverse(matrix: jax.Array) -> jax.Array:
     """Inverts with scaled partial pivoting. The result is not finite for a singular matrix."""
-    is_small, sizes = matrix.shape[-1] <= _SMALL, jnp.abs(matrix)
-    # XLA's reductions are slow over a short axis.
-    scales = reduce(jnp.maximum, jnp.unstack(sizes, axis=-1)) if is_small else sizes.max(-1)
-    invert = _gauss_jordan if is_small else jnp.linalg.inv
-    return invert(matrix / scales[:, :, None]) / scales[:, None]
+    if matrix.shape[-1] <= _SMALL:
+        # With the lanes last, XLA vectorises every operation over them.
+        return jnp.moveaxis(_gauss_jordan(computed_once(jnp.moveaxis(matrix, 0, -1))), -1, 0)
+    scales = jnp.abs(matrix).max(-1)
+    return jnp.linalg.inv(matrix / scales[:, :, None]) / scales[:, None]
 
 
 @inverse.defjvp
@@ -48,23 +53,37 @@ def _inverse_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _gauss_jordan(matrix: jax.Array) -> jax.Array:
-    """Eliminates in place and swaps no rows, so the result needs a permutation at the end."""
-    indices = jnp.arange(matrix.shape[-1], dtype=jnp.int32)[None]
+    """Inverts an array of shape `(rows, columns, lanes)`.
+
+    It eliminates in place and swaps no rows, so the result needs a permutation at the end.
+    """
+    indices = jnp.arange(len(matrix), dtype=jnp.int32)[:, None]
     take = partial(jnp.take_along_axis, mode="promise_in_bounds")
+    # XLA's reductions are slow over a short axis.
+    scales = reduce(jnp.maximum, jnp.unstack(jnp.abs(matrix), axis=1))
 
     def eliminate(i: jax.Array, carry: Any) -> Any:
         a, row_of_column, column_of_row = carry  # `column_of_row` is -1 until that row is a pivot.
-        column, is_own = read(a.mT, i), indices[:, None] == i
-        best = lax.argmax(jnp.where(column_of_row < 0, jnp.abs(column), -1), 1, jnp.int32)[:, None]
-        pivot = jnp.where(is_own, 1, take(a, best[:, None], 1)) / take(column, best, 1)[:, None]
-        others = jnp.where(is_own, 0, a) - column[:, :, None] * pivot
+        column, is_own = computed_once(read(a, i)), indices == i
+        best = lax.argmax(jnp.where(column_of_row < 0, jnp.abs(column), -1), 0, jnp.int32)[None]
+        is_best = indices == best
+        pivot = computed_once(jnp.where(is_own, 1, _row(a, is_best)) / _row(column, is_best)[None])
+        others = jnp.where(is_own[None], 0, a) - column[:, None] * pivot[None]
         return (
-            jnp.where((indices == best)[:, :, None], pivot, others),
-            jnp.where(indices == i, best, row_of_column),
-            jnp.where(indices == best, i, column_of_row),
+            jnp.where(is_best[:, None], pivot[None], others),
+            jnp.where(is_own, best, row_of_column),
+            jnp.where(is_best, i, column_of_row),
         )
 
-    unset = jnp.full(matrix.shape[:2], -1, jnp.int32)
-    a, rows, columns = repeat(indices.size, eliminate, (matrix, unset, unset))
+    unset = jnp.full(matrix.shape[1:], -1, jnp.int32)
+    a, rows, columns = repeat(len(matrix), eliminate, (matrix / scales[:, None], unset, unset))
     # With NaN in a column, a row can be chosen twice and another never.
-    return take(take(a, rows[:, :, None], 1), jnp.maximum(columns, 0)[:, None], 2)
+    return take(take(a, rows[:, None], 0), jnp.maximum(columns, 0)[None], 1) / scales[None]
+
+
+def _row(a: jax.Array, is_chosen: jax.Array) -> jax.Array:
+    """Returns each lane's chosen row of `a`. Selecting it is faster than gathering it."""
+    row, *others = jnp.unstack(a)
+    for flags, other in zip(jnp.unstack(is_chosen)[1:], others, strict=True):
+        row = jnp.where(flags, other, row)
+    return row

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from .._jax.arrays import align_left
-from .._jax.matrices import identity_like, inverse, times
+from .._jax.matrices import from_right, identity_like, inverse, times
 from .._jax.stages import Looped
 from .base import Field, FieldVjp, Segment
 from .linearized import Jacobian, Linearized
@@ -86,12 +86,14 @@ def _solve(
     scales = _Scales.of(near, h)
     mass = identity_like(jacobian.own) if near.mass is None else near.mass
     matrix = inverse(mass - scales.of_jacobian.mT * jacobian.own)
+    transposed, coupling = matrix.mT, jacobian.coupling.mT
 
     def divide(x: jax.Array) -> jax.Array:
-        first = times(matrix, x[:, :1])
+        first = from_right(x[:, :1], transposed)
         if x.shape[1] == 1:
             return first
-        others = times(matrix, x[:, 1:] + scales.of_jacobian * jacobian.coupled(first))
+        coupled = from_right(first, coupling).reshape(x[:, 1:].shape)
+        others = from_right(x[:, 1:] + scales.of_jacobian * coupled, transposed)
         return jnp.concatenate([first, lax.stop_gradient(others)], 1)
 
     first = divide(scales.of_slopes * jacobian.slope + scales.of_jacobian * jacobian.of_time)
@@ -146,14 +148,14 @@ def _over_evaluations(
 ) -> _Backward:
     """Finds the multipliers from the last to the first, and pulls each back through the field."""
     near, w, scales = solved.field, solved.stages, _Scales.of(solved.field, at.h)
-    transposed, dtype = solved.inverse.mT, w.k.dtype
+    dtype = w.k.dtype
 
     def reverse(i: Any, later: _Backward) -> _Backward:
         mixed = later.multipliers.combine(w.row(_MIX.T, i, dtype))
         mixed = mixed if near.mass is None else times(near.mass.mT, mixed)
         rate_bar = later.moves_bar.combine(w.row(_A.T, i, dtype))
         right = stages_bar.get(i) + scales.length * rate_bar + mixed
-        multipliers = later.multipliers.set(i, scales.of_slopes * times(transposed, right))
+        multipliers = later.multipliers.set(i, scales.of_slopes * from_right(right, solved.inverse))
 
         node = w.row(RODAS5P.c, i, at.t.dtype)
         given = solved.shift + scales.length * w.combine(w.row(_A, i, dtype)), at.t + node * at.h
