@@ -195,7 +195,7 @@ class Rodas5P(_Implicit):
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(_Implicit):
-    """Uses `Dopri5`, and changes to `Rodas5P` for as long as the problem is stiff.
+    """Uses `Tsit5`, and changes to `Rodas5P` for as long as the problem is stiff.
 
     Under `vmap`, it detects stiffness separately for each solve in the batch.
 
@@ -210,7 +210,7 @@ class Auto(_Implicit):
     jumps or switches that depend only on time.
     """
 
-    _tableau = tableaux.DOPRI5
+    _tableau = tableaux.TSIT5
     checkpoints: int | None = None  # type: ignore[assignment]
 
     def _steps_to_keep(self, options: Options) -> int:

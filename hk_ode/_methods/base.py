@@ -45,6 +45,10 @@ class FieldVjp(Protocol):
     def field(self) -> Field:
         """The field itself, for work that is not differentiated."""
 
+    @property
+    def needed(self) -> jax.Array:
+        """The lanes whose cotangents are used."""
+
     def __call__(
         self, fn: Callable[[Field, Any], Any], x: Any
     ) -> tuple[Any, Callable[[Any, Any], Any]]: ...

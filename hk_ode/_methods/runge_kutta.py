@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._jax import cpu
 from .._jax.arrays import buffer_of, column
 from .._jax.stages import Stages, stages_of
 from .base import (
@@ -63,6 +64,12 @@ def traits_of(tableau: Tableau) -> Traits:
     )
 
 
+def _skipping(unused: Any, count: int, idle: Any) -> Any:
+    """Returns how many of `count` stages to skip: all if the step is `unused`, or else `idle`."""
+    # On an accelerator, a stage costs less than the host synchronisation needed to skip it.
+    return jnp.where(unused, count, idle) if unused is not False and cpu.is_target() else idle
+
+
 class ExplicitRungeKutta(Method):
     """Stages run in a loop, so that the field is compiled once rather than once per stage.
 
@@ -88,14 +95,23 @@ class ExplicitRungeKutta(Method):
         return _Memory(jnp.zeros_like(y), field(y, t) if self._reuses_slope else None)
 
     def step(
-        self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array, h: jax.Array
+        self,
+        field: Field,
+        y: jax.Array,
+        memory: _Memory,
+        t: jax.Array,
+        h: jax.Array,
+        unused: Any = False,
     ) -> StepResult:
+        """If the result is `unused` in all lanes, the stages may be skipped."""
+
         def evaluate(i: Any, k: Stages) -> Stages:
             return k.set(i, field(*self._stage_input(i, Segment(t, h, y, k))))
 
         first = jnp.zeros_like(y) if memory.slope is None else memory.slope
         k = self._stages(jnp.pad(first[:, None], [(0, 0), (0, self._count - 1), (0, 0)]))
-        k = k.loop(range(self._reuses_slope, self._count), evaluate, k)
+        indices = range(self._reuses_slope, self._count)
+        k = k.loop(indices, evaluate, k, _skipping(unused, len(indices), 0))
         increment = column(h, y) * k.combine(self.tableau.b) + memory.residue
         end, residue = compensated_sum(y, increment)
         if self._end_stage is None:
@@ -139,11 +155,13 @@ class ExplicitRungeKutta(Method):
     def blank_saved(self, y: jax.Array, t: jax.Array) -> jax.Array:
         return buffer_of(y, self._count)
 
-    def linearize(self, field_vjp: FieldVjp, saved: Segment) -> tuple[jax.Array, PullBack]:
-        return saved.data, partial(self._pull_back, field_vjp, saved)
+    def linearize(
+        self, field_vjp: FieldVjp, saved: Segment, unused: Any = False
+    ) -> tuple[jax.Array, PullBack]:
+        return saved.data, partial(self._pull_back, field_vjp, saved, unused)
 
     def _pull_back(
-        self, field_vjp: FieldVjp, segment: Segment, bar: StepCotangent, total: Any
+        self, field_vjp: FieldVjp, segment: Segment, unused: Any, bar: StepCotangent, total: Any
     ) -> tuple[Segment, Any]:
         segment = segment._replace(data=self._stages(segment.data))
         tableau, (t, h, y, k) = self.tableau, segment
@@ -172,7 +190,7 @@ class ExplicitRungeKutta(Method):
         elif unweighted and bar.interpolated is not True:
             idle = jnp.where(bar.interpolated, 0, unweighted)
         start = _Backward(jax.tree.map(jnp.zeros_like, k), bar.segment.t, bar.segment.h, total)
-        done = k.loop(range(last, -1, -1), reverse, start, idle)
+        done = k.loop(range(last, -1, -1), reverse, start, _skipping(unused, last + 1, idle))
         y_bar = bar.y + bar.segment.y + done.inputs_bar.total()
         return Segment(done.t_bar, done.h_bar, y_bar, None), done.total
 

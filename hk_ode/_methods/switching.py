@@ -40,7 +40,7 @@ from .rosenbrock import Dense, Memory, Rosenbrock, peak_with
 from .rosenbrock_stages import combined
 from .runge_kutta import ExplicitRungeKutta
 
-_NEAR_LIMIT = 2.0  # The step size times the fastest rate. The stability limit is 3.3.
+_NEAR_LIMIT = 2.0  # The step size times the fastest rate. The stability limit is 3.5.
 _FAR_ABOVE = 10.0  # The ratio of the fastest rate to the rate of the solution.
 _TRIAL = 6  # A lane changes back after this many consecutive implicit steps that do not pay off.
 
@@ -93,9 +93,11 @@ class Switching(Method):
         self, field: Field, y: jax.Array, memory: _Memory, t: jax.Array, h: jax.Array
     ) -> StepResult:
         is_stiff, peak = memory.is_stiff, peak_with(memory.peak, y)
-        result = self._explicit.step(field, y, memory.explicit, t, zero_unless(~is_stiff, h))
+        explicitly = partial(self._explicit.step, field, y, memory.explicit, t)
         if len(y) > self.traits.max_implicit_lanes:
+            result = explicitly(h)
             return result._replace(memory=memory._replace(explicit=result.memory))
+        result = explicitly(zero_unless(~is_stiff, h), unused=is_stiff.all())
         assert result.estimate is not None
         estimate, no = result.estimate._replace(order=None), jnp.zeros_like(is_stiff)
         implicit = Implicit(is_stiff, jnp.zeros_like(h), None if peak is None else no, None)
@@ -197,7 +199,8 @@ class Switching(Method):
             return select(is_stiff, own, so_far[0]), total
 
         h, y_bar, stages_bar = restricted(~is_stiff)
-        _, pull_back = self._explicit.linearize(field_vjp, saved._replace(h=h))
+        unused = (is_stiff | ~field_vjp.needed).all()
+        _, pull_back = self._explicit.linearize(field_vjp, saved._replace(h=h), unused)
         explicit_bar = bar._replace(y=y_bar, segment=bar.segment._replace(data=stages_bar))
         at = saved._replace(h=zero_unless(is_stiff, saved.h), data=None)
         return only_when(is_stiff.any(), implicitly, at, pull_back(explicit_bar, total))

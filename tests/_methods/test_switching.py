@@ -26,6 +26,22 @@ def test_each_lane_takes_the_steps_that_suit_it_and_has_its_true_gradient():
     assert solution.num_evals[0] % 6 == 3  # The first lane took explicit steps only.
 
 
+def test_no_explicit_stage_is_evaluated_while_every_lane_is_stiff():
+    def calls_per_step(solver):
+        calls = []
+
+        def field(y, t):
+            jax.debug.callback(lambda _: calls.append(1), t)
+            return -1e7 * (y - jnp.cos(t)) - jnp.sin(t)
+
+        solution = hk_ode.solve(field, 1.0, [0.0, 100.0], solver=solver)
+        jax.effects_barrier()
+        return len(calls) / solution.num_steps
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert calls_per_step(hk_ode.Auto()) < calls_per_step(hk_ode.Rodas5P()) + 2
+
+
 def test_a_lane_changes_back_once_it_is_no_longer_stiff(x64):
     def field(y, t):
         return -1e6 * jnp.exp(-10 * t) * (y - jnp.cos(t)) - jnp.sin(t)
