@@ -1,5 +1,6 @@
 """A traced function as a list of equations that can be cut into pieces."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,11 @@ from jax.extend import core
 from .shapes import known_or_large
 
 Var = core.Var
+
+# A rule maps an equation to a function that replaces it, or to `None`.
+Rule = Callable[[core.JaxprEqn], Callable[..., list[Any]] | None]
+
+_CALLING = "closed_call cond custom_jvp_call jit scan while"
 
 
 def variables(atoms: Iterable[Any]) -> list[Var]:
@@ -143,6 +149,29 @@ def equations(graph: Graph) -> Iterator[core.JaxprEqn]:
         yield eqn
         for body in core.jaxprs_in_params(eqn.params):
             yield from equations(Graph.of(body))
+
+
+def rewritten(rule: Rule, eqn: core.JaxprEqn) -> core.JaxprEqn:
+    """Applies `rule` to `eqn`, or else to the equations in its bodies, which it does not inline."""
+    if fn := rule(eqn):
+        with jax.disable_jit(False):
+            (call,) = jax.make_jaxpr(jax.jit(fn))(*types(eqn.invars)).eqns
+        return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+
+    def within(param: Any) -> Any:
+        if type(param) is tuple:  # The branches of a `cond`.
+            return tuple(map(within, param))
+        if not isinstance(param, core.ClosedJaxpr):
+            return param
+        eqns = [rewritten(rule, inner) for inner in param.eqns]
+        if all(map(operator.is_, eqns, param.eqns)):  # JAX lowers a shared body only once.
+            return param
+        return core.ClosedJaxpr(param.jaxpr.replace(eqns=eqns), param.consts)
+
+    if eqn.primitive.name not in _CALLING.split():
+        return eqn
+    params = {name: within(param) for name, param in eqn.params.items()}
+    return eqn if params == eqn.params else eqn.replace(params=params)
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

@@ -9,7 +9,6 @@ product is computed one row at a time.
 """
 
 import math
-import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -22,7 +21,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
-from .graph import Graph, equations, types
+from .graph import Graph, equations, rewritten, types
 from .shapes import known_or_large
 
 _FIRST_UNTESTED_VERSION = 0, 13
@@ -32,7 +31,6 @@ _UNMARKED = "hk_ode_unmarked"
 _SMALL, _SMALL_BUFFER = 1024, 2**16
 _SMALL_PRODUCT = 2**13  # The maximum number of multiplications in a product of two matrices.
 
-_CALLING = "closed_call cond custom_jvp_call jit scan while"
 _PASSING = "cond dynamic_slice dynamic_update_slice jit scan while"
 _COMPUTING = """
     abs acos add add_any and argmax argmin asin atan atan2 broadcast_in_dim ceil clamp closed_call
@@ -45,15 +43,12 @@ _COMPUTING = """
 """
 _LIMITS = dict.fromkeys(_COMPUTING.split(), _SMALL) | dict.fromkeys(_PASSING.split(), _SMALL_BUFFER)
 
-# A rule maps an equation to a function that replaces it, or to `None`.
-Rule = Callable[[core.JaxprEqn], Callable[..., list[Any]] | None]
-
 
 def call_with_single_kernels(graph: Graph, *args: Any) -> list[Any]:
     """Calls `graph` on one CPU device, with each small loop as one kernel."""
     if jax.__version_info__[:2] >= _FIRST_UNTESTED_VERSION:
         return graph(*args)
-    return replace(graph, eqns=[_rewritten(_loop_rule, eqn) for eqn in graph.eqns])(*args)
+    return replace(graph, eqns=[rewritten(_loop_rule, eqn) for eqn in graph.eqns])(*args)
 
 
 def unmarked() -> AbstractContextManager:
@@ -72,7 +67,7 @@ def _loop_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
     bodies = [Graph.of(body) for body in core.jaxprs_in_params(eqn.params)]
     if not all(_is_small(inner) for body in bodies for inner in equations(body)):
         return None
-    return partial(_single_kernel, _rewritten(_product_rule, eqn))
+    return partial(_single_kernel, rewritten(_product_rule, eqn))
 
 
 def _single_kernel(eqn: core.JaxprEqn, *operands: Any) -> list[Any]:
@@ -117,26 +112,3 @@ def _product_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
         return [rows.reshape(result.shape)]
 
     return by_rows
-
-
-def _rewritten(rule: Rule, eqn: core.JaxprEqn) -> core.JaxprEqn:
-    """Applies `rule` to `eqn`, or else to the equations in its bodies."""
-    if fn := rule(eqn):
-        with jax.disable_jit(False):
-            (call,) = jax.make_jaxpr(jax.jit(fn))(*types(eqn.invars)).eqns
-        return call.replace(invars=eqn.invars, outvars=eqn.outvars)
-
-    def within(param: Any) -> Any:
-        if type(param) is tuple:  # The branches of a `cond`.
-            return tuple(map(within, param))
-        if not isinstance(param, core.ClosedJaxpr):
-            return param
-        eqns = [_rewritten(rule, inner) for inner in param.eqns]
-        if all(map(operator.is_, eqns, param.eqns)):  # JAX lowers a shared body only once.
-            return param
-        return core.ClosedJaxpr(param.jaxpr.replace(eqns=eqns), param.consts)
-
-    if eqn.primitive.name not in _CALLING.split():
-        return eqn
-    params = {name: within(param) for name, param in eqn.params.items()}
-    return eqn if params == eqn.params else eqn.replace(params=params)
