@@ -159,6 +159,8 @@ def _reverse_with_recomputation(
         """Steps from the top checkpoint to the goal, or halfway there to push a new checkpoint."""
         top, gap = old.top, old.gap
         half = lax.div(gap + capacity, jnp.int32(2 * capacity)) * capacity  # In whole tapes.
+        if not loop.num_steps:  # The first steps are recomputed most often, so they get the part.
+            half -= -gap % capacity
         limit = jnp.where((gap > capacity) & (top < _MAX_DEPTH - 1), half, jnp.iinfo(jnp.int32).max)
         state = read(old.checkpoints, top).unstack()
         state, _, tape, _ = loop.advance(state, old.goal, tape=old.tape, limit=limit)

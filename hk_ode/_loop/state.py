@@ -87,7 +87,7 @@ class Tape(NamedTuple):
         steps than the tape holds. `i` has one entry per lane, or one entry for all lanes. If a lane
         has no such step, its result is marked as not accepted.
         """
-        held, size = self.written - self.overwritten, self.capacity + 1
+        held = self.written - self.overwritten
 
         def shared(i: jax.Array) -> Step:
             step = self.step(self.written - 1 - i[0])
@@ -95,20 +95,23 @@ class Tape(NamedTuple):
 
         if in_step or len(self.slots.reals) == 1:
             return held, shared
-        ages = jnp.arange(self.capacity, dtype=jnp.int32)
-        accepted = jax.vmap(lambda slot: slot.unstack().accepted, 1, 1)(self.slots)
-        counts = jnp.cumsum(
-            accepted[:, (self.written - 1 - ages) % size] & (ages < held)[None], 1, jnp.int32
-        )
+        # Each slot records how many steps its lane had accepted before it, which never decreases.
+        taken = jax.vmap(lambda slot: slot.unstack().start.steps, 1, 1)(self.slots)
+        oldest, newest = self.step(self.overwritten), self.step(self.written - 1)
+        total = newest.start.steps + newest.accepted.astype(jnp.int32)
+        counts = jnp.where(held > 0, total - oldest.start.steps, 0)
 
-        newest = (self.written - 1) % size
+        @jax.vmap
+        def at(slots: Any, number: jax.Array) -> Any:
+            return jax.tree.map(lambda x: x.at[self._slot(number)].get(**_IN_BOUNDS), slots)
 
         def own(i: jax.Array) -> Step:
-            slot = newest - (counts <= i[:, None]).sum(1, dtype=jnp.int32)
-            slot = jnp.where(slot < 0, slot + size, slot)
-            step = jax.vmap(
-                lambda slots, j: jax.tree.map(lambda x: x.at[j].get(**_IN_BOUNDS), slots)
-            )(self.slots, slot)
-            return step.unstack()._replace(accepted=i < counts[:, -1])
+            """Bisects for the last slot with fewer than `total - i` steps before it."""
+            number = jnp.zeros_like(total) + self.overwritten
+            for bit in reversed(range((self.capacity - 1).bit_length())):
+                later = number + 2**bit
+                fits = (later < self.written) & (at(taken, later) < total - i)
+                number = jnp.where(fits, later, number)
+            return at(self.slots, number).unstack()._replace(accepted=i < counts)
 
-        return counts[:, -1], own
+        return counts, own

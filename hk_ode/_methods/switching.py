@@ -5,7 +5,8 @@ fastest rate of the field at no cost (Hairer and Wanner, Solving ODEs II, IV.2).
 *stability-limited* if that rate puts it near the stability limit, or is far above the rate of the
 solution itself. A lane changes to implicit steps once its stability-limited steps have cost as much
 as a few implicit steps would. It changes back once the implicit steps are too short to be worth
-their cost. Each change back doubles the evidence that the next change needs.
+their cost, and have used up what the latest long ones saved. So it does not change back for the
+short transient after a dose. Each change back doubles the evidence that the next change needs.
 
 The dense data are always explicit stages. For an implicit step they are the slopes of its quartic
 interpolant at the explicit nodes, from which the explicit interpolant rebuilds the same quartic.
@@ -43,6 +44,7 @@ from .runge_kutta import ExplicitRungeKutta
 _NEAR_LIMIT = 2.0  # The step size times the fastest rate. The stability limit is 3.5.
 _FAR_ABOVE = 10.0  # The ratio of the fastest rate to the rate of the solution.
 _TRIAL = 6  # A lane changes back after this many consecutive implicit steps that do not pay off.
+_MAX_SAVINGS = 64  # What earlier implicit steps may have saved for later ones, in explicit steps.
 
 # The maximum size of an array for the Jacobians of all lanes. Beyond it, all steps are explicit.
 _JACOBIAN_ENTRIES = 2**24
@@ -80,6 +82,7 @@ class Switching(Method):
         # its inverse.
         self._cost = 1.5 + size / 6 + (size / 100) ** 3
         self._patience = round(4 * self._cost)
+        self._max_credit = int(_MAX_SAVINGS / (self._cost - 1))  # In short implicit steps.
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
         explicit, slope, _ = self._explicit.start(field, y, t)
@@ -112,14 +115,15 @@ class Switching(Method):
             slope = None if memory.explicit.slope is None else estimate.slopes[1]
             explicit = memory.explicit._replace(residue=own.residue, slope=slope)
             result = StepResult(end, explicit, self._stages(dense), estimate._replace(order=None))
-            pays = h * estimate.implicit.fastest_rate > reach * min(self._cost, 8)
-            return select(is_stiff, (result, pays), others)
+            saved = h * estimate.implicit.fastest_rate / reach - min(self._cost, 8)
+            credit = jnp.ceil(jnp.fmin(jnp.fmax(saved, 0), _MAX_SAVINGS) / (self._cost - 1))
+            return select(is_stiff, (result, credit.astype(jnp.int32)), others)
 
         at = Segment(t, zero_unless(is_stiff, h), y, None)
-        result, suits_implicit = only_when(is_stiff.any(), implicitly, at, (result, limited))
+        result, votes = only_when(is_stiff.any(), implicitly, at, (result, limited.astype("int32")))
         assert result.estimate is not None
         memory = memory._replace(explicit=result.memory, reach=reach, peak=peak)
-        memory = self._decide(memory, suits_implicit)
+        memory = self._decide(memory, votes)
         estimate = result.estimate._replace(order=self.traits.order)
         return result._replace(memory=memory, estimate=estimate)
 
@@ -150,14 +154,16 @@ class Switching(Method):
         )
         return limited | (speed <= float(precision.eps)), jnp.maximum(reach, _NEAR_LIMIT / 10)
 
-    def _decide(self, memory: _Memory, suits_implicit: jax.Array) -> _Memory:
-        is_stiff = memory.is_stiff
-        evidence = jnp.where(suits_implicit == is_stiff, memory.evidence - 1, memory.evidence + 1)
+    def _decide(self, memory: _Memory, votes: jax.Array) -> _Memory:
+        """`votes` is how strongly the last step favoured implicit steps, or 0 if it did not."""
+        is_stiff, suits_implicit = memory.is_stiff, votes > 0
+        evidence = memory.evidence + jnp.where(suits_implicit == is_stiff, -jnp.maximum(votes, 1), 1)
+        evidence = jnp.maximum(evidence, -self._max_credit * is_stiff.astype(jnp.int32))
         changes = evidence >= jnp.where(is_stiff, _TRIAL, memory.patience)
         patience = jnp.where(is_stiff & suits_implicit, self._patience // 2, memory.patience)
         return memory._replace(
             is_stiff=is_stiff ^ changes,
-            evidence=zero_unless(~changes, jnp.maximum(evidence, 0)),
+            evidence=zero_unless(~changes, evidence),
             patience=jnp.where(is_stiff & changes, 2 * jnp.minimum(patience, 2**20), patience),
         )
 
