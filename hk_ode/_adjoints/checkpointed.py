@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._controllers.base import RUNNING, Position
-from .._jax import single_kernel
 from .._jax.arrays import before, buffer_of, nan_where, read, select, write, zero_unless
 from .._jax.manual_axes import require_varying, when, while_loop
 from .._jax.stacked import Stacked
@@ -159,7 +158,8 @@ def _reverse_with_recomputation(
         """Steps from the top checkpoint to the goal, or halfway there to push a new checkpoint."""
         top, gap = old.top, old.gap
         half = lax.div(gap + capacity, jnp.int32(2 * capacity)) * capacity  # In whole tapes.
-        if not loop.num_steps:  # The first steps are recomputed most often, so they get the part.
+        if not loop.num_steps:
+            # The earliest steps are recomputed most often, so theirs is the tape that is not full.
             half -= -gap % capacity
         limit = jnp.where((gap > capacity) & (top < _MAX_DEPTH - 1), half, jnp.iinfo(jnp.int32).max)
         state = read(old.checkpoints, top).unstack()
@@ -203,6 +203,5 @@ def _reverse_with_recomputation(
         now = use_up_tape(old)
         return when(now.top >= 0, recompute, now)
 
-    with single_kernel.unmarked():
-        done = while_loop(lambda now: now.top >= 0, round_, first)
+    done = while_loop(lambda now: now.top >= 0, round_, first)
     return done.bars, done.diverged

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -118,6 +118,9 @@ class Graph:
         pass_on(self.outputs)
         before = self.cut([var for var in self.inputs if var not in dependent], list(early))
         return before, self.cut([*early, *late], self.outputs, effects=True)
+
+    def rewritten(self, rule: Rule) -> "Graph":
+        return replace(self, eqns=[rewritten(rule, eqn) for eqn in self.eqns])
 
     def call_inlined(self, *args: Any, rewrite: Callable[..., Any] = lambda *_: None) -> list[Any]:
         """Calls the graph with the bodies of nested `jit`s inlined.

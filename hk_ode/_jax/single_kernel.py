@@ -1,17 +1,15 @@
-"""Marks a loop over small arrays, so that XLA compiles it as a single kernel for the CPU.
+"""Marks a solve or a loop over small arrays, so that XLA compiles it as a single CPU kernel.
 
 Otherwise each of the hundreds of kernels in a step is dispatched separately, and the dispatch takes
 longer than the arithmetic. XLA does this itself, but only for loops that touch less than a
-kilobyte. It marks such loops with an attribute, which this module also sets on larger loops. The
-attribute is not public, so it is set only for tested versions of JAX, and only on loops whose
+kilobyte. It marks such loops with an attribute, which this module also sets on larger ones. The
+attribute is not public, so it is set only for tested versions of JAX, and only on code whose
 operations need no library call. Scatters need one, and so do products of two matrices, so a small
 product is computed one row at a time.
 """
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,63 +23,57 @@ from .graph import Graph, equations, rewritten, types
 from .shapes import known_or_large
 
 _FIRST_UNTESTED_VERSION = 0, 13
-_UNMARKED = "hk_ode_unmarked"
 
-# The maximum sizes of an array that is computed, and of one that is only indexed or passed on.
+# The maximum sizes of an array that is computed, and of one that is only filled, read or passed on.
 _SMALL, _SMALL_BUFFER = 1024, 2**16
 _SMALL_PRODUCT = 2**13  # The maximum number of multiplications in a product of two matrices.
 
-_PASSING = "cond dynamic_slice dynamic_update_slice jit scan while"
+_PASSING = """
+    broadcast_in_dim cond convert_element_type dynamic_slice dynamic_update_slice gather jit ne pad
+    reshape scan slice squeeze transpose unstack while
+"""
 _COMPUTING = """
-    abs acos add add_any and argmax argmin asin atan atan2 broadcast_in_dim ceil clamp closed_call
-    complex concatenate conj convert_element_type copy cos cosh custom_jvp_call div dot_general eq
-    erf erfc exp exp2 expm1 floor gather ge gt imag integer_pow iota is_finite le log log1p logistic
-    lt lt_to max min mul ne neg nextafter not one_minus_square optimization_barrier or pad pow real
-    reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round
-    rsqrt select_n shift_left shift_right_logical sign sin sinh slice split sqrt square squeeze
-    stack stop_gradient sub tan tanh tile transpose unstack xor
+    abs acos add add_any and argmax argmin asin atan atan2 ceil clamp closed_call complex
+    concatenate conj copy cos cosh custom_jvp_call div dot_general eq erf erfc exp exp2 expm1 floor
+    ge gt imag integer_pow iota is_finite le log log1p logistic lt lt_to max min mul neg nextafter
+    not one_minus_square optimization_barrier or pow real reduce reduce_and reduce_max reduce_min
+    reduce_or reduce_prod reduce_sum rem rev round rsqrt select_n shift_left shift_right_logical
+    sign sin sinh split sqrt square stack stop_gradient sub tan tanh tile xor
 """
 _LIMITS = dict.fromkeys(_COMPUTING.split(), _SMALL) | dict.fromkeys(_PASSING.split(), _SMALL_BUFFER)
 
 
 def call_with_single_kernels(graph: Graph, *args: Any) -> list[Any]:
-    """Calls `graph` on one CPU device, with each small loop as one kernel."""
+    """Calls `graph` on one CPU device, as one kernel or else with one kernel per small loop."""
     if jax.__version_info__[:2] >= _FIRST_UNTESTED_VERSION:
         return graph(*args)
-    return replace(graph, eqns=[rewritten(_loop_rule, eqn) for eqn in graph.eqns])(*args)
-
-
-def unmarked() -> AbstractContextManager:
-    """Keeps a loop traced in this context from being one kernel. Its inner loops still can be.
-
-    Use it for an outer loop that contains several large loops, so that those compile in parallel.
-    """
-    return jax.named_scope(_UNMARKED)
+    if all(map(_is_small, equations(graph))):
+        return _single_kernel(graph.rewritten(_product_rule), *args)
+    return graph.rewritten(_loop_rule)(*args)
 
 
 def _loop_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
     if eqn.primitive.name not in ("while", "scan") or eqn.effects:
         return None
-    if _UNMARKED in str(eqn.source_info.name_stack):
-        return None
     bodies = [Graph.of(body) for body in core.jaxprs_in_params(eqn.params)]
     if not all(_is_small(inner) for body in bodies for inner in equations(body)):
         return None
-    return partial(_single_kernel, rewritten(_product_rule, eqn))
+    params = rewritten(_product_rule, eqn).params
+    return partial(_single_kernel, partial(eqn.primitive.bind, **params))
 
 
-def _single_kernel(eqn: core.JaxprEqn, *operands: Any) -> list[Any]:
-    # XLA aborts if such a kernel has an unused operand, so the loop also returns all its operands.
+def _single_kernel(fn: Callable[..., list[Any]], *operands: Any) -> list[Any]:
+    # XLA aborts if such a kernel has an unused operand, so it also returns all its operands.
     # The barriers keep XLA from folding a constant operand or dropping a result.
-    loop = jax.jit(lambda *operands: (eqn.primitive.bind(*operands, **eqn.params), operands))
-    results, returned = loop(*lax.optimization_barrier(operands))
+    kernel = jax.jit(lambda *operands: (fn(*operands), operands))
+    results, returned = kernel(*lax.optimization_barrier(operands))
     results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
     return lax.optimization_barrier((results, returned))[0]
 
 
 def _is_small(eqn: core.JaxprEqn) -> bool:
     sizes = [known_or_large(x.size) for x in types([*eqn.invars, *eqn.outvars])]
-    if max(sizes, default=0) > _LIMITS.get(eqn.primitive.name, -1):
+    if eqn.effects or max(sizes, default=0) > _LIMITS.get(eqn.primitive.name, -1):
         return False
     if eqn.primitive.name != "dot_general":
         return True

@@ -157,8 +157,10 @@ class Switching(Method):
     def _decide(self, memory: _Memory, votes: jax.Array) -> _Memory:
         """`votes` is how strongly the last step favoured implicit steps, or 0 if it did not."""
         is_stiff, suits_implicit = memory.is_stiff, votes > 0
-        evidence = memory.evidence + jnp.where(suits_implicit == is_stiff, -jnp.maximum(votes, 1), 1)
-        evidence = jnp.maximum(evidence, -self._max_credit * is_stiff.astype(jnp.int32))
+        change = jnp.where(suits_implicit == is_stiff, -jnp.maximum(votes, 1), 1)
+        evidence = jnp.maximum(
+            memory.evidence + change, -self._max_credit * is_stiff.astype("int32")
+        )
         changes = evidence >= jnp.where(is_stiff, _TRIAL, memory.patience)
         patience = jnp.where(is_stiff & suits_implicit, self._patience // 2, memory.patience)
         return memory._replace(

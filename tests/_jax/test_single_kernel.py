@@ -1,6 +1,4 @@
-"""Small loops are compiled as single kernels, and all others as usual."""
-
-import contextlib
+"""Small solves and loops are compiled as single kernels, and all others as usual."""
 
 import jax
 import jax.numpy as jnp
@@ -89,21 +87,26 @@ def test_a_small_loop_inside_another_is_a_kernel_of_its_own(standard_promotion):
     assert check(body, jnp.eye(8))
 
 
-def test_an_unmarked_loop_leaves_a_kernel_for_each_loop_inside():
-    def kernels(context):
-        def twice(_, x):
-            x = lax.fori_loop(0, 5, lambda _, x: jnp.cos(x), x)
-            return lax.fori_loop(0, 5, lambda _, x: jnp.sin(x), x)
+@pytest.mark.parametrize("between, kernels", [(jnp.exp, 1), (jnp.sort, 2)])
+def test_a_graph_is_one_kernel_if_all_of_it_is_small(between, kernels):
+    def two_loops(x):
+        x = lax.fori_loop(0, 5, lambda _, x: jnp.cos(x), x)
+        return lax.fori_loop(0, 5, lambda _, x: jnp.sin(x), between(x))
 
-        def outer(x):
-            with context():
-                return lax.fori_loop(0, 2, twice, x)
+    graph, _ = Graph.trace(two_loops, x := jnp.arange(3.0))
+    call = jax.jit(lambda x: single_kernel.call_with_single_kernels(graph, x)[0])
+    np.testing.assert_allclose(call(x), two_loops(x), rtol=1e-6)
+    assert call.lower(x).as_text().count("xla_cpu_small_call") == kernels
 
-        graph, _ = Graph.trace(outer, jnp.ones(3))
-        call = jax.jit(lambda x: single_kernel.call_with_single_kernels(graph, x))
-        return call.lower(jnp.ones(3)).as_text().count("xla_cpu_small_call")
 
-    assert (kernels(contextlib.nullcontext), kernels(single_kernel.unmarked)) == (1, 2)
+@pytest.mark.parametrize("solver", [hk_ode.Tsit5(), hk_ode.Auto()])
+def test_each_pass_of_a_small_gradient_is_one_kernel(solver):
+    def end(rate):
+        return hk_ode.solve(
+            lambda y, t: -rate * y, jnp.ones(2), [0, 0.5, 1], solver=solver
+        ).ys.sum()
+
+    assert jax.jit(jax.grad(end)).lower(1.0).as_text().count("xla_cpu_small_call") == 2
 
 
 def test_a_product_may_be_sharded_over_a_mesh_of_one_device(standard_promotion):

@@ -51,6 +51,19 @@ def test_a_lane_changes_back_once_it_is_no_longer_stiff(x64):
     assert solution.num_steps < 1500 and 2 * solution.num_evals < 17 * solution.num_steps
 
 
+def test_a_lane_stays_implicit_through_the_transient_after_each_dose(x64):
+    def steps(solver):
+        def field(y, t):
+            binding = 100 * y[0] * y[1] - 10 * y[2]
+            drug = 20.0 * (t % 24 < 1).astype(float) - 0.1 * y[0] - binding
+            return jnp.stack([drug, 0.2 * (1 - y[1]) - binding, binding - 0.1 * y[2]])
+
+        options = {"solver": solver, "rtol": 1e-4, "atol": 1e-4}
+        return hk_ode.solve(field, jnp.array([0.0, 1, 0]), [0, 240], **options).num_steps
+
+    assert steps(hk_ode.Auto()) < steps(hk_ode.Rodas5P()) + 20
+
+
 def test_a_drug_that_binds_quickly_under_infusions_that_nothing_declares(x64):
     def field(y, t, rate, xp=jnp):
         drug, target, bound = y
