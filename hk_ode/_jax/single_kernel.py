@@ -2,10 +2,10 @@
 
 Otherwise each of the hundreds of kernels in a step is dispatched separately, and the dispatch takes
 longer than the arithmetic. XLA does this itself, but only for loops that touch less than a
-kilobyte. It marks such loops with an attribute, which this module also sets on larger ones. The
-attribute is not public, so it is set only for tested versions of JAX, and only on code whose
-operations need no library call. Scatters need one, and so do products of two matrices, so a small
-product is computed one row at a time.
+kilobyte. It marks them with an attribute, which this module also sets on larger loops and on whole
+passes of a solve. The attribute is not public, so it is set only for tested versions of JAX, and
+only on code whose operations need no library call. Scatters need one, and so do products of two
+matrices, so a small product is computed one row at a time.
 """
 
 import math
@@ -24,7 +24,8 @@ from .shapes import known_or_large
 
 _FIRST_UNTESTED_VERSION = 0, 13
 
-# The maximum sizes of an array that is computed, and of one that is only filled, read or passed on.
+# The maximum sizes of an array in arithmetic, and of a buffer such as the tape. A buffer is only
+# filled, indexed, rearranged, unpacked into flags or passed on.
 _SMALL, _SMALL_BUFFER = 1024, 2**16
 _SMALL_PRODUCT = 2**13  # The maximum number of multiplications in a product of two matrices.
 
@@ -66,7 +67,8 @@ def _single_kernel(fn: Callable[..., list[Any]], *operands: Any) -> list[Any]:
     # XLA aborts if such a kernel has an unused operand, so it also returns all its operands.
     # The barriers keep XLA from folding a constant operand or dropping a result.
     kernel = jax.jit(lambda *operands: (fn(*operands), operands))
-    results, returned = kernel(*lax.optimization_barrier(operands))
+    with jax.disable_jit(False):
+        results, returned = kernel(*lax.optimization_barrier(operands))
     results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
     return lax.optimization_barrier((results, returned))[0]
 

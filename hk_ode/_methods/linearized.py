@@ -27,11 +27,6 @@ class Jacobian(NamedTuple):
     own: jax.Array  # (lanes, entries, entries)
     coupling: jax.Array  # The Jacobians of the other blocks with respect to the first, stacked.
 
-    def coupled(self, first: jax.Array, magnitudes: bool = False) -> jax.Array:
-        """Returns the effect of a change in the `first` block on the slopes of the other blocks."""
-        product = times(jnp.abs(self.coupling) if magnitudes else self.coupling, first)
-        return product.reshape(len(first), -1, first.shape[-1])
-
 
 class _Newton(NamedTuple):
     count: Any

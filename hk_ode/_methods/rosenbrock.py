@@ -212,4 +212,5 @@ def _terms(jacobian: Jacobian, sizes: jax.Array) -> jax.Array:
 
 def _coupled_terms(jacobian: Jacobian, sizes: jax.Array) -> jax.Array:
     """Returns the part of `_terms` that is due to the first block's effect on the others."""
-    return jnp.pad(jacobian.coupled(sizes[:, :1], magnitudes=True), [(0, 0), (1, 0), (0, 0)])
+    terms = times(jnp.abs(jacobian.coupling), sizes[:, :1]).reshape(sizes[:, 1:].shape)
+    return jnp.pad(terms, [(0, 0), (1, 0), (0, 0)])

@@ -103,7 +103,7 @@ class ExplicitRungeKutta(Method):
         h: jax.Array,
         unused: Any = False,
     ) -> StepResult:
-        """If the result is `unused` in all lanes, the stages may be skipped."""
+        """The scalar `unused` says that no lane needs the result, so the stages may be skipped."""
 
         def evaluate(i: Any, k: Stages) -> Stages:
             return k.set(i, field(*self._stage_input(i, Segment(t, h, y, k))))
@@ -158,6 +158,7 @@ class ExplicitRungeKutta(Method):
     def linearize(
         self, field_vjp: FieldVjp, saved: Segment, unused: Any = False
     ) -> tuple[jax.Array, PullBack]:
+        """The scalar `unused` says that all cotangents will be 0, so the stages may be skipped."""
         return saved.data, partial(self._pull_back, field_vjp, saved, unused)
 
     def _pull_back(

@@ -5,8 +5,8 @@ fastest rate of the field at no cost (Hairer and Wanner, Solving ODEs II, IV.2).
 *stability-limited* if that rate puts it near the stability limit, or is far above the rate of the
 solution itself. A lane changes to implicit steps once its stability-limited steps have cost as much
 as a few implicit steps would. It changes back once the implicit steps are too short to be worth
-their cost, and have used up what the latest long ones saved. So it does not change back for the
-short transient after a dose. Each change back doubles the evidence that the next change needs.
+their cost, and have used up what the latest long ones saved. So a small state stays implicit
+through the transient after a dose. Each change back doubles the evidence that the next one needs.
 
 The dense data are always explicit stages. For an implicit step they are the slopes of its quartic
 interpolant at the explicit nodes, from which the explicit interpolant rebuilds the same quartic.
@@ -43,7 +43,7 @@ from .runge_kutta import ExplicitRungeKutta
 
 _NEAR_LIMIT = 2.0  # The step size times the fastest rate. The stability limit is 3.5.
 _FAR_ABOVE = 10.0  # The ratio of the fastest rate to the rate of the solution.
-_TRIAL = 6  # A lane changes back after this many consecutive implicit steps that do not pay off.
+_TRIAL = 6  # With no savings left, a lane changes back after this many steps that do not pay off.
 _MAX_SAVINGS = 64  # What earlier implicit steps may have saved for later ones, in explicit steps.
 
 # The maximum size of an array for the Jacobians of all lanes. Beyond it, all steps are explicit.
@@ -53,7 +53,7 @@ _JACOBIAN_ENTRIES = 2**24
 class _Memory(NamedTuple):
     explicit: Any
     is_stiff: jax.Array
-    evidence: jax.Array  # Steps that favoured the other method, minus those that did not.
+    evidence: jax.Array  # For the other method, in steps. Savings can make it negative.
     patience: jax.Array  # The evidence that an explicit lane needs in order to change.
     reach: jax.Array  # The last explicit step size times the fastest rate.
     peak: jax.Array | None  # As in the implicit method.
@@ -115,6 +115,7 @@ class Switching(Method):
             slope = None if memory.explicit.slope is None else estimate.slopes[1]
             explicit = memory.explicit._replace(residue=own.residue, slope=slope)
             result = StepResult(end, explicit, self._stages(dense), estimate._replace(order=None))
+            # The cost of a large Jacobian is uncertain, so a step that replaces 8 always pays off.
             saved = h * estimate.implicit.fastest_rate / reach - min(self._cost, 8)
             credit = jnp.ceil(jnp.fmin(jnp.fmax(saved, 0), _MAX_SAVINGS) / (self._cost - 1))
             return select(is_stiff, (result, credit.astype(jnp.int32)), others)

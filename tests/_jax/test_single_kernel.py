@@ -160,4 +160,6 @@ def test_a_solve_can_be_lowered_while_jit_is_disabled():
     solve = jax.jit(squared_decay)
     with jax.disable_jit():
         lowered = solve.lower(jnp.eye(3))
+    (marked,) = [line for line in lowered.as_text().splitlines() if "xla_cpu_small_call" in line]
+    assert " call @" in marked
     assert lowered.compile()(jnp.eye(3)) == pytest.approx(0.5, abs=1e-6)
