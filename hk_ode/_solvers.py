@@ -22,6 +22,7 @@ from ._methods.dop853 import DOP853, Dop853
 from ._methods.rosenbrock import Rosenbrock
 from ._methods.runge_kutta import ExplicitRungeKutta
 from ._methods.switching import Switching
+from ._methods.tableaux import Tableau
 from ._primitives import rules
 from ._primitives.primitive import Operands
 from ._solution import Result
@@ -34,9 +35,19 @@ _MAX_CHECKPOINTS = 2**20
 _MAX_FOR_JACOBIAN, _MAX_FOR_SWITCHING = 4096, 1024  # These are numbers of entries in the state.
 
 
+def _explicit(tableau: Tableau, functions: Functions, options: Options) -> ExplicitRungeKutta:
+    if options.resets is None:
+        return ExplicitRungeKutta(tableau)
+    # Unrolling can double the compilation time. In measurements, it sped up gradients only for
+    # light fields with resets.
+    operations = sum(1 for _ in equations(functions["field"].in_loop))
+    is_light = functions.largest_array <= _LIGHT_ENTRIES and operations <= _LIGHT_OPERATIONS
+    return ExplicitRungeKutta(tableau, options.resets.restarts, unroll=is_light)
+
+
 @dataclass(frozen=True)
 class _Native(Solver):
-    _tableau: ClassVar[tableaux.Tableau]
+    _tableau: ClassVar[Tableau]
     _does_resets = True
     checkpoints: int = field(default=32, kw_only=True)
 
@@ -52,16 +63,7 @@ class _Native(Solver):
         """Returns the components that the integration loop runs."""
 
     def _method(self, functions: Functions, options: Options) -> Method:
-        return self._explicit(functions, options)
-
-    def _explicit(self, functions: Functions, options: Options) -> ExplicitRungeKutta:
-        if options.resets is None:
-            return ExplicitRungeKutta(self._tableau)
-        # Unrolling can double the compilation time. In measurements, it sped up gradients only for
-        # light fields with resets.
-        operations = sum(1 for _ in equations(functions["field"].in_loop))
-        is_light = functions.largest_array <= _LIGHT_ENTRIES and operations <= _LIGHT_OPERATIONS
-        return ExplicitRungeKutta(self._tableau, options.resets.restarts, unroll=is_light)
+        return _explicit(self._tableau, functions, options)
 
     def _integrate(
         self, functions: Functions, options: Options, args: Arguments, times: Times
@@ -197,7 +199,9 @@ class Rodas5P(_Implicit):
 class Auto(_Implicit):
     """Uses `Tsit5`, and changes to `Rodas5P` for as long as the problem is stiff.
 
-    Under `vmap`, it detects stiffness separately for each solve in the batch.
+    Under `vmap`, it detects stiffness separately for each solve in the batch. With events, or
+    switches that depend on the state, it uses `Dopri5` in place of `Tsit5`, because that method's
+    interpolant has a tenth of the rounding error.
 
     It takes only explicit steps if the field has no second derivative or the Jacobian is too
     expensive. The Jacobian is too expensive if the state has more than 1,024 entries, or if the
@@ -210,7 +214,6 @@ class Auto(_Implicit):
     jumps or switches that depend only on time.
     """
 
-    _tableau = tableaux.TSIT5
     checkpoints: int | None = None  # type: ignore[assignment]
 
     def _steps_to_keep(self, options: Options) -> int:
@@ -222,7 +225,9 @@ class Auto(_Implicit):
     def _method(self, functions: Functions, options: Options) -> Method:
         if "mass" in functions:
             return super()._method(functions, options)
-        explicit = self._explicit(functions, options)
+        # After a root the solve continues from the interpolant, so its rounding errors accumulate.
+        has_roots = options.resets is not None and options.resets.has_roots
+        explicit = _explicit(tableaux.DOPRI5 if has_roots else tableaux.TSIT5, functions, options)
         is_small = known_or_large(options.moving_size) <= _MAX_FOR_SWITCHING
         if is_small and forward_derivatives(functions["field"].in_loop) == 2:
             return Switching(explicit, options, functions.largest_array)

@@ -156,6 +156,11 @@ class Resets(NamedTuple):
     records: tuple[int, ...] = ()  # The number of firing times to store for each event.
 
     @property
+    def has_roots(self) -> bool:
+        """Whether a step can end at a time that a search finds."""
+        return bool(self.directions or (self.switches and self.switches.searched))
+
+    @property
     def restarts(self) -> bool:
         """Whether the solve can continue after a reset."""
         return self.jumps or self.switches is not None or not all(self.terminal)

@@ -48,6 +48,10 @@ class Looped(NamedTuple):
         weights = jnp.unstack(jnp.asarray(weights, self.k.dtype))
         return _sum([w * x for w, x in zip(weights, jnp.unstack(self.k, axis=1), strict=True)])
 
+    def differences(self) -> "Looped":
+        """Returns each stage after the first, less the first."""
+        return Looped(self.k[:, 1:] - self.k[:, :1])
+
     def total(self) -> jax.Array:
         return _sum(jnp.unstack(self.k, axis=1))
 
@@ -77,6 +81,9 @@ class Unrolled(NamedTuple):
     def combine(self, weights: Any) -> jax.Array:
         terms = [w * x for w, x in zip(weights.tolist(), self.k, strict=True) if w]
         return _sum(terms or [jnp.zeros_like(self.k[0])])
+
+    def differences(self) -> "Unrolled":
+        return Unrolled([x - self.k[0] for x in self.k[1:]])
 
     def total(self) -> jax.Array:
         return _sum(self.k)

@@ -94,8 +94,7 @@ class Problem:
 
     @property
     def has_roots(self) -> bool:
-        """Whether a step can end at a time that a search finds."""
-        return self.num_events > 0 or self.searches_switches
+        return self.resets is not None and self.resets.has_roots
 
     @property
     def max_rounds(self) -> int:

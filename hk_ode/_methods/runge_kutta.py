@@ -70,6 +70,16 @@ def _skipping(unused: Any, count: int, idle: Any) -> Any:
     return jnp.where(unused, count, idle) if unused is not False and cpu.is_target() else idle
 
 
+def _weighted(k: Stages, weights: Any, total: Any) -> jax.Array:
+    """Returns the sum of the stages times `weights`, which add up to `total`.
+
+    The weights are large and of both signs. On the stages themselves, they would cause the same
+    rounding error in every step, so they are applied to the differences from the first stage.
+    """
+    first = total * k.get(0)
+    return first if len(weights) == 1 else first + k.differences().combine(weights[1:])
+
+
 class ExplicitRungeKutta(Method):
     """Stages run in a loop, so that the field is compiled once rather than once per stage.
 
@@ -112,7 +122,7 @@ class ExplicitRungeKutta(Method):
         k = self._stages(jnp.pad(first[:, None], [(0, 0), (0, self._count - 1), (0, 0)]))
         indices = range(self._reuses_slope, self._count)
         k = k.loop(indices, evaluate, k, _skipping(unused, len(indices), 0))
-        increment = column(h, y) * k.combine(self.tableau.b) + memory.residue
+        increment = column(h, y) * _weighted(k, self.tableau.b, 1) + memory.residue
         end, residue = compensated_sum(y, increment)
         if self._end_stage is None:
             return StepResult(end, _Memory(residue, None), k.stacked(), None)
@@ -128,8 +138,7 @@ class ExplicitRungeKutta(Method):
         return k.combine(self.tableau.error)
 
     def interpolant(self, segment: Segment) -> Interpolant:
-        # The weights sum to 1 but are large and of both signs. Applied to differences from the
-        # first stage, they lose fewer digits to cancellation.
+        # As in `_weighted`, the weights are applied to the differences from the first stage.
         first, *others = jnp.unstack(segment.data, axis=1)
         differences = [stage - first for stage in others]
 
@@ -198,5 +207,6 @@ class ExplicitRungeKutta(Method):
     def _stage_input(self, i: Any, segment: Segment) -> tuple[jax.Array, jax.Array]:
         """Returns the state and time at which stage `i` evaluates the field."""
         t, h, y, k = segment
-        y = y + column(h, y) * k.combine(k.row(self.tableau.a, i, y.dtype))
+        weights, node = (k.row(table, i, y.dtype) for table in (self.tableau.a, self.tableau.c))
+        y = y + column(h, y) * _weighted(k, weights, node)
         return y, t + k.row(self.tableau.c, i, t.dtype) * h

@@ -41,7 +41,7 @@ from .rosenbrock import Dense, Memory, Rosenbrock, peak_with
 from .rosenbrock_stages import combined
 from .runge_kutta import ExplicitRungeKutta
 
-_NEAR_LIMIT = 2.0  # The step size times the fastest rate. The stability limit is 3.5.
+_NEAR_LIMIT = 2.0  # The step size times the fastest rate. The stability limit is about 3.4.
 _FAR_ABOVE = 10.0  # The ratio of the fastest rate to the rate of the solution.
 _TRIAL = 6  # With no savings left, a lane changes back after this many steps that do not pay off.
 _MAX_SAVINGS = 64  # What earlier implicit steps may have saved for later ones, in explicit steps.

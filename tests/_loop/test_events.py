@@ -90,6 +90,11 @@ def test_a_ball_bounces_with_the_derivatives_of_the_closed_form(solver, derivati
     assert_allclose(np.hstack(got), np.hstack(jax.jacfwd(exact, (0, 1))(BALL, t)), 1e-4, 1e-4)
 
 
+def test_rounding_takes_little_energy_from_a_hundred_elastic_bounces():
+    y, v = bouncing(np.array([10, 9.81, 1], np.float32), [0, 300]).ys[-1]
+    assert y + v**2 / (2 * 9.81) == pytest.approx(10, rel=5e-4)
+
+
 def test_bounces_that_pile_up_are_a_failure_and_never_a_fall_through_the_ground():
     t = np.linspace(0, 20, 81)
     balls = np.stack([BALL * [1, 1, 0] + [0, 0, e] for e in (0.8, 0.05, 0.3, 0.5, 0.7, 0.85)])

@@ -109,6 +109,19 @@ def test_dense_output_joins_the_ends_and_evaluations_are_counted(name):
     assert len(calls) == method.traits.restart_evals + method.traits.evals
 
 
+@pytest.mark.parametrize("unroll", [False, True])
+@pytest.mark.parametrize("tableau", [tableaux.DOPRI5, tableaux.TSIT5], ids=["Dopri5", "Tsit5"])
+def test_large_weights_add_no_rounding_error_to_a_constant_slope(tableau, unroll):
+    def fall(y, t):
+        return jnp.stack([y[:, 1], -jnp.ones_like(t)], 1)
+
+    method = ExplicitRungeKutta(tableau, unroll=unroll)
+    y, h = jnp.zeros((LANES, 2), "float32"), jnp.asarray(T, "float32")
+    end, _, stages, _ = method.step(fall, y, method.start(fall, y, h).memory, h, h)
+    assert_allclose(stages[:, :, 0], -np.outer(h, tableau.c), rtol=1.2e-7)
+    assert_allclose(end[:, 1], -h, rtol=0)
+
+
 @every_method
 def test_a_restart_and_a_step_of_length_0_each_serve_as_a_start(name):
     method, h = METHODS[name][0], np.full(LANES, 0.3)
