@@ -203,5 +203,5 @@ def test_an_atol_that_is_given_is_absolute():
     def evaluations(y0, atol):
         return solve(lambda y, t: -y, y0, [0, 10], atol=atol, solver=Dopri5()).num_evals
 
-    assert evaluations(1e-9, None) == evaluations(1.0, None)
+    assert evaluations(2.0**-30, None) == evaluations(1.0, None)  # This scaling rounds nothing.
     assert 2 * evaluations(1e-9, 1e-6) < evaluations(1.0, 1e-6) < evaluations(1.0, None)
