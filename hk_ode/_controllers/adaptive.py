@@ -350,6 +350,11 @@ class Adaptive(Controller):
             state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
         # `fmax` ignores NaN, so a step that left the field's domain is retried with a smaller size.
         factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / order), _MIN_FACTOR)
+        if self.method.multistep:
+            # A longer step shows fully in the error only once all stored slopes have that spacing.
+            # Until then the error would keep asking for growth, so growth is spread over as many
+            # steps as there are slopes.
+            factor = jnp.minimum(factor, factor ** (1 / (self.method.order - 1)))
         if state.suggested is not None and implicit is not None:
             previous = zero_unless(implicit.taken, state.suggested)
             applies = accepted & implicit.taken & resolvable
