@@ -28,6 +28,20 @@ def test_steps_and_dense_output_have_order_4_at_one_evaluation_per_step(x64):
     assert order == pytest.approx(4, abs=0.2)
 
 
+def test_few_steps_are_rejected_at_a_loose_tolerance():
+    """If steps grew as fast as their error allows, one in five would be rejected."""
+
+    def lane(rate):
+        def func(y, t):
+            return jnp.cos(rate * t) - y
+
+        return solve(func, 0.0, [0, 10.0], rtol=1e-2, atol=1e-2, solver=Adams())
+
+    solution = jax.vmap(lane)(np.linspace(1, 4, 64))
+    assert solution.ok.all()
+    assert solution.num_evals.sum().item() < 1.15 * solution.num_steps.sum().item()
+
+
 def loss(solver, tol, w, y0, t, growth):
     def lane(y0, t, growth):
         def func(y, t):
