@@ -203,5 +203,7 @@ def _reverse_with_recomputation(
         now = use_up_tape(old)
         return when(now.top >= 0, recompute, now)
 
-    done = while_loop(lambda now: now.top >= 0, round_, first)
+    # If the condition read `top` alone, XLA would take it for a counter, and copy the body many
+    # times to analyse it.
+    done = while_loop(lambda now: (now.top >= 0) | (now.tape.written > 0), round_, first)
     return done.bars, done.diverged

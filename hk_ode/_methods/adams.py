@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._jax.arrays import column
+from .._jax.cpu import computed_once
 from .base import (
     Estimate,
     Field,
@@ -69,7 +70,7 @@ class PredictorCorrector(Method):
         predicted = column(h, y) * _mean(predictor)
         slope = field(y + predicted, t + h)
         dense = _Dense(predictor, slope, nodes)
-        correction = column(h, y) * _mean(_correction(dense, older=2))
+        correction = computed_once(column(h, y) * _mean(_correction(dense, older=2)))
         end, residue = compensated_sum(y, predicted + correction + memory.residue)
 
         _, *higher = _rescaled(_about_the_end(_corrected(dense, older=1)), to_unit)

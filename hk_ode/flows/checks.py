@@ -106,8 +106,9 @@ def placeholder_row(x: jax.Array, invalid: jax.Array) -> jax.Array:
     # Select the row with a masked sum, because indexing cannot cross a sharded axis.
     places = jnp.zeros_like(invalid, int) + jnp.arange(invalid.size).reshape(invalid.shape)
     places = jnp.where(invalid, invalid.size, places)
-    first = jnp.where(align_left(places == places.min(), x), x, 0)
-    return jnp.where(invalid.all(), 0.5, first.sum(tuple(range(invalid.ndim)), keepdims=True))
+    first = places.min()
+    row = jnp.where(align_left(places == first, x), x, 0)
+    return jnp.where(first == invalid.size, 0.5, row.sum(tuple(range(invalid.ndim)), keepdims=True))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -48,11 +48,11 @@ class _Search(NamedTuple):
     outcome: Outcome
     rank: jax.Array  # The rank of each row, from the easiest to the hardest.
     solved: jax.Array  # The rows that are known to succeed.
-    # The next attempt adds the rows of ranks `start` to `start + size` to the solved rows.
+    # The next attempt adds the rows of ranks `start` to `start + size` to the solved rows. The
+    # search has ended once `start` exceeds the number of finite rows.
     start: jax.Array
     size: jax.Array
     failures: jax.Array
-    running: jax.Array
 
 
 @jax.custom_jvp
@@ -61,13 +61,15 @@ def without_failing_rows(attempt: Attempt, rows: Rows) -> Outcome:
     count, zero = rows.finite.sum(dtype=jnp.int32), jnp.int32(0)
     none = jnp.zeros_like(rows.finite)
     rank = jnp.zeros_like(none, jnp.int32)
-    search = _Search(Outcome(None, none, zero), rank, none, zero, count, zero, jnp.array(True))
+    search = _Search(Outcome(None, none, zero), rank, none, zero, count, zero)
     step = partial(_step, attempt, rows, count)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, search))
     search = search._replace(outcome=search.outcome._replace(values=blank.outcome.values))
     # Inside `shard_map`, the carry must vary over the same mesh axes as the result of a step.
     search = jax.tree.map(lambda x, y: x if x is y else jnp.where(True, x, y), search, blank)
-    return lax.while_loop(lambda search: in_any_lane(search.running), step, search).outcome
+    # If the condition read a single flag, XLA would take it for a counter, and copy the whole solve
+    # many times to analyse it.
+    return lax.while_loop(lambda search: in_any_lane(search.start <= count), step, search).outcome
 
 
 @partial(without_failing_rows.defjvp, symbolic_zeros=True)
@@ -94,7 +96,7 @@ def _jvp(primals: tuple[Attempt, Rows], tangents: tuple[Any, Any]) -> tuple[Outc
 
 def _step(attempt: Attempt, rows: Rows, count: jax.Array, search: _Search) -> _Search:
     """Makes one attempt. A lane whose search has ended repeats its last attempt."""
-    outcome, rank, solved, start, size, failures, _ = search
+    outcome, rank, solved, start, size, failures = search
     active = rows.finite & (solved | (rank >= start) & (rank < start + size) & (start < count))
     active |= ~active.any()
     values, status = attempt(active)
@@ -104,7 +106,8 @@ def _step(attempt: Attempt, rows: Rows, count: jax.Array, search: _Search) -> _S
     row_failed = ~ok & (size <= 1)
     failures = jnp.where(ok, 0, failures + row_failed.astype(failures.dtype))
     start = jnp.where(ok | row_failed, start + size, start)
-    start = jnp.where(is_last | (failures >= _MAX_CONSECUTIVE_FAILURES), count, start)
+    start = jnp.where(failures >= _MAX_CONSECUTIVE_FAILURES, count, start)
+    start = jnp.where(is_last, count + 1, start)
     size = jnp.clip(jnp.where(ok, 2 * size, size // 2), 1, count - start)
 
     first_failure = was_ok & ~ok
@@ -113,7 +116,7 @@ def _step(attempt: Attempt, rows: Rows, count: jax.Array, search: _Search) -> _S
     rank = jnp.where(first_failure, ranked, rank)
     size = jnp.where(first_failure & (regular > 0) & (regular < count), regular, size)
     outcome = Outcome(values, active, jnp.where(was_ok, status, outcome.status))
-    return _Search(outcome, rank, jnp.where(ok, active, solved), start, size, failures, ~is_last)
+    return _Search(outcome, rank, jnp.where(ok, active, solved), start, size, failures)
 
 
 def rank_rows(
@@ -148,9 +151,8 @@ def rank_rows(
     difficulty = jnp.where(finite, difficulty, jnp.inf)
     if any(jax.typeof(difficulty).sharding.spec):  # A sort cannot cross a sharded axis.
         difficulty = jax.sharding.reshard(difficulty, jax.P())
-    difficulty = difficulty.ravel()
-    order, places = jnp.argsort(difficulty), jnp.arange(finite.size, dtype=jnp.int32)
-    rank = jnp.zeros_like(finite, jnp.int32) + places.at[order].set(places).reshape(finite.shape)
+    rank = jnp.argsort(jnp.argsort(difficulty.ravel())).astype(jnp.int32)
+    rank = jnp.zeros_like(finite, jnp.int32) + rank.reshape(finite.shape)
     return rank, (difficulty <= 1).sum(dtype=jnp.int32)
 
 
