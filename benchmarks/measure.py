@@ -202,6 +202,6 @@ def retime_loosest(trials: Iterable[Trial], seconds: float = 0) -> None:
 
 
 def winners(trials: Iterable[Trial]) -> dict[str, Trial]:
-    """Each library's fastest accurate trial."""
-    accurate = sorted((t for t in trials if t.accurate), key=lambda t: (t.final, -t.seconds))
+    """Each library's fastest family, at its loosest accurate tolerance."""
+    accurate = sorted(loosest(trials).values(), key=lambda t: (t.final, -t.seconds))
     return {trial.family.library: trial for trial in accurate}

@@ -109,6 +109,14 @@ def test_a_sweep_ends_beside_the_loosest_accurate_tolerance(
     assert [trial.tolerance for trial in trials] == tried
 
 
+def test_a_lucky_timing_does_not_choose_the_tolerance(run):
+    measure = importlib.import_module("measure")
+    family = measure.Family("any", "", None)
+    results = (1e-3, 0.1, 1.0), (1e-2, 0.9, 1.1), (1e-1, 2.0, 0.5)
+    trials = [measure.Trial(family, tol, None, error, {}, time) for tol, error, time in results]
+    assert measure.winners(trials)["any"].tolerance == 1e-2
+
+
 @pytest.mark.parametrize(
     "kind, rows, solver",
     [
