@@ -47,14 +47,14 @@ _STIFF = {"Rodas5P": 1e-2, "Auto": 2e-2}
 # A quick run tries only the solvers that are fastest in full runs, starting from these tolerances.
 # The first are ours, and the second the peers'. JAX's odeint's one solver has no name.
 _USUAL_BEST: dict[str, tuple[dict[str, float], dict[str, float]]] = {
-    "lanes": ({"Adams": 2e-2}, {"Dopri5": 2e-4}),
-    "small": ({"Adams": 5e-2}, {"Dopri5": 1e-4, "dopri5": 1e-4, "": 1e-5}),
-    "paper": ({"Adams": 1e-1}, {"Bosh3": 5e-4, "bosh3": 1e-3, "": 1e-5}),
-    "sampling": ({"Adams": 5e-2}, {"Bosh3": 2e-4, "bosh3": 2e-4, "": 2e-5}),
+    "lanes": ({"Adams": 2e-1}, {"Dopri5": 2e-4}),
+    "small": ({"Adams": 1e-1}, {"Dopri5": 2e-5, "dopri5": 1e-4, "": 2e-6}),
+    "paper": ({"Adams": 2e-1}, {"Bosh3": 2e-4, "bosh3": 1e-3, "": 1e-5}),
+    "sampling": ({"Adams": 1e-1}, {"Bosh3": 5e-4, "bosh3": 1e-4, "": 5e-5}),
     "tiny": ({"Tsit5": 5e-5}, {"Tsit5": 2e-5, "dopri5": 1e-5, "": 1e-5}),
-    "uneven": ({"Tsit5": 1e-4}, {"Tsit5": 5e-5}),
-    "ode_rnn": ({"Bosh3": 2e-1}, {"Bosh3": 1e-1, "Bosh3, dt0 1": 1e-1}),
-    "balls": ({"Tsit5": 1e-1}, {"Dopri5": 5e-2, "Dopri5, dt0 0.05": 5e-2}),
+    "uneven": ({"Tsit5": 1e-4}, {"Tsit5": 2e-5}),
+    "ode_rnn": ({"Bosh3": 5}, {"Bosh3": 5, "Bosh3, dt0 1": 5}),
+    "balls": ({"Tsit5": 5}, {"Dopri5": 5e-2, "Dopri5, dt0 0.05": 5e-2}),
     "robertson": (_STIFF, {"Kvaerno3": 1e-4, "forward": 1e-4}),
     "robertson_lanes": (_STIFF, {"Kvaerno3": 1e-4, "forward": 5e-5}),
     "hires": (_STIFF, {"Kvaerno5, PI": 2e-3, "forward": 5e-6}),
@@ -76,6 +76,14 @@ def reference(workload: Workload, params: Any, inputs: Inputs, folder: Path) -> 
             np.savez(path, *jax.tree.leaves(jax.device_get(whole(workload, lane)(*wide))))
     first, *gradient = np.load(path).values()
     return first if workload.sampling else (first, gradient)
+
+
+def prepared(workload: Workload, folder: Path) -> tuple[Any, Inputs, Any]:
+    """The weights, the inputs and the reference. Parts that run in parallel share their files."""
+    with FileLock(folder / f"weights-{workload.width}.lock"):
+        params, inputs = trained_weights(workload, folder), make_inputs(workload)
+    with FileLock(folder / f"reference-{workload.name}.lock"):
+        return params, inputs, reference(workload, params, inputs, folder)
 
 
 @dataclass
@@ -150,11 +158,7 @@ class Comparison:
         ]
 
     def _cnf(self, workload: Workload) -> list[Trial]:
-        with FileLock(
-            self.folder / f"weights-{workload.width}.lock"
-        ):  # Other workloads share them.
-            params, inputs = trained_weights(workload, self.folder), make_inputs(workload)
-        exact = reference(workload, params, inputs, self.folder)
+        params, inputs, exact = prepared(workload, self.folder)
         given = workload, params, inputs
         ours = [family for who in self.versions for family in libraries.ours(who, *given)]
         families = self._chosen(ours, libraries.peers(*given))

@@ -30,7 +30,8 @@ CORES = usable_cores()
 
 Results = tuple[list[dict[str, Any]], list[dict[str, Any]]]  # A table, and the settings tried.
 
-_tuned: dict[str, comparisons.Comparison] = {}  # Compiled programs cannot leave their process.
+# Compiled programs cannot leave their process.
+_tuned: dict[str, comparisons.Comparison | studies.Defaults] = {}
 
 
 def versions(args: argparse.Namespace) -> list[libraries.Ours]:
@@ -43,20 +44,22 @@ def tune(part: str, args: argparse.Namespace) -> None:
     if part in comparisons.NAMES:
         options = {"peers": not args.no_peers, "quick": args.quick, "at_once": args.parallel}
         _tuned[part] = comparisons.Comparison(part, args.out, versions(args), **options)
+    elif part == "defaults":
+        ours = [who for who in versions(args) if not who.options]
+        _tuned[part] = studies.Defaults(args.out, ours, not args.no_peers, args.parallel)
+    if part in _tuned:
         _tuned[part].tune()
 
 
 def measure(part: str, args: argparse.Namespace) -> Results:
     rounds = 3
-    if part in comparisons.NAMES:
+    if part in _tuned:
         return _tuned.pop(part).results(rounds)
     if part in ("overhead", "second_order"):
         return list(getattr(studies, part)(rounds)), []
     if part == "switches":
         return list(switch_workload.switches(rounds)), []
     ours = [who for who in versions(args) if not who.options]
-    if part == "defaults":
-        return list(studies.defaults(ours, not args.no_peers, args.out, rounds)), []
     if part == "leaves":
         return list(studies.many_leaves(ours)), []
     small = comparisons.WORKLOADS["small"]

@@ -3,7 +3,8 @@
 import functools
 import gc
 from collections.abc import Iterator
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,37 +14,53 @@ import jax.numpy as jnp
 import libraries
 import numpy as np
 import tiny_workload
-from cnf_workload import Workload, make_inputs, our_lane, trained_weights, whole
-from comparisons import WORKLOADS, reference
+from cnf_workload import Workload, make_inputs, our_lane, whole
+from comparisons import WORKLOADS, prepared
 from libraries import RUNGE_KUTTA, Ours, our_odeint, stock_odeint
-from measure import Family, Runner, attempt, compiled, interleave, medians
+from measure import Family, Runner, Trial, attempt, compiled, interleave, medians
 
 import hk_ode
 
 Row = dict[str, Any]
 
 
-def defaults(versions: list[Ours], peers: bool, folder: Path, rounds: int) -> Iterator[Row]:
+@dataclass
+class Defaults:
     """A training step of a `CNF` with no options, against the peers at their customary 1e-5."""
-    for workload in WORKLOADS["small"], WORKLOADS["paper"]:
-        params, inputs = trained_weights(workload, folder), make_inputs(workload)
-        exact = reference(workload, params, inputs, folder)
 
-        def build(
-            library: Any, _: float, workload: Workload = workload, args: Any = (params, inputs)
-        ) -> Runner:
-            return compiled(whole(workload, our_lane(workload, library=library)), *args)
+    folder: Path
+    versions: list[Ours]
+    peers: bool = True
+    at_once: bool = False  # Each program compiles in a thread of its own.
 
-        families = [Family(who.name, "", functools.partial(build, who.library)) for who in versions]
-        others = libraries.peers(workload, params, inputs) if peers else ()
+    def tune(self) -> None:
+        """Compiles each library's program, and measures its error."""
+        workloads = WORKLOADS["small"], WORKLOADS["paper"]
+        self.trials = {workload.width: self._trials(workload) for workload in workloads}
+
+    def results(self, rounds: int) -> tuple[list[Row], list[Row]]:
+        table = []
+        for width, trials in self.trials.items():
+            seconds = interleave([trial.runner.call for trial in trials], rounds)
+            for trial, taken in zip(trials, seconds, strict=True):
+                row = {"width": width} | trial.row()
+                del row["tolerance"]
+                costs = {"seconds": taken, "over hk_ode": taken / seconds[0]}
+                table.append(row | costs | {"scratch MB": trial.runner.megabytes()})
+        return table, []
+
+    def _trials(self, workload: Workload) -> list[Trial]:
+        params, inputs, exact = prepared(workload, self.folder)
+
+        def build(library: Any, _: float) -> Runner:
+            return compiled(whole(workload, our_lane(workload, library=library)), params, inputs)
+
+        families = [Family(v.name, "", functools.partial(build, v.library)) for v in self.versions]
+        others = libraries.peers(workload, params, inputs) if self.peers else ()
         families += [f for f in others if f.settings in ("", "Tsit5", "Dopri5", "dopri5")]
-        trials = [attempt(family, 1e-5, exact) for family in families]
-        seconds = interleave([trial.runner.call for trial in trials], rounds)
-        for trial, taken in zip(trials, seconds, strict=True):
-            row = {"width": workload.width} | trial.row()
-            del row["tolerance"]
-            costs = {"seconds": taken, "over hk_ode": taken / seconds[0]}
-            yield row | costs | {"scratch MB": trial.runner.megabytes()}
+        with ThreadPoolExecutor() as threads:
+            each = threads.map if self.at_once else map
+            return list(each(lambda family: attempt(family, 1e-5, exact), families))
 
 
 def many_leaves(versions: list[Ours], leaves: int = 1000) -> Iterator[Row]:

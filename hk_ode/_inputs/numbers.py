@@ -64,8 +64,10 @@ def in_two_parts(x: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
         low = x % 256 if x.dtype.itemsize > 1 else 0 * x
         rounded, high = x.astype(dtype), (x - low).astype(dtype if xp is jnp else float)
         return jnp.asarray(rounded), jnp.asarray(high - rounded + low.astype(dtype), dtype)
-    rounded, fixed = x.astype(dtype), xp.where(xp.isfinite(x), x, 0)
-    residue = (fixed - fixed.astype(dtype).astype(x.dtype)).astype(dtype)
+    rounded, finite = x.astype(dtype), xp.isfinite(x)
+    # On a GPU, XLA would cancel the two conversions and leave no residue.
+    kept = jax.lax.optimization_barrier(rounded) if xp is jnp else rounded
+    residue = (xp.where(finite, x, 0) - xp.where(finite, kept, 0).astype(x.dtype)).astype(dtype)
     return jnp.asarray(rounded), jax.lax.stop_gradient(jnp.asarray(residue))
 
 

@@ -261,6 +261,8 @@ def _is_continuous(formula: Formula, count: int, eps: float) -> bool:
         is_pole = (np.abs(values[:, :-1]) > growth / 4 * np.abs(values[:, 1:])).all(1).any(0)
     undefined = ~np.isfinite(left) & ~np.isfinite(right) & (left != -right)
 
+    if is_scalar and not any(line.operands for line in formula[: count - 1]):
+        return bool((meet | is_pole | undefined).all())  # There is one root, and no other leaf.
     # Another condition may mask the jump in every sample, so require that the test has an effect.
     reach = sides * np.array([1e-5, 0.1, 100])[None, :, None] * np.maximum(np.abs(roots.x), 1)
     away = roots._replace(x=roots.x + reach)

@@ -52,6 +52,7 @@ class Logit(Flow):
             z, log_det = box.inverse(wide)
             z = z.astype(x.dtype)
             if x.dtype != wide.dtype:  # Rounding to 16 bits could cross a bound.
+                z = jax.lax.optimization_barrier(z)  # A GPU would compare the unrounded value.
                 inward = jnp.where(z < low, jnp.inf, -jnp.inf).astype(z.dtype)
                 inward = jnp.nextafter(jax.lax.stop_gradient(z), inward)
                 z = jnp.where((z < low) | (z > high), inward, z)

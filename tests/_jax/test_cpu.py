@@ -28,10 +28,13 @@ def test_rewritten_matmuls_are_equal(widths):
     a, b = (jax.random.normal(jax.random.key(n), (7, n)) for n in widths)
 
     def product():
-        return {"ab": jax.lax.dot_general(a, b, (((0,), (0,)), ((), ())))}
+        return {"ab": jax.lax.dot_general(a, b, (((0,), (0,)), ((), ())), "highest")}
 
-    assert "optimization_barrier" in str(jax.make_jaxpr(lambda: cpu.with_plain_matmuls(product))())
-    np.testing.assert_allclose(cpu.with_plain_matmuls(product)["ab"], a.T @ b, atol=1e-5)
+    with cpu.target(is_cpu=True):
+        rewritten = jax.jit(lambda: cpu.with_plain_matmuls(product)).trace()
+    assert "optimization_barrier" in str(rewritten.jaxpr)
+    exact = np.asarray(a).T @ np.asarray(b)
+    np.testing.assert_allclose(rewritten.lower().compile()()["ab"], exact, atol=1e-5)
 
 
 def test_only_a_cpu_takes_large_lanes_in_turn():

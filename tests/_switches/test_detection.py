@@ -133,6 +133,7 @@ CONTINUOUS = {
     "clipped norm": clipped_norm,
     "squared relu's slope": lambda y, t: jax.grad(lambda y: (jax.nn.relu(y) ** 2).sum())(y),
     "equality": lambda y, t: jnp.where(y == 0, 1, jnp.sinc(y)) + jnp.nan_to_num(y),
+    "an even function of a sign": lambda y, t: jnp.cos(jnp.where(y >= 0, 1.0, -1.0)) * (y + 1),
     "a rule of the user's": lambda y, t: spike(y),
     "straight through": lambda y, t: y + lax.stop_gradient(jnp.round(y) - y),
     "constants": lambda y, t: jnp.where(jnp.asarray(KNOTS[:4]) > 0.2, y, 1),

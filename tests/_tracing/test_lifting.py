@@ -115,8 +115,8 @@ def test_other_libraries_loop_over_and_differentiate_a_lifted_function(problem):
     def loss(params, weights):
         return sums(params) @ weights
 
-    # From JAX 0.12.2, Equinox's loops trip the leak checker even without Haiku.
-    with jax.check_tracer_leaks(jax.__version_info__ < (0, 12, 2)):
+    # From JAX 0.11, Equinox's loops trip the leak checker even without Haiku.
+    with jax.check_tracer_leaks(jax.__version_info__ < (0, 11)):
         params = jax.jit(model.init)(KEY, X[0])
         step = jax.jit(jax.value_and_grad(loss))
         got, expected = (step(params, weights) for weights in jnp.eye(2))

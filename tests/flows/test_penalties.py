@@ -38,7 +38,7 @@ def test_jacobian_norm_is_unbiased_and_can_be_exact(options):
     matrix, zeros = normal(3, 3), np.zeros(20000)
 
     def model(y):
-        func = ODEfunc(lambda y, t: y @ matrix, **options)
+        func = ODEfunc(lambda y, t: jnp.matmul(y, matrix, precision="highest"), **options)
         return [
             func((y, zeros, zeros), 0.0, divergence=divergence, penalties=[jacobian_norm])[2]
             for divergence in (None, "exact")
