@@ -27,7 +27,7 @@ print(json.dumps([device.platform, f"{jax.device_count()} {device.device_kind}",
 """
 _MEMORY_A_WORKER = 2**31
 _HUNG = 3600  # Seconds for one check. A TPU runs the tests in a single process.
-_WORKLOADS = "lanes", "small", "paper", "sampling", "tiny"
+_PARTS = "defaults", "lanes", "small", "paper", "sampling", "tiny", "uneven", "ode_rnn", "balls"
 
 
 class Check(NamedTuple):
@@ -50,7 +50,7 @@ def tests(platform: str, memory: int, smoke: bool) -> Check:
 
 
 def benchmark(platform: str, smoke: bool, out: Path) -> Check:
-    flags = ["--parts", *_WORKLOADS, "--parallel" if platform == "gpu" else "--quick"]
+    flags = ["--parts", *_PARTS, "--quick", *["--parallel"] * (platform == "gpu")]
     flags = ["--parts", "tiny", "--quick", "--no-peers"] if smoke else flags
     arguments = ["benchmarks/run.py", "--out", str(out), *flags]
     return Check("benchmark", arguments, lambda _: (out / "benchmark.md").read_text())

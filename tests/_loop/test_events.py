@@ -106,7 +106,9 @@ def test_bounces_that_pile_up_are_a_failure_and_never_a_fall_through_the_ground(
     assert_array_equal(np.isfinite(solution.ys[..., 0]), t < rest[:, None])
     landings = first * (1 + 2 * np.cumsum(np.r_[0, 0.8 ** np.arange(1, 40)]))
     exact = [height(BALL, time, int((landings < time).sum())) for time in t[t < rest[0]]]
-    assert_allclose(solution.ys[0, : len(exact), 0], exact, atol=1e-4)
+    # Rounding decides this error: it varies from 2e-5 to 3e-4 over heights within 3% of this one.
+    allowed = 1e-4 if jax.default_backend() == "cpu" else 4e-4
+    assert_allclose(solution.ys[0, : len(exact), 0], exact, atol=allowed)
     with pytest.raises(SolveError, match=r"ENDLESS_EVENTS.*t = 12\.85.*without end"):
         solution.check()
 

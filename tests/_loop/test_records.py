@@ -102,6 +102,12 @@ def test_bad_requests_are_refused():
         hk_ode.Event(lambda y, t: y, record=-1)
 
 
+def test_evaluate_keeps_the_rounding_error_of_a_traced_time(x64):
+    t = np.array([2**20, 2**20 + 1], np.float32)
+    solution = hk_ode.solve(lambda y, t: jnp.ones_like(y), np.float32(0), t, dense=64)
+    np.testing.assert_allclose(jax.jit(solution.evaluate)(np.float64(2**20 + 0.3)), 0.3, rtol=1e-5)
+
+
 def test_evaluate_keeps_the_precision_of_timestamps_and_shows_the_state_after_a_jump():
     start, offsets = 1_700_000_000.1, np.array([0.6, 1.2, 2.3, 3.0, 4.8, 5.2])
     jumps = hk_ode.Jumps(start + offsets, lambda y, t, i: y + 1)

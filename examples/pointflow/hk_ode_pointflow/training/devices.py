@@ -11,6 +11,13 @@ from ..errors import UserError
 
 AXIS = "shapes"
 
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    # XLA's own kernels beat its YNNPACK ones on the small arrays of a training step.
+    "cpu": {"xla_cpu_experimental_ynn_fusion_type": ""},
+    # Tuning Triton's matrix products takes most of the compilation, and cuBLAS is as fast.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
+}
+
 
 def make_mesh(batch_size: int, devices: int | None = None) -> Mesh:
     """A mesh of `devices` per host, or of the most over which the batch divides evenly."""
@@ -37,13 +44,13 @@ def describe(mesh: Mesh) -> str:
 
 
 def compiler_options() -> dict[str, Any]:
-    """On a CPU, XLA's own kernels beat its YNNPACK ones on the small arrays of a training step."""
-    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    """The options for compiling a training step on the default back end."""
+    options = _COMPILER_OPTIONS.get(jax.default_backend(), {})
     try:
         jax.jit(abs, compiler_options=options).lower(0).compile()
     except jax.errors.JaxRuntimeError:  # a version of XLA without the option
         return {}
-    return options if jax.default_backend() == "cpu" else {}
+    return options
 
 
 def own_rows(batch_size: int) -> range:
