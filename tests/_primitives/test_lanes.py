@@ -1,5 +1,7 @@
 """Solves under `vmap`: every lane has its own steps, and shared parameters one gradient."""
 
+import re
+
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -157,8 +159,11 @@ def test_shared_parameters_have_one_accumulator(mapping):
     }[mapping]
     model, x = hk.transform(lambda x: mapped(x).sum()), np.ones((lanes, 2), np.float32)
     params = jax.eval_shape(model.init, jax.random.key(0), x)
-    memory = jit(grad(model.apply)).lower(params, None, x).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < lanes * width**2 * 4 / 6
+    program = jit(grad(model.apply)).lower(params, None, x).compile()
+    shapes = set(re.findall(r"f32\[([\d,]+)\]", program.as_text()))
+    assert max(np.prod(np.int64(shape.split(","))) for shape in shapes) < lanes * width**2 / 6
+    if jax.default_backend() == "cpu":  # On a GPU, the workspace of cuBLAS alone takes 32 MiB.
+        assert program.memory_analysis().temp_size_in_bytes < lanes * width**2 * 4 / 6
 
 
 @pytest.mark.parametrize("split_rng", [False, True])
