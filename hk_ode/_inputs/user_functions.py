@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.errors import TracerArrayConversionError, TracerIntegerConversionError
 
+from .._jax.cpu import computed_once
 from .._jax.packing import Packing
 from .._tracing.haiku_frame import inside_transform
 from .._tracing.lifting import Call
@@ -44,7 +45,7 @@ class UserFunctions:
         call = explain_calls(func, lambda y, t: self.state.derivative(func(y, t, *self.args)))
 
         def field(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
-            tree, time = self._tree(y), t if clocked else self.times.at(t)
+            tree, time = self._tree(y), t if clocked else computed_once(self.times.at(t))
             dy = [x * self.times.direction.astype(x.dtype) for x in call(tree, time)]
             return combine(self.packing.pack(dy)), time
 

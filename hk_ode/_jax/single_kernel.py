@@ -14,12 +14,12 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 from .graph import Graph, equations, rewritten, types
+from .products import by_rows, is_one_product, on_all_cores, product_shape
 from .shapes import known_or_large
 
 _FIRST_UNTESTED_VERSION = 0, 13
@@ -45,12 +45,15 @@ _LIMITS = dict.fromkeys(_COMPUTING.split(), _SMALL) | dict.fromkeys(_PASSING.spl
 
 
 def call_with_single_kernels(graph: Graph, *args: Any) -> list[Any]:
-    """Calls `graph` on one CPU device, as one kernel or else with one kernel per small loop."""
+    """Calls `graph` on one CPU device, as one kernel or else with one kernel per small loop.
+
+    The matrix products outside such kernels are spread over the cores.
+    """
     if jax.__version_info__[:2] >= _FIRST_UNTESTED_VERSION:
         return graph(*args)
     if all(map(_is_small, equations(graph))):
-        return _single_kernel(graph.rewritten(_product_rule), *args)
-    return graph.rewritten(_loop_rule)(*args)
+        return _single_kernel(graph.rewritten(by_rows), *args)
+    return graph.rewritten(lambda eqn: _loop_rule(eqn) or on_all_cores(eqn))(*args)
 
 
 def _loop_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
@@ -59,7 +62,7 @@ def _loop_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
     bodies = [Graph.of(body) for body in core.jaxprs_in_params(eqn.params)]
     if not all(_is_small(inner) for body in bodies for inner in equations(body)):
         return None
-    params = rewritten(_product_rule, eqn).params
+    params = rewritten(by_rows, eqn).params
     return partial(_single_kernel, partial(eqn.primitive.bind, **params))
 
 
@@ -79,30 +82,4 @@ def _is_small(eqn: core.JaxprEqn) -> bool:
         return False
     if eqn.primitive.name != "dot_general":
         return True
-    (_, (batch, _)), operands = eqn.params["dimension_numbers"], types(eqn.invars)
-    is_batched = any(operands[0].shape[axis] != 1 for axis in batch)
-    is_sharded = any(any(x.sharding.spec) for x in operands)  # A loop cannot cross a sharded axis.
-    return not (is_batched or is_sharded) and 0 < math.prod(_product_shape(eqn)) <= _SMALL_PRODUCT
-
-
-def _product_shape(eqn: core.JaxprEqn) -> tuple[int, ...]:
-    """Returns `(m, k, n)`, for a product of an `m` by `k` matrix and a `k` by `n` matrix."""
-    ((summed, _), _), (a, b) = eqn.params["dimension_numbers"], types(eqn.invars)
-    k = math.prod(a.shape[axis] for axis in summed)
-    return a.size // max(k, 1), k, b.size // max(k, 1)
-
-
-def _product_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
-    if eqn.primitive.name != "dot_general" or min(_product_shape(eqn)) <= 1:
-        return None
-    (m, k, n), (summed, _) = _product_shape(eqn), eqn.params["dimension_numbers"]
-    (result,) = types(eqn.outvars)
-    params = eqn.params | {"dimension_numbers": (((0,), (0,)), ((), ())), "out_sharding": None}
-
-    def by_rows(a: jax.Array, b: jax.Array) -> list[jax.Array]:
-        a = jnp.moveaxis(a, summed[0], range(-len(summed[0]), 0)).reshape(m, k)
-        b = jnp.moveaxis(b, summed[1], range(len(summed[1]))).reshape(k, n)
-        rows = lax.map(lambda row: eqn.primitive.bind(row, b, **params), a)
-        return [rows.reshape(result.shape)]
-
-    return by_rows
+    return is_one_product(eqn) and 0 < math.prod(product_shape(eqn)) <= _SMALL_PRODUCT

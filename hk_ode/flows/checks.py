@@ -103,12 +103,21 @@ def placeholder_row(x: jax.Array, invalid: jax.Array) -> jax.Array:
 
     The check for coupled rows exempts this function by name, because no valid row reads its result.
     """
-    # Select the row with a masked sum, because indexing cannot cross a sharded axis.
+    # Indexing cannot cross a sharded axis, so one reduction carries each row along with its place.
     places = jnp.zeros_like(invalid, int) + jnp.arange(invalid.size).reshape(invalid.shape)
-    places = jnp.where(invalid, invalid.size, places)
-    first = places.min()
-    row = jnp.where(align_left(places == first, x), x, 0)
-    return jnp.where(first == invalid.size, 0.5, row.sum(tuple(range(invalid.ndim)), keepdims=True))
+    places = jnp.zeros_like(x, int) + align_left(jnp.where(invalid, invalid.size, places), x)
+
+    def earlier(a: Any, b: Any) -> Any:
+        return jax.tree.map(partial(jnp.where, a[0] <= b[0]), a, b)
+
+    axes, none = tuple(range(invalid.ndim)), (invalid.size, jnp.asarray(0.5, x.dtype))
+    first, row = jax.lax.reduce((places, x), none, earlier, axes)
+    return jnp.expand_dims(jnp.where(first == invalid.size, 0.5, row), axes)
+
+
+def as_carry(start: Any, result: Any) -> Any:
+    """Returns the `start` of a loop, varying over the same mesh axes as the `result` of a step."""
+    return jax.tree.map(lambda x, y: jnp.where(True, x, jnp.zeros_like(y)), start, result)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

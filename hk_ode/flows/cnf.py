@@ -38,6 +38,7 @@ from .divergence import DIVERGENCES, is_estimated
 from .manifolds import FLAT, Manifold, check_base
 from .odefunc import ODEfunc
 from .penalties import Penalty
+from .ranking import rank_rows
 from .training_solver import TrainingSolver
 
 _JUMP_ERROR = (
@@ -278,7 +279,7 @@ class CNF(SolvingFlow):
                 raise ValueError(_REF_ERROR)
             with hk.with_rng(jax.random.key(0)):
                 pure = lift(field, x, t[0], state_updates="discard")
-            rows = retry.Rows(finite, lift(partial(retry.rank_rows, pure, x, t, finite)))
+            rows = retry.Rows(finite, lift(partial(rank_rows, pure, x, t, finite)))
             solution, active, status = retry.without_failing_rows(lifted, rows)
         return dataclasses.replace(
             solution,

@@ -15,17 +15,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from .._odeint import solve
 from .._solution import Status
-from .._solvers import Euler
 from .._tracing.lifting import lift
-from .checks import align_left, in_row, row_sum, wide_dtype
+from .checks import as_carry
 
 # Maps a mask of the active rows to the solve's values and status. It comes from `lift`, so it is a
 # pytree.
 Attempt = Callable[[jax.Array], tuple[Any, jax.Array]]
 
-_EULER_STEPS = 64
 # After this many consecutive rows have failed, all harder rows are assumed to fail too. Otherwise a
 # field that is NaN everywhere would need one attempt per row.
 _MAX_CONSECUTIVE_FAILURES = 16
@@ -58,18 +55,44 @@ class _Search(NamedTuple):
 @jax.custom_jvp
 def without_failing_rows(attempt: Attempt, rows: Rows) -> Outcome:
     """Runs `attempt` on all finite rows or, if that fails, on the rows that can be solved."""
-    count, zero = rows.finite.sum(dtype=jnp.int32), jnp.int32(0)
-    none = jnp.zeros_like(rows.finite)
-    rank = jnp.zeros_like(none, jnp.int32)
-    search = _Search(Outcome(None, none, zero), rank, none, zero, count, zero)
+    count = rows.finite.sum(dtype=jnp.int32)
+    # These zeros are batched as `count` is, so `vmap` need not trace the step again for each.
+    zero, none = 0 * count, rows.finite & False
+    search = _Search(Outcome(None, none, zero), none.astype(jnp.int32), none, zero, count, zero)
+    attempt, with_shared = _without_shared(attempt, rows.finite)
     step = partial(_step, attempt, rows, count)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, search))
-    search = search._replace(outcome=search.outcome._replace(values=blank.outcome.values))
-    # Inside `shard_map`, the carry must vary over the same mesh axes as the result of a step.
-    search = jax.tree.map(lambda x, y: x if x is y else jnp.where(True, x, y), search, blank)
+    result = jax.eval_shape(step, search)
+    blank = jax.tree.map(jnp.zeros_like, result.outcome.values)
+    search = as_carry(search._replace(outcome=search.outcome._replace(values=blank)), result)
     # If the condition read a single flag, XLA would take it for a counter, and copy the whole solve
     # many times to analyse it.
-    return lax.while_loop(lambda search: in_any_lane(search.start <= count), step, search).outcome
+    end = lax.while_loop(lambda search: in_any_lane(search.start <= count), step, search).outcome
+    return end._replace(values=with_shared(end.values))
+
+
+def _without_shared(attempt: Attempt, example: jax.Array) -> tuple[Attempt, Callable[[Any], Any]]:
+    """Leaves out the values that all attempts share, and returns a function that puts them back.
+
+    Those of a linearized attempt include the parameters and the times. If they came out of the
+    loop, XLA would have to copy them, and could not tell which are constants.
+    """
+    closed, (values, _) = jax.make_jaxpr(attempt, return_shape=True)(example)
+    jaxpr, structure = closed.jaxpr, jax.tree.structure(values)
+    varying, early = set(map(id, jaxpr.invars)), []
+    for eqn in jaxpr.eqns:
+        if eqn.effects or not varying.isdisjoint(map(id, eqn.invars)):
+            varying.update(map(id, eqn.outvars))
+        else:
+            early.append(eqn)
+    fixed = {i: atom for i, atom in enumerate(jaxpr.outvars[:-1]) if id(atom) not in varying}
+    before = jaxpr.replace(eqns=early, outvars=list(fixed.values()), effects=set())
+    shared = dict(zip(fixed, jax.core.eval_jaxpr(before, closed.consts, example), strict=True))
+
+    def rest(active: jax.Array) -> tuple[Any, jax.Array]:
+        *leaves, status = jax.core.eval_jaxpr(jaxpr, closed.consts, active)
+        return [None if i in shared else x for i, x in enumerate(leaves)], status
+
+    return rest, lambda leaves: structure.unflatten(shared.get(i, x) for i, x in enumerate(leaves))
 
 
 @partial(without_failing_rows.defjvp, symbolic_zeros=True)
@@ -117,43 +140,6 @@ def _step(attempt: Attempt, rows: Rows, count: jax.Array, search: _Search) -> _S
     size = jnp.where(first_failure & (regular > 0) & (regular < count), regular, size)
     outcome = Outcome(values, active, jnp.where(was_ok, status, outcome.status))
     return _Search(outcome, rank, jnp.where(ok, active, solved), start, size, failures)
-
-
-def rank_rows(
-    field: Callable[[jax.Array, jax.Array], jax.Array],
-    x: jax.Array,
-    t: jax.Array,
-    finite: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """Ranks the rows by difficulty, and counts the rows that stay finite.
-
-    The ranking uses Euler's method with fixed steps, under which rows do not interact. Rows that
-    stay finite are ordered by how much their speed varies, and the others by how long they last.
-    """
-    h, ndims, dtype = (t[-1] - t[0]) / _EULER_STEPS, x.ndim - finite.ndim, wide_dtype(x)
-
-    def advance(state: Any, i: jax.Array) -> Any:
-        """The change in step `i`. A row that diverges is frozen, and counts the remaining steps."""
-        y, speed, variation, frozen = state
-        move = h.astype(x.dtype) * field(y, t[0] + i.astype(h.dtype) * h)
-        change = row_sum((jnp.abs(move) / (1 + jnp.abs(y))).astype(dtype), ndims) - speed
-        overflows = ~jnp.isfinite(variation + change) | in_row(jnp.isinf(y + move), ndims)
-        diverged = (frozen > 0) | overflows
-        changes = (jnp.where(align_left(diverged, d), 0, d) for d in (move, change, abs(change)))
-        return *changes, diverged.astype(dtype)
-
-    # Unlike a plain loop, a solve takes large lanes one at a time on a CPU, which saves memory.
-    zeros = jnp.zeros_like(finite, dtype)
-    start = jnp.where(align_left(finite, x), x, 0), zeros, zeros, zeros
-    paths = solve(advance, start, [0, _EULER_STEPS], solver=Euler(_EULER_STEPS)).ys
-    variation, frozen = paths[2][-1], paths[3][-1]
-    difficulty = jnp.where(frozen > 0, 1 + frozen, variation / (1 + variation))
-    difficulty = jnp.where(finite, difficulty, jnp.inf)
-    if any(jax.typeof(difficulty).sharding.spec):  # A sort cannot cross a sharded axis.
-        difficulty = jax.sharding.reshard(difficulty, jax.P())
-    rank = jnp.argsort(jnp.argsort(difficulty.ravel())).astype(jnp.int32)
-    rank = jnp.zeros_like(finite, jnp.int32) + rank.reshape(finite.shape)
-    return rank, (difficulty <= 1).sum(dtype=jnp.int32)
 
 
 @jax.custom_batching.custom_vmap
