@@ -56,8 +56,9 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
     sign = xp.where(t[-1] >= t[0], 1, -1).astype(t.dtype)
     inside = (sign * given >= sign * t[0]) & (sign * given <= sign * t[-1]) & xp.isfinite(given)
 
-    # Append an entry that is outside the span, so that every lane's jumps end with padding.
-    index = xp.argsort(xp.append(~inside, True), stable=True)
+    # Append an entry that is outside the span, so that every lane's jumps end with padding. The
+    # search finds the n-th jump inside the span, or else that entry. It is much faster than a sort.
+    index = xp.searchsorted(inside.cumsum(dtype="i4"), xp.arange(1, len(given) + 2, dtype="i4"))
     inside = xp.append(inside, False)[index]
     time = xp.where(inside, xp.append(given, t[-1])[index], t[-1])
     in_order = sign * time[1:] >= sign * time[:-1]

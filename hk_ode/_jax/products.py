@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -39,10 +38,17 @@ def by_rows(eqn: core.JaxprEqn) -> Product | None:
     """Computes a product one row at a time, which needs no library call."""
     if not is_one_product(eqn) or min(product_shape(eqn)) <= 1:
         return None
+    (m, k, n), (summed, _) = product_shape(eqn), eqn.params["dimension_numbers"]
+    (result,) = types(eqn.outvars)
     params = eqn.params | {"dimension_numbers": (((0,), (0,)), ((), ())), "out_sharding": None}
-    return _on_matrices(
-        eqn, lambda a, b: lax.map(lambda row: eqn.primitive.bind(row, b, **params), a)
-    )
+
+    def product(a: jax.Array, b: jax.Array) -> list[jax.Array]:
+        a = jnp.moveaxis(a, summed[0], range(-len(summed[0]), 0)).reshape(m, k)
+        b = jnp.moveaxis(b, summed[1], range(len(summed[1]))).reshape(k, n)
+        rows = lax.map(lambda row: eqn.primitive.bind(row, b, **params), a)
+        return [rows.reshape(result.shape)]
+
+    return product
 
 
 def on_all_cores(eqn: core.JaxprEqn) -> Product | None:
@@ -55,24 +61,16 @@ def on_all_cores(eqn: core.JaxprEqn) -> Product | None:
     if not is_one_product(eqn) or isinstance(eqn.params["precision"], _ALGORITHMS):
         return None
     arrays, shape = types([*eqn.invars, *eqn.outvars]), product_shape(eqn)
-    summed = [list(axes) for axes in eqn.params["dimension_numbers"][0]]
-    is_plain = summed == [[arrays[0].ndim - 1], [0]]  # A transposed operand would be copied.
+    axes = [list(side) for pair in eqn.params["dimension_numbers"] for side in pair]
+    is_plain = axes == [[arrays[0].ndim - 1], [0], [], []]  # A transposed operand would be copied.
     is_medium = min(shape) >= _MIN_SIDE and math.prod(shape) in _THREADED_BY_EIGEN
-    if not (is_plain and is_medium and all(x.dtype == jnp.float32 for x in arrays)):
-        return None
-
-    axes = "NC", "IO", "NC"
-    convolve = partial(lax.conv_general_dilated, dimension_numbers=axes, precision="highest")
-    return _on_matrices(eqn, partial(convolve, window_strides=(), padding=()))
+    is_single = all(x.dtype == jnp.float32 for x in arrays)
+    return _convolution if is_plain and is_medium and is_single else None
 
 
-def _on_matrices(eqn: core.JaxprEqn, multiply: Callable[..., jax.Array]) -> Product:
-    (m, k, n), (summed, _) = product_shape(eqn), eqn.params["dimension_numbers"]
-    (result,) = types(eqn.outvars)
-
-    def product(a: jax.Array, b: jax.Array) -> list[jax.Array]:
-        a = jnp.moveaxis(a, summed[0], range(-len(summed[0]), 0)).reshape(m, k)
-        b = jnp.moveaxis(b, summed[1], range(len(summed[1]))).reshape(k, n)
-        return [multiply(a, b).reshape(result.shape)]
-
-    return product
+def _convolution(a: jax.Array, b: jax.Array) -> list[jax.Array]:
+    matrices, axes = (a.reshape(-1, len(b)), b.reshape(len(b), -1)), ("NC", "IO", "NC")
+    product = lax.conv_general_dilated(
+        *matrices, (), (), dimension_numbers=axes, precision="highest"
+    )
+    return [product.reshape(a.shape[:-1] + b.shape[1:])]

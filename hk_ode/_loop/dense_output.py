@@ -64,7 +64,8 @@ def fold_outputs(
 
     A step contains at most `max_outputs` outputs. The last output of a solve is not among them,
     since a step ends exactly there. The width of a window balances its cost against that of another
-    iteration of the loop. If one window holds all the outputs, no loop is needed.
+    iteration of the loop. If one window holds all the outputs, no loop is needed, but on a CPU a
+    loop still skips a large window in the steps that have no output.
     """
     likely = 2 ** (max_outputs.bit_length() // 2)  # Near the geometric mean of 1 and the maximum.
     entries, widest = (2048, min(max(likely, 8), 32)) if cpu.is_target() else (2**18, 256)
@@ -78,7 +79,7 @@ def fold_outputs(
         return _Carry(carry.first + width, visit(carry.value, Window(start, in_step)))
 
     start = _Carry(step.start.outputs, value)
-    if width == max_outputs:
+    if width == max_outputs and not (cpu.is_target() and known_or_large(step.y.size) > entries):
         return body(start).value
     return while_loop(lambda carry: (carry.first < end).any(), body, start).value
 

@@ -77,7 +77,8 @@ def _without_shared(attempt: Attempt, example: jax.Array) -> tuple[Attempt, Call
     loop, XLA would have to copy them, and could not tell which are constants.
     """
     closed, (values, _) = jax.make_jaxpr(attempt, return_shape=True)(example)
-    jaxpr, structure = closed.jaxpr, jax.tree.structure(values)
+    jaxpr = closed.jaxpr
+    structure: Any = jax.tree.structure(values)
     varying, early = set(map(id, jaxpr.invars)), []
     for eqn in jaxpr.eqns:
         if eqn.effects or not varying.isdisjoint(map(id, eqn.invars)):
