@@ -45,6 +45,7 @@ class UserFunctions:
         call = explain_calls(func, lambda y, t: self.state.derivative(func(y, t, *self.args)))
 
         def field(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+            # With the time computed once, XLA can share kernels between the copies of the field.
             tree, time = self._tree(y), t if clocked else computed_once(self.times.at(t))
             dy = [x * self.times.direction.astype(x.dtype) for x in call(tree, time)]
             return combine(self.packing.pack(dy)), time

@@ -48,7 +48,9 @@ def computed_once(x: jax.Array) -> jax.Array:
     if not is_target() or jnp.iscomplexobj(x):
         return x
     real = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
-    return (real / lax.optimization_barrier(jnp.ones_like(real))).astype(x.dtype)
+    # The 1 depends on `x`, so that a solve does not take it for a constant of the field.
+    _, one = lax.optimization_barrier((lax.stop_gradient(real), jnp.ones_like(real)))
+    return (real / one).astype(x.dtype)
 
 
 def any_entry(flags: jax.Array) -> jax.Array:

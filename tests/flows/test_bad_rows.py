@@ -150,6 +150,31 @@ def test_the_search_for_bad_rows_holds_the_activations_of_one_lane():
     assert program.compile().memory_analysis().temp_size_in_bytes < 32 * 64 * 512 * 4 / 2
 
 
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("case", ["plain", "collective", "nested", "sharded"])
+def test_large_lanes_lose_only_their_own_bad_rows(case):
+    @hk.transform
+    def end(x, rate):
+        def field(y, t):
+            own = jax.lax.pmean(rate, "lanes") if case == "collective" else rate
+            return own * (y * jnp.ones((1, 2**13))).mean(1, keepdims=True) ** 2
+
+        return CNF(ODEfunc(field), mxstep=200).solve(x).x
+
+    batch = jax.vmap(lambda *args: end.apply({}, None, *args), axis_name="lanes")
+    x, rates = np.float32([[[0.5], [2], [0.1]], [[3], [-1], [1.5]]]), np.ones(2, np.float32)
+    if case == "nested":
+        found = jax.jit(jax.vmap(batch, (0, None)))(x[None], rates)[0]
+    elif case == "sharded":
+        if jax.device_count() < 2:
+            pytest.skip("needs two devices")
+        with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+            found = jax.jit(batch)(*jax.device_put((x, rates), jax.P("d")))
+    else:
+        found = jax.jit(batch)(x, rates)
+    assert_allclose(found, np.where(x < 1, x / (1 - x), np.nan), rtol=1e-4)
+
+
 def test_a_field_that_reads_a_ref_is_refused_with_a_remedy_that_works():
     rate = jax.new_ref(jnp.float32(-1))
 
