@@ -64,8 +64,8 @@ def read_jump_times(jumps: Any, t: Any, times: Times) -> JumpTimes:
     in_order = sign * time[1:] >= sign * time[:-1]
     valid = in_order.all() & ~xp.isnan(given).any()
     if not traced and not valid:
-        i, j = index[in_order.argmin() :][:2]
-        cause = f"times[{i}] = {given[i]} is followed by {given[min(j, len(given) - 1)]}"
+        i, j = np.minimum(index[in_order.argmin() :][:2], len(given) - 1)
+        cause = f"times[{i}] = {given[i]} is followed by {given[j]}"
         raise ValueError(
             f"The jump times must be ordered like t, from {t[0]} to {t[-1]}, but "
             f"{'one is NaN' if np.isnan(given).any() else cause}. Sort them, and pad with inf."

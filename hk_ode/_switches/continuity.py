@@ -83,7 +83,8 @@ def is_kink(flat: FlatGraph, test: Eqn, later: Sequence[Eqn]) -> bool:
                 _FormulaWriter(flat, set(variables(test.invars)) & flat.moving),
                 _FormulaWriter(flat, set()),
             )
-            if any(_is_continuous(*w.formula((outcome, labels), entry), eps) for w in writers):
+            formulas = (writer.formula((outcome, labels), entry) for writer in writers)
+            if any(_is_continuous(*formula, eps, flat.reads_state(test)) for formula in formulas):
                 continue
         jumping[result] = own
     return jumping.keys().isdisjoint(variables(flat.outputs))
@@ -238,7 +239,7 @@ def _roots(test: Formula) -> tuple[_Points, np.ndarray]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_continuous(formula: Formula, count: int, eps: float) -> bool:
+def _is_continuous(formula: Formula, count: int, eps: float, of_state: bool) -> bool:
     """Whether `formula` is continuous at the roots of the test in its first `count` lines.
 
     Constants are rounded, so the pieces need not meet exactly. They count as meeting if the gap is
@@ -261,8 +262,10 @@ def _is_continuous(formula: Formula, count: int, eps: float) -> bool:
         is_pole = (np.abs(values[:, :-1]) > growth / 4 * np.abs(values[:, 1:])).all(1).any(0)
     undefined = ~np.isfinite(left) & ~np.isfinite(right) & (left != -right)
 
-    if is_scalar and not any(line.operands for line in formula[: count - 1]):
-        return bool((meet | is_pole | undefined).all())  # There is one root, and no other leaf.
+    # With one root and one leaf, nothing is left to chance. A test of the time is cheap to locate,
+    # and must be located to find a steady state, so it stays a switch even if it has no effect.
+    if of_state and is_scalar and not any(line.operands for line in formula[: count - 1]):
+        return bool((meet | is_pole | undefined).all())
     # Another condition may mask the jump in every sample, so require that the test has an effect.
     reach = sides * np.array([1e-5, 0.1, 100])[None, :, None] * np.maximum(np.abs(roots.x), 1)
     away = roots._replace(x=roots.x + reach)

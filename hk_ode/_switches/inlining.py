@@ -159,6 +159,9 @@ class FlatGraph:
     def moves(self, atom: Any) -> bool:
         return isinstance(atom, Var) and atom in self.moving
 
+    def reads_state(self, eqn: Eqn) -> bool:
+        return not self._of_state.isdisjoint(variables(eqn.invars))
+
     def locates_kink(self, eqn: Eqn) -> bool:
         """Whether to locate a kink at `eqn`. A kink after a neural network layer is never located.
 
@@ -166,7 +169,7 @@ class FlatGraph:
         located.
         """
         operands = variables(eqn.invars)
-        is_timed = self._kinks == "timed" and self._of_state.isdisjoint(operands)
+        is_timed = self._kinks == "timed" and not self.reads_state(eqn)
         is_wanted = is_timed or self._kinks == "all" or not self._forced.isdisjoint(operands)
         return is_wanted and self._of_layer.isdisjoint(operands)
 

@@ -62,6 +62,11 @@ def test_rest_waits_for_jumps_switches_and_events_in_time():
     np.testing.assert_allclose(solution.ys[-1], [2, 2], rtol=1e-5)
 
 
+def test_an_input_that_is_switched_on_at_strength_0_allows_a_rest():
+    solution = hk_ode.solve(lambda y, t: 2 - y + jnp.where(t >= 1, 0.0, 0.0), 0.0, [0, np.inf])
+    assert solution.ys[-1] == pytest.approx(2, rel=1e-5)
+
+
 def test_an_explicit_solver_runs_until_an_event_in_either_direction():
     def landing(height, direction):
         ground, t = hk_ode.Event(lambda y, t: y[0]), jnp.array([0, direction * jnp.inf])
