@@ -41,7 +41,8 @@ def test_a_solve_with_such_products_has_the_gradient_of_the_matrix_exponential()
     w, y0 = rng.normal(size=(128, 128)) / 16, rng.normal(size=(128, 128))
 
     def total(w):
-        return hk_ode.odeint(lambda y, t: y @ w, y0, [0, 1], solver=hk_ode.Tsit5())[1].sum()
+        options = {"solver": hk_ode.Tsit5(), "rtol": 1e-5, "atol": 1e-5}
+        return hk_ode.odeint(lambda y, t: y @ w, y0, [0, 1], **options)[1].sum()
 
     lowered = jax.jit(jax.value_and_grad(total)).lower(w.astype(np.float32))
     value, gradient = lowered.compile()(w.astype(np.float32))
