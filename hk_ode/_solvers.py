@@ -199,9 +199,10 @@ class Rodas5P(_Implicit):
 class Auto(_Implicit):
     """Uses `Tsit5`, and changes to `Rodas5P` for as long as the problem is stiff.
 
-    Under `vmap`, it detects stiffness separately for each solve in the batch. With events, or
-    switches that depend on the state, it uses `Dopri5` in place of `Tsit5`, because that method's
-    interpolant has a tenth of the rounding error.
+    Under `vmap`, it detects stiffness separately for each solve in the batch. It uses `Dopri5` in
+    place of `Tsit5` where rounding errors matter, because that method has a tenth of them: with
+    events, with switches that depend on the state, and for over 1,024 entries at the default
+    `atol`.
 
     It takes only explicit steps if the field has no second derivative or the Jacobian is too
     expensive. The Jacobian is too expensive if the state has more than 1,024 entries, or if the
@@ -225,10 +226,14 @@ class Auto(_Implicit):
     def _method(self, functions: Functions, options: Options) -> Method:
         if "mass" in functions:
             return super()._method(functions, options)
+        is_small = known_or_large(options.moving_size) <= _MAX_FOR_SWITCHING
         # After a root the solve continues from the interpolant, so its rounding errors accumulate.
         has_roots = options.resets is not None and options.resets.has_roots
-        explicit = _explicit(tableaux.DOPRI5 if has_roots else tableaux.TSIT5, functions, options)
-        is_small = known_or_large(options.moving_size) <= _MAX_FOR_SWITCHING
+        # In a large state some entry is always near 0, where the default `atol` is tight.
+        is_sensitive = has_roots or (options.atol_is_default and not is_small)
+        explicit = _explicit(
+            tableaux.DOPRI5 if is_sensitive else tableaux.TSIT5, functions, options
+        )
         if is_small and forward_derivatives(functions["field"].in_loop) == 2:
             return Switching(explicit, options, functions.largest_array)
         return explicit

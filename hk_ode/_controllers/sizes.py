@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from .._inputs.options import Options
 from .._methods.base import Traits
-from .noise import Change, Noise
+from .noise import MARGIN, Change, Noise
 
 # Error control is relative down to this fraction of an entry's peak, and absolute below it. That
 # bounds the number of steps in a decay to 0.
@@ -47,6 +47,11 @@ class History(NamedTuple):
         return jnp.where(from_zero, _MIN_SIZE_FROM_ZERO * sizes.max(1, keepdims=True), 0)
 
 
+def _movement(change: Change, steps: Any) -> jax.Array:
+    """Returns the larger of each entry's linear and quadratic movement in this many steps."""
+    return steps * change.h * jnp.maximum(change.speed, steps * change.slope_change)
+
+
 class Sizes:
     """Gives each entry the tolerance `atol * size + rtol * |y|`, plus an allowance for rounding."""
 
@@ -59,9 +64,20 @@ class Sizes:
 
     def size(self, change: Change) -> jax.Array:
         """Returns the largest of each entry's first three Taylor terms over one time scale."""
-        reach = self._steps_per_scale
-        movement = reach * change.h * jnp.maximum(change.speed, reach * change.slope_change)
-        return jnp.maximum(change.magnitude, movement)
+        return jnp.maximum(change.magnitude, _movement(change, self._steps_per_scale))
+
+    def _size_in_short_step(self, change: Change) -> jax.Array:
+        """Returns each entry's movement in its own time scale, or 0 unless the step is far shorter.
+
+        `size` infers the time scale from the step size. Near a zero crossing, the tolerance then
+        shrinks with the step just as rounding noise does, so shorter steps never escape the noise.
+        The ratios of an entry's derivatives give a time scale that does not depend on the step.
+        """
+        steps = jnp.fmax(
+            jnp.sqrt(change.h * change.speed / change.third_order),
+            change.h * change.slope_change / change.third_order,
+        )
+        return jnp.where(steps > 2 * self._steps_per_scale, _movement(change, steps), 0)
 
     def is_rough(self, change: Change) -> jax.Array:
         """Whether an error is ten times what a smooth entry with that curvature would show."""
@@ -115,10 +131,12 @@ class Sizes:
         )
         strict += jnp.where(in_onset, jnp.fmax(time_error, 0), bounded)
 
+        noisy = change.h * history.noise.max_error_rate(
+            self._method.error_weight, options.field_eps
+        )
+        in_short_step = options.min_atol * self._size_in_short_step(change)
+        strict = jnp.fmax(strict, jnp.minimum(MARGIN * noisy, in_short_step))
         if options.field_eps > precision.eps:  # A low-precision field is noisy from the start.
-            noisy = change.h * history.noise.max_error_rate(
-                self._method.error_weight, options.field_eps
-            )
             # Its terms shrink as the whole state does.
             left = jnp.where(moved, change.magnitude, 0).max(1, keepdims=True) / largest
             strict += noisy * jnp.fmin(left, 1)

@@ -205,3 +205,13 @@ def test_an_atol_that_is_given_is_absolute():
 
     assert evaluations(2.0**-30, None) == evaluations(1.0, None)  # This scaling rounds nothing.
     assert 2 * evaluations(1e-9, 1e-6) < evaluations(1.0, 1e-6) < evaluations(1.0, None)
+
+
+@pytest.mark.parametrize("solver", [None, Tsit5()], ids=name_of)
+def test_thousands_of_entries_that_cross_zero_take_few_steps(solver):
+    """Near 0, the rounding noise of a matrix product is large next to an entry's own size."""
+    rng = np.random.default_rng(0)
+    w, y0 = np.float32(rng.normal(size=(2, 128, 128)))
+    solution = solve(lambda y, t: y @ (w / 16), y0, [0, 1], solver=solver)
+    assert solution.num_steps < 40
+    assert_allclose(solution.ys[-1], y0 @ expm(np.float64(w) / 16), atol=5e-6)
