@@ -92,14 +92,8 @@ class _AdaptiveStep(_Native):
                 return method
             return GradientControl(method, functions, options, perturbed.y0, perturbed.consts)
 
-        controller = partial(
-            Adaptive,
-            options=options,
-            method=method.traits,
-            norm=self.norm,
-            reads_time=functions.reads_time("field"),
-            gradient_controlled=self.control_gradient,
-        )
+        reads_time = functions.reads_time("field")
+        controller = partial(Adaptive, options=options, norm=self.norm, reads_time=reads_time)
         kept = self._steps_to_keep(options)
         return Problem(functions, method_for, controller, options, kept, options.mxstep)
 

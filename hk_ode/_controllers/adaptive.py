@@ -16,6 +16,7 @@ from .._methods.base import Start, Traits
 from .._solution import Status
 from .._switches.sliding import is_sliding
 from .base import RUNNING, Attempt, Controller, Decision, Position, Proposal
+from .kinks import Bracket
 from .noise import Change, Noise, Step
 from .sizes import History, Sizes
 from .tangent import TangentHistory, TangentTolerance
@@ -30,7 +31,7 @@ _AT_REST = 100.0
 _SHRINKAGE = 1 / 128
 _MIN_STEP = 50  # The shortest step that the time resolves well, in rounding errors of the time.
 # The shortest step that the derivative may require if the field has kinks, in the same unit.
-_MIN_STEP_AT_KINK = 2
+_MIN_STEP_AT_KINK = 1
 # The same limit while the state slides, as a fraction of the span. The state may slide along a
 # kink, where the slope of the derivative jumps with every rounding error.
 _MIN_SLIDING_STEP = 1 / 2048
@@ -97,6 +98,7 @@ class StepSizes(NamedTuple):
     rough_until: jax.Array | None = None
     # The step size that the error of the last implicit step suggested, or 0 if there is none.
     suggested: jax.Array | None = None
+    bracket: Bracket | None = None  # Under gradient control, with kinks.
 
 
 class _Probe(NamedTuple):
@@ -125,28 +127,23 @@ class Adaptive(Controller):
     in two cases. First, a time-dependent field may still change. Second, the derivative describes
     how nearby states move, so it needs steps as short as those states would, unless it has its own
     error control.
-
-    Args:
-        gradient_controlled: whether the method controls the error of a derivative.
     """
 
     def __init__(
         self,
         times: jax.Array,
         differentiated: bool,
+        method: Traits,
         *,
         options: Options,
-        method: Traits,
         norm: Norm,
         reads_time: bool,
-        gradient_controlled: bool,
     ):
-        super().__init__(times, differentiated)
-        self.options, self.method, self.norm, self.reads_time = options, method, norm, reads_time
+        super().__init__(times, differentiated, method)
+        self.options, self.norm, self.reads_time = options, norm, reads_time
         self.limits = _MULTISTEP if method.multistep else _ONE_STEP
         self.span = finite_span(self.times) if options.may_be_endless else self.times[:, -1]
-        self.bounds_rest = differentiated and not gradient_controlled
-        self.has_tangent = differentiated and gradient_controlled
+        self.bounds_rest = differentiated and not method.has_tangent
         self.max_tightening = _max_tightening(options, method)
         self.probes = 3 if options.atol_is_default else 2
         self.sizes = Sizes(options, method)
@@ -166,10 +163,14 @@ class Adaptive(Controller):
         history, noise = None, None
         if self.options.atol_is_default:
             history, noise = History.at_start(magnitude, terms[0]), Noise.at_start(terms[-1])
-        tangent = TangentHistory(blank, noise) if self.has_tangent else None
-        rough_until = zero if self.options.has_kinks and self.method.kink_ratio > 1 else None
+        savings, bracket, rough_until = None, None, None
+        if self.method.tangent_has_kinks:  # It needs far shorter steps at them than the state does.
+            savings, bracket = blank, Bracket(zero, zero)
+        elif self.options.has_kinks and self.method.kink_ratio > 1:
+            rough_until = zero
+        tangent = TangentHistory(savings, noise) if self.method.has_tangent else None
         suggested = zero if self.method.implicit else None
-        return StepSizes(zero, zero, zero, history, tangent, rough_until, suggested)
+        return StepSizes(zero, zero, zero, history, tangent, rough_until, suggested, bracket)
 
     def init(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
@@ -252,7 +253,8 @@ class Adaptive(Controller):
 
         zero = jnp.zeros_like(self.span)
         none = _Probe(jnp.zeros_like(y0), zero, zero)
-        first = _Probing(0, y0, none, none, blank, jnp.stack([none.slope] * (1 + self.has_tangent)))
+        slopes = jnp.stack([none.slope] * (1 + self.method.has_tangent))
+        first = _Probing(0, y0, none, none, blank, slopes)
         # Evaluating in a loop compiles the field only once.
         return while_loop(lambda carry: carry.count < self.probes, probe, first)
 
@@ -300,9 +302,7 @@ class Adaptive(Controller):
         strictness = self._strictness(start, proposal)
         if self.method.multistep:  # It takes so many steps that their errors accumulate sooner.
             change = change._replace(error=change.error * tightening)
-        # A derivative that sees the kinks needs far shorter steps at them than the state does.
-        has_kinks = tangent is not None and tangent.has_kinks
-        if state.rough_until is not None and not has_kinks:
+        if state.rough_until is not None:
             at_kinks = self._strictness_at_kinks(start.t < state.rough_until)
             strictness = jnp.maximum(strictness, as_column(jnp.where(resolvable, at_kinks, 1)))
         if state.history is None:
@@ -324,19 +324,19 @@ class Adaptive(Controller):
             gain = max(self.options.rtol, float(precision.eps)) ** (1 / (order + 1))
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
         suits_state, counts = error_ratio <= 1, jnp.ones_like(resolvable)
-        if has_kinks:
+        if self.method.tangent_has_kinks:
             counts = (8 * error_ratio > 1) | (lax.rem(start.steps, jnp.int32(_STEPS_AT_KINKS)) == 0)
         elif state.rough_until is not None:
             missed = error_ratio > strictness[:, 0].astype(length.dtype)
             state = state._replace(rough_until=jnp.where(missed, proposal.end, state.rough_until))
-        least = self._min_step(start.t, y0, has_kinks)
+        least, tried = self._min_step(start.t, y0), jnp.minimum(length, state.h)
         if tangent is not None and state.tangent is not None:
-            ratio, *tangents = self.tangent_tolerance.error_ratio(
+            ratio, at_kink, *tangents = self.tangent_tolerance.error(
                 tangent, change, state.history, state.tangent, tightening, as_column(span)
             )
             # A derivative that is singular at one time must not stop the solve there. The length is
             # rounded, so a step that was requested at the minimum size may exceed that size.
-            ratio = jnp.where(jnp.minimum(length, state.h) > least, ratio, 0)
+            ratio = jnp.where(tried > least, ratio, 0)
             error_ratio = jnp.maximum(error_ratio, ratio.astype(length.dtype))
 
         accepted = error_ratio <= 1
@@ -360,11 +360,14 @@ class Adaptive(Controller):
             applies = accepted & implicit.taken & resolvable
             trend, suggested = _trend(previous, length, factor, applies)
             factor, state = factor * trend, state._replace(suggested=suggested)
-        h = jnp.minimum(length, state.h) * jnp.minimum(factor, self.limits.max_factor)
-        if has_kinks and state.tangent is not None:
-            # Rounding would undo the slow growth of a step that the time barely resolves.
-            longest = length * self.tangent_tolerance.max_factor(state.tangent).astype(h.dtype)
-            h = jnp.where(resolvable, jnp.minimum(h, longest), h)
+        h = tried * jnp.minimum(factor, self.limits.max_factor)
+        if state.bracket is not None and at_kink is not None:
+            met_kink = ~accepted & (at_kink > 1)
+            across = _SAFETY * tried / at_kink.astype(h.dtype)
+            bracket = state.bracket.updated(met_kink, start.t + tried, across)
+            half = bracket.max_step(jnp.where(accepted, proposal.end, start.t))
+            h = jnp.where(met_kink, jnp.minimum(half, _SAFETY * tried), jnp.minimum(h, half))
+            state = state._replace(bracket=bracket)
             h = jnp.where(suits_state, jnp.maximum(h, least), h)
         h = self._bound_if_steady(h, rates[1], span) if self.reads_time else h
         if self.reads_time and implicit is not None:  # Stability does not limit implicit steps.
@@ -399,8 +402,9 @@ class Adaptive(Controller):
         near = min(self.method.kink_ratio, most)
         return jnp.where(is_rough, near, max(1.0, near / 6))
 
-    def _min_step(self, t: jax.Array, y: jax.Array, has_kinks: bool) -> jax.Array:
+    def _min_step(self, t: jax.Array, y: jax.Array) -> jax.Array:
         """Returns the shortest step that the derivative may require."""
+        has_kinks = self.method.tangent_has_kinks
         least = (_MIN_STEP_AT_KINK if has_kinks else _MIN_STEP) * jnp.finfo(t.dtype).eps * t
         switches = self.options.resets and self.options.resets.switches
         if not (has_kinks and switches and switches.follows_sliding):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._methods.base import Start, StepResult
+from .._methods.base import Start, StepResult, Traits
 
 RUNNING = -1  # The status of a lane that has not stopped. A stopped lane has a `Status`.
 
@@ -64,14 +64,16 @@ class Controller(abc.ABC):
     Args:
         times: the output times, `(lanes, outputs)`, from 0 and never decreasing.
         differentiated: whether the solve is being differentiated.
+        method: the traits of the method that takes the steps.
     """
 
     # The number of steps in the whole solve, if it is known in advance. The loop then passes one
     # output at each horizon.
     num_steps: int | None = None
 
-    def __init__(self, times: jax.Array, differentiated: bool):
+    def __init__(self, times: jax.Array, differentiated: bool, method: Traits):
         self.times, self.differentiated = jax.lax.stop_gradient(times), differentiated
+        self.method = method
 
     @abc.abstractmethod
     def blank_state(self) -> Any:

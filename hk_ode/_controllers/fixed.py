@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from .._jax.arrays import count_up_to, zero_unless
+from .._methods.base import Traits
 from .._solution import Status
 from .base import RUNNING, Attempt, Controller, Decision, Position, Proposal
 
@@ -16,9 +17,16 @@ class FixedSteps(Controller):
     """
 
     def __init__(
-        self, times: jax.Array, differentiated: bool, *, steps: int, hybrid: bool, stride: int = 1
+        self,
+        times: jax.Array,
+        differentiated: bool,
+        method: Traits,
+        *,
+        steps: int,
+        hybrid: bool,
+        stride: int = 1,
     ):
-        super().__init__(times, differentiated)
+        super().__init__(times, differentiated, method)
         self.stride = stride
         self.steps, self.num_steps = steps, None if hybrid else steps * (times.shape[1] - 1)
 

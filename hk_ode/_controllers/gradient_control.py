@@ -81,17 +81,18 @@ class GradientControl(Method):
         perturbed: Mask,
     ):
         self._method, self._perturbed_y0 = method, perturbed_y0
-        self.traits, self.differentiates_memory = method.traits, method.differentiates_memory
+        self.differentiates_memory = method.differentiates_memory
         self._original, self._options = functions, options
         self._perturbed = functions.perturbed_by(perturbed)
         self._rtol = tangent_rtol(options)
 
         graph, self._captured = self._trace(jax.jvp, 1)
-        self._has_kinks = compares(graph, graph.inputs[-2:])
+        has_kinks = compares(graph, graph.inputs[-2:])
+        self.traits = method.traits._replace(has_tangent=True, tangent_has_kinks=has_kinks)
         is_real = not jnp.iscomplexobj(graph.inputs[-2].aval)
         # Two directions are measured as one complex direction, and a TPU has no complex128.
         can_join = is_real and (options.dtype.itemsize < 8 or jax.default_backend() != "tpu")
-        self._directions = 2 if self._has_kinks and can_join else 1
+        self._directions = 2 if has_kinks and can_join else 1
         self._noise = 0.0  # The rounding noise in `v`, as a fraction of `y`.
         # JAX substitutes `custom_lin` for the forward-mode derivative that a `custom_vjp` lacks.
         if any(eqn.primitive is core.primitives.custom_lin_p for eqn in equations(graph)):
@@ -131,7 +132,7 @@ class GradientControl(Method):
         before, after, first, last, error = (
             self._joined(x[:, y.shape[1] :]) for x in (start, end, *estimate.slopes, estimate.error)
         )
-        tangent = Tangent((before, after), (first, last), error, unit, self._has_kinks, self._noise)
+        tangent = Tangent((before, after), (first, last), error, unit, self._noise)
         if self._options.atol_is_default:
             size = lax.stop_gradient(jnp.where(jnp.isfinite(after), jnp.abs(after), 0))
             unit = jnp.maximum(unit, jnp.clip(1, _DEPTH * size, size))
@@ -197,9 +198,10 @@ class GradientControl(Method):
 
     def _trace(self, pushforward: Pushforward, directions: int) -> tuple[Graph, list[Any]]:
         function = self._original["field"]
-        rewrite = SketchedProducts(function.in_loop, function.args[0], self.traits.implicit)
+        implicit = self._method.traits.implicit
+        rewrite = SketchedProducts(function.in_loop, function.args[0], implicit)
         # An implicit method needs the Jacobian of the whole extended field.
-        held = (lambda x: x) if self.traits.implicit else lax.stop_gradient
+        held = (lambda x: x) if implicit else lax.stop_gradient
 
         def extended(invariants: Arrays, state: jax.Array, t: jax.Array) -> jax.Array:
             def field(perturbed: Arrays, y: jax.Array) -> jax.Array:

@@ -1,4 +1,11 @@
-"""The tolerance of the directional derivative that gradient control carries beside the state."""
+"""The tolerance of the directional derivative that gradient control carries beside the state.
+
+Let `E` be a step's error in the Jacobian of the state with respect to the inputs. The error of the
+derivative along a random direction `d` is `E d`, and that of a gradient is `w E` for the loss's
+cotangent `w`. If the entries of `d` and `w` have unit size and independent signs, the expected
+squared norm of both is the sum of the squares in `E`. So the root mean square error of the
+derivative stands for that of the gradient, and it must meet the tolerance.
+"""
 
 from typing import NamedTuple
 
@@ -7,12 +14,12 @@ import jax.numpy as jnp
 
 from .._inputs.options import Norm, Options
 from .._methods.base import Tangent, Traits
+from . import kinks
 from .noise import Change, Noise
 from .sizes import History, Sizes
 
-# The gradient of a shared parameter sums over all entries, so their root mean square must meet the
-# tolerance. The worst entry of a random direction is less informative, and may exceed the tolerance
-# by these factors.
+# The mean would hide one hard entry among many. But the worst entry of a random direction is less
+# informative, so it may exceed the tolerance by these factors.
 _ABSOLUTE_SLACK, _RELATIVE_SLACK = 3.0, (1 / 16, 32.0)
 _LARGE_STATE = 12.0  # In units of atol / rtol.
 
@@ -21,28 +28,19 @@ _LARGE_STATE = 12.0  # In units of atol / rtol.
 # are scaled up.
 _MIN_ERROR_WEIGHT = 0.125
 
-# At a kink of the field, the slope of the derivative jumps. That causes an error of about a quarter
-# of the jump times the step size. The error estimate shows only part of this error, and less by
-# this factor if the random direction nearly misses the kink.
-_NEAR_MISS = 6.0
-
-# Errors at kinks are rare and have either sign, so an entry is allowed a larger error at a kink: 2
-# tolerances, plus a fraction of a tolerance for each recent *quiet* step, in which the entry had
-# almost no error.
-_AT_KINK, _PER_QUIET_STEP, _MAX_QUIET_STEPS = 2.0, 0.15, 100.0
-
-# An undetected kink does little harm in a step of this fraction of the span.
-_SHORT_STEP = 1 / 2048
-
-# Where kinks are frequent, rapidly growing steps are mostly rejected, and the accepted ones hide
-# the largest errors. So when a typical entry has had this many quiet steps, a step is at most twice
-# as long as the previous one.
-_CROWDED = 10.0
-
 
 class TangentHistory(NamedTuple):
-    quiet_steps: jax.Array  # Each entry's number of recent quiet steps. An error halves the count.
+    savings: jax.Array | None  # With kinks, the squared tolerances that each entry has not used.
     noise: Noise | None  # Under the default `atol`.
+
+
+class TangentError(NamedTuple):
+    """The error of a step in tolerances, and the history that follows from either decision."""
+
+    ratio: jax.Array
+    at_kink: jax.Array | None  # With kinks, the ratio of the entries whose slope has jumped.
+    accepted: TangentHistory
+    rejected: TangentHistory
 
 
 def tangent_rtol(options: Options) -> float:
@@ -57,11 +55,7 @@ class TangentTolerance:
         self._gain = max(1.0, _MIN_ERROR_WEIGHT / method.error_weight)
         self._method, self._sizes = method, Sizes(options, method)
 
-    def max_factor(self, own: TangentHistory) -> jax.Array:
-        """Returns the maximum ratio of a step size to the previous one, in a field with kinks."""
-        return 1 + _CROWDED / own.quiet_steps.mean(1)
-
-    def error_ratio(
+    def error(
         self,
         tangent: Tangent,
         solution: Change,
@@ -69,8 +63,8 @@ class TangentTolerance:
         own: TangentHistory,
         tightening: jax.Array,
         span: jax.Array,
-    ) -> tuple[jax.Array, TangentHistory, TangentHistory]:
-        """Returns a step's error in tolerances, and the histories on acceptance and rejection.
+    ) -> TangentError:
+        """Measures the error of the derivative in a step.
 
         Args:
             tangent: how the derivative changed in the step.
@@ -104,29 +98,21 @@ class TangentTolerance:
             allowance, noise = self._sizes.noise_allowance(own.noise, change, strict, ceiling)
             error, own = jnp.maximum(error - allowance, 0), own._replace(noise=noise)
 
-        tolerance, at_kink, accepted = floor + self._rtol * v, jnp.zeros_like(v), own
-        if tangent.has_kinks:
-            rough, steps = self._sizes.is_rough(change), own.quiet_steps
-            rounding = self._method.error_weight * options.field_eps * change.h * change.speed
-            hidden = _NEAR_MISS * self._method.jump_ratio * jnp.maximum(error - rounding, 0)
-            at_kink = jnp.fmin(change.h * change.slope_change / 4, hidden)
-            # A jump between stages with large weights causes more error than that quarter.
-            at_kink = jnp.maximum(at_kink, self._method.weight / self._method.error_weight * error)
-            is_suspect = (change.h > _SHORT_STEP * span) | rough & (steps >= 1)
-            at_kink = jnp.where(is_suspect, at_kink / tolerance, 0)
-            quiet = 8 * strictness * error < tolerance
-            counted = jnp.where(8 * at_kink < _AT_KINK, steps + 1, jnp.maximum(steps / 2, 1))
-            counted = jnp.where(quiet, jnp.minimum(counted, _MAX_QUIET_STEPS), steps / 2)
-            accepted = own._replace(quiet_steps=counted)
-            at_kink /= _AT_KINK + _PER_QUIET_STEP * steps
-            error /= jnp.where(rough, 1 + steps / 2, 1)
-
         # A large `y` makes `v` large, which would hide a small term, so `v` then gets less slack.
         slack = jnp.clip((_LARGE_STATE * atol / (self._rtol * y)) ** 2, *_RELATIVE_SLACK)
         rtol = jnp.maximum(slack * self._rtol, self._min_rtol)
-        mean = options.norm(strictness * error / tolerance, "rms")
-        worst = jnp.maximum(strictness * error / (_ABSOLUTE_SLACK * floor + rtol * v), at_kink)
-        if tangent.has_kinks:
-            # The error at a kink is only first order in the step size, so the step is reduced more.
-            worst = jnp.where(rough & (steps >= 1) & (worst > 1), worst**3, worst)
-        return jnp.maximum(mean, options.norm(worst, self._norm)), accepted, own
+        tolerance = floor + self._rtol * v
+        each = strictness * error / tolerance
+        worst = strictness * error / (_ABSOLUTE_SLACK * floor + rtol * v)
+        at_kink, accepted = None, own
+        if own.savings is not None:
+            rough, change = self._sizes.is_rough(change), change._replace(error=error)
+            bound = kinks.error_at_kink(self._method, change, rough, span, options.field_eps)
+            # Errors at kinks do not add up as smooth ones do, so `strictness` does not apply.
+            each = jnp.where(rough, 0, each)
+            worst = jnp.maximum(jnp.where(rough, 0, worst), bound / tolerance)
+            allowed, savings = kinks.spend(own.savings, jnp.maximum(each, worst))
+            each, worst, accepted = each / allowed, worst / allowed, own._replace(savings=savings)
+            at_kink = options.norm(jnp.where(rough, worst, 0), self._norm)
+        ratio = jnp.maximum(options.norm(each, "rms"), options.norm(worst, self._norm))
+        return TangentError(ratio, at_kink, accepted, own)

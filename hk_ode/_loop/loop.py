@@ -67,7 +67,8 @@ class Loop:
     def __init__(self, problem: Problem, invariants: Arrays, times: jax.Array):
         self.problem, self.invariants, self.times = problem, invariants, times
         self.method = problem.method(problem.perturbed)
-        self.controller = problem.controller(times, problem.perturbed is not None)
+        differentiated = problem.perturbed is not None
+        self.controller = problem.controller(times, differentiated, self.method.traits)
         self.num_outputs, self.num_steps = times.shape[1], self.controller.num_steps
         # A step ends exactly at the last output, and only a jump at the start can change the first.
         self.num_interpolated = self.num_outputs - 2 + problem.has_jumps

@@ -10,7 +10,7 @@ from .._controllers.base import Controller
 from .._inputs.events import Resets, Switches
 from .._inputs.options import Options
 from .._jax.trees import Mask
-from .._methods.base import Method
+from .._methods.base import Method, Traits
 from .._tracing.functions import Functions
 from .._tracing.lanes import Lanes
 
@@ -27,7 +27,7 @@ class Arguments(NamedTuple):
 class Problem:
     functions: Functions
     method: Callable[[Arguments | None], Method]  # Takes `perturbed`.
-    controller: Callable[[jax.Array, bool], Controller]  # Takes the arguments of `Controller`.
+    controller: Callable[[jax.Array, bool, Traits], Controller]  # Takes `Controller`'s arguments.
     options: Options
     checkpoints: int  # The maximum number of steps that the gradient stores.
     max_attempts: int | None = None  # The step limit from one output time or reset to the next.

@@ -69,8 +69,6 @@ class Tangent:
     slopes: tuple[jax.Array, jax.Array]
     error: jax.Array
     unit: jax.Array  # For each entry, the magnitude below which `atol` governs it.
-    # Whether the field may have kinks, at which the slope of this derivative jumps.
-    has_kinks: bool = dataclasses.field(metadata={"static": True})
     rounding: float = dataclasses.field(metadata={"static": True})  # As a fraction of the state.
 
 
@@ -172,6 +170,8 @@ class Traits(NamedTuple):
     implicit: bool = False  # Some or all of its steps use the field's Jacobian.
     implicit_evals: int = 0  # How many more evaluations those steps take.
     max_implicit_lanes: float = math.inf  # A larger batch takes only explicit steps.
+    has_tangent: bool = False  # Its estimates include the `Tangent` of gradient control.
+    tangent_has_kinks: bool = False  # The slope of that tangent may jump, at kinks of the field.
 
 
 class Method(abc.ABC):
