@@ -50,13 +50,14 @@ class Change(NamedTuple):
         error: jax.Array,
     ) -> "Change":
         start = jnp.abs(ends[0])
+        trapezoid = step.h.astype(error.dtype) * (slopes[0] + slopes[1]) / 2
         return cls(
             step=step,
             start=start,
             magnitude=jnp.maximum(start, jnp.abs(ends[1])),
             speed=jnp.maximum(*map(jnp.abs, slopes)),
             slope_change=jnp.abs(slopes[1] - slopes[0]),
-            third_order=12 * jnp.abs(ends[1] - ends[0] - step.h / 2 * (slopes[0] + slopes[1])),
+            third_order=12 * jnp.abs(ends[1] - ends[0] - trapezoid),
             error=jnp.where(jnp.isfinite(ends[1]), jnp.abs(error), jnp.nan),
         )
 

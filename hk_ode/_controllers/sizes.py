@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .._inputs.options import Options
+from .._jax.shapes import known_or_large
 from .._methods.base import Traits
 from .noise import MARGIN, Change, Noise
 
@@ -23,6 +24,8 @@ _MIN_SIZE_FROM_ZERO = 1e-11
 _GROWTH = 1e12  # An entry that has grown by this factor counts as one that started at 0.
 
 _BEYOND_PEAK = 8.0
+
+_MANY_ENTRIES = 256  # In a larger state, some entry may be crossing 0 in every step.
 
 # After an entry leaves rest at time `t`, its *onset* lasts for this fraction of `t`.
 _ONSET = 3e-3
@@ -67,10 +70,10 @@ class Sizes:
         return jnp.maximum(change.magnitude, _movement(change, self._steps_per_scale))
 
     def _size_in_short_step(self, change: Change) -> jax.Array:
-        """Returns each entry's movement in its own time scale, or 0 unless the step is far shorter.
+        """Returns each entry's movement in its own time scale if the step is far shorter, else 0.
 
         `size` infers the time scale from the step size. Near a zero crossing, the tolerance then
-        shrinks with the step just as rounding noise does, so shorter steps never escape the noise.
+        shrinks with the step as fast as rounding noise does, so the steps get ever shorter.
         The ratios of an entry's derivatives give a time scale that does not depend on the step.
         """
         steps = jnp.fmax(
@@ -110,6 +113,10 @@ class Sizes:
         largest = jnp.maximum(history.peak, jnp.where(moved, change.start, 0)).max(1, keepdims=True)
         floor = jnp.maximum(_DEPTH * peak, history.min_size(largest))
         size, magnitude = self.size(change), change.magnitude
+        is_large = known_or_large(options.moving_size) > _MANY_ENTRIES
+        if is_large:
+            own_size = self._size_in_short_step(change)
+            size = jnp.fmax(size, jnp.minimum(own_size, peak))
         if options.resets and options.resets.switches:
             # A step may follow its branch far past a switch, to sizes that the solution never has.
             most = jnp.where(history.peak > 0, _BEYOND_PEAK * history.peak, jnp.inf)
@@ -134,8 +141,9 @@ class Sizes:
         noisy = change.h * history.noise.max_error_rate(
             self._method.error_weight, options.field_eps
         )
-        in_short_step = options.min_atol * self._size_in_short_step(change)
-        strict = jnp.fmax(strict, jnp.minimum(MARGIN * noisy, in_short_step))
+        # Noise does not add up, and needs no `strictness`. But the error at a kink looks the same.
+        if is_large and not options.has_kinks:
+            strict = jnp.fmax(strict, jnp.minimum(MARGIN * noisy, options.min_atol * own_size))
         if options.field_eps > precision.eps:  # A low-precision field is noisy from the start.
             # Its terms shrink as the whole state does.
             left = jnp.where(moved, change.magnitude, 0).max(1, keepdims=True) / largest

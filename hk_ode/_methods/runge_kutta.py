@@ -135,7 +135,8 @@ class ExplicitRungeKutta(Method):
 
     def error_rate(self, k: Stages) -> jax.Array:
         """Returns the error estimate divided by the step size."""
-        return k.combine(self.tableau.error)
+        # The coefficients sum to 0, so on differences a constant slope has no rounding error.
+        return k.differences().combine(self.tableau.error[1:])
 
     def interpolant(self, segment: Segment) -> Interpolant:
         # As in `_weighted`, the weights are applied to the differences from the first stage.

@@ -8,7 +8,7 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 from scipy.optimize import brentq
 
-from hk_ode import Adams, Bosh3, Dopri5, Dopri8, Tsit5, odeint
+from hk_ode import Adams, Bosh3, Dopri5, Dopri8, Tsit5, odeint, solve
 
 SOLVERS = [Dopri5(), Tsit5(), Bosh3(), Dopri8(), Adams()]
 PROMISE = 1000  # The promised error bound, as a multiple of the tolerance.
@@ -68,16 +68,18 @@ def test_values_and_gradients_are_right_through_kinks(solver, exact):
         assert tolerances(result, exact[name]) < PROMISE, name
 
 
+@pytest.mark.parametrize("copies", [1, 256])
 @pytest.mark.parametrize("solver", [Dopri5(), Tsit5()], ids=name_of)
-def test_a_plain_solve_is_right_after_many_contacts(solver):
-    """An elastic ball is back at its height after each period."""
+def test_a_plain_solve_is_right_after_many_contacts(solver, copies):
+    """An elastic ball is back at its height after each period, also as part of a large state."""
     heights, gravity, rate = np.linspace(0.5, 2, 16), 9.81, 30.0
     speeds = np.sqrt(2 * gravity * heights)
     periods = 2 * speeds / gravity + 2 * (np.pi - np.arctan(speeds * rate / gravity)) / rate
 
     def end(height, span):
         func = lambda y, t: (y[1], rate**2 * jnp.maximum(-y[0], 0) - gravity)  # noqa: E731
-        return jnp.stack(odeint(func, (height, 0.0), [0, span], solver=solver))[:, -1]
+        y0 = jnp.full(copies, height), jnp.zeros(copies)
+        return jnp.stack(odeint(func, y0, [0, span], solver=solver))[:, -1, 0]
 
     ends = jax.jit(jax.vmap(end))(heights, 4 * periods)
     assert tolerances(ends, np.stack([heights, 0 * heights], 1)) < PROMISE
@@ -144,3 +146,18 @@ def test_a_guard_that_is_never_active_costs_no_accuracy(solver):
 
     exact = ((np.exp(2000j) - np.exp(-0.5)) / (0.05 + 200j)).real
     assert tolerances(jax.jit(jax.grad(end))(0.0), exact) < 30
+
+
+@pytest.mark.parametrize("solver", [Dopri5(), Tsit5()], ids=name_of)
+def test_a_kink_is_found_by_bisection(solver):
+    """The step shrinks from 1 to 1e-6 in 20 halvings, and grows again in about half as many."""
+
+    def end(level):
+        func = lambda y, t: 1 - jnp.maximum(y - level, 0)  # noqa: E731
+        solution = solve(func, 0.25, [0, level - 0.15], solver=solver)
+        return solution.ys[-1], solution.num_evals
+
+    levels = np.linspace(0.5, 2, 64, dtype="f")
+    gradients, evals = jax.jit(jax.vmap(jax.grad(end, has_aux=True)))(levels)
+    assert tolerances(gradients, 1) < 30
+    assert evals.mean() < 6 * 35
