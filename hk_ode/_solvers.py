@@ -33,6 +33,9 @@ _LIGHT_ENTRIES, _LIGHT_OPERATIONS = 8, 48  # The size limits of a light field.
 _MAX_STEPS = 2**31 - 1  # The limit for a whole solve, which counts its steps in int32.
 _MAX_CHECKPOINTS = 2**20
 _MAX_FOR_JACOBIAN, _MAX_FOR_SWITCHING = 4096, 1024  # These are numbers of entries in the state.
+# In a larger state some entry is often near 0. The default `atol` of that entry shrinks with the
+# step as fast as rounding noise does, so a noisy error estimate makes the steps ever shorter.
+_MANY_ENTRIES = 32
 
 
 def _explicit(tableau: Tableau, functions: Functions, options: Options) -> ExplicitRungeKutta:
@@ -195,8 +198,7 @@ class Auto(_Implicit):
 
     Under `vmap`, it detects stiffness separately for each solve in the batch. It uses `Dopri5` in
     place of `Tsit5` where rounding errors matter, because that method has a tenth of them: with
-    events, with switches that depend on the state, and for over 1,024 entries at the default
-    `atol`.
+    events, with switches that depend on the state, and for over 32 entries at the default `atol`.
 
     It takes only explicit steps if the field has no second derivative or the Jacobian is too
     expensive. The Jacobian is too expensive if the state has more than 1,024 entries, or if the
@@ -220,15 +222,13 @@ class Auto(_Implicit):
     def _method(self, functions: Functions, options: Options) -> Method:
         if "mass" in functions:
             return super()._method(functions, options)
-        is_small = known_or_large(options.moving_size) <= _MAX_FOR_SWITCHING
         # After a root the solve continues from the interpolant, so its rounding errors accumulate.
         has_roots = options.resets is not None and options.resets.has_roots
-        # In a large state some entry is always near 0, where the default `atol` is tight.
-        is_sensitive = has_roots or (options.atol_is_default and not is_small)
-        explicit = _explicit(
-            tableaux.DOPRI5 if is_sensitive else tableaux.TSIT5, functions, options
-        )
-        if is_small and forward_derivatives(functions["field"].in_loop) == 2:
+        size = known_or_large(options.moving_size)
+        needs_low_noise = has_roots or (options.atol_is_default and size > _MANY_ENTRIES)
+        tableau = tableaux.DOPRI5 if needs_low_noise else tableaux.TSIT5
+        explicit = _explicit(tableau, functions, options)
+        if size <= _MAX_FOR_SWITCHING and forward_derivatives(functions["field"].in_loop) == 2:
             return Switching(explicit, options, functions.largest_array)
         return explicit
 

@@ -7,6 +7,7 @@ The sign of that error depends on where in the step the kink falls. The errors o
 are therefore independent, and their squares add. Each step grants each entry one squared tolerance,
 and the entry saves what it does not use for its next kink. After `n` steps the squares then sum to
 at most `n`, so the errors sum to at most `n` tolerances, which is also the bound on a smooth field.
+The exception is a step too short for the time to resolve, which is accepted whatever its error.
 """
 
 from typing import NamedTuple
@@ -47,7 +48,8 @@ def error_at_kink(
 
 def spend(savings: jax.Array, error: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the error that a step may have, in tolerances, and the savings after it."""
-    return jnp.sqrt(savings + 1), jnp.clip(savings + 1 - error**2, 0, _MAX_ERROR**2 - 1)
+    left = jnp.fmax(savings + 1 - error**2, 0)  # The shortest step is accepted even with NaN.
+    return jnp.sqrt(savings + 1), jnp.minimum(left, _MAX_ERROR**2 - 1)
 
 
 class Bracket(NamedTuple):

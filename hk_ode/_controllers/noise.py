@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-MARGIN = 32.0  # The ratio of the bound on an entry's noise to the estimate that it comes from.
+_MARGIN = 32.0  # The ratio of the bound on an entry's noise to the sample that it comes from.
 _DECAY = 0.98  # The factor by which the bound decays after each attempt.
 _PATIENCE = 6.0  # A kink can look like an occasional leap, so it takes this many to indicate noise.
 _ROUNDINGS = 8.0  # The noise in a sum, in rounding errors of its terms.
@@ -34,7 +34,6 @@ class Change(NamedTuple):
     magnitude: jax.Array  # The larger of the magnitudes at the two ends.
     speed: jax.Array  # The larger of the slopes at the two ends.
     slope_change: jax.Array  # The difference between those slopes.
-    third_order: jax.Array  # The third derivative times `h ** 3`, from the trapezoidal rule.
     error: jax.Array  # NaN if the entry is not finite.
 
     @property
@@ -50,14 +49,12 @@ class Change(NamedTuple):
         error: jax.Array,
     ) -> "Change":
         start = jnp.abs(ends[0])
-        trapezoid = step.h.astype(error.dtype) * (slopes[0] + slopes[1]) / 2
         return cls(
             step=step,
             start=start,
             magnitude=jnp.maximum(start, jnp.abs(ends[1])),
             speed=jnp.maximum(*map(jnp.abs, slopes)),
             slope_change=jnp.abs(slopes[1] - slopes[0]),
-            third_order=12 * jnp.abs(ends[1] - ends[0] - trapezoid),
             error=jnp.where(jnp.isfinite(ends[1]), jnp.abs(error), jnp.nan),
         )
 
@@ -109,15 +106,15 @@ class Noise(NamedTuple):
         persists &= change.error < 8 * (tolerance + allowance)
         rate = change.error / change.h
         most = self.max_error_rate(weight, eps)
-        sample = jnp.minimum(MARGIN * rate, most)
+        sample = jnp.minimum(_MARGIN * rate, most)
         decayed = jnp.minimum(_DECAY * self.bound, most)
         kept = jnp.where(self.bound > weight * top_speed, self.bound, decayed)
         bound = jnp.maximum(kept, jnp.where(persists & (rate < sample), sample, 0))
 
         # A slope that is all noise leaps by its whole magnitude, however short the step.
         leap = weight * change.h * change.slope_change
-        leaps = rough & (MARGIN * leap > tolerance)
-        leaps &= is_short | (leap < MARGIN * tolerance) | change.step.is_shortest
+        leaps = rough & (_MARGIN * leap > tolerance)
+        leaps &= is_short | (leap < _MARGIN * tolerance) | change.step.is_shortest
         leaps &= self.leaps(change)
         evidence = self.evidence + jnp.where(
             leaps, 1, jnp.where(rough, 0, -jnp.sign(change.slope_change) / 2)
@@ -125,5 +122,5 @@ class Noise(NamedTuple):
         evidence = jnp.fmin(jnp.fmax(evidence, -_PATIENCE), 2 * _PATIENCE)
         leaps &= evidence > _PATIENCE
         leaps &= change.speed < _MAX_ROUNDINGS * eps * terms.max(1, keepdims=True)
-        bound = jnp.maximum(bound, jnp.where(leaps, MARGIN * weight * change.slope_change, 0))
+        bound = jnp.maximum(bound, jnp.where(leaps, _MARGIN * weight * change.slope_change, 0))
         return allowance, Noise(self.terms, top_speed, bound, evidence)

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from .._inputs.options import Options
-from .._jax.shapes import known_or_large
 from .._methods.base import Traits
-from .noise import MARGIN, Change, Noise
+from .noise import Change, Noise
 
 # Error control is relative down to this fraction of an entry's peak, and absolute below it. That
 # bounds the number of steps in a decay to 0.
@@ -24,8 +23,6 @@ _MIN_SIZE_FROM_ZERO = 1e-11
 _GROWTH = 1e12  # An entry that has grown by this factor counts as one that started at 0.
 
 _BEYOND_PEAK = 8.0
-
-_MANY_ENTRIES = 256  # In a larger state, some entry may be crossing 0 in every step.
 
 # After an entry leaves rest at time `t`, its *onset* lasts for this fraction of `t`.
 _ONSET = 3e-3
@@ -50,11 +47,6 @@ class History(NamedTuple):
         return jnp.where(from_zero, _MIN_SIZE_FROM_ZERO * sizes.max(1, keepdims=True), 0)
 
 
-def _movement(change: Change, steps: Any) -> jax.Array:
-    """Returns the larger of each entry's linear and quadratic movement in this many steps."""
-    return steps * change.h * jnp.maximum(change.speed, steps * change.slope_change)
-
-
 class Sizes:
     """Gives each entry the tolerance `atol * size + rtol * |y|`, plus an allowance for rounding."""
 
@@ -67,20 +59,9 @@ class Sizes:
 
     def size(self, change: Change) -> jax.Array:
         """Returns the largest of each entry's first three Taylor terms over one time scale."""
-        return jnp.maximum(change.magnitude, _movement(change, self._steps_per_scale))
-
-    def _size_in_short_step(self, change: Change) -> jax.Array:
-        """Returns each entry's movement in its own time scale if the step is far shorter, else 0.
-
-        `size` infers the time scale from the step size. Near a zero crossing, the tolerance then
-        shrinks with the step as fast as rounding noise does, so the steps get ever shorter.
-        The ratios of an entry's derivatives give a time scale that does not depend on the step.
-        """
-        steps = jnp.fmax(
-            jnp.sqrt(change.h * change.speed / change.third_order),
-            change.h * change.slope_change / change.third_order,
-        )
-        return jnp.where(steps > 2 * self._steps_per_scale, _movement(change, steps), 0)
+        reach = self._steps_per_scale
+        movement = reach * change.h * jnp.maximum(change.speed, reach * change.slope_change)
+        return jnp.maximum(change.magnitude, movement)
 
     def is_rough(self, change: Change) -> jax.Array:
         """Whether an error is ten times what a smooth entry with that curvature would show."""
@@ -113,10 +94,6 @@ class Sizes:
         largest = jnp.maximum(history.peak, jnp.where(moved, change.start, 0)).max(1, keepdims=True)
         floor = jnp.maximum(_DEPTH * peak, history.min_size(largest))
         size, magnitude = self.size(change), change.magnitude
-        is_large = known_or_large(options.moving_size) > _MANY_ENTRIES
-        if is_large:
-            own_size = self._size_in_short_step(change)
-            size = jnp.fmax(size, jnp.minimum(own_size, peak))
         if options.resets and options.resets.switches:
             # A step may follow its branch far past a switch, to sizes that the solution never has.
             most = jnp.where(history.peak > 0, _BEYOND_PEAK * history.peak, jnp.inf)
@@ -138,13 +115,10 @@ class Sizes:
         )
         strict += jnp.where(in_onset, jnp.fmax(time_error, 0), bounded)
 
-        noisy = change.h * history.noise.max_error_rate(
-            self._method.error_weight, options.field_eps
-        )
-        # Noise does not add up, and needs no `strictness`. But the error at a kink looks the same.
-        if is_large and not options.has_kinks:
-            strict = jnp.fmax(strict, jnp.minimum(MARGIN * noisy, options.min_atol * own_size))
         if options.field_eps > precision.eps:  # A low-precision field is noisy from the start.
+            noisy = change.h * history.noise.max_error_rate(
+                self._method.error_weight, options.field_eps
+            )
             # Its terms shrink as the whole state does.
             left = jnp.where(moved, change.magnitude, 0).max(1, keepdims=True) / largest
             strict += noisy * jnp.fmin(left, 1)

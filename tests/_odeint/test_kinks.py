@@ -68,18 +68,16 @@ def test_values_and_gradients_are_right_through_kinks(solver, exact):
         assert tolerances(result, exact[name]) < PROMISE, name
 
 
-@pytest.mark.parametrize("copies", [1, 256])
 @pytest.mark.parametrize("solver", [Dopri5(), Tsit5()], ids=name_of)
-def test_a_plain_solve_is_right_after_many_contacts(solver, copies):
-    """An elastic ball is back at its height after each period, also as part of a large state."""
+def test_a_plain_solve_is_right_after_many_contacts(solver):
+    """An elastic ball is back at its height after each period."""
     heights, gravity, rate = np.linspace(0.5, 2, 16), 9.81, 30.0
     speeds = np.sqrt(2 * gravity * heights)
     periods = 2 * speeds / gravity + 2 * (np.pi - np.arctan(speeds * rate / gravity)) / rate
 
     def end(height, span):
         func = lambda y, t: (y[1], rate**2 * jnp.maximum(-y[0], 0) - gravity)  # noqa: E731
-        y0 = jnp.full(copies, height), jnp.zeros(copies)
-        return jnp.stack(odeint(func, y0, [0, span], solver=solver))[:, -1, 0]
+        return jnp.stack(odeint(func, (height, 0.0), [0, span], solver=solver))[:, -1]
 
     ends = jax.jit(jax.vmap(end))(heights, 4 * periods)
     assert tolerances(ends, np.stack([heights, 0 * heights], 1)) < PROMISE
@@ -161,3 +159,11 @@ def test_a_kink_is_found_by_bisection(solver):
     gradients, evals = jax.jit(jax.vmap(jax.grad(end, has_aux=True)))(levels)
     assert tolerances(gradients, 1) < 30
     assert evals.mean() < 6 * 35
+
+
+def test_a_derivative_that_overflows_in_one_entry_does_not_stall_the_others():
+    def end(start):
+        func = lambda y, t: jnp.stack([-jax.nn.relu(y[0]), 100 * y[1]])  # noqa: E731
+        return odeint(func, jnp.stack([start, start - 1]), [0, 2], solver=Dopri5())[-1, 0]
+
+    assert tolerances(jax.jit(jax.grad(end))(1.0), np.exp(-2)) < 30

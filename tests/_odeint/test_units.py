@@ -207,11 +207,23 @@ def test_an_atol_that_is_given_is_absolute():
     assert 2 * evaluations(1e-9, 1e-6) < evaluations(1.0, 1e-6) < evaluations(1.0, None)
 
 
-@pytest.mark.parametrize("solver", [None, Tsit5()], ids=name_of)
-def test_thousands_of_entries_that_cross_zero_take_few_steps(solver):
+@pytest.mark.parametrize("rows", [8, 128])
+def test_many_entries_that_cross_zero_take_few_steps(rows):
     """Near 0, the rounding noise of a matrix product is large next to an entry's own size."""
     rng = np.random.default_rng(0)
-    w, y0 = np.float32(rng.normal(size=(2, 128, 128)))
-    solution = solve(lambda y, t: y @ (w / 16), y0, [0, 1], solver=solver)
-    assert solution.num_steps < 40
-    assert_allclose(solution.ys[-1], y0 @ expm(np.float64(w) / 16), atol=5e-6)
+    w, y0 = np.float32(rng.normal(size=(128, 128)) / 16), np.float32(rng.normal(size=(rows, 128)))
+    solution = solve(lambda y, t: y @ w, y0, [0, 1])
+    assert solution.num_steps < 25
+    assert_allclose(solution.ys[-1], y0 @ expm(np.float64(w)), atol=5e-6)
+
+
+@pytest.mark.parametrize("entries", [1, 2000])
+def test_a_parabolic_trough_is_resolved(entries):
+    """The solution is `(t - 1) ** 2 + depth`. Its descent looks like the approach to a crossing."""
+
+    def end(depth):
+        func = lambda y, t: 2 * (t - 1) * y / ((t - 1) ** 2 + depth)  # noqa: E731
+        return solve(func, jnp.full(entries, 1 + depth), [0, 2]).ys[-1, 0]
+
+    depths = np.float32([1e-3, 1e-4, 1e-5])
+    assert_allclose(jax.jit(jax.vmap(end))(depths), 1 + depths, rtol=1e-4)
