@@ -53,9 +53,7 @@ class _Dense(NamedTuple):
 
 
 class PredictorCorrector(Method):
-    traits = Traits(
-        order=4, evals=1, restart_evals=1, error_weight=9 / 8, weight=3 / 8, multistep=True
-    )
+    traits = Traits(order=4, evals=1, restart_evals=1, error_weight=9 / 8, multistep=True)
 
     def start(self, field: Field, y: jax.Array, t: jax.Array) -> Start:
         slope, zero, never = field(y, t), jnp.zeros_like(y), jnp.full_like(t, jnp.inf)
