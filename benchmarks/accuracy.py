@@ -87,7 +87,8 @@ def sweep(kind: str, rows: int, count: int, names: Iterable[str]) -> Iterator[di
                     distance(result[0], ys, tolerance),
                     distance(result[1], gradient, tolerance),
                 )
-            except jax.errors.JaxRuntimeError:  # That is how diffrax reports a failure.
+            # diffrax raises at a failure, and Rodas5P refuses a large state.
+            except (jax.errors.JaxRuntimeError, ValueError):
                 errors = np.nan, np.nan
             yield (
                 case

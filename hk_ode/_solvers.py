@@ -169,7 +169,7 @@ class _Implicit(_AdaptiveStep):
             raise ValueError(
                 "Implicit steps use a dense Jacobian, so the state may have at most "
                 f"{_MAX_FOR_JACOBIAN:,} entries, but it has {size}. If the state is a batch, vmap "
-                "the solve. Otherwise use an explicit solver such as hk_ode.Tsit5()."
+                "the solve. Otherwise use an explicit solver such as hk_ode.Dopri5()."
             )
         if not forward_derivatives(functions["field"].in_loop):
             raise TypeError(
