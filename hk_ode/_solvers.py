@@ -197,8 +197,8 @@ class Auto(_Implicit):
     """Uses `Tsit5`, and changes to `Rodas5P` for as long as the problem is stiff.
 
     Under `vmap`, it detects stiffness separately for each solve in the batch. It uses `Dopri5` in
-    place of `Tsit5` where rounding errors matter, because that method has a tenth of them: with
-    events, with switches that depend on the state, and for over 32 entries at the default `atol`.
+    place of `Tsit5` where the larger coefficients of `Tsit5` would magnify errors: with events,
+    kinks or switches that depend on the state, and for over 32 entries at the default `atol`.
 
     It takes only explicit steps if the field has no second derivative or the Jacobian is too
     expensive. The Jacobian is too expensive if the state has more than 1,024 entries, or if the
@@ -225,8 +225,9 @@ class Auto(_Implicit):
         # After a root the solve continues from the interpolant, so its rounding errors accumulate.
         has_roots = options.resets is not None and options.resets.has_roots
         size = known_or_large(options.moving_size)
-        needs_low_noise = has_roots or (options.atol_is_default and size > _MANY_ENTRIES)
-        tableau = tableaux.DOPRI5 if needs_low_noise else tableaux.TSIT5
+        meets_noise = has_roots or (options.atol_is_default and size > _MANY_ENTRIES)
+        # The error of the shortest step over a kink is proportional to the largest stage weight.
+        tableau = tableaux.DOPRI5 if meets_noise or options.has_kinks else tableaux.TSIT5
         explicit = _explicit(tableau, functions, options)
         if size <= _MAX_FOR_SWITCHING and forward_derivatives(functions["field"].in_loop) == 2:
             return Switching(explicit, options, functions.largest_array)

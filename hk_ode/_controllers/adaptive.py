@@ -30,10 +30,9 @@ _AT_REST = 100.0
 # The fraction by which the third probe shrinks the state, to measure the terms in its slopes.
 _SHRINKAGE = 1 / 128
 _MIN_STEP = 50  # The shortest step that the time resolves well, in rounding errors of the time.
-# The shortest step that the derivative may require if the field has kinks, in the same unit.
-_MIN_STEP_AT_KINK = 1
-# The same limit while the state slides, as a fraction of the span. The state may slide along a
-# kink, where the slope of the derivative jumps with every rounding error.
+# The shortest step that the derivative may require while the state slides, as a fraction of the
+# span. The state may slide along a kink, where the slope of the derivative jumps with every
+# rounding error.
 _MIN_SLIDING_STEP = 1 / 2048
 _MIN_IMPLICIT_STEPS = 16  # Per span, for a field that reads time.
 # Earlier times are assumed to have the rounding error of this fraction of the span.
@@ -329,7 +328,7 @@ class Adaptive(Controller):
         elif state.rough_until is not None:
             missed = error_ratio > strictness[:, 0].astype(length.dtype)
             state = state._replace(rough_until=jnp.where(missed, proposal.end, state.rough_until))
-        least, tried = self._min_step(start.t, y0), jnp.minimum(length, state.h)
+        least, tried = self._min_step(proposal.end, y0), jnp.minimum(length, state.h)
         if tangent is not None and state.tangent is not None:
             ratio, at_kink, *tangents = self.tangent_tolerance.error(
                 tangent, change, state.history, state.tangent, tightening, as_column(span)
@@ -373,7 +372,7 @@ class Adaptive(Controller):
         if self.reads_time and implicit is not None:  # Stability does not limit implicit steps.
             h = jnp.where(implicit.taken, jnp.minimum(h, span / _MIN_IMPLICIT_STEPS), h)
 
-        underflow = h < jnp.maximum(precision.eps * start.t, precision.tiny)
+        underflow = h < jnp.maximum(jnp.minimum(precision.eps * start.t, least), precision.tiny)
         underflow &= ~accepted | (length == 0) & ~proposal.lands
         cause = jnp.where(jnp.isfinite(error_ratio), Status.STEP_UNDERFLOW, Status.NON_FINITE)
         status = jnp.where(underflow, cause, RUNNING)
@@ -403,11 +402,11 @@ class Adaptive(Controller):
         return jnp.where(is_rough, near, max(1.0, near / 6))
 
     def _min_step(self, t: jax.Array, y: jax.Array) -> jax.Array:
-        """Returns the shortest step that the derivative may require."""
-        has_kinks = self.method.tangent_has_kinks
-        least = (_MIN_STEP_AT_KINK if has_kinks else _MIN_STEP) * jnp.finfo(t.dtype).eps * t
-        switches = self.options.resets and self.options.resets.switches
-        if not (has_kinks and switches and switches.follows_sliding):
+        """Returns the shortest step to time `t` that the derivative may require."""
+        if not self.method.tangent_has_kinks:
+            return _MIN_STEP * jnp.finfo(t.dtype).eps * t
+        least, switches = jnp.spacing(t), self.options.resets and self.options.resets.switches
+        if not (switches and switches.follows_sliding):
             return least
         slides = is_sliding(y[:, -switches.size :].real).any(1)
         return jnp.where(slides, _MIN_SLIDING_STEP * self.span_at(t), least)
