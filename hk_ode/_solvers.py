@@ -52,14 +52,15 @@ def _explicit(tableau: Tableau, functions: Functions, options: Options) -> Expli
 class _Native(Solver):
     _tableau: ClassVar[Tableau]
     _does_resets = True
-    checkpoints: int = field(default=32, kw_only=True)
+    checkpoints: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.checkpoints is not None or not isinstance(self, Auto):
+        if self.checkpoints is not None:
             check_count("checkpoints", self.checkpoints, _MAX_CHECKPOINTS)
 
     def _steps_to_keep(self, options: Options) -> int:
-        return self.checkpoints
+        # Each jump takes a step of its own, however easy the field is.
+        return self.checkpoints or (48 if options.resets and options.resets.jumps else 32)
 
     @abc.abstractmethod
     def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
@@ -109,7 +110,7 @@ class Dopri5(_AdaptiveStep):
 
     Args:
         checkpoints: the number of steps to keep in memory for the gradient. The other steps are
-            recomputed in the backward pass.
+            recomputed in the backward pass. The default is 32, or 48 if the solve has jumps.
         norm: the error norm. `"max"` applies the tolerance to every entry of the state. `"rms"`
             applies it only to the root mean square of each leaf, so accurate entries can hide a
             large error in another entry.
@@ -189,7 +190,8 @@ class Rodas5P(_Implicit):
     `checkpoints` defaults to 256, since a checkpoint is only one copy of the state.
     """
 
-    checkpoints: int = 256
+    def _steps_to_keep(self, options: Options) -> int:
+        return self.checkpoints or 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,13 +213,13 @@ class Auto(_Implicit):
     jumps or switches that depend only on time.
     """
 
-    checkpoints: int | None = None  # type: ignore[assignment]
-
     def _steps_to_keep(self, options: Options) -> int:
         size, resets = known_or_large(options.moving_size), options.resets
         # A stiff solve takes dozens of steps for the transient after each jump.
         restarts = resets and (resets.jumps or (resets.switches and resets.switches.timed))
-        return self.checkpoints or (256 if restarts and size <= 8 else 64 if size <= 16 else 32)
+        if size > 16:
+            return super()._steps_to_keep(options)
+        return self.checkpoints or (256 if restarts and size <= 8 else 64)
 
     def _method(self, functions: Functions, options: Options) -> Method:
         if "mass" in functions:
@@ -270,7 +272,9 @@ class _FixedStep(_Native):
     def _problem(self, method: Method, functions: Functions, options: Options) -> Problem:
         hybrid = options.resets is not None or self._stride > 1
         controller = partial(FixedSteps, steps=self.steps, hybrid=hybrid, stride=self._stride)
-        return Problem(functions, lambda _: method, controller, options, self.checkpoints)
+        return Problem(
+            functions, lambda _: method, controller, options, self._steps_to_keep(options)
+        )
 
 
 class RK4(_FixedStep):

@@ -182,3 +182,13 @@ def test_traced_jump_times_out_of_order_fail_their_lane():
     solution = jax.vmap(lane)(jnp.array([[2, 1], [1, np.nan], [9, 1]]))
     assert_array_equal(solution.status, [Status.BAD_TIMES, Status.BAD_TIMES, Status.OK])
     assert_array_equal(solution.ys[:, -1], [np.nan, np.nan, 3])
+
+
+@pytest.mark.parametrize("solver", [Dopri5(), Adams(), RK4(20)], ids=lambda x: type(x).__name__)
+def test_both_of_two_outputs_have_a_gradient_through_a_jump_at_the_start(solver):
+    def outputs(x):
+        jumps = Jumps([0.0], lambda y, t, i: x[1] * y)
+        return odeint(lambda y, t: -x[2] * y, x[0], [0, 1], jumps=jumps, solver=solver)
+
+    exact = [[3, 2, 0], np.exp(-0.5) * np.array([3, 2, -6])]
+    assert_allclose(jax.jit(jax.jacrev(outputs))(jnp.array([2, 3, 0.5])), exact, rtol=1e-4)
