@@ -228,7 +228,8 @@ class ReverseSteps:
             bar, times_bar = self._over_outputs(step, path, bar, bars.times)
             bars = bars._replace(times=times_bar)
         (segment_bar,) = path_vjp(bar)
-        if loop.num_outputs == 2 and not has_roots:  # The first output is at the start of a step.
+        # The first output is at the start of a step, where only a DAE's projection needs the data.
+        if loop.num_outputs == 2 and not has_roots and "mass" not in loop.problem.functions:
             return bars, segment_bar._replace(data=None), False
         # On an accelerator, a stage costs less than the host synchronisation needed to skip it.
         return bars, segment_bar, interpolated if cpu.is_target() else True

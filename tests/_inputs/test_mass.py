@@ -123,3 +123,13 @@ def test_a_diode_follows_a_large_step_of_its_source():
     charge, voltage = hk_ode.odeint(field, [0.0, 0.0], [0, 3], mass=[1, 0])
     exact = brentq(lambda v: 5 - v - 1e-9 * np.expm1(v / 0.025), 0, 1)
     np.testing.assert_allclose([charge[-1], voltage[-1]], [2 * exact, exact], rtol=1e-5)
+
+
+def test_the_derivative_of_an_output_at_a_first_jump_keeps_the_constraint():
+    def first(scale):
+        func = lambda y, t: jnp.stack([-y[0], y[1] - 2 * y[0]])  # noqa: E731
+        jumps = Jumps([0.0], lambda y, t, i: jnp.stack([scale, 3.0]) * y)
+        y0, mass = jnp.array([1.0, 2.0]), jnp.array([1.0, 0.0])
+        return solve(func, y0, [0, 1], jumps=jumps, mass=mass, solver=Rodas5P()).ys[0]
+
+    assert_allclose(jax.jit(jax.jacrev(first))(3.0), [1, 2], rtol=1e-5)
