@@ -128,8 +128,8 @@ def test_a_diode_follows_a_large_step_of_its_source():
 def test_the_derivative_of_an_output_at_a_first_jump_keeps_the_constraint():
     def first(scale):
         func = lambda y, t: jnp.stack([-y[0], y[1] - 2 * y[0]])  # noqa: E731
-        jumps = Jumps([0.0], lambda y, t, i: jnp.stack([scale, 3.0]) * y)
+        jumps = hk_ode.Jumps([0.0], lambda y, t, i: jnp.stack([scale, 3.0]) * y)
         y0, mass = jnp.array([1.0, 2.0]), jnp.array([1.0, 0.0])
-        return solve(func, y0, [0, 1], jumps=jumps, mass=mass, solver=Rodas5P()).ys[0]
+        return hk_ode.solve(func, y0, [0, 1], jumps=jumps, mass=mass).ys[0]
 
-    assert_allclose(jax.jit(jax.jacrev(first))(3.0), [1, 2], rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(jax.jacrev(first))(3.0), [1, 2], rtol=1e-5)
