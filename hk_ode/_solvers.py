@@ -215,10 +215,10 @@ class Auto(_Implicit):
 
     def _steps_to_keep(self, options: Options) -> int:
         size, resets = known_or_large(options.moving_size), options.resets
-        # A stiff solve takes dozens of steps for the transient after each jump.
-        restarts = resets and (resets.jumps or (resets.switches and resets.switches.timed))
         if size > 16:
             return super()._steps_to_keep(options)
+        # A stiff solve takes dozens of steps for the transient after each jump.
+        restarts = resets and (resets.jumps or (resets.switches and resets.switches.timed))
         return self.checkpoints or (256 if restarts and size <= 8 else 64)
 
     def _method(self, functions: Functions, options: Options) -> Method:

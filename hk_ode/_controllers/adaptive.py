@@ -363,7 +363,7 @@ class Adaptive(Controller):
         if state.bracket is not None and at_kink is not None:
             met_kink = ~accepted & (at_kink > 1)
             across = _SAFETY * tried / at_kink.astype(h.dtype)
-            bracket = state.bracket.updated(met_kink, start.t + tried, across)
+            bracket = select(met_kink, Bracket(start.t + tried, across), state.bracket)
             half = bracket.max_step(jnp.where(accepted, proposal.end, start.t))
             h = jnp.where(met_kink, jnp.minimum(half, _SAFETY * tried), jnp.minimum(h, half))
             state = state._replace(bracket=bracket)

@@ -58,9 +58,6 @@ class Bracket(NamedTuple):
     end: jax.Array
     across: jax.Array  # The step size that would cross this kink within the tolerance.
 
-    def updated(self, rejected: jax.Array, end: jax.Array, across: jax.Array) -> "Bracket":
-        return Bracket(jnp.where(rejected, end, self.end), jnp.where(rejected, across, self.across))
-
     def max_step(self, t: jax.Array) -> jax.Array:
         """Returns half of the distance that holds the kink, until a step can cross it.
 
