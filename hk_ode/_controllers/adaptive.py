@@ -143,6 +143,7 @@ class Adaptive(Controller):
         self.limits = _MULTISTEP if method.multistep else _ONE_STEP
         self.span = finite_span(self.times) if options.may_be_endless else self.times[:, -1]
         self.bounds_rest = differentiated and not method.has_tangent
+        self.underestimates_kinks = options.has_kinks and method.kink_ratio > 1
         self.max_tightening = _max_tightening(options, method)
         self.probes = 3 if options.atol_is_default else 2
         self.sizes = Sizes(options, method)
@@ -165,7 +166,7 @@ class Adaptive(Controller):
         savings, bracket, rough_until = None, None, None
         if self.method.tangent_has_kinks:  # It needs far shorter steps at them than the state does.
             savings, bracket = blank, Bracket(zero, zero)
-        elif self.options.has_kinks and self.method.kink_ratio > 1:
+        elif self.underestimates_kinks:
             rough_until = zero
         tangent = TangentHistory(savings, noise) if self.method.has_tangent else None
         suggested = zero if self.method.implicit else None
@@ -301,8 +302,9 @@ class Adaptive(Controller):
         strictness = self._strictness(start, proposal)
         if self.method.multistep:  # It takes so many steps that their errors accumulate sooner.
             change = change._replace(error=change.error * tightening)
-        if state.rough_until is not None:
-            at_kinks = self._strictness_at_kinks(start.t < state.rough_until)
+        if self.underestimates_kinks:
+            is_rough = state.rough_until is not None and start.t < state.rough_until
+            at_kinks = self._strictness_at_kinks(is_rough)
             strictness = jnp.maximum(strictness, as_column(jnp.where(resolvable, at_kinks, 1)))
         if state.history is None:
             scale = self._scale(change.magnitude) / strictness
@@ -324,7 +326,7 @@ class Adaptive(Controller):
             error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
         suits_state, counts = error_ratio <= 1, jnp.ones_like(resolvable)
         if self.method.tangent_has_kinks:
-            counts = (8 * error_ratio > 1) | (lax.rem(start.steps, jnp.int32(_STEPS_AT_KINKS)) == 0)
+            counts = (2 * error_ratio > 1) | (lax.rem(start.steps, jnp.int32(_STEPS_AT_KINKS)) == 0)
         elif state.rough_until is not None:
             missed = error_ratio > strictness[:, 0].astype(length.dtype)
             state = state._replace(rough_until=jnp.where(missed, proposal.end, state.rough_until))
@@ -391,7 +393,7 @@ class Adaptive(Controller):
         )
         return jnp.fmin(jnp.fmax(steps / _SHORT_SOLVE, 1), self.max_tightening)
 
-    def _strictness_at_kinks(self, is_rough: jax.Array) -> jax.Array:
+    def _strictness_at_kinks(self, is_rough: Any) -> jax.Array:
         """Returns the divisor of the tolerance in a field with kinks, limited by rounding error.
 
         A kink is likely within a step that missed the tolerance, so there the divisor is the full

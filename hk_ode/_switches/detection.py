@@ -95,13 +95,21 @@ def find_switches(graph: Graph, consts: Sequence[Any]) -> Findings | None:
         flatten = partial(flatten, angles=True)
         flat = flatten()
     found = _find(flat, graph, consts)
-    if not found or found.obstacle or all(s.is_kink or s.is_timed for s in found.switches):
+    if found and found.obstacle:
         return found
-    # A kink can start moving a state that rests on a switch. The time of that crossing has a
-    # derivative only if a step starts at the kink, so kinks are located too. But a state may slide
-    # along a kink that depends on the state, and such a kink cannot be located.
-    more = _find(flatten(kinks="timed" if found.may_slide else "all"), graph, consts)
-    has_more = more and not more.obstacle and len(more.switches) > len(found.switches)
+    switches = found.switches if found else []
+    if found and not all(s.is_kink or s.is_timed for s in switches):
+        # A kink can start moving a state that rests on a switch. The time of that crossing has a
+        # derivative only if a step starts at the kink, so kinks are located too. But a state may
+        # slide along a kink that depends on the state, and such a kink cannot be located.
+        flat = flatten(kinks="timed" if found.may_slide else "all")
+    elif flat.may_ramp():
+        # Steps can pass over a steep ramp, and the gradient with respect to its time would be 0.
+        flat = flatten(kinks="timed")
+    else:
+        return found
+    more = _find(flat, graph, consts)
+    has_more = more and not more.obstacle and len(more.switches) > len(switches)
     return more if has_more else found
 
 

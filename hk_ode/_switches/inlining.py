@@ -173,6 +173,18 @@ class FlatGraph:
         is_wanted = is_timed or self._kinks == "all" or not self._forced.isdisjoint(operands)
         return is_wanted and self._of_layer.isdisjoint(operands)
 
+    def may_ramp(self) -> bool:
+        """Whether two kinks depend on the time alone, so that a ramp may lie between them."""
+        others = self._of_state | self._of_layer
+        kinks = [
+            eqn
+            for eqn in self.eqns
+            if eqn.primitive.name in (*_AS_COMPARISON, *COMPARISONS)
+            and any(map(self.moves, eqn.invars))
+            and others.isdisjoint(variables(eqn.invars))
+        ]
+        return len(kinks) > 1 or any(eqn.primitive.name == "clamp" for eqn in kinks)
+
     def reads_angle(self) -> bool:
         """Whether the jump of an `arctan2` by 2π can affect the results."""
         turning: set[Var] = set()

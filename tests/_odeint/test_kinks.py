@@ -167,3 +167,39 @@ def test_a_derivative_that_overflows_in_one_entry_does_not_stall_the_others():
         return odeint(func, jnp.stack([start, start - 1]), [0, 2], solver=Dopri5())[-1, 0]
 
     assert tolerances(jax.jit(jax.grad(end))(1.0), np.exp(-2)) < 30
+
+
+def ramp_errors(solver, ramp, widths):
+    """The errors of a decay's value, and of its derivative with respect to the time of a ramp."""
+    rng = np.random.default_rng(0)
+    rate, start = np.float32(rng.uniform((0.5, 0.5), (10, 0.95), (len(widths), 2)).T)
+    widths = np.float32(widths)
+
+    def end(start, rate, width):
+        func = lambda y, t: (ramp(t, y[1], start, width) - rate * y[0], 1.0)  # noqa: E731
+        return odeint(func, (10.0, 0.0), [0, 1], solver=solver)[0][-1]
+
+    value, gradient = jax.jit(jax.vmap(jax.value_and_grad(end)))(start, rate, widths)
+    rate, start = np.float64(rate), np.float64(start)
+    left = np.exp(rate * (start - 1)) * np.expm1(rate * widths) / (rate * widths)
+    return tolerances(value, 10 * np.exp(-rate) + (1 - left) / rate), tolerances(gradient, -left)
+
+
+def test_a_differentiated_solve_does_not_step_over_a_short_ramp_in_the_state():
+    """After a decay, the error estimate of Dopri5 nearly cancels for a ramp early in the step."""
+    ramp = lambda t, clock, start, width: jnp.clip((clock - start) / width, 0, 1)  # noqa: E731
+    value, gradient = ramp_errors(Dopri5(), ramp, np.geomspace(2e-4, 1e-2, 200))
+    assert value < 30 and gradient < PROMISE
+
+
+RAMPS = {
+    "clip": lambda x: jnp.clip(x, 0, 1),
+    "relu": lambda x: jnp.minimum(jax.nn.relu(x), 1),
+    "where": lambda x: jnp.where(x < 0, 0, jnp.where(x > 1, 1, x)),
+}
+
+
+@pytest.mark.parametrize("name", RAMPS)
+def test_a_ramp_in_time_is_right_however_steep(name):
+    ramp = lambda t, clock, start, width: RAMPS[name]((t - start) / width)  # noqa: E731
+    assert max(ramp_errors(None, ramp, np.geomspace(1e-9, 1e-2, 64))) < 100
