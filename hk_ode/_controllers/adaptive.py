@@ -65,11 +65,11 @@ def _max_tightening(options: Options, method: Traits) -> int:
     """Returns the largest factor by which a long solve divides a tolerance.
 
     The default tolerance is tightened further if there are no kinks to make that costly, and for a
-    low-order method, which accumulates many more local errors.
+    method whose errors accumulate faster.
     """
     if method.multistep or not options.rtol_is_default:
         return 4
-    return (4 if options.has_kinks else 8) * (4 if method.order < 5 else 1)
+    return (4 if options.has_kinks else 8) * method.accumulation
 
 
 def _trend(

@@ -22,12 +22,10 @@ from .rodas5p import GAMMA, RODAS5P
 
 COUNT = len(RODAS5P.c) - 1  # Without the stage that measures the defect.
 
-# The weights in each stage's equation: of the stages in its state, of the stages that the mass
-# matrix multiplies, and of the evaluations of the field.
+# The weights in each stage's equation: of the stages in its state, and of the stages that the mass
+# matrix multiplies.
 _A = RODAS5P.a[:COUNT, :COUNT]
 _MIX = np.column_stack([RODAS5P.lead, RODAS5P.mix[:, 1:]])[:COUNT, :COUNT]
-_SLOPES = np.eye(COUNT)
-_SLOPES[1:, 0] = -1 - RODAS5P.lead[1:COUNT]
 
 
 class Solved(NamedTuple):
@@ -152,18 +150,21 @@ def _over_evaluations(
 
     def reverse(i: Any, later: _Backward) -> _Backward:
         mixed = later.multipliers.combine(w.row(_MIX.T, i, dtype))
-        mixed = mixed if near.mass is None else times(near.mass.mT, mixed)
         rate_bar = later.moves_bar.combine(w.row(_A.T, i, dtype))
-        right = stages_bar.get(i) + scales.length * rate_bar + mixed
-        multipliers = later.multipliers.set(i, scales.of_slopes * from_right(right, solved.inverse))
+        right = stages_bar.get(i) + scales.length * rate_bar
+        right += mixed if near.mass is None else times(near.mass.mT, mixed)
+        multiplier = scales.of_slopes * from_right(right, solved.inverse)
+        # Every later equation subtracts the first slope, with the weight `1 + lead`. Rounding that
+        # sum would bias the gradient, because `lead` is large and must cancel.
+        slope_bar = jnp.where(i == 0, multiplier - mixed - later.multipliers.total(), multiplier)
 
         node = w.row(RODAS5P.c, i, at.t.dtype)
         given = solved.shift + scales.length * w.combine(w.row(_A, i, dtype)), at.t + node * at.h
         _, vjp = field_vjp(lambda field, given: near.moved(field, at.y)(*given), given)
-        slope_bar = multipliers.combine(w.row(_SLOPES.T, i, dtype))
         (move_bar, t_bar), total = vjp(slope_bar, later.total)
         h_bar = later.h_bar + node * t_bar + (rate_bar * w.get(i)).sum((1, 2)).astype(at.h.dtype)
         moves_bar = later.moves_bar.set(i, move_bar)
+        multipliers = later.multipliers.set(i, multiplier)
         return _Backward(moves_bar, multipliers, later.t_bar + t_bar, h_bar, total)
 
     blank, zero = Looped(jnp.zeros_like(w.k)), jnp.zeros_like(at.t)

@@ -37,7 +37,7 @@ class Tableau:
         return next((i for i, row in enumerate(self.a) if np.array_equal(row, self.b)), None)
 
     def rounded(self, dtype: np.dtype) -> "Tableau":
-        """Returns this tableau with `a` and `b` rounded to `dtype`, preserving their first moments.
+        """Returns this tableau with `a`, `b` and `c` rounded to `dtype`, preserving their moments.
 
         Plain rounding violates the conditions of orders 1 to 3 by the rounding error of the largest
         weight. That error is the same in every step, so with large weights it soon exceeds any
@@ -45,20 +45,24 @@ class Tableau:
         """
         if dtype == self.a.dtype:
             return self
-        a = np.array([_rounded(row, self.c, dtype) for row in self.a])
-        return replace(self, a=a, b=_rounded(self.b, self.c, dtype))
+        c = self.c.astype(dtype).astype(float)
+
+        def row(weights: np.ndarray, total: float) -> np.ndarray:
+            return _rounded(weights, c, [total, weights @ self.c, weights @ self.c**2], dtype)
+
+        return replace(self, a=np.array(list(map(row, self.a, c))), b=row(self.b, 1), c=c)
 
 
-def _rounded(weights: np.ndarray, nodes: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Rounds the largest weight first. The remaining weights offset its error in the moments."""
+def _rounded(weights: np.ndarray, nodes: np.ndarray, moments: Row, dtype: np.dtype) -> np.ndarray:
+    """Rounds the largest weight first. The remaining weights then restore the `moments`."""
     weights, order = weights.copy(), np.argsort(-np.abs(weights))[: np.count_nonzero(weights)]
-    for done, i in enumerate(order, 1):
-        error, rest = weights[i] - float(weights[i].astype(dtype)), order[done:]
-        weights[i] -= error
-        powers = np.arange(min(len(rest), 3))
-        moments = nodes[rest][None] ** powers[:, None]
+    for done, i in enumerate(order):
+        rest = order[done:]
+        powers = nodes ** np.arange(min(len(rest), len(moments)))[:, None]
+        errors = moments[: len(powers)] - powers @ weights
         # Weights at nearly equal nodes could keep the higher moments only by large changes.
-        weights[rest] += np.linalg.lstsq(moments, error * nodes[i] ** powers, 1e-3)[0]
+        weights[rest] += np.linalg.lstsq(powers[:, rest], errors, 1e-3)[0]
+        weights[i] = weights[i].astype(dtype)
     return weights
 
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
 from hk_ode import Dopri5, Dopri8, Event, odeint, solve
+from hk_ode._methods.dop853 import DOP853
 
 TIMES = np.linspace(0, 10, 201)
 
@@ -70,3 +71,10 @@ def test_its_large_weights_do_not_make_a_long_orbit_drift_in_float32():
             lambda t, y: func(y, t), (0, 500), start, "DOP853", rtol=1e-11, atol=1e-11
         )
         assert_allclose(end, exact.y[:, -1], atol=5e-4)
+
+
+def test_its_tableau_keeps_the_conditions_of_orders_1_to_3_in_float32():
+    tableau = DOP853.rounded(np.dtype("float32"))
+    a, b, c = (np.float64(np.float32(x)) for x in (tableau.a, tableau.b, tableau.c))
+    assert_allclose([b.sum(), b @ c, b @ c**2], [1, 1 / 2, 1 / 3], rtol=0, atol=4e-9)
+    assert_allclose(b @ a @ c, 1 / 6, rtol=0, atol=2e-8)

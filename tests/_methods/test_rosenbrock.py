@@ -168,3 +168,15 @@ def test_few_steps_are_rejected_as_van_der_pol_approaches_its_jumps(x64):
     assert solution.ys[-1, 0] == pytest.approx(-1.510607, abs=1e-4)  # From SciPy's Radau.
     attempts = int(solution.num_evals) / 9
     assert attempts < 1.3 * int(solution.num_steps)  # Without prediction, the factor is over 1.5.
+
+
+def test_rounded_coefficients_do_not_bias_the_gradient_of_a_long_solve():
+    """A relative bias of 1e-6 in the backward pass would shift its phase by 3e-4."""
+
+    def end(y0):
+        return hk_ode.odeint(lambda y, t: jnp.stack([y[1], -y[0]]), y0, [0, 300], solver=RODAS)[-1]
+
+    y0 = jnp.array([1.0, 0.0])
+    ys, pull_back = jax.vjp(end, y0)
+    # Every step rotates and scales, so the transposed steps must undo the rotation exactly.
+    np.testing.assert_allclose(pull_back(ys)[0], (ys @ ys) * y0, atol=2e-5)
