@@ -1,9 +1,7 @@
 """Rewrites of matrix products, which choose how XLA computes them on a CPU."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,6 @@ from jax import lax
 from jax.extend import core
 
 from .graph import types
-from .shapes import known_or_large
 
 Product = Callable[[jax.Array, jax.Array], list[jax.Array]]
 
@@ -41,11 +38,14 @@ def by_rows(eqn: core.JaxprEqn) -> Product | None:
     """Computes a product one row at a time, which needs no library call."""
     if not is_one_product(eqn) or min(product_shape(eqn)) <= 1:
         return None
+    (m, k, n), (summed, _) = product_shape(eqn), eqn.params["dimension_numbers"]
     (result,) = types(eqn.outvars)
+    params = eqn.params | {"dimension_numbers": (((0,), (0,)), ((), ())), "out_sharding": None}
 
     def product(a: jax.Array, b: jax.Array) -> list[jax.Array]:
-        a, b = _as_matrices(eqn.params, a, b)
-        rows = lax.map(lambda row: _dot(eqn.params, row, b), a)
+        a = jnp.moveaxis(a, summed[0], range(-len(summed[0]), 0)).reshape(m, k)
+        b = jnp.moveaxis(b, summed[1], range(len(summed[1]))).reshape(k, n)
+        rows = lax.map(lambda row: eqn.primitive.bind(row, b, **params), a)
         return [rows.reshape(result.shape)]
 
     return product
@@ -74,49 +74,3 @@ def _convolution(a: jax.Array, b: jax.Array) -> list[jax.Array]:
         *matrices, (), (), dimension_numbers=axes, precision="highest"
     )
     return [product.reshape(a.shape[:-1] + b.shape[1:])]
-
-
-def multiplications(eqn: core.JaxprEqn) -> int:
-    """Returns the number of multiplications in `eqn` if it is one product, and otherwise 0."""
-    return known_or_large(math.prod(product_shape(eqn))) if is_one_product(eqn) else 0
-
-
-def with_vector_twice(eqn: core.JaxprEqn, limit: int) -> Product | None:
-    """Writes a matrix-vector product of at most `limit` multiplications as a product of matrices.
-
-    XLA compiles a kernel for every matrix-vector product, even for equal ones, whereas a product of
-    matrices is a library call. That call is slower, so it suits only a product whose time does not
-    matter. It speeds up the benchmark `compile`.
-    """
-    if not 0 < multiplications(eqn) <= limit:
-        return None
-    m, k, n = product_shape(eqn)
-    if k == 1 or (m == 1) == (n == 1):
-        return None
-    return _product_with_vector_twice(tuple(eqn.params.items()), *types(eqn.outvars))
-
-
-@functools.lru_cache  # JAX traces and lowers each function object only once.
-def _product_with_vector_twice(items: tuple[tuple[str, Any], ...], result: Any) -> Product:
-    params = dict(items)
-
-    def product(a: jax.Array, b: jax.Array) -> list[jax.Array]:
-        a, b = _as_matrices(params, a, b)
-        (m, k), n = a.shape, b.shape[1]
-        a, b = jnp.broadcast_to(a, (max(m, 2), k)), jnp.broadcast_to(b, (k, max(n, 2)))
-        return [_dot(params, a, b)[:m, :n].reshape(result.shape)]
-
-    return product
-
-
-def _as_matrices(params: dict[str, Any], a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    (of_a, of_b), _ = params["dimension_numbers"]
-    k = math.prod(a.shape[axis] for axis in of_a)
-    a = jnp.moveaxis(a, of_a, range(-len(of_a), 0)).reshape(-1, k)
-    return a, jnp.moveaxis(b, of_b, range(len(of_b))).reshape(k, -1)
-
-
-def _dot(params: dict[str, Any], a: jax.Array, b: jax.Array) -> jax.Array:
-    """Computes `a @ b` with the precision and result type in `params`."""
-    plain = {"dimension_numbers": (((a.ndim - 1,), (0,)), ((), ())), "out_sharding": None}
-    return core.primitives.dot_general_p.bind(a, b, **params | plain)

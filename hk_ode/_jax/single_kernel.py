@@ -8,6 +8,7 @@ only on code whose operations need no library call. Scatters need one, and so do
 matrices, so a small product is computed one row at a time.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 from .graph import Graph, equations, rewritten, types
-from .products import by_rows, multiplications, on_all_cores, with_vector_twice
+from .products import by_rows, is_one_product, on_all_cores, product_shape
 from .shapes import known_or_large
 
 _FIRST_UNTESTED_VERSION = 0, 13
@@ -27,7 +28,6 @@ _FIRST_UNTESTED_VERSION = 0, 13
 # filled, indexed, rearranged, unpacked into flags or passed on.
 _SMALL, _SMALL_BUFFER = 1024, 2**16
 _SMALL_PRODUCT = 2**13  # The maximum number of multiplications in a product of two matrices.
-_NEGLIGIBLE = 256  # The time of a product does not matter beside one that is this much larger.
 
 _PASSING = """
     broadcast_in_dim cond convert_element_type dynamic_slice dynamic_update_slice gather jit ne pad
@@ -53,10 +53,7 @@ def call_with_single_kernels(graph: Graph, *args: Any) -> list[Any]:
         return graph(*args)
     if all(map(_is_small, equations(graph))):
         return _single_kernel(graph.rewritten(by_rows), *args)
-    negligible = max(map(multiplications, equations(graph))) // _NEGLIGIBLE
-    return graph.rewritten(
-        lambda eqn: _loop_rule(eqn) or on_all_cores(eqn) or with_vector_twice(eqn, negligible)
-    )(*args)
+    return graph.rewritten(lambda eqn: _loop_rule(eqn) or on_all_cores(eqn))(*args)
 
 
 def _loop_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
@@ -85,4 +82,4 @@ def _is_small(eqn: core.JaxprEqn) -> bool:
         return False
     if eqn.primitive.name != "dot_general":
         return True
-    return 0 < multiplications(eqn) <= _SMALL_PRODUCT
+    return is_one_product(eqn) and 0 < math.prod(product_shape(eqn)) <= _SMALL_PRODUCT

@@ -129,7 +129,7 @@ def _bfloat16_product_jvp(dtype: Any, primals: tuple, tangents: tuple) -> tuple:
 
 def context_features(context: Any, x: jax.Array) -> jax.Array:
     """Returns `[0, context]`, with the leaves concatenated and shaped to broadcast against `x`."""
-    features = [jnp.zeros(1, x.dtype)]
+    features = [jnp.zeros(0, x.dtype)]
     for leaf in jax.tree.leaves(context):
         leaf = jnp.atleast_1d(jnp.asarray(leaf, x.dtype))
         *leading, size = leaf.shape
@@ -151,7 +151,8 @@ def context_features(context: Any, x: jax.Array) -> jax.Array:
             )
         features.append(leaf.reshape(*leading, *[1] * (x.ndim - leaf.ndim), size))
     rows = jnp.broadcast_shapes(*(leaf.shape[:-1] for leaf in features))
-    return jnp.concatenate([jnp.broadcast_to(f, (*rows, f.shape[-1])) for f in features], -1)
+    joined = jnp.concatenate([jnp.broadcast_to(f, (*rows, f.shape[-1])) for f in features], -1)
+    return jnp.pad(joined, [(0, 0)] * len(rows) + [(1, 0)])
 
 
 class ODEnet(hk.Module):
