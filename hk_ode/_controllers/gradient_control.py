@@ -100,7 +100,9 @@ class GradientControl(Method):
             self._noise = options.field_eps
         elif self._directions > 1:
             graph, self._captured = self._trace(jax.jvp, self._directions)
-        self._extended = Functions({"field": Function(graph, *graph.split(graph.inputs[-2:]))})
+        # The first evaluations, the steps and the recomputed steps all call these.
+        parts = map(Graph.as_one_call, graph.split(graph.inputs[-2:]))
+        self._extended = Functions({"field": Function(graph, *parts)})
 
     def field(self, functions: Functions, lanes: Lanes, invariants: Arrays) -> Field:
         """Returns the field of `[y, v]`, whose constants include the original's invariants."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 from jax.extend import core
@@ -17,6 +18,9 @@ Var = core.Var
 Rule = Callable[[core.JaxprEqn], Callable[..., list[Any]] | None]
 
 _CALLING = "closed_call cond custom_jvp_call jit scan while"
+
+# Holds `None` for a body that a rule leaves as it is, since the body would keep itself alive.
+_rewritten_bodies: WeakKeyDictionary[Any, dict[Rule, Any]] = WeakKeyDictionary()
 
 
 def variables(atoms: Iterable[Any]) -> list[Var]:
@@ -68,6 +72,11 @@ class Graph:
 
     def __call__(self, *args: Any) -> list[Any]:
         return jax.core.eval_jaxpr(self.jaxpr, (), *args)
+
+    def as_one_call(self) -> "Graph":
+        """Returns the graph as one `jit` equation, which JAX transforms and lowers only once."""
+        with jax.disable_jit(False):
+            return Graph.trace(jax.jit(self.__call__), *types(self.inputs))[0]
 
     def cut(self, inputs: Sequence[Var], outputs: Sequence[Any], effects: bool = False) -> "Graph":
         """Returns the subgraph from `inputs` to `outputs`, keeping side effects if `effects`."""
@@ -164,17 +173,22 @@ def rewritten(rule: Rule, eqn: core.JaxprEqn) -> core.JaxprEqn:
     def within(param: Any) -> Any:
         if type(param) is tuple:  # The branches of a `cond`.
             return tuple(map(within, param))
-        if not isinstance(param, core.ClosedJaxpr):
-            return param
-        eqns = [rewritten(rule, inner) for inner in param.eqns]
-        if all(map(operator.is_, eqns, param.eqns)):  # JAX lowers a shared body only once.
-            return param
-        return core.ClosedJaxpr(param.jaxpr.replace(eqns=eqns), param.consts)
+        return _rewritten_body(rule, param) if isinstance(param, core.ClosedJaxpr) else param
 
     if eqn.primitive.name not in _CALLING.split():
         return eqn
     params = {name: within(param) for name, param in eqn.params.items()}
     return eqn if params == eqn.params else eqn.replace(params=params)
+
+
+def _rewritten_body(rule: Rule, body: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """A body that several equations share stays shared, so that JAX lowers it only once."""
+    known = _rewritten_bodies.setdefault(body, {})
+    if rule not in known:
+        eqns = [rewritten(rule, eqn) for eqn in body.eqns]
+        same = all(map(operator.is_, eqns, body.eqns))
+        known[rule] = None if same else core.ClosedJaxpr(body.jaxpr.replace(eqns=eqns), body.consts)
+    return known[rule] or body
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

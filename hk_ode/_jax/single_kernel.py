@@ -53,7 +53,11 @@ def call_with_single_kernels(graph: Graph, *args: Any) -> list[Any]:
         return graph(*args)
     if all(map(_is_small, equations(graph))):
         return _single_kernel(graph.rewritten(by_rows), *args)
-    return graph.rewritten(lambda eqn: _loop_rule(eqn) or on_all_cores(eqn))(*args)
+    return graph.rewritten(_rule)(*args)
+
+
+def _rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
+    return _loop_rule(eqn) or on_all_cores(eqn)
 
 
 def _loop_rule(eqn: core.JaxprEqn) -> Callable[..., list[Any]] | None:
