@@ -16,7 +16,7 @@ from jax import lax
 
 from .._controllers.base import RUNNING, Position
 from .._jax.arrays import before, buffer_of, nan_where, read, select, write, zero_unless
-from .._jax.manual_axes import require_varying, when, while_loop
+from .._jax.manual_axes import require_varying, while_loop
 from .._jax.stacked import Stacked
 from .._jax.trees import only
 from .._loop.hybrid import UNLIMITED
@@ -137,7 +137,7 @@ def _reverse_with_recomputation(
 ) -> tuple[Cotangents, jax.Array]:
     """Returns the cotangents at the start, and the lanes whose steps could not be recomputed."""
     loop, capacity, start = reverse.loop, tape.capacity, record.start
-    origin = start.unstack().position
+    origin, field = start.unstack().position, loop.field
 
     def use_up_tape(old: _Bisection) -> _Bisection:
         """Backpropagates through the tape, and pops the top checkpoint if it has been reached."""
@@ -155,15 +155,18 @@ def _reverse_with_recomputation(
         )
 
     def recompute(old: _Bisection) -> _Bisection:
-        """Steps from the top checkpoint to the goal, or halfway there to push a new checkpoint."""
+        """Steps from the top checkpoint to the goal, or halfway there to push a new checkpoint.
+
+        When all is done, it reads the first checkpoint, which is at the goal, and takes no step.
+        """
         top, gap = old.top, old.gap
         half = lax.div(gap + capacity, jnp.int32(2 * capacity)) * capacity  # In whole tapes.
         if not loop.num_steps:
             # The earliest steps are recomputed most often, so theirs is the tape that is not full.
             half -= -gap % capacity
         limit = jnp.where((gap > capacity) & (top < _MAX_DEPTH - 1), half, jnp.iinfo(jnp.int32).max)
-        state = read(old.checkpoints, top).unstack()
-        state, _, tape, _ = loop.advance(state, old.goal, tape=old.tape, limit=limit)
+        state = read(old.checkpoints, jnp.maximum(top, 0)).unstack()
+        state, _, tape, _ = loop.advance(field, state, old.goal, tape=old.tape, limit=limit)
         short = loop.is_before(state.position, old.goal)
         push = (short & (state.status == RUNNING)).any()
         # The slot above the top is written whether or not it is pushed, which avoids a branch.
@@ -199,11 +202,11 @@ def _reverse_with_recomputation(
             gap=jnp.where(again, tape.written, 0),
         )
 
-    def round_(old: _Bisection) -> _Bisection:
-        now = use_up_tape(old)
-        return when(now.top >= 0, recompute, now)
-
     # If the condition read `top` alone, XLA would take it for a counter, and copy the body many
     # times to analyse it.
-    done = while_loop(lambda now: (now.top >= 0) | (now.tape.written > 0), round_, first)
+    done = while_loop(
+        lambda now: (now.top >= 0) | (now.tape.written > 0),
+        lambda now: recompute(use_up_tape(now)),
+        first,
+    )
     return done.bars, done.diverged

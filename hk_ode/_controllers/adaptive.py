@@ -147,7 +147,7 @@ class Adaptive(Controller):
         self.max_tightening = _max_tightening(options, method)
         self.probes = 3 if options.atol_is_default else 2
         self.sizes = Sizes(options, method)
-        self.tangent_tolerance = TangentTolerance(options, method, norm)
+        self.tangent_tolerance = TangentTolerance(options, method)
 
     def blank_state(self) -> StepSizes:
         zero = jnp.zeros((len(self.span), self.options.size), self.options.dtype)
@@ -314,7 +314,13 @@ class Adaptive(Controller):
         speed, slope_change = jnp.abs(slopes[1]) / scale, change.slope_change / scale
         unsteady = jnp.minimum(speed, slope_change * as_column(span / length))
         needed = [speed, unsteady][: 2 if self.reads_time else self.bounds_rest]
-        error_ratio, *rates = self._norms(change.error / scale, *needed)
+        of_tangent: list[jax.Array] = []
+        if tangent is not None and state.tangent is not None:
+            tangent_mean, of_tangent, *tangents = self.tangent_tolerance.error(
+                tangent, change, state.history, state.tangent, tightening, as_column(span)
+            )
+        error_ratio, *norms = self._norms(change.error / scale, *needed, *of_tangent)
+        rates, of_tangent = norms[: len(needed)], norms[len(needed) :]
         if self.options.rms_factor < 1:
             mean = self.options.norm(change.error / scale, "rms") / self.options.rms_factor
             error_ratio = jnp.maximum(error_ratio, mean.astype(length.dtype))
@@ -331,14 +337,11 @@ class Adaptive(Controller):
             missed = error_ratio > strictness[:, 0].astype(length.dtype)
             state = state._replace(rough_until=jnp.where(missed, proposal.end, state.rough_until))
         least, tried = self._min_step(proposal.end, y0), jnp.minimum(length, state.h)
-        if tangent is not None and state.tangent is not None:
-            ratio, at_kink, *tangents = self.tangent_tolerance.error(
-                tangent, change, state.history, state.tangent, tightening, as_column(span)
-            )
+        if of_tangent:
+            ratio = jnp.maximum(tangent_mean.astype(length.dtype), of_tangent[0])
             # A derivative that is singular at one time must not stop the solve there. The length is
             # rounded, so a step that was requested at the minimum size may exceed that size.
-            ratio = jnp.where(tried > least, ratio, 0)
-            error_ratio = jnp.maximum(error_ratio, ratio.astype(length.dtype))
+            error_ratio = jnp.maximum(error_ratio, jnp.where(tried > least, ratio, 0))
 
         accepted = error_ratio <= 1
         if state.history is not None:
@@ -362,9 +365,8 @@ class Adaptive(Controller):
             trend, suggested = _trend(previous, length, factor, applies)
             factor, state = factor * trend, state._replace(suggested=suggested)
         h = tried * jnp.minimum(factor, self.limits.max_factor)
-        if state.bracket is not None and at_kink is not None:
-            met_kink = ~accepted & (at_kink > 1)
-            across = _SAFETY * tried / at_kink.astype(h.dtype)
+        if state.bracket is not None:
+            met_kink, across = ~accepted & (of_tangent[1] > 1), _SAFETY * tried / of_tangent[1]
             bracket = select(met_kink, Bracket(start.t + tried, across), state.bracket)
             half = bracket.max_step(jnp.where(accepted, proposal.end, start.t))
             h = jnp.where(met_kink, jnp.minimum(half, _SAFETY * tried), jnp.minimum(h, half))

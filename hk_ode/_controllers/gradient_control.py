@@ -100,9 +100,9 @@ class GradientControl(Method):
             self._noise = options.field_eps
         elif self._directions > 1:
             graph, self._captured = self._trace(jax.jvp, self._directions)
-        # The first evaluations, the steps and the recomputed steps all call these.
-        parts = map(Graph.as_one_call, graph.split(graph.inputs[-2:]))
-        self._extended = Functions({"field": Function(graph, *parts)})
+        before_loop, in_loop = graph.split(graph.inputs[-2:])
+        # The first evaluations, the steps and the recomputed steps all call it.
+        self._extended = Functions({"field": Function(graph, before_loop, in_loop.as_one_call())})
 
     def field(self, functions: Functions, lanes: Lanes, invariants: Arrays) -> Field:
         """Returns the field of `[y, v]`, whose constants include the original's invariants."""
@@ -245,7 +245,12 @@ def _weight(x: jax.Array) -> float:
 
 
 def _direction(x: jax.Array, seed: int) -> jax.Array:
+    return _weighted(x, random_entries(x.shape, seed))
+
+
+@jax.jit
+def _weighted(x: jax.Array, entries: jax.Array) -> jax.Array:
     size = jnp.abs(x).astype(jnp.float32)
     near_zero = _WEIGHT_NEAR_ZERO * _NEAR_ZERO / jnp.maximum(size, _NEAR_ZERO)
     weight = jnp.maximum(near_zero, _weight(x) * jnp.maximum(size, 1))
-    return (weight * random_entries(x.shape, seed)).astype(x.dtype)
+    return (weight * entries).astype(x.dtype)

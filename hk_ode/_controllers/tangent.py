@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._inputs.options import Norm, Options
+from .._inputs.options import Options
 from .._methods.base import Tangent, Traits
 from . import kinks
 from .noise import Change, Noise
@@ -37,8 +37,10 @@ class TangentHistory(NamedTuple):
 class TangentError(NamedTuple):
     """The error of a step in tolerances, and the history that follows from either decision."""
 
-    ratio: jax.Array
-    at_kink: jax.Array | None  # With kinks, the ratio of the entries whose slope has jumped.
+    mean: jax.Array  # The root mean square.
+    # Each entry's error, allowing for its slack. With kinks, a second array holds only the entries
+    # whose slope has jumped.
+    entries: list[jax.Array]
     accepted: TangentHistory
     rejected: TangentHistory
 
@@ -49,8 +51,8 @@ def tangent_rtol(options: Options) -> float:
 
 
 class TangentTolerance:
-    def __init__(self, options: Options, method: Traits, norm: Norm):
-        self._options, self._norm, self._rtol = options, norm, tangent_rtol(options)
+    def __init__(self, options: Options, method: Traits):
+        self._options, self._rtol = options, tangent_rtol(options)
         self._min_rtol = tangent_rtol(options._replace(rtol=0))
         self._gain = max(1.0, _MIN_ERROR_WEIGHT / method.error_weight)
         self._method, self._sizes = method, Sizes(options, method)
@@ -104,7 +106,7 @@ class TangentTolerance:
         tolerance = floor + self._rtol * v
         each = strictness * error / tolerance
         worst = strictness * error / (_ABSOLUTE_SLACK * floor + rtol * v)
-        at_kink, accepted = None, own
+        at_kink, accepted = [], own
         if own.savings is not None:
             rough, change = self._sizes.is_rough(change), change._replace(error=error)
             bound = kinks.error_at_kink(self._method, change, rough, span, options.field_eps)
@@ -113,6 +115,5 @@ class TangentTolerance:
             worst = jnp.maximum(jnp.where(rough, 0, worst), bound / tolerance)
             allowed, savings = kinks.spend(own.savings, jnp.maximum(each, worst))
             each, worst, accepted = each / allowed, worst / allowed, own._replace(savings=savings)
-            at_kink = options.norm(jnp.where(rough, worst, 0), self._norm)
-        ratio = jnp.maximum(options.norm(each, "rms"), options.norm(worst, self._norm))
-        return TangentError(ratio, at_kink, accepted, own)
+            at_kink = [jnp.where(rough, worst, 0)]
+        return TangentError(options.norm(each, "rms"), [worst, *at_kink], accepted, own)

@@ -5,7 +5,7 @@ the horizon, and both ends can depend on the output times, the jump times and ea
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -85,8 +85,9 @@ class Loop:
         problem = self.problem.with_lanes(len(lanes))
         return Loop(problem, merge(own, self.invariants), self.times[lanes])
 
+    @cached_property
     def field(self) -> Field:
-        """Returns the method's field. Call this outside loops, since it precomputes invariants."""
+        """The method's field. Read it outside loops, since it precomputes invariants."""
         field = self.method.field(self.problem.functions, self.problem.lanes, self.invariants)
         return lambda y, t: field(y, computed_once(t))
 
@@ -118,7 +119,7 @@ class Loop:
         if self.problem.types_only:
             return state
         position, status = state.position, state.status
-        start = partial(self.method.start, self._field_at(self.field(), position))
+        start = partial(self.method.start, self._field_at(self.field, position))
         controller, (memory, slope, _), evals = self.controller.init(start, y0, state.memory)
         if slope is not None:
             broken = any_entry(~jnp.isfinite(lax.stop_gradient(y0 + 0 * slope)))
@@ -236,6 +237,7 @@ class Loop:
 
     def advance(
         self,
+        field: Field,
         state: State,
         goal: Position,
         ys: Any = None,
@@ -252,9 +254,6 @@ class Loop:
         `may_defer` is set, the loop ends once half of its work has been spent on idle lanes. It
         leaves up to `stragglers` lanes unfinished.
         """
-        if self.problem.types_only:
-            return Progress(state, ys, tape, records)
-        field = self.field()
 
         def unfinished(carry: _Carry) -> jax.Array:
             now = carry.state.unstack()
@@ -293,11 +292,12 @@ class Loop:
         if self.num_interpolated:
             ys = jnp.pad(first, [(0, 0), (0, count - 1), (0, 0)])
         records, goal = self._empty_records(start), self.final_position()
-        stragglers = 0 if self.problem.types_only else self.problem.stragglers
-        now = self.advance(
-            start, goal, ys, tape, records, may_defer=may_defer, stragglers=stragglers
-        )
-        end, ys, tape, records = self._finish_stragglers(now, goal) if stragglers else now
+        end, few = start, self.problem.stragglers
+        if not self.problem.types_only:
+            now = self.advance(
+                self.field, start, goal, ys, tape, records, may_defer=may_defer, stragglers=few
+            )
+            end, ys, tape, records = self._finish_stragglers(now, goal) if few else now
         last = end.y[:, None]
         ys = jnp.concatenate([first if ys is None else ys[:, :-1], last], 1)
         status = jnp.where(end.status == RUNNING, Status.OK, end.status)
@@ -319,7 +319,8 @@ class Loop:
         lanes = chosen_first(self.is_active(now.state, goal), self.problem.stragglers)
         state, ys, records, goal = take((now.state, now.ys, now.records, goal), lanes)
         tape = now.tape and now.tape._replace(slots=take(now.tape.slots, lanes))
-        done = self.of_lanes(lanes).advance(state, goal, ys, tape, records)
+        few = self.of_lanes(lanes)
+        done = few.advance(few.field, state, goal, ys, tape, records)
         whole = put(now._replace(tape=None), lanes, done._replace(tape=None))
         if now.tape is None:
             return whole
