@@ -70,7 +70,7 @@ def measure(part: str, args: argparse.Namespace) -> Results:
     families = [family for who in versions(args) for family in libraries.ours(who, *given)]
     families += [] if args.no_peers else libraries.peers(*given)
     families = [f for f in families if f.settings in ("Adams", *["Tsit5"] * (not args.quick))]
-    return list(studies.compile_times(families, 3 * rounds - 2)), []
+    return list(studies.compile_times(families, 7 * rounds)), []
 
 
 def in_turn(parts: list[str], args: argparse.Namespace) -> Iterator[Results]:

@@ -41,10 +41,16 @@ class SketchedProducts:
     random direction. The first term determines whether steps are stable, so it is sketched only if
     the method is not `implicit` and the product never feeds back into the field, as with a flow's
     divergence. The values of the products stay exact.
+
+    In a hidden layer with a square `b`, the sketch is the elementwise product `a * (u @ b)`, which
+    has the same expected norm and saves a product. Elsewhere, `a` may have zeros that would hide
+    whole columns of `b`.
     """
 
     def __init__(self, field: Graph, y: Var, implicit: bool):
         self._from_state = field.downstream([y])
+        products = [eqn for eqn in field.eqns if eqn.primitive is core.primitives.dot_general_p]
+        self._hidden = field.downstream(self._from_state & {eqn.outvars[0] for eqn in products})
         fed_back = field.outputs if implicit else _slopes_of_entries_read(field, y)
         feedback = field.cut(field.inputs, fed_back)
         self._fed_back = {var for eqn in feedback.eqns for var in eqn.outvars}
@@ -59,17 +65,23 @@ class SketchedProducts:
         if sum(moving) != 1 or not is_matrix or min(shape) < _LARGE_MATRIX:
             return None
         size = shape[summed[weights][0]]
+        is_square = weights and shape == (size, size) and summed[0][0] == operands[0].ndim - 1
+        is_hidden_layer = is_square and eqn.invars[0] in self._hidden
 
         def exact(a: jax.Array, b: jax.Array) -> jax.Array:
             return eqn.primitive.bind(a, b, **eqn.params)
 
         def sketch(pair: list[jax.Array], gain: float) -> jax.Array:
             u = random_entries((size,), 0) * math.sqrt(gain / size)
-            a, b = (
-                jnp.expand_dims(jnp.tensordot(x, u.astype(x.dtype), (axes, (0,))), axes)
-                for x, axes in zip(pair, summed, strict=True)
-            )
-            return exact(a, b)
+
+            def along_u(i: int) -> jax.Array:
+                return jnp.tensordot(pair[i], u.astype(pair[i].dtype), (summed[i], (0,)))
+
+            if is_hidden_layer:
+                (dtype,) = (x.dtype for x in types(eqn.outvars))
+                diagonal = jnp.expand_dims(math.sqrt(gain) * along_u(1), range(pair[0].ndim - 1))
+                return pair[0].astype(dtype) * diagonal.astype(dtype)
+            return exact(*(jnp.expand_dims(along_u(i), summed[i]) for i in (0, 1)))
 
         def term(primals: list[jax.Array], i: int, tangent: jax.Array) -> jax.Array:
             pair = [primals[0], tangent] if i else [tangent, primals[1]]

@@ -148,3 +148,26 @@ def test_steps_stay_stable_after_a_state_has_settled_to_the_last_bit(solver):
     y0_bar, level_bar = jax.jit(jax.vmap(jax.grad(end, (0, 1)), (None, None, 0)))(2.0, 1.0, rates)
     assert_allclose(y0_bar, 0, atol=1e-3)
     assert_allclose(level_bar, 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_one_coupling_that_starts_at_zero_in_a_large_matrix_has_the_right_gradient(hidden):
+    coupling, mixing = np.eye(40, k=1, dtype="f"), np.full((40, 40), 0.5, "f")
+    coupling[1:] = 0
+
+    def end(a):
+        def func(y, t):
+            return (y @ mixing if hidden else y) @ (a * jnp.cos(40 * t) * coupling)
+
+        return solve(func, jnp.eye(40)[0], [0, 1], solver=Dopri5(), **TOL).ys[-1, 1]
+
+    assert_allclose(jax.jit(jax.grad(end))(0.0), np.sin(40) / (80 if hidden else 40), atol=1e-3)
+
+
+def test_lanes_share_the_weights_and_their_direction():
+    def end(w, y0, rate):
+        return solve(lambda y, t: rate * jnp.tanh(y @ w), y0, [0, 1], solver=Adams()).ys[-1].sum()
+
+    gradient = jax.jit(jax.grad(lambda *args: jax.vmap(end, (None, 0, 0))(*args).sum()))
+    program = gradient.lower(jnp.ones((50, 50)), jnp.ones((7, 50)), jnp.ones(7)).as_text()
+    assert "<50x50xf32>" in program and "7x50x50" not in program
