@@ -65,11 +65,12 @@ def _max_tightening(options: Options, method: Traits) -> int:
     """Returns the largest factor by which a long solve divides a tolerance.
 
     The default tolerance is tightened further if there are no kinks to make that costly, and for a
-    method whose errors accumulate faster.
+    low-order method, which accumulates many more local errors.
     """
     if method.multistep or not options.rtol_is_default:
         return 4
-    return (4 if options.has_kinks else 8) * method.accumulation
+    factor = (4 if options.has_kinks else 8) * (4 if method.order < 5 else 1)
+    return factor * method.drift if method.has_tangent else factor
 
 
 def _trend(

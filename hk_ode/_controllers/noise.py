@@ -11,8 +11,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._methods.base import Traits
+
 _MARGIN = 32.0  # The ratio of the bound on an entry's noise to the sample that it comes from.
-_DECAY = 0.98  # The factor by which the bound decays after each attempt.
+# The factor by which the bound decays after each attempt, and again for every five stages beyond
+# the first five. A bound that outlasts a decaying state would excuse its instability as noise.
+_DECAY = 0.98
 _PATIENCE = 6.0  # A kink can look like an occasional leap, so it takes this many to indicate noise.
 _ROUNDINGS = 8.0  # The noise in a sum, in rounding errors of its terms.
 _MAX_ROUNDINGS = 1024.0  # The same factor, if the terms can only be guessed from other entries.
@@ -82,7 +86,7 @@ class Noise(NamedTuple):
         return _ROUNDINGS * weight * eps * jnp.maximum(self.terms, self.top_speed)
 
     def assess(
-        self, change: Change, tolerance: jax.Array, rough: jax.Array, weight: float, eps: float
+        self, change: Change, tolerance: jax.Array, rough: jax.Array, method: Traits, eps: float
     ) -> tuple[jax.Array, "Noise"]:
         """Returns the error that is attributed to noise in an attempt, and the updated `Noise`.
 
@@ -91,10 +95,10 @@ class Noise(NamedTuple):
             tolerance: the tolerance of each entry.
             rough: whether each entry's error is too large for a smooth solution that the step
                 resolves.
-            weight: the largest error coefficient of the method.
+            method: the traits of the method.
             eps: the relative rounding error of the field.
         """
-        terms = jnp.maximum(self.terms, self.top_speed)
+        terms, weight = jnp.maximum(self.terms, self.top_speed), method.error_weight
         allowance = jnp.where(rough, change.h * self.bound, 0)
         # A step that is too long may just have missed an oscillation, so it is not used as a
         # sample.
@@ -107,7 +111,7 @@ class Noise(NamedTuple):
         rate = change.error / change.h
         most = self.max_error_rate(weight, eps)
         sample = jnp.minimum(_MARGIN * rate, most)
-        decayed = jnp.minimum(_DECAY * self.bound, most)
+        decayed = jnp.minimum(_DECAY ** max(method.evals // 5, 1) * self.bound, most)
         kept = jnp.where(self.bound > weight * top_speed, self.bound, decayed)
         bound = jnp.maximum(kept, jnp.where(persists & (rate < sample), sample, 0))
 

@@ -72,8 +72,8 @@ class Sizes:
         self, noise: Noise, change: Change, tolerance: jax.Array, ceiling: jax.Array
     ) -> tuple[jax.Array, Noise]:
         """Returns the error attributed to noise, up to `ceiling`, and the updated `Noise`."""
-        weight, eps = self._method.error_weight, self._options.field_eps
-        allowance, noise = noise.assess(change, tolerance, self.is_rough(change), weight, eps)
+        rough, eps = self.is_rough(change), self._options.field_eps
+        allowance, noise = noise.assess(change, tolerance, rough, self._method, eps)
         return jnp.fmin(allowance, ceiling), noise
 
     def tolerance(

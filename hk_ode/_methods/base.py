@@ -166,8 +166,8 @@ class Traits(NamedTuple):
     weight: float = 0.0  # The largest weight of a stage in the step, if the method has stages.
     jump_ratio: float = 1.0  # The largest ratio of a step's error at a jump to its estimate.
     kink_ratio: float = 1.0  # The factor by which the estimate can understate the error at a kink.
-    # How much tighter its tolerance must be than Dopri5's for the same error over a long solve.
-    accumulation: int = 1
+    # How much further it drifts than Dopri5 in a long solve. A gradient magnifies that drift.
+    drift: int = 1
     multistep: bool = False  # Its steps are short, build on earlier ones, and start at order 2.
     implicit: bool = False  # Some or all of its steps use the field's Jacobian.
     implicit_evals: int = 0  # How many more evaluations those steps take.

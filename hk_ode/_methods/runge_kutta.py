@@ -61,7 +61,7 @@ def traits_of(tableau: Tableau) -> Traits:
         weight=float(abs(tableau.b).max()),
         jump_ratio=ratio,
         kink_ratio=ratio,
-        accumulation=16 if tableau.order < 5 else 1,
+        drift=4 if tableau.order < 5 else 1,
     )
 
 

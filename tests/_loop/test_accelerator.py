@@ -48,23 +48,23 @@ def test_fixed_steps_need_no_host_synchronisation(outputs):
 
 
 def test_fixed_steps_beyond_the_checkpoints_synchronise_once_per_tape():
-    """Three loops choose the tapes. The last of the 37 steps' tapes is not full."""
+    """Two loops choose the tapes. The last of the 37 steps' tapes is not full."""
     program, exact = growth(RK4(37, checkpoints=5), np.array([0, 1], np.float32))
     np.testing.assert_allclose(program(RATES), exact, rtol=1e-5)
-    assert loops_of_unknown_length(program) == 3
+    assert loops_of_unknown_length(program) == 2
 
 
 def test_dense_output_synchronises_no_more_than_a_plain_solve():
-    """One loop steps forwards, one backpropagates, and three recompute."""
+    """One loop steps forwards, one backpropagates, and two recompute."""
     program, exact = growth(Dopri5(), np.linspace(0, 1, 50, dtype=np.float32))
     np.testing.assert_allclose(program(RATES), exact, rtol=1e-4)
-    assert loops_of_unknown_length(program) == 5
+    assert loops_of_unknown_length(program) == 4
 
 
 def test_auto_adds_one_loop_to_each_pass():
     program, exact = growth(Auto(), np.array([0, 1], np.float32))
     np.testing.assert_allclose(program(RATES), exact, rtol=1e-4)
-    assert loops_of_unknown_length(program) == 5 + 3
+    assert loops_of_unknown_length(program) == 4 + 3
 
 
 def test_an_event_adds_two_loops_for_its_search_and_one_for_its_update():

@@ -78,3 +78,12 @@ def test_its_tableau_keeps_the_conditions_of_orders_1_to_3_in_float32():
     a, b, c = (np.float64(np.float32(x)) for x in (tableau.a, tableau.b, tableau.c))
     assert_allclose([b.sum(), b @ c, b @ c**2], [1, 1 / 2, 1 / 3], rtol=0, atol=4e-9)
     assert_allclose(b @ a @ c, 1 / 6, rtol=0, atol=2e-8)
+
+
+def test_instability_in_a_decayed_state_is_not_taken_for_rounding_noise():
+    def end(start):
+        func = lambda y, t: jnp.stack([-y[0], 100 * (y[0] - y[1])])  # noqa: E731
+        return odeint(func, jnp.stack([start, 0]), [0, 14], solver=Dopri8())[-1, 1]
+
+    starts = np.linspace(1e6, 1.2e6, 200, dtype=np.float32)
+    assert_allclose(jax.jit(jax.vmap(end))(starts), starts * np.exp(-14) / 0.99, rtol=1e-3)
