@@ -15,6 +15,8 @@ from .._jax.shapes import known_or_large
 
 _LARGE_MATRIX = 32  # A sketch saves time on a matrix with at least this many rows and columns.
 _LARGEST_CONSTANT = 2**14
+# An elementwise sketch keeps its operand alive for longer, which is slow beyond the cache's size.
+_LARGEST_ELEMENTWISE = 2**18
 
 
 def random_entries(shape: tuple[int, ...], seed: int) -> Any:
@@ -66,7 +68,8 @@ class SketchedProducts:
             return None
         size = shape[summed[weights][0]]
         is_square = weights and shape == (size, size) and summed[0][0] == operands[0].ndim - 1
-        is_hidden_layer = is_square and eqn.invars[0] in self._hidden
+        is_small = known_or_large(operands[0].size) <= _LARGEST_ELEMENTWISE
+        is_elementwise = is_square and is_small and eqn.invars[0] in self._hidden
 
         def exact(a: jax.Array, b: jax.Array) -> jax.Array:
             return eqn.primitive.bind(a, b, **eqn.params)
@@ -77,7 +80,7 @@ class SketchedProducts:
             def along_u(i: int) -> jax.Array:
                 return jnp.tensordot(pair[i], u.astype(pair[i].dtype), (summed[i], (0,)))
 
-            if is_hidden_layer:
+            if is_elementwise:
                 (dtype,) = (x.dtype for x in types(eqn.outvars))
                 diagonal = jnp.expand_dims(math.sqrt(gain) * along_u(1), range(pair[0].ndim - 1))
                 return pair[0].astype(dtype) * diagonal.astype(dtype)
