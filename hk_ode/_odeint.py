@@ -33,7 +33,7 @@ from ._tracing import haiku_frame
 from ._tracing.cache import call_cached
 from ._tracing.effects import refuse_collectives
 from ._tracing.haiku_frame import StateUpdates
-from ._tracing.inspection import compares, has_kinks, mantissa_bits
+from ._tracing.inspection import compares, has_kinks, mantissa_bits, overrides_derivative
 from ._tracing.lifting import pure_functions, trace_calls
 
 Tolerance = float | Callable[[float], float] | None
@@ -276,8 +276,13 @@ def _solve(
     may_be_endless = can_end(solver, resets) and endless is not False
     seeks_rest = may_be_endless and solver._is_implicit
     seeks_rest = seeks_rest and can_tell_rest(in_users_time.graph, findings, resets, endless)
+    locates = detects_switches and (solver._does_resets or not findings)
     options = options._replace(
-        has_kinks=kinked, may_be_endless=may_be_endless, seeks_rest=seeks_rest, dense=kept
+        has_kinks=kinked,
+        is_continuous=locates and not overrides_derivative(*own),
+        may_be_endless=may_be_endless,
+        seeks_rest=seeks_rest,
+        dense=kept,
     )
     static = solver, options._replace(resets=resets), packing
     differentiates = solver._differentiates_field or "margins" in functions

@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
     INCONSISTENT = 7
     NO_REST = 8
     DENSE_LIMIT = 9
+    TOO_STEEP = 10
 
 
 _EXPLANATIONS = {
@@ -77,6 +78,12 @@ _EXPLANATIONS = {
     Status.DENSE_LIMIT: (
         "it took more steps than the dense output can store. Pass a larger limit, such as "
         "dense=20_000."
+    ),
+    Status.TOO_STEEP: (
+        "func changes so abruptly that no step resolves the change, so the derivative would be "
+        "wrong. Write a function such as tanh(v / 1e-9) or v / (abs(v) + 1e-12) as sign(v) or with "
+        "a comparison, which the solver locates exactly. Otherwise widen the transition, or use "
+        'float64. To differentiate as if func were smooth, pass switches="ignore".'
     ),
 }
 

@@ -6,12 +6,13 @@ The adjoint ODE includes the state, and a flow that contracts forwards amplifies
 backwards. So each backward solve must end near the state that the forward solve had at that time.
 If it does not, a new forward solve stores states that split the interval into shorter pieces, and
 the backward solve restarts from each stored state. The remaining pieces form a stack of bounded
-depth.
+depth. A piece is also split if it fails the check of its `Balance`.
 """
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,8 @@ from .._jax.reversible_loop import reversible_while_loop
 from .._jax.trees import Static, merge, only
 from .._loop.problem import Arguments
 from .._tracing.functions import Arrays, DifferentiatedInvariants, Functions
+from .._tracing.steepness import may_be_steep
+from .balance import Balance
 from .failure import read_cotangent
 
 _PIECES, _DEPTH = 4, 8  # The number of pieces per cut, and the maximum depth of cuts.
@@ -37,6 +40,7 @@ _LOOSEST_RTOL = 1e-4
 # number magnifies this drift in the gradient.
 _MAX_DRIFT = 10
 _EFFORT_OF_FAILURE = 64  # A failed backward solve counts as this many successful ones.
+_ONSET = 1e-4  # The fraction of the span in which a steep part counts as the start.
 # The iterations allowed beyond one per output. Differentiating the gradient stores each iteration.
 _SECOND_ORDER_ROUNDS = 128
 
@@ -102,6 +106,17 @@ class _Piece(NamedTuple):
     y_end: jax.Array
 
 
+class _Backward(NamedTuple):
+    """The result of a backward solve, at the start of its piece."""
+
+    arrived: jax.Array  # Whether it got there.
+    y: jax.Array
+    noise: jax.Array  # The rounding error of the state's slope.
+    y_bar: jax.Array
+    invariants_bar: Arrays  # The contribution of this piece.
+    integral: Any  # The integral that a `Balance` needs, or `None`.
+
+
 class _Carry(NamedTuple):
     output: jax.Array  # The index of the output that ends the current interval.
     times: jax.Array  # A stack of times in that interval, up to the time reached going backwards.
@@ -138,9 +153,9 @@ def pull_back(
 
     setting = residuals.setting
     peaks = jnp.maximum(lax.cummax(jnp.abs(lax.stop_gradient(ys))), setting.peaks[None])
-    backsolve = _Backsolve(
-        solve, functions, accuracy, invariants, times, ys, ys_bar, peaks, setting.longest_step
-    )
+    is_steep = may_be_steep(functions["field"], accuracy.options, perturbed.consts)
+    given = times, ys, ys_bar, peaks, setting.longest_step
+    backsolve = _Backsolve(solve, functions, accuracy, invariants, *given, is_steep)
     start = _Carry(
         output=last + 1,
         times=jnp.zeros(_STACK, times.dtype),
@@ -182,6 +197,7 @@ class _Backsolve(NamedTuple):
     ys_bar: jax.Array
     peaks: jax.Array  # The largest magnitude of each entry, up to each output.
     longest_step: jax.Array
+    may_be_steep: bool
 
     def round(self, carry: _Carry) -> _Carry:
         """Cuts the last piece if it is too long, then solves it backwards if it is short enough.
@@ -197,11 +213,17 @@ class _Backsolve(NamedTuple):
         piece = carry.last_piece()
         tried = going & (piece.length <= carry.longest)
         piece = piece._replace(length=zero_unless(tried, piece.length))
-        arrived, y_start, noise, y_bar, contribution = self._solve_backwards(piece, carry)
-        noise = lax.stop_gradient(jnp.maximum(carry.noise, noise.astype(carry.noise.dtype)))
-        good = tried & arrived & self._matches_forward(carry, y_start, y_bar, noise)
+        balance = None
+        if self.may_be_steep:
+            options = _for_gradient(self.accuracy).options
+            balance = Balance.of(options, carry.y_bar, self.peaks[-1], self.times[-1])
+        back = self._solve_backwards(piece, carry, balance)
+        noise = lax.stop_gradient(jnp.maximum(carry.noise, back.noise.astype(carry.noise.dtype)))
+        good = tried & back.arrived & self._matches_forward(carry, back.y, back.y_bar, noise)
+        if balance is not None:
+            good &= self._is_balanced(balance, piece, carry.y_bar, back)
 
-        effort = carry.effort + jnp.where(arrived, 1, _EFFORT_OF_FAILURE)
+        effort = carry.effort + jnp.where(back.arrived, 1, _EFFORT_OF_FAILURE)
         # The forward solve took up to `mxstep` steps, and a piece may be as short as one of them.
         gives_up = too_long & ~has_room | (effort > 2 * self.accuracy.options.mxstep + 512)
         shorter = jnp.where(tried, piece.length / 2, carry.longest)
@@ -210,9 +232,11 @@ class _Backsolve(NamedTuple):
             longest=lax.stop_gradient(jnp.where(good, _REGROWTH * carry.longest, shorter)),
             effort=effort,
             noise=noise,
-            y_bar=select(good, y_bar, carry.y_bar),
+            y_bar=select(good, back.y_bar, carry.y_bar),
             invariants_bar=jax.tree.map(
-                lambda total, x: total + zero_unless(good, x), carry.invariants_bar, contribution
+                lambda total, x: total + zero_unless(good, x),
+                carry.invariants_bar,
+                back.invariants_bar,
             ),
             undefined=carry.undefined | gives_up & (carry.y_bar != 0).any(),
         )
@@ -272,41 +296,52 @@ class _Backsolve(NamedTuple):
             top=jnp.where(wanted, carry.top + _PIECES - 1, carry.top),
         )
 
-    def _solve_backwards(
-        self, piece: _Piece, carry: _Carry
-    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, Arrays]:
-        """Solves the adjoint ODE backwards over `piece`.
-
-        Returns whether the solve reached the piece's start, the state there, the rounding error of
-        the state's slope, the state's cotangent, and the piece's contribution to the cotangents of
-        the invariants.
-        """
+    def _solve_backwards(self, piece: _Piece, carry: _Carry, balance: Balance | None) -> _Backward:
+        """Solves the adjoint ODE backwards over `piece`, with the integral of any `balance`."""
         functions, invariants, end = self.functions, self.invariants, piece.start + piece.length
-        zeros, structure = jax.tree.flatten(invariants.zero_cotangents())
+        integral = None if balance is None else jnp.zeros_like(balance.unit)
+        zeros, structure = jax.tree.flatten((invariants.zero_cotangents(), integral))
         parts = [piece.y_end, carry.y_bar, *zeros]
         packing = Packing.of(parts)
 
         def adjoint_field(state: jax.Array, elapsed: jax.Array) -> jax.Array:
-            def field(y: jax.Array, perturbed: Arrays) -> jax.Array:
-                return functions.field(merge(perturbed, invariants.values), y, end - elapsed)
+            def field(y: jax.Array, perturbed: Arrays, t: jax.Array = end - elapsed) -> jax.Array:
+                return functions.field(merge(perturbed, invariants.values), y, t)
 
             y, y_bar, *_ = packing.unpack(state)
-            slope, vjp = jax.vjp(field, y, invariants.perturbed)
-            return packing.pack([-slope, *jax.tree.leaves(vjp(y_bar))])
+            if balance is None:
+                slope, vjp = jax.vjp(field, y, invariants.perturbed)
+                return packing.pack([-slope, *jax.tree.leaves(vjp(y_bar))])
+            slope, vjp = jax.vjp(field, y, invariants.perturbed, end - elapsed)
+            *bars, t_bar = vjp(y_bar)
+            return packing.pack([-slope, *jax.tree.leaves(bars), balance.integrand(t_bar)])
 
         state = packing.pack(parts)
         adjoint, consts = Functions.of(field=Graph.trace(adjoint_field, state, piece.length))
         span = jnp.stack([jnp.zeros_like(piece.length), piece.length])
         sizes = self._sizes(carry)
         peaks = self._cotangent_sizes(carry, jnp.maximum(sizes, self.peaks[-1]))
+        peaks += [] if integral is None else [integral + 1]
         setting = Setting(end, self.longest_step, packing.pack([sizes, *peaks]).real)
         accuracy = _with_cotangents(_for_gradient(self.accuracy), packing)
         outputs = self.solve(adjoint, accuracy, Arguments(state, span, consts), setting)
 
         arrived = outputs.reached == len(span)
-        y_start, y_bar, *contributions = packing.unpack(zero_unless(arrived, outputs.ys[-1]))
-        noise = outputs.noise[: len(y_start)]
-        return arrived, y_start, noise, y_bar, jax.tree.unflatten(structure, contributions)
+        y, y_bar, *sums = packing.unpack(zero_unless(arrived, outputs.ys[-1]))
+        noise = outputs.noise[: len(y)]
+        return _Backward(arrived, y, noise, y_bar, *jax.tree.unflatten(structure, sums))
+
+    def _is_balanced(
+        self, balance: Balance, piece: _Piece, y_bar: jax.Array, back: _Backward
+    ) -> jax.Array:
+        """Whether a backward solve from the cotangent `y_bar` resolved all steep parts."""
+        end = piece.start + piece.length
+        pairs = (back.y, piece.y_end), (back.y_bar, y_bar), (piece.start, end)
+        values, ends = lax.stop_gradient((self.invariants.values, tuple(map(jnp.stack, pairs))))
+        holds = balance.holds(partial(self.functions.field, values), ends, back.integral)
+        # A state may start in a steep part, as friction does from rest. Rounding then decides on
+        # which side of it the backward solve ends.
+        return holds | (end < _ONSET * self.times[-1])
 
     def _cotangent_sizes(self, carry: _Carry, sizes: jax.Array) -> list[jax.Array]:
         """Returns a typical size for the cotangent of the state and of each invariant.
@@ -353,9 +388,9 @@ def _for_gradient(accuracy: Accuracy) -> Accuracy:
     """Tightens loose tolerances for the gradient's own solves, as far as rounding allows.
 
     At a loose tolerance, their ordinary error would be mistaken for divergence from the forward
-    solution, and every piece would be cut.
+    solution, and every piece would be cut. The adjoint's own field jumps at every kink.
     """
-    options = accuracy.options
+    options = accuracy.options._replace(is_continuous=False)
     loosest = max(_LOOSEST_RTOL, options.field_eps / 8)
     return accuracy._replace(options=tightened(options, loosest / max(options.rtol, loosest)))
 

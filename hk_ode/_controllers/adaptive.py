@@ -19,6 +19,7 @@ from .base import RUNNING, Attempt, Controller, Decision, Position, Proposal
 from .kinks import Bracket
 from .noise import Change, Noise, Step
 from .sizes import History, Sizes
+from .steep import Steepness, SteepParts
 from .tangent import TangentHistory, TangentTolerance
 
 _SAFETY, _MIN_FACTOR = 0.9, 0.2
@@ -65,12 +66,12 @@ def _max_tightening(options: Options, method: Traits) -> int:
     """Returns the largest factor by which a long solve divides a tolerance.
 
     The default tolerance is tightened further if there are no kinks to make that costly, and for a
-    low-order method, which accumulates many more local errors.
+    method that drifts further.
     """
     if method.multistep or not options.rtol_is_default:
         return 4
-    factor = (4 if options.has_kinks else 8) * (4 if method.order < 5 else 1)
-    return factor * method.drift if method.has_tangent else factor
+    drift = method.gradient_drift if method.has_tangent else method.drift
+    return (4 if options.has_kinks else 8) * drift
 
 
 def _trend(
@@ -98,7 +99,8 @@ class StepSizes(NamedTuple):
     rough_until: jax.Array | None = None
     # The step size that the error of the last implicit step suggested, or 0 if there is none.
     suggested: jax.Array | None = None
-    bracket: Bracket | None = None  # Under gradient control, with kinks.
+    bracket: Bracket | None = None  # Under gradient control, with kinks or steep parts.
+    steepness: Steepness | None = None  # Under gradient control, if the field may be steep.
 
 
 class _Probe(NamedTuple):
@@ -149,6 +151,7 @@ class Adaptive(Controller):
         self.probes = 3 if options.atol_is_default else 2
         self.sizes = Sizes(options, method)
         self.tangent_tolerance = TangentTolerance(options, method)
+        self.steep_parts = SteepParts(options, method)
 
     def blank_state(self) -> StepSizes:
         zero = jnp.zeros((len(self.span), self.options.size), self.options.dtype)
@@ -171,7 +174,14 @@ class Adaptive(Controller):
             rough_until = zero
         tangent = TangentHistory(savings, noise) if self.method.has_tangent else None
         suggested = zero if self.method.implicit else None
-        return StepSizes(zero, zero, zero, history, tangent, rough_until, suggested, bracket)
+        steepness = None
+        if self.method.may_be_steep:
+            bracket, steepness = Bracket(zero, zero), Steepness(*[blank] * 5)
+        optional = history, tangent, rough_until, suggested, bracket, steepness
+        return StepSizes(zero, zero, zero, *optional)
+
+    def is_too_steep(self, state: StepSizes) -> jax.Array | None:
+        return state.steepness and self.steep_parts.were_missed(state.steepness)
 
     def init(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
@@ -293,14 +303,80 @@ class Adaptive(Controller):
     def decide(self, state: StepSizes, attempt: Attempt) -> Decision:
         start, proposal, y0, result = attempt
         assert result.estimate is not None
-        error, order, slopes, tangent, implicit = result.estimate
+        order, implicit = result.estimate.order, result.estimate.implicit
         length, precision = proposal.h, jnp.finfo(proposal.h.dtype)
-        as_column, span = self._as_column, self.span_at(start.t)
-        resolvable = length > _MIN_STEP * precision.eps * start.t
-        step = Step(as_column(length), as_column(state.retries), ~resolvable[:, None])
+        span, resolvable = self.span_at(start.t), length > _MIN_STEP * precision.eps * start.t
+        norms, histories = self._measure(state, attempt, resolvable)
+
+        error_ratio = norms["state"]
+        suits_state, counts = error_ratio <= 1, jnp.ones_like(resolvable)
+        if self.method.tangent_has_kinks:
+            counts = (2 * error_ratio > 1) | (lax.rem(start.steps, jnp.int32(_STEPS_AT_KINKS)) == 0)
+        elif state.rough_until is not None:
+            missed = error_ratio > norms["strictness"]
+            state = state._replace(rough_until=jnp.where(missed, proposal.end, state.rough_until))
+        least, tried = self._min_step(proposal.end, y0), jnp.minimum(length, state.h)
+        if "tangent" in norms:
+            # A derivative that is singular at one time must not stop the solve there. The length is
+            # rounded, so a step that was requested at the minimum size may exceed that size.
+            error_ratio = jnp.maximum(error_ratio, jnp.where(tried > least, norms["tangent"], 0))
+        at_kink = norms.get("kink", 0)
+        if "jump" in norms:
+            least = least if self.method.tangent_has_kinks else jnp.spacing(proposal.end)
+            jump = zero_unless(suits_state & (tried > least), norms["jump"])
+            error_ratio, at_kink = jnp.maximum(error_ratio, jump), jnp.maximum(at_kink, jump)
+
+        accepted = error_ratio <= 1
+        state = state._replace(**{name: select(accepted, *x) for name, x in histories.items()})
+        if state.history is not None:
+            state = state._replace(retries=jnp.where(accepted, 0, state.retries + 1))
+        if self.bounds_rest:
+            left_rest = accepted & (norms["speed"] * span > _AT_REST)
+            state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
+
+        factor = self._growth(error_ratio, order)
+        if state.suggested is not None and implicit is not None:
+            previous = zero_unless(implicit.taken, state.suggested)
+            applies = accepted & implicit.taken & resolvable
+            trend, suggested = _trend(previous, length, factor, applies)
+            factor, state = factor * trend, state._replace(suggested=suggested)
+        h = tried * jnp.minimum(factor, self.limits.max_factor)
+        if state.bracket is not None:
+            met_kink, across = ~accepted & (at_kink > 1), _SAFETY * tried / at_kink
+            bracket = select(met_kink, Bracket(start.t + tried, across), state.bracket)
+            half = bracket.max_step(jnp.where(accepted, proposal.end, start.t))
+            h = jnp.where(met_kink, jnp.minimum(half, _SAFETY * tried), jnp.minimum(h, half))
+            state = state._replace(bracket=bracket)
+            h = jnp.where(suits_state, jnp.maximum(h, least), h)
+        h = self._bound_if_steady(h, norms["unsteady"], span) if self.reads_time else h
+        if self.reads_time and implicit is not None:  # Stability does not limit implicit steps.
+            h = jnp.where(implicit.taken, jnp.minimum(h, span / _MIN_IMPLICIT_STEPS), h)
+
+        underflow = h < jnp.maximum(jnp.minimum(precision.eps * start.t, least), precision.tiny)
+        underflow &= ~accepted | (length == 0) & ~proposal.lands
+        cause = jnp.where(jnp.isfinite(error_ratio), Status.STEP_UNDERFLOW, Status.NON_FINITE)
+        status = jnp.where(underflow, cause, RUNNING)
+        return Decision(accepted, state._replace(h=h), status, counts)
+
+    def _measure(
+        self, state: StepSizes, attempt: Attempt, resolvable: jax.Array
+    ) -> tuple[dict[str, jax.Array], dict[str, Any]]:
+        """Measures an attempt in tolerances.
+
+        Returns:
+            Those of these norms that the solve needs: the errors of the "state", of the "tangent"
+            and of the tangent at a "kink"; the "jump" of the state's slope; the state's "speed",
+            and how "unsteady" its motion is; and the "strictness" of its tolerance. Also, for each
+            history in `StepSizes`, its values on acceptance and on rejection.
+        """
+        start, proposal, y0, result = attempt
+        assert result.estimate is not None
+        error, order, slopes, tangent, implicit = result.estimate
+        as_column, span, dtype = self._as_column, self.span_at(start.t), proposal.h.dtype
+        step = Step(as_column(proposal.h), as_column(state.retries), ~resolvable[:, None])
         change = Change.of(step, (y0, result.y), slopes, error)
         tightening = jnp.clip(as_column(start.steps) / _LONG_SOLVE, 1, self.max_tightening)
-        strictness = self._strictness(start, proposal)
+        strictness, histories = self._strictness(start, proposal), dict[str, Any]()
         if self.method.multistep:  # It takes so many steps that their errors accumulate sooner.
             change = change._replace(error=change.error * tightening)
         if self.underestimates_kinks:
@@ -311,77 +387,55 @@ class Adaptive(Controller):
             scale = self._scale(change.magnitude) / strictness
         else:
             t, speed = as_column(jnp.maximum(start.t, _MIN_TIME * span)), jnp.abs(slopes[0])
-            scale, *histories = self.sizes.tolerance(state.history, change, speed, t, strictness)
-        speed, slope_change = jnp.abs(slopes[1]) / scale, change.slope_change / scale
-        unsteady = jnp.minimum(speed, slope_change * as_column(span / length))
-        needed = [speed, unsteady][: 2 if self.reads_time else self.bounds_rest]
-        of_tangent: list[jax.Array] = []
+            scale, *histories["history"] = self.sizes.tolerance(
+                state.history, change, speed, t, strictness
+            )
+
+        entries, speed = {"state": change.error / scale}, jnp.abs(slopes[1]) / scale
+        if self.bounds_rest:
+            entries["speed"] = speed
+        if self.reads_time:
+            bending = change.slope_change / scale * as_column(span / proposal.h)
+            entries["unsteady"] = jnp.minimum(speed, bending)
         if tangent is not None and state.tangent is not None:
-            tangent_mean, of_tangent, *tangents = self.tangent_tolerance.error(
+            mean, of_tangent, *histories["tangent"] = self.tangent_tolerance.error(
                 tangent, change, state.history, state.tangent, tightening, as_column(span)
             )
-        error_ratio, *norms = self._norms(change.error / scale, *needed, *of_tangent)
-        rates, of_tangent = norms[: len(needed)], norms[len(needed) :]
+            entries |= of_tangent
+        if state.steepness is not None:
+            entries["jump"], *histories["steepness"] = self.steep_parts.assess(
+                state.steepness,
+                change,
+                scale,
+                state.history,
+                implicit,
+                *map(as_column, (start.t, span)),
+            )
+        norms = dict(zip(entries, self._norms(*entries.values()), strict=True))
+        norms["strictness"] = strictness[:, 0].astype(dtype)
+        if "tangent" in norms:
+            norms["tangent"] = jnp.maximum(mean.astype(dtype), norms["tangent"])
         if self.options.rms_factor < 1:
-            mean = self.options.norm(change.error / scale, "rms") / self.options.rms_factor
-            error_ratio = jnp.maximum(error_ratio, mean.astype(length.dtype))
+            rms = self.options.norm(entries["state"], "rms") / self.options.rms_factor
+            norms["state"] = jnp.maximum(norms["state"], rms.astype(dtype))
         if self.method.multistep:
             # After a late restart, a low-order estimate can demand steps that the time cannot
             # resolve. The step itself is one order higher, so its error is smaller by about this
             # factor.
-            gain = max(self.options.rtol, float(precision.eps)) ** (1 / (order + 1))
-            error_ratio *= jnp.where(resolvable | (order == self.method.order), 1, gain)
-        suits_state, counts = error_ratio <= 1, jnp.ones_like(resolvable)
-        if self.method.tangent_has_kinks:
-            counts = (2 * error_ratio > 1) | (lax.rem(start.steps, jnp.int32(_STEPS_AT_KINKS)) == 0)
-        elif state.rough_until is not None:
-            missed = error_ratio > strictness[:, 0].astype(length.dtype)
-            state = state._replace(rough_until=jnp.where(missed, proposal.end, state.rough_until))
-        least, tried = self._min_step(proposal.end, y0), jnp.minimum(length, state.h)
-        if of_tangent:
-            ratio = jnp.maximum(tangent_mean.astype(length.dtype), of_tangent[0])
-            # A derivative that is singular at one time must not stop the solve there. The length is
-            # rounded, so a step that was requested at the minimum size may exceed that size.
-            error_ratio = jnp.maximum(error_ratio, jnp.where(tried > least, ratio, 0))
+            gain = max(self.options.rtol, float(jnp.finfo(dtype).eps)) ** (1 / (order + 1))
+            norms["state"] *= jnp.where(resolvable | (order == self.method.order), 1, gain)
+        return norms, histories
 
-        accepted = error_ratio <= 1
-        if state.history is not None:
-            retries = jnp.where(accepted, 0, state.retries + 1)
-            state = state._replace(history=select(accepted, *histories), retries=retries)
-        if state.tangent is not None:
-            state = state._replace(tangent=select(accepted, *tangents))
-        if self.bounds_rest:
-            left_rest = accepted & (rates[0] * span > _AT_REST)
-            state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
+    def _growth(self, error_ratio: jax.Array, order: Any) -> jax.Array:
+        """Returns the factor by which the error allows the step size to grow."""
         # `fmax` ignores NaN, so a step that left the field's domain is retried with a smaller size.
         factor = jnp.fmax(_SAFETY * error_ratio ** (-1 / order), _MIN_FACTOR)
-        if self.method.multistep:
-            # A longer step shows fully in the error only once all stored slopes have that spacing.
-            # Until then the error would keep asking for growth, so growth is spread over as many
-            # steps as there are slopes.
-            factor = jnp.minimum(factor, factor ** (1 / (self.method.order - 1)))
-        if state.suggested is not None and implicit is not None:
-            previous = zero_unless(implicit.taken, state.suggested)
-            applies = accepted & implicit.taken & resolvable
-            trend, suggested = _trend(previous, length, factor, applies)
-            factor, state = factor * trend, state._replace(suggested=suggested)
-        h = tried * jnp.minimum(factor, self.limits.max_factor)
-        if state.bracket is not None:
-            met_kink, across = ~accepted & (of_tangent[1] > 1), _SAFETY * tried / of_tangent[1]
-            bracket = select(met_kink, Bracket(start.t + tried, across), state.bracket)
-            half = bracket.max_step(jnp.where(accepted, proposal.end, start.t))
-            h = jnp.where(met_kink, jnp.minimum(half, _SAFETY * tried), jnp.minimum(h, half))
-            state = state._replace(bracket=bracket)
-            h = jnp.where(suits_state, jnp.maximum(h, least), h)
-        h = self._bound_if_steady(h, rates[1], span) if self.reads_time else h
-        if self.reads_time and implicit is not None:  # Stability does not limit implicit steps.
-            h = jnp.where(implicit.taken, jnp.minimum(h, span / _MIN_IMPLICIT_STEPS), h)
-
-        underflow = h < jnp.maximum(jnp.minimum(precision.eps * start.t, least), precision.tiny)
-        underflow &= ~accepted | (length == 0) & ~proposal.lands
-        cause = jnp.where(jnp.isfinite(error_ratio), Status.STEP_UNDERFLOW, Status.NON_FINITE)
-        status = jnp.where(underflow, cause, RUNNING)
-        return Decision(accepted, state._replace(h=h), status, counts)
+        if not self.method.multistep:
+            return factor
+        # A longer step shows fully in the error only once all stored slopes have that spacing.
+        # Until then the error would keep asking for growth, so growth is spread over as many steps
+        # as there are slopes.
+        return jnp.minimum(factor, factor ** (1 / (self.method.order - 1)))
 
     def _strictness(self, start: Position, proposal: Proposal) -> jax.Array:
         """Returns the divisor of the default tolerance, from the projected number of steps.

@@ -99,6 +99,10 @@ class Controller(abc.ABC):
         first = start(y0, jnp.zeros_like(self.times[:, 0]))
         return self.blank_state(), first, int(first.slope is not None)
 
+    def is_too_steep(self, state: Any) -> jax.Array | None:
+        """Returns which lanes have passed over a steep part of the field, if that is checked."""
+        return None
+
     def span_at(self, t: jax.Array) -> jax.Array:
         """Returns the length of the solve or, if that is infinite, a finite one suited to `t`."""
         return self.times[:, -1]

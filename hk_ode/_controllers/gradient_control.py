@@ -40,6 +40,7 @@ from .._methods.base import (
 from .._tracing.functions import Arrays, Function, Functions
 from .._tracing.inspection import compares
 from .._tracing.lanes import Lanes
+from .._tracing.steepness import may_be_steep
 from .sketch import SketchedProducts, random_entries
 from .tangent import tangent_rtol
 
@@ -88,7 +89,11 @@ class GradientControl(Method):
 
         graph, self._captured = self._trace(jax.jvp, 1)
         has_kinks = compares(graph, graph.inputs[-2:])
-        self.traits = method.traits._replace(has_tangent=True, tangent_has_kinks=has_kinks)
+        self.traits = method.traits._replace(
+            has_tangent=True,
+            tangent_has_kinks=has_kinks,
+            may_be_steep=may_be_steep(functions["field"], options, perturbed),
+        )
         is_real = not jnp.iscomplexobj(graph.inputs[-2].aval)
         # Two directions are measured as one complex direction, and a TPU has no complex128.
         can_join = is_real and (options.dtype.itemsize < 8 or jax.default_backend() != "tpu")
@@ -248,7 +253,7 @@ def _direction(x: jax.Array, seed: int) -> jax.Array:
     return _weighted(x, random_entries(x.shape, seed))
 
 
-@jax.jit
+@jax.jit  # Parameters of the same shape then share one trace.
 def _weighted(x: jax.Array, entries: jax.Array) -> jax.Array:
     size = jnp.abs(x).astype(jnp.float32)
     near_zero = _WEIGHT_NEAR_ZERO * _NEAR_ZERO / jnp.maximum(size, _NEAR_ZERO)

@@ -38,9 +38,9 @@ class TangentError(NamedTuple):
     """The error of a step in tolerances, and the history that follows from either decision."""
 
     mean: jax.Array  # The root mean square.
-    # Each entry's error, allowing for its slack. With kinks, a second array holds only the entries
-    # whose slope has jumped.
-    entries: list[jax.Array]
+    # Under "tangent", each entry's error, allowing for its slack. With kinks, "kink" holds only the
+    # entries whose slope has jumped.
+    entries: dict[str, jax.Array]
     accepted: TangentHistory
     rejected: TangentHistory
 
@@ -106,7 +106,7 @@ class TangentTolerance:
         tolerance = floor + self._rtol * v
         each = strictness * error / tolerance
         worst = strictness * error / (_ABSOLUTE_SLACK * floor + rtol * v)
-        at_kink, accepted = [], own
+        at_kink, accepted = {}, own
         if own.savings is not None:
             rough, change = self._sizes.is_rough(change), change._replace(error=error)
             bound = kinks.error_at_kink(self._method, change, rough, span, options.field_eps)
@@ -115,5 +115,5 @@ class TangentTolerance:
             worst = jnp.maximum(jnp.where(rough, 0, worst), bound / tolerance)
             allowed, savings = kinks.spend(own.savings, jnp.maximum(each, worst))
             each, worst, accepted = each / allowed, worst / allowed, own._replace(savings=savings)
-            at_kink = [jnp.where(rough, worst, 0)]
-        return TangentError(options.norm(each, "rms"), [worst, *at_kink], accepted, own)
+            at_kink = {"kink": jnp.where(rough, worst, 0)}
+        return TangentError(options.norm(each, "rms"), {"tangent": worst, **at_kink}, accepted, own)

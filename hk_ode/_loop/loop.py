@@ -307,8 +307,13 @@ class Loop:
         if self.problem.may_end_early:
             ys = select(before(reached, count), ys, last)
             reached = jnp.where(status == Status.OK, count, reached)
+        t = end.position.t
+        if (steep := self.controller.is_too_steep(end.controller)) is not None:
+            steep &= status != RUNNING
+            status = jnp.where(steep, Status.TOO_STEEP, status)
+            reached, t = jnp.where(steep, start.position.outputs, reached), zero_unless(~steep, t)
         ys = nan_where(~before(reached, count), ys)
-        result = Result(ys, status, end.position.steps, end.evals, end.position.t)
+        result = Result(ys, status, end.position.steps, end.evals, t)
         result = result._replace(event_times=records.event_times, pieces=records.pieces)
         if self.problem.num_events:
             return Run(result._replace(event_counts=end.hybrid.events.counts), reached, end, tape)

@@ -166,14 +166,16 @@ class Traits(NamedTuple):
     weight: float = 0.0  # The largest weight of a stage in the step, if the method has stages.
     jump_ratio: float = 1.0  # The largest ratio of a step's error at a jump to its estimate.
     kink_ratio: float = 1.0  # The factor by which the estimate can understate the error at a kink.
-    # How much further it drifts than Dopri5 in a long solve. A gradient magnifies that drift.
+    # How much further the solution and its gradient drift than with Dopri5, in a long solve.
     drift: int = 1
+    gradient_drift: int = 1
     multistep: bool = False  # Its steps are short, build on earlier ones, and start at order 2.
     implicit: bool = False  # Some or all of its steps use the field's Jacobian.
     implicit_evals: int = 0  # How many more evaluations those steps take.
     max_implicit_lanes: float = math.inf  # A larger batch takes only explicit steps.
     has_tangent: bool = False  # Its estimates include the `Tangent` of gradient control.
     tangent_has_kinks: bool = False  # The slope of that tangent may jump, at kinks of the field.
+    may_be_steep: bool = False  # That tangent may miss a steep part of the field altogether.
 
 
 class Method(abc.ABC):

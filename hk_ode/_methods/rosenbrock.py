@@ -52,7 +52,7 @@ class Dense(NamedTuple):
 
 
 class Rosenbrock(Method):
-    traits = traits_of(RODAS5P.without_jacobian())._replace(drift=2, implicit=True)
+    traits = traits_of(RODAS5P.without_jacobian())._replace(gradient_drift=2, implicit=True)
 
     def __init__(self, options: Options):
         self._options = options

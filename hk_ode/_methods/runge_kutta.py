@@ -53,6 +53,7 @@ def _jump_ratio(tableau: Tableau) -> float:
 def traits_of(tableau: Tableau) -> Traits:
     """Returns the traits of a method that evaluates every stage."""
     ratio = 1.0 if tableau.error.size == 0 else _jump_ratio(tableau)
+    drift = 4 if tableau.order < 5 else 1  # A low order accumulates many more local errors.
     return Traits(
         order=tableau.order,
         evals=len(tableau.b),
@@ -61,7 +62,8 @@ def traits_of(tableau: Tableau) -> Traits:
         weight=float(abs(tableau.b).max()),
         jump_ratio=ratio,
         kink_ratio=ratio,
-        drift=4 if tableau.order < 5 else 1,
+        drift=drift,
+        gradient_drift=drift**2,
     )
 
 

@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core
 
 from .._jax.graph import Graph, Var, equations, scan_counts, types, variables
-from .._tracing.inspection import is_inexact
+from .._tracing.inspection import LAYERS, is_in_jax, is_inexact
 
 Eqn = core.JaxprEqn
 
@@ -44,10 +44,10 @@ _AS_COMPARISON: dict[str, Callable[..., Any]] = {
     "min": lambda a, b: jnp.where((a < b) | (a != a), a, b),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "relu": lambda x: jnp.where(x <= 0, 0, x),
+    "relu6": lambda x: jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x)),
 }
 _NOT_MONOTONIC = ("sin", "cos", "abs", "square", "integer_pow", "jit")  # "jit" is for `interp`.
 _KEEP_TURNS = ("add", "sub", "neg", "broadcast_in_dim", "reshape", "squeeze", "slice", "transpose")
-_LAYERS = ("dot_general", "conv_general_dilated")
 
 
 def is_real(atom: Any) -> bool:
@@ -87,16 +87,15 @@ def _file_in_jax(eqn: Eqn) -> Path | None:
     """Returns the file that defines the function that `eqn` calls, if it is part of JAX."""
     if eqn.primitive.name != "jit":
         return None
-    file = Path(eqn.params["jaxpr"].jaxpr.debug_info.func_filename or "")
-    return file if file.is_relative_to(jax.__path__[0]) else None
+    body = eqn.params["jaxpr"].jaxpr
+    return Path(body.debug_info.func_filename) if is_in_jax(body) else None
 
 
-def _is_jaxs_relu(eqn: Eqn) -> bool:
-    """Whether `eqn` is JAX's `relu` itself, and not a user's derivative rule that wraps it."""
+def _rule_in_jax(eqn: Eqn) -> str | None:
+    """Returns the name of JAX's function that `eqn` is, unless a user's rule wraps it."""
     body = eqn.params["call_jaxpr"].jaxpr
     names = [inner.primitive.name for inner in equations(Graph.of(body))]
-    in_jax = Path(body.debug_info.func_filename or "").is_relative_to(jax.__path__[0])
-    return in_jax and body.debug_info.func_name == "relu" and "custom_jvp_call" not in names
+    return body.debug_info.func_name if is_in_jax(body) and "custom_jvp_call" not in names else None
 
 
 def _is_continuous_in_jax(eqn: Eqn) -> bool:
@@ -283,7 +282,7 @@ class FlatGraph:
         turns = name in _NOT_MONOTONIC or (name == "mul" and len(moving) == 2)
         if moving and turns and self._of_state.isdisjoint(moving):
             self._forced.update(eqn.outvars)
-        if moving and name in _LAYERS:
+        if moving and name in LAYERS:
             self._of_layer.update(eqn.outvars)
 
     def _simpler_form(self, eqn: Eqn) -> tuple[Callable[..., Any], Sequence[Any]] | None:
@@ -291,8 +290,8 @@ class FlatGraph:
         name, operands = eqn.primitive.name, eqn.invars
         if not any(self.moves(atom) and is_real(atom) for atom in operands):
             return None
-        if name == "custom_jvp_call" and _is_jaxs_relu(eqn):
-            name = "relu"
+        if name == "custom_jvp_call" and (rule := _rule_in_jax(eqn)) in ("relu", "relu6"):
+            name = str(rule)
         if name in _AS_COMPARISON and self.locates_kink(eqn):
             return partial(_promoting, _AS_COMPARISON[name]), operands
         if name == "atan2" and self._angles:

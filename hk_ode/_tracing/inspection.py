@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ from .._jax.trees import merge, only
 
 _P, _PRESET = core.primitives, lax.DotAlgorithmPreset
 
+LAYERS = "dot_general", "conv_general_dilated"
+_OVERRIDES = "stop_gradient", "custom_vjp_call", "pure_callback", "io_callback", "ffi_call"
 _KINKS = _P.max_p, _P.min_p, _P.abs_p, _P.clamp_p
 _SMOOTH_DESPITE_KINKS = "softplus", "logaddexp", "standardize"  # Functions of JAX, by name.
 
@@ -95,6 +98,22 @@ def has_kinks(graph: Graph, sources: Iterable[Var]) -> bool:
     inside = set(map(id, equations(replace(graph, eqns=smooth))))
     kinks = (eqn for eqn in eqns if eqn.primitive in _KINKS and id(eqn) not in inside)
     return any(is_inexact(eqn.invars[0]) for eqn in kinks)
+
+
+def overrides_derivative(graph: Graph, sources: Iterable[Var]) -> bool:
+    """Whether the derivative with respect to `sources` may differ from the true one by design."""
+
+    def overrides(eqn: core.JaxprEqn) -> bool:
+        if eqn.primitive.name == "custom_jvp_call":
+            return not is_in_jax(eqn.params["call_jaxpr"].jaxpr)
+        return eqn.primitive.name in _OVERRIDES
+
+    return any(overrides(eqn) for eqn, _ in _dependent(graph, sources))
+
+
+def is_in_jax(body: core.Jaxpr) -> bool:
+    """Whether `body` was traced from one of JAX's own functions."""
+    return Path(body.debug_info.func_filename or "").is_relative_to(jax.__path__[0])
 
 
 def forward_derivatives(graph: Graph) -> int:
