@@ -493,7 +493,11 @@ class Adaptive(Controller):
         return tolerance + float(jnp.finfo(size.dtype).tiny)
 
     def _scale(self, size: jax.Array) -> jax.Array:
-        return self.options.atols(size.shape) + self.options.rtol * size
+        atol, count = self.options.atols(size.shape), self.options.scaled_entries
+        if not isinstance(count, int) or count:
+            unit = jnp.clip(4 * size[:, :count].mean(1, keepdims=True), self.options.field_eps, 1)
+            atol *= jnp.where(jnp.arange(size.shape[1])[None] < count, unit, 1)
+        return atol + self.options.rtol * size
 
     def _norms(self, *arrays: jax.Array) -> tuple[jax.Array, ...]:
         """Returns the norm of each array. A reduction takes several kernels, so all share one."""

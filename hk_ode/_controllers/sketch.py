@@ -15,8 +15,6 @@ from .._jax.shapes import known_or_large
 
 _LARGE_MATRIX = 32  # A sketch saves time on a matrix with at least this many rows and columns.
 _LARGEST_CONSTANT = 2**14
-# An elementwise sketch keeps its operand alive for longer, which is slow beyond the cache's size.
-_LARGEST_ELEMENTWISE = 2**18
 
 
 def random_entries(shape: tuple[int, ...], seed: int) -> Any:
@@ -43,16 +41,10 @@ class SketchedProducts:
     random direction. The first term determines whether steps are stable, so it is sketched only if
     the method is not `implicit` and the product never feeds back into the field, as with a flow's
     divergence. The values of the products stay exact.
-
-    In a hidden layer with a square `b`, the sketch is the elementwise product `a * (u @ b)`, which
-    has the same expected norm and saves a product. Elsewhere, `a` may have zeros that would hide
-    whole columns of `b`.
     """
 
     def __init__(self, field: Graph, y: Var, implicit: bool):
         self._from_state = field.downstream([y])
-        products = [eqn for eqn in field.eqns if eqn.primitive is core.primitives.dot_general_p]
-        self._hidden = field.downstream(self._from_state & {eqn.outvars[0] for eqn in products})
         fed_back = field.outputs if implicit else _slopes_of_entries_read(field, y)
         feedback = field.cut(field.inputs, fed_back)
         self._fed_back = {var for eqn in feedback.eqns for var in eqn.outvars}
@@ -67,9 +59,6 @@ class SketchedProducts:
         if sum(moving) != 1 or not is_matrix or min(shape) < _LARGE_MATRIX:
             return None
         size = shape[summed[weights][0]]
-        is_square = weights and shape == (size, size) and summed[0][0] == operands[0].ndim - 1
-        is_small = known_or_large(operands[0].size) <= _LARGEST_ELEMENTWISE
-        is_elementwise = is_square and is_small and eqn.invars[0] in self._hidden
 
         def exact(a: jax.Array, b: jax.Array) -> jax.Array:
             return eqn.primitive.bind(a, b, **eqn.params)
@@ -80,10 +69,6 @@ class SketchedProducts:
             def along_u(i: int) -> jax.Array:
                 return jnp.tensordot(pair[i], u.astype(pair[i].dtype), (summed[i], (0,)))
 
-            if is_elementwise:
-                (dtype,) = (x.dtype for x in types(eqn.outvars))
-                diagonal = jnp.expand_dims(math.sqrt(gain) * along_u(1), range(pair[0].ndim - 1))
-                return pair[0].astype(dtype) * diagonal.astype(dtype)
             return exact(*(jnp.expand_dims(along_u(i), summed[i]) for i in (0, 1)))
 
         def term(primals: list[jax.Array], i: int, tangent: jax.Array) -> jax.Array:

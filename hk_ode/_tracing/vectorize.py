@@ -23,6 +23,9 @@ MANY_LEAVES = 32
 _MIN_GROUP_SIZE = 8
 _MIN_SHARED_USES = 16  # A value that is used so often, as shared weights are, is never stacked.
 
+# These can have an infinite or undefined derivative where their value is finite.
+_SINGULAR = "pow", "sqrt", "cbrt", "log", "log1p", "atan2", "asin", "acos", "acosh"
+
 _P = core.primitives
 # JAX's own operations, except those whose behaviour `vmap` changes: it runs every branch of control
 # flow, and generates different random bits.
@@ -83,8 +86,9 @@ def _groups(graph: Graph, args: Sequence[Var]) -> list[list[core.JaxprEqn]]:
     """Groups the equations that are alike, and returns the groups in topological order.
 
     A row without a derivative would get one of 0 from its group, and 0 times an infinite slope is
-    NaN. So work on constants alone is not merged, and results that are
-    differentiated stay apart from those that are not.
+    NaN. So work on constants alone is not merged, and results that are differentiated stay apart
+    from those that are not. Nor are the constants of a singular operation stacked, since only some
+    of them may be differentiated.
     """
     groups: dict[Hashable, list[core.JaxprEqn]] = defaultdict(list)
     constant: list[list[core.JaxprEqn]] = []
@@ -106,6 +110,8 @@ def _groups(graph: Graph, args: Sequence[Var]) -> list[list[core.JaxprEqn]]:
             key: Any = eqn.invars[0], type_of(eqn.outvars[0])
         else:
             operands = [(origin(atom), atom.aval) for atom in eqn.invars]
+            if any(inner.primitive.name in _SINGULAR for inner in equations(_alone(eqn, graph))):
+                operands += [(var, None) for var in variables(eqn.invars) if var not in moving]
             key = _operation(eqn, graph), differentiated.isdisjoint(eqn.outvars), *operands
         groups[key].append(eqn)
         number = numbers.setdefault(key, len(numbers))
@@ -113,9 +119,13 @@ def _groups(graph: Graph, args: Sequence[Var]) -> list[list[core.JaxprEqn]]:
     return [*constant, *groups.values()]
 
 
+def _alone(eqn: core.JaxprEqn, graph: Graph) -> Graph:
+    return Graph(variables(eqn.invars), eqn.outvars, [eqn], graph.debug_info)
+
+
 def _operation(eqn: core.JaxprEqn, graph: Graph) -> Hashable:
     """A key for what `eqn` does, which equals no other if the equation must stay by itself."""
-    single = Graph(variables(eqn.invars), eqn.outvars, [eqn], graph.debug_info)
+    single = _alone(eqn, graph)
     is_mapped = all(inner.primitive in _MAPPED for inner in equations(single))
     return describe_operation(eqn) if is_mapped and not has_users_rule(single) else object()
 

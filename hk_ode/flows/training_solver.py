@@ -27,7 +27,9 @@ class TrainingSolver(Dopri5):
         options = options._replace(
             rtol=_TOLERANCE,
             atol=(_TOLERANCE,) * len(options.atol),
-            rms_factor=_RMS_TOLERANCE / _TOLERANCE,
+            # The default `rtol` is looser still for a field of low precision.
+            rms_factor=max(_RMS_TOLERANCE, options.rtol) / _TOLERANCE,
+            scaled_entries=options.leaf_sizes[0],
             min_steps=_MIN_STEPS,
             # Allow as many evaluations as `mxstep` steps of Dopri5 would take, beyond the minimum.
             mxstep=min(options.mxstep * method.traits.evals + 2 * _MIN_STEPS, 2**29),
