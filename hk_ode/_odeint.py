@@ -276,10 +276,11 @@ def _solve(
     may_be_endless = can_end(solver, resets) and endless is not False
     seeks_rest = may_be_endless and solver._is_implicit
     seeks_rest = seeks_rest and can_tell_rest(in_users_time.graph, findings, resets, endless)
-    locates = detects_switches and (solver._does_resets or not findings)
+    # A ramp in time may be steep without harm, since its kinks are located.
+    has_ramp = findings and any(switch.is_kink and switch.is_timed for switch in findings.switches)
     options = options._replace(
         has_kinks=kinked,
-        is_continuous=locates and not overrides_derivative(*own),
+        checks_steepness=detects_switches and not (has_ramp or overrides_derivative(*own)),
         may_be_endless=may_be_endless,
         seeks_rest=seeks_rest,
         dense=kept,

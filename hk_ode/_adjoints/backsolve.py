@@ -27,8 +27,8 @@ from .._jax.packing import Packing
 from .._jax.reversible_loop import reversible_while_loop
 from .._jax.trees import Static, merge, only
 from .._loop.problem import Arguments
+from .._switches.steepness import may_be_steep
 from .._tracing.functions import Arrays, DifferentiatedInvariants, Functions
-from .._tracing.steepness import may_be_steep
 from .balance import Balance
 from .failure import read_cotangent
 
@@ -390,7 +390,7 @@ def _for_gradient(accuracy: Accuracy) -> Accuracy:
     At a loose tolerance, their ordinary error would be mistaken for divergence from the forward
     solution, and every piece would be cut. The adjoint's own field jumps at every kink.
     """
-    options = accuracy.options._replace(is_continuous=False)
+    options = accuracy.options._replace(checks_steepness=False)
     loosest = max(_LOOSEST_RTOL, options.field_eps / 8)
     return accuracy._replace(options=tightened(options, loosest / max(options.rtol, loosest)))
 

@@ -13,7 +13,7 @@ from jax import lax
 
 from .._inputs.options import Options
 from .._methods.base import Field
-from .._tracing.steepness import max_jump
+from .._switches.steepness import max_jump
 
 # The integral of `a df/dt` is carried at this fraction of its typical size, which keeps it out of
 # error control. It may be singular, as for `sqrt(t)`, where the gradient is not.

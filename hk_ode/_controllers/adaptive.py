@@ -31,6 +31,9 @@ _AT_REST = 100.0
 # The fraction by which the third probe shrinks the state, to measure the terms in its slopes.
 _SHRINKAGE = 1 / 128
 _MIN_STEP = 50  # The shortest step that the time resolves well, in rounding errors of the time.
+_GROSS_ERROR = (
+    32.0  # In tolerances. It is more than the rounding of the time causes in such a step.
+)
 # The shortest step that the derivative may require while the state slides, as a fraction of the
 # span. The state may slide along a kink, where the slope of the derivative jumps with every
 # rounding error.
@@ -180,8 +183,8 @@ class Adaptive(Controller):
         optional = history, tangent, rough_until, suggested, bracket, steepness
         return StepSizes(zero, zero, zero, *optional)
 
-    def is_too_steep(self, state: StepSizes) -> jax.Array | None:
-        return state.steepness and self.steep_parts.were_missed(state.steepness)
+    def is_too_steep(self, state: StepSizes, finished: jax.Array) -> jax.Array | None:
+        return state.steepness and self.steep_parts.were_missed(state.steepness, finished)
 
     def init(
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
@@ -322,7 +325,10 @@ class Adaptive(Controller):
             error_ratio = jnp.maximum(error_ratio, jnp.where(tried > least, norms["tangent"], 0))
         at_kink = norms.get("kink", 0)
         if "jump" in norms:
-            least = least if self.method.tangent_has_kinks else jnp.spacing(proposal.end)
+            if not self.method.tangent_has_kinks:  # Even shorter steps may resolve a steep part.
+                least = jnp.spacing(proposal.end)
+                gross = zero_unless(tried > least, norms["tangent"] / _GROSS_ERROR)
+                error_ratio = jnp.maximum(error_ratio, gross)
             jump = zero_unless(suits_state & (tried > least), norms["jump"])
             error_ratio, at_kink = jnp.maximum(error_ratio, jump), jnp.maximum(at_kink, jump)
 
@@ -407,6 +413,7 @@ class Adaptive(Controller):
                 state.steepness,
                 change,
                 scale,
+                entries["tangent"],
                 state.history,
                 implicit,
                 *map(as_column, (start.t, span)),

@@ -99,7 +99,7 @@ class Controller(abc.ABC):
         first = start(y0, jnp.zeros_like(self.times[:, 0]))
         return self.blank_state(), first, int(first.slope is not None)
 
-    def is_too_steep(self, state: Any) -> jax.Array | None:
+    def is_too_steep(self, state: Any, finished: jax.Array) -> jax.Array | None:
         """Returns which lanes have passed over a steep part of the field, if that is checked."""
         return None
 

@@ -37,10 +37,10 @@ from .._methods.base import (
     StepResult,
     Tangent,
 )
+from .._switches.steepness import may_be_steep
 from .._tracing.functions import Arrays, Function, Functions
 from .._tracing.inspection import compares
 from .._tracing.lanes import Lanes
-from .._tracing.steepness import may_be_steep
 from .sketch import SketchedProducts, random_entries
 from .tangent import tangent_rtol
 

@@ -10,11 +10,13 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
-from .._jax.graph import Graph, Var, types
+from .._jax.graph import Graph, Var, types, variables
 from .._jax.shapes import known_or_large
 
 _LARGE_MATRIX = 32  # A sketch saves time on a matrix with at least this many rows and columns.
 _LARGEST_CONSTANT = 2**14
+# An elementwise sketch keeps its operand alive for longer, which is slow beyond the cache's size.
+_LARGEST_ELEMENTWISE = 2**18
 
 
 def random_entries(shape: tuple[int, ...], seed: int) -> Any:
@@ -41,6 +43,10 @@ class SketchedProducts:
     random direction. The first term determines whether steps are stable, so it is sketched only if
     the method is not `implicit` and the product never feeds back into the field, as with a flow's
     divergence. The values of the products stay exact.
+
+    A divergence repeats the layers of the field. For a square layer, the repetition is sketched by
+    the elementwise product `a * (u @ b)`, which has the same expected norm and saves a product. A
+    mask can hide a row of `b` from that sketch, so the layer itself never uses it.
     """
 
     def __init__(self, field: Graph, y: Var, implicit: bool):
@@ -48,6 +54,8 @@ class SketchedProducts:
         fed_back = field.outputs if implicit else _slopes_of_entries_read(field, y)
         feedback = field.cut(field.inputs, fed_back)
         self._fed_back = {var for eqn in feedback.eqns for var in eqn.outvars}
+        layers = [eqn for eqn in feedback.eqns if eqn.primitive is core.primitives.dot_general_p]
+        self._layer_weights = {var for eqn in layers for var in variables(eqn.invars[1:])}
 
     def __call__(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any] | None:
         if eqn.primitive is not core.primitives.dot_general_p:
@@ -59,6 +67,10 @@ class SketchedProducts:
         if sum(moving) != 1 or not is_matrix or min(shape) < _LARGE_MATRIX:
             return None
         size = shape[summed[weights][0]]
+        is_square = weights and shape == (size, size) and summed[0][0] == operands[0].ndim - 1
+        is_fed_back = eqn.outvars[0] in self._fed_back
+        repeats = not (is_fed_back or self._layer_weights.isdisjoint(variables(eqn.invars[1:])))
+        is_small = known_or_large(operands[0].size) <= _LARGEST_ELEMENTWISE
 
         def exact(a: jax.Array, b: jax.Array) -> jax.Array:
             return eqn.primitive.bind(a, b, **eqn.params)
@@ -69,13 +81,17 @@ class SketchedProducts:
             def along_u(i: int) -> jax.Array:
                 return jnp.tensordot(pair[i], u.astype(pair[i].dtype), (summed[i], (0,)))
 
+            if repeats and is_square and is_small:
+                (dtype,) = (x.dtype for x in types(eqn.outvars))
+                diagonal = jnp.expand_dims(math.sqrt(gain) * along_u(1), range(pair[0].ndim - 1))
+                return pair[0].astype(dtype) * diagonal.astype(dtype)
             return exact(*(jnp.expand_dims(along_u(i), summed[i]) for i in (0, 1)))
 
         def term(primals: list[jax.Array], i: int, tangent: jax.Array) -> jax.Array:
             pair = [primals[0], tangent] if i else [tangent, primals[1]]
             if i == weights:  # No gain, so that a wide layer does not mask a single parameter.
                 return sketch(pair, 1)
-            return exact(*pair) if eqn.outvars[0] in self._fed_back else sketch(pair, size**0.5)
+            return exact(*pair) if is_fed_back else sketch(pair, size**0.5)
 
         def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
             given = [(i, x) for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]

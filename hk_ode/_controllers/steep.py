@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from .._inputs.options import Options
 from .._jax.arrays import column, zero_unless
 from .._methods.base import Implicit, Traits
-from .._tracing.steepness import max_jump
+from .._switches.steepness import max_jump
 from .noise import Change
 from .sizes import History, Sizes
 
@@ -48,6 +48,7 @@ class SteepParts:
         own: Steepness,
         change: Change,
         tolerance: jax.Array,
+        tangent_error: jax.Array,
         history: History | None,
         implicit: Implicit | None,
         t: jax.Array,
@@ -55,24 +56,23 @@ class SteepParts:
     ) -> tuple[jax.Array, Steepness, Steepness]:
         """Returns each slope's jump over its limit, and `own` on acceptance and on rejection.
 
-        `t`, the start of the attempt, and `span` are columns.
+        `tangent_error` is in tolerances. `t`, the start of the attempt, and `span` are columns.
         """
         size = jnp.maximum(jnp.maximum(own.size, change.speed), change.magnitude / span)
-        terms = size
-        if history is not None:  # Its tolerance allows for the very rounding that is in question.
-            peak, terms = jnp.maximum(history.peak, change.magnitude), history.noise.terms
-            tolerance = jnp.minimum(tolerance, 2 * self._sizes.accuracy * peak)
+        terms = size if history is None else jnp.maximum(size, history.noise.terms)
         spacing, stiffness = jnp.spacing(t), jnp.zeros_like(t)
         if implicit is not None:
             stiffness = column(zero_unless(implicit.taken, implicit.fastest_rate), t)
-        noise = _ROUNDINGS * self._eps * jnp.maximum(size, terms).max(1, keepdims=True)
+        noise = _ROUNDINGS * self._eps * terms.max(1, keepdims=True)
         noise += _NOTICEABLE * stiffness * tolerance
-        # A state that starts in a steep part, as friction does from rest, crosses only half of it.
-        rough = self._sizes.is_rough(change) & (t > 0)
-        abrupt = jnp.where(rough, jnp.fmax(change.slope_change - noise, 0), 0)
+        # A stage within the steep part can cancel the state's error, but it upsets the tangent.
+        is_long = change.h > _LONG_STEP * spacing
+        rough = self._sizes.is_rough(change) | ~is_long & (tangent_error > _NOTICEABLE)
+        # A state that starts in a steep part, as friction does from rest, does not cross it.
+        abrupt = jnp.where(rough & (t > 0), jnp.fmax(change.slope_change - noise, 0), 0)
         noticeable = change.h * abrupt > _NOTICEABLE * tolerance
         until = jnp.where(noticeable, t + change.h, own.suspect_until)
-        abrupt = jnp.where(t < until, abrupt, 0)
+        abrupt = jnp.where((t < until) | ~is_long, abrupt, 0)
 
         # Rounding of the time makes a short step look rough, but then its slope follows a trend.
         jump = abrupt - 2 * change.h * own.rate
@@ -80,19 +80,19 @@ class SteepParts:
         recent = jnp.fmax(own.recent, abrupt * spacing / change.h)
         # A state that stays in the steep part, as a depleted substrate does in `s / (s + 1e-6)`, is
         # stiff there. That removes the same part of its derivative as the missing term would.
-        is_over = change.h > _LONG_STEP * spacing
-        missed = is_over & (recent > _NOTICEABLE * stiffness * spacing * size)
+        missed = is_long & (recent > _NOTICEABLE * stiffness * spacing * size)
         earlier = jnp.where(missed, jnp.maximum(own.earlier, recent), own.earlier)
         return (
             jnp.where(jump > 0, jump / (self._max_jump * size), 0),
-            Steepness(size, rate, until, jnp.where(is_over, 0, recent), earlier),
+            Steepness(size, rate, until, jnp.where(is_long, 0, recent), earlier),
             own._replace(suspect_until=until),
         )
 
-    def were_missed(self, own: Steepness) -> jax.Array:
+    def were_missed(self, own: Steepness, finished: jax.Array) -> jax.Array:
         """Whether each lane has stepped over a jump that spoils its gradient.
 
         This is judged at the end, since a slope that starts to grow at a kink has no size yet. As
         at a kink, the error is about a quarter of the jump.
         """
-        return (jnp.maximum(own.recent, own.earlier) / 4 > self._max_jump * own.size).any(1)
+        recent = zero_unless(finished, own.recent)  # Otherwise it is part of another failure.
+        return (jnp.maximum(recent, own.earlier) / 4 > self._max_jump * own.size).any(1)

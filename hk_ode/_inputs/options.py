@@ -37,8 +37,8 @@ class Options(NamedTuple):
     rtol_is_default: bool = False
     atol_is_default: bool = False  # If true, `atol` is a fraction of each entry's magnitude.
     has_kinks: bool = False  # Whether the derivative of the field may jump within a step.
-    # Whether the field should be continuous between its located switches, with its true derivative.
-    is_continuous: bool = False
+    # Whether a jump of the field, other than at a located switch, would make a derivative wrong.
+    checks_steepness: bool = False
     may_be_endless: bool = False  # Whether the last time is infinite, or traced.
     seeks_rest: bool = False  # Whether such a solve may end at a steady state.
     min_steps: int = 1  # The minimum number of steps that an adaptive solver takes over the span.

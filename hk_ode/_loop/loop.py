@@ -308,7 +308,7 @@ class Loop:
             ys = select(before(reached, count), ys, last)
             reached = jnp.where(status == Status.OK, count, reached)
         t = end.position.t
-        if (steep := self.controller.is_too_steep(end.controller)) is not None:
+        if (steep := self.controller.is_too_steep(end.controller, status == Status.OK)) is not None:
             steep &= status != RUNNING
             status = jnp.where(steep, Status.TOO_STEEP, status)
             reached, t = jnp.where(steep, start.position.outputs, reached), zero_unless(~steep, t)

@@ -109,9 +109,9 @@ def _groups(graph: Graph, args: Sequence[Var]) -> list[list[core.JaxprEqn]]:
         if _is_leaf(eqn):
             key: Any = eqn.invars[0], type_of(eqn.outvars[0])
         else:
-            operands = [(origin(atom), atom.aval) for atom in eqn.invars]
+            operands: list[Any] = [(origin(atom), atom.aval) for atom in eqn.invars]
             if any(inner.primitive.name in _SINGULAR for inner in equations(_alone(eqn, graph))):
-                operands += [(var, None) for var in variables(eqn.invars) if var not in moving]
+                operands += [var for var in variables(eqn.invars) if var not in moving]
             key = _operation(eqn, graph), differentiated.isdisjoint(eqn.outvars), *operands
         groups[key].append(eqn)
         number = numbers.setdefault(key, len(numbers))

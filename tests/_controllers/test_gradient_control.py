@@ -171,3 +171,15 @@ def test_lanes_share_the_weights_and_their_direction():
     gradient = jax.jit(jax.grad(lambda *args: jax.vmap(end, (None, 0, 0))(*args).sum()))
     program = gradient.lower(jnp.ones((50, 50)), jnp.ones((7, 50)), jnp.ones(7)).as_text()
     assert "<50x50xf32>" in program and "7x50x50" not in program
+
+
+def test_a_row_of_a_square_layer_is_controlled_although_its_own_output_is_unused():
+    def end(weights):
+        def field(y, t):
+            hidden = jnp.append(jnp.tanh(y @ jnp.full((2, 31), 0.3)), jnp.cos(200 * t))
+            return (hidden @ weights)[:2]
+
+        return solve(field, jnp.ones(2), [0, 1.0], solver=Dopri5()).ys[-1, 0]
+
+    gradient = jax.jit(jax.grad(end))(jnp.zeros((32, 32)))
+    assert abs(gradient[-1, 0] - np.sin(200) / 200) < 2e-5

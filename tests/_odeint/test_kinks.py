@@ -195,6 +195,7 @@ def test_a_differentiated_solve_does_not_step_over_a_short_ramp_in_the_state():
 RAMPS = {
     "clip": lambda x: jnp.clip(x, 0, 1),
     "relu": lambda x: jnp.minimum(jax.nn.relu(x), 1),
+    "relu6": lambda x: jax.nn.relu6(6 * x) / 6,
     "where": lambda x: jnp.where(x < 0, 0, jnp.where(x > 1, 1, x)),
 }
 

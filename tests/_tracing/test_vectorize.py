@@ -121,3 +121,14 @@ def test_merging_does_not_cost_auto_its_implicit_steps(monkeypatch):
     solution = hk_ode.solve(field, [0.0] * 32, [0, 1], mxstep=300)
     assert solution.ok
     assert_allclose(np.array(solution.ys)[:, 1], 1, rtol=1e-5)
+
+
+def test_fixed_exponents_of_negative_leaves_do_not_spoil_the_derivative_of_another():
+    def end(first):
+        powers = [first, *(jnp.float32(2) for _ in range(31))]
+        field = lambda y, t: [-(a**b) for a, b in zip(y, powers, strict=True)]  # noqa: E731
+        ys = hk_ode.solve(field, [1.0] + [-0.5] * 31, [0, 1.0], solver=hk_ode.Dopri5()).ys
+        return sum(y[-1] for y in ys)
+
+    # The first leaf ends at `first ** (1 / (1 - first))`.
+    assert_allclose(jax.jacfwd(end)(jnp.float32(2)), np.log(2) / 2 - 1 / 4, rtol=1e-4)

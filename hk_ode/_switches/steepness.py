@@ -16,8 +16,8 @@ from jax.extend import core
 from .._inputs.options import Options
 from .._jax.graph import Graph, Var
 from .._jax.trees import Mask
-from .functions import Function
-from .inspection import LAYERS, is_inexact
+from .._tracing.functions import Function
+from .._tracing.inspection import LAYERS, is_inexact
 
 _KINKS = ("max", "min", "clamp", "lt", "le", "gt", "ge")  # A ramp lies between two of them.
 _SIGMOIDS = ("tanh", "logistic", "erf", "erfc", "atan", "atan2", "rsqrt")
@@ -45,7 +45,7 @@ def may_be_steep(field: Function, options: Options, perturbed: Mask) -> bool:
     alone may jump without harm, as `interp` does at a repeated knot, unless a `perturbed` constant
     moves it. If the field has such a function, a jump proves nothing, and the answer is no.
     """
-    if not options.is_continuous:
+    if not options.checks_steepness:
         return False
     consts = perturbed[: len(field.before_loop.inputs)]
     inputs = [_Reads.PERTURBED if x else _Reads.NOTHING for x in consts]

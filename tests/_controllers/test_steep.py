@@ -1,0 +1,105 @@
+"""A continuous function that stands in for a switch has the right gradient, or none."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from hk_ode import Adams, Auto, Dopri5, JaxDopri5, SolveError, Status, solve
+
+SIGNS = {
+    "tanh": jnp.tanh,
+    "clip": lambda u: jnp.clip(u, -1, 1),
+    "ratio": lambda u: u / jnp.sqrt(u**2 + 1),
+}
+WIDTHS = np.geomspace(1e-10, 1e-3, 36, dtype="f")
+DISTANCES = np.random.default_rng(0).uniform(0.3, 0.9, len(WIDTHS)).astype("f")
+
+
+def crossing(sign, distance, width, **options):
+    """The speed changes from 0.5 to 1.5 at 0, so the end has a derivative of -3 in `distance`."""
+    solution = solve(lambda y, t: 1 + sign(y / width) / 2, -distance, [0, 3.0], **options)
+    return solution.ys[-1], solution.status
+
+
+@pytest.mark.parametrize(
+    "solver, name",
+    [(Auto(), name) for name in SIGNS]
+    + [(Adams(), "tanh"), (JaxDopri5(), "tanh"), (JaxDopri5(), "clip")],
+    ids=lambda x: x if isinstance(x, str) else type(x).__name__,
+)
+def test_the_gradient_is_right_or_nan_at_every_width(solver, name):
+    gradient = jax.grad(lambda *a: crossing(SIGNS[name], *a, solver=solver)[0])
+    found = jax.jit(jax.vmap(gradient))(DISTANCES, WIDTHS)
+    assert np.isfinite(found[WIDTHS > 1e-4]).all()
+    assert_allclose(found[np.isfinite(found)], -3, rtol=3e-3)
+
+
+def test_the_continuous_adjoint_resolves_it_beside_a_forcing():
+    def end(distance, width):
+        def field(y, t):
+            return jnp.stack([1 + jnp.tanh(y[0] / width) / 2, y[0] * jnp.cos(t)])
+
+        return solve(field, jnp.stack([-distance, 0]), [0, 3.0], solver=JaxDopri5()).ys[-1, 1]
+
+    found = jax.jit(jax.vmap(jax.grad(end), (0, None)))(DISTANCES, 1e-7)
+    assert_allclose(found, 2 * np.sin(2 * DISTANCES) - 3 * np.sin(3), atol=2e-3)
+
+
+def test_only_a_differentiated_solve_is_refused_and_the_error_gives_a_remedy():
+    def end(distance):
+        solution = solve(lambda y, t: 1 + y / (abs(y) + 1e-12) / 2, -distance, [0, 3.0])
+        solution.check()
+        return solution.ys[-1]
+
+    assert_allclose(end(0.5), 3, rtol=1e-3)
+    with pytest.raises(SolveError, match=r"TOO_STEEP.*sign\(v\)"):
+        jax.jvp(end, [0.5], [1.0])
+
+
+def test_a_steep_function_of_the_time_is_refused_only_if_its_time_is_differentiated():
+    def end(gain, start):
+        field = lambda y, t: gain * jax.nn.sigmoid((t - start) / 1e-9) + 0 * jnp.tanh(y)  # noqa: E731
+        solution = solve(field, 1.0, [0, 3.0], solver=Dopri5())
+        return solution.ys[-1], solution.status
+
+    assert_allclose(jax.grad(end, 0, has_aux=True)(1.0, 1.3)[0], 1.7, rtol=1e-3)
+    assert jax.grad(end, 1, has_aux=True)(1.0, 1.3)[1] == Status.TOO_STEEP
+
+
+def test_a_located_ramp_is_not_refused():
+    def end(start):
+        field = lambda y, t: jax.nn.hard_sigmoid((t - start) * 1e8) + 0 * jnp.tanh(y)  # noqa: E731
+        return solve(field, 1.0, [0, 3.0], solver=Dopri5()).ys[-1]
+
+    assert_allclose(jax.jit(jax.grad(end))(1.3), -1, rtol=1e-4)
+
+
+def test_a_state_that_stays_in_the_steep_part_is_not_refused():
+    def product(rate):
+        def field(y, t):
+            uptake = rate * y[0] / (abs(y[0]) + 1e-6)
+            return jnp.stack([-uptake, uptake - y[1]])
+
+        return solve(field, jnp.array([1.0, 0]), [0, 3.0]).ys[-1, 1]
+
+    # The product is `rate * (exp(1 / rate) - 1) * exp(-3)`.
+    assert_allclose(jax.jit(jax.grad(product))(1.0), -np.exp(-3), rtol=1e-3)
+
+
+@pytest.mark.parametrize("solver", [Dopri5(), JaxDopri5()], ids=["native", "jax"])
+def test_friction_from_rest_is_not_refused(solver):
+    def speed(force):
+        return solve(lambda v, t: force - v / (abs(v) + 1e-12), 0.0, [0, 2.0], solver=solver).ys[-1]
+
+    assert_allclose(jax.jit(jax.grad(speed))(2.0), 2, rtol=1e-4)
+
+
+@pytest.mark.parametrize("solver", [Dopri5(), JaxDopri5()], ids=["native", "jax"])
+def test_a_jump_that_the_user_chose_to_ignore_is_not_refused(solver):
+    held = lambda u: jax.lax.stop_gradient(jnp.tanh(u))  # noqa: E731
+    for sign, switches in (jnp.tanh, "ignore"), (held, "locate"):
+        gradient = jax.grad(crossing, 1, has_aux=True)
+        found, status = gradient(sign, 0.5, 1e-20, solver=solver, switches=switches)
+        assert status == Status.OK and abs(found + 1) < 1e-5
