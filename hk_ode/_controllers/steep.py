@@ -41,7 +41,7 @@ class Steepness(NamedTuple):
 class SteepParts:
     def __init__(self, options: Options, method: Traits):
         self._eps, self._max_jump = options.field_eps, max_jump(options)
-        self._sizes = Sizes(options, method)
+        self._sizes, self._has_kinks = Sizes(options, method), method.tangent_has_kinks
 
     def assess(
         self,
@@ -65,9 +65,12 @@ class SteepParts:
             stiffness = column(zero_unless(implicit.taken, implicit.fastest_rate), t)
         noise = _ROUNDINGS * self._eps * terms.max(1, keepdims=True)
         noise += _NOTICEABLE * stiffness * tolerance
-        # A stage within the steep part can cancel the state's error, but it upsets the tangent.
+        # A stage within the steep part can cancel the state's error, but it upsets the tangent. A
+        # ramp is smooth between its kinks, but its rate of change sets the error at them.
         is_long = change.h > _LONG_STEP * spacing
-        rough = self._sizes.is_rough(change) | ~is_long & (tangent_error > _NOTICEABLE)
+        rough = self._sizes.is_rough(change) | ~is_long & (
+            self._has_kinks | (tangent_error > _NOTICEABLE)
+        )
         # A state that starts in a steep part, as friction does from rest, does not cross it.
         abrupt = jnp.where(rough & (t > 0), jnp.fmax(change.slope_change - noise, 0), 0)
         noticeable = change.h * abrupt > _NOTICEABLE * tolerance

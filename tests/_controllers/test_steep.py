@@ -77,15 +77,20 @@ def test_a_located_ramp_is_not_refused():
 
 
 def test_a_state_that_stays_in_the_steep_part_is_not_refused():
-    def product(rate):
+    def product(rate, width):
         def field(y, t):
-            uptake = rate * y[0] / (abs(y[0]) + 1e-6)
+            uptake = rate * y[0] / (abs(y[0]) + width)
             return jnp.stack([-uptake, uptake - y[1]])
 
-        return solve(field, jnp.array([1.0, 0]), [0, 3.0]).ys[-1, 1]
+        solution = solve(field, jnp.array([1.0, 0]), [0, 3.0], mxstep=1000)
+        return solution.ys[-1, 1], solution.status
 
+    gradient = jax.vmap(jax.grad(product, has_aux=True), (None, 0))
+    found, status = jax.jit(gradient)(1.0, np.geomspace(3e-7, 1e-5, 12, dtype="f"))
+    # Where explicit steps chatter across the steep part, the solve reaches its step limit.
+    assert Status.TOO_STEEP not in status and (status == Status.OK).sum() >= 6
     # The product is `rate * (exp(1 / rate) - 1) * exp(-3)`.
-    assert_allclose(jax.jit(jax.grad(product))(1.0), -np.exp(-3), rtol=1e-3)
+    assert_allclose(found[status == Status.OK], -np.exp(-3), rtol=1e-3)
 
 
 @pytest.mark.parametrize("solver", [Dopri5(), JaxDopri5()], ids=["native", "jax"])

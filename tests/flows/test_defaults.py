@@ -192,3 +192,16 @@ def test_a_residual_field_needs_a_context_if_and_only_if_it_had_one(at_init, lat
     params = jax.eval_shape(model.init, KEY, at_init)
     with pytest.raises(ValueError, match=r"were made with(out)? a context"):
         jax.eval_shape(model.apply, params, KEY, later)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-3])
+def test_the_training_gradient_is_accurate_for_data_of_any_small_scale(scale):
+    x = scale * normal(256, 2)
+
+    @hk.transform
+    def loss(rate):
+        return -CNF(ODEfunc(lambda y, t: rate * y)).log_prob(x, is_training=True).mean()
+
+    rate = 0.5 - np.log(scale)
+    exact = (x**2).sum(1).mean() * np.exp(2 * rate) - 2
+    assert_allclose(jax.jit(jax.grad(loss.apply, 2))({}, KEY, rate), exact, rtol=5e-3)
