@@ -68,9 +68,8 @@ class SteepParts:
         # A stage within the steep part can cancel the state's error, but it upsets the tangent. A
         # ramp is smooth between its kinks, but its rate of change sets the error at them.
         is_long = change.h > _LONG_STEP * spacing
-        rough = self._sizes.is_rough(change) | ~is_long & (
-            self._has_kinks | (tangent_error > _NOTICEABLE)
-        )
+        may_hide = self._has_kinks | (tangent_error > _NOTICEABLE)
+        rough = self._sizes.is_rough(change) | ~is_long & may_hide
         # A state that starts in a steep part, as friction does from rest, does not cross it.
         abrupt = jnp.where(rough & (t > 0), jnp.fmax(change.slope_change - noise, 0), 0)
         noticeable = change.h * abrupt > _NOTICEABLE * tolerance
