@@ -1,7 +1,6 @@
 """Step sizes under error control, after Hairer, Norsett and Wanner, Solving ODEs I, II.4."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +10,13 @@ from jax import lax
 from .._inputs.options import Norm, Options
 from .._inputs.times import finite_span
 from .._jax.arrays import column, select, zero_unless
-from .._jax.manual_axes import while_loop
 from .._methods.base import Start, Traits
 from .._solution import Status
 from .._switches.sliding import is_sliding
 from .base import RUNNING, Attempt, Controller, Decision, Position, Proposal
 from .kinks import Bracket
 from .noise import Change, Noise, Step
+from .probes import AT_REST, Prober
 from .sizes import History, Sizes
 from .steep import Steepness, SteepParts
 from .tangent import TangentHistory, TangentTolerance
@@ -26,10 +25,6 @@ _SAFETY, _MIN_FACTOR = 0.9, 0.2
 # An error that allows a step to grow by more than this factor is too small to show a trend.
 _MAX_SUGGESTION = 2.5
 
-# A state is at rest while it would move by fewer than this many tolerances over the whole span.
-_AT_REST = 100.0
-# The fraction by which the third probe shrinks the state, to measure the terms in its slopes.
-_SHRINKAGE = 1 / 128
 _MIN_STEP = 50  # The shortest step that the time resolves well, in rounding errors of the time.
 _GROSS_ERROR = (
     32.0  # In tolerances. It is more than the rounding of the time causes in such a step.
@@ -106,25 +101,6 @@ class StepSizes(NamedTuple):
     steepness: Steepness | None = None  # Under gradient control, if the field may be steep.
 
 
-class _Probe(NamedTuple):
-    """What one evaluation of the field shows about the first step. Norms are in tolerances."""
-
-    slope: jax.Array
-    change: jax.Array  # The norm of the difference from the previous probe's slope, initially 0.
-    h: jax.Array  # The Euler step to the next probe.
-
-
-class _Probing(NamedTuple):
-    count: Any
-    y: jax.Array  # Where to evaluate next.
-    older: _Probe
-    newer: _Probe
-    memory: Any  # The method's memory, from the first probe.
-    # The slopes of the state and of any tangent at the first probe. The third probe replaces them
-    # with their change when the state shrinks.
-    slopes: jax.Array
-
-
 class Adaptive(Controller):
     """Accepts a step if its error estimate is within tolerance, and sizes the next from it.
 
@@ -151,7 +127,6 @@ class Adaptive(Controller):
         self.bounds_rest = differentiated and not method.has_tangent
         self.underestimates_kinks = options.has_kinks and method.kink_ratio > 1
         self.max_tightening = _max_tightening(options, method)
-        self.probes = 3 if options.atol_is_default else 2
         self.sizes = Sizes(options, method)
         self.tangent_tolerance = TangentTolerance(options, method)
         self.steep_parts = SteepParts(options, method)
@@ -190,8 +165,8 @@ class Adaptive(Controller):
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
     ) -> tuple[StepSizes, Start, int]:
         """Chooses Hairer's initial step size, but for the full tolerance: his 1% wastes a step."""
-        *_, first, second, memory, changes = self._probe(start, y0, blank)
-        terms = jnp.where(jnp.isfinite(changes), jnp.abs(changes) / _SHRINKAGE, 0)
+        prober = Prober(self.options, self.method, self.span, self._first_scale, self._norms)
+        first, second, memory, terms = prober.probe(start, y0, blank)
         order = 2 if self.method.multistep else self.method.order
         curvature = second.change / first.h
         guess = jnp.fmax(first.change, curvature) ** (-1 / order)
@@ -204,73 +179,19 @@ class Adaptive(Controller):
         h = jnp.where(guess > 0, guess, 1e-4 * self.span)
         h = self._bound_if_steady(h, curvature * self.span, self.span)
 
-        # At rest, the second probe was `_AT_REST` tolerances away, which gives the time scale of
+        # At rest, the second probe was `AT_REST` tolerances away, which gives the time scale of
         # nearby states. A step is a fraction of a few such time scales, or of the span if that is
         # shorter, since the derivative of a zero field may vary in time.
-        at_rest = first.change * self.span <= _AT_REST
+        at_rest = first.change * self.span <= AT_REST
         accuracy = max(self.options.rtol, float(jnp.finfo(h.dtype).eps))
-        reach = jnp.fmin(self.limits.time_scales * _AT_REST / second.change, self.span)
+        reach = jnp.fmin(self.limits.time_scales * AT_REST / second.change, self.span)
         longest = accuracy ** (1 / self.method.order) * reach
         longest = jnp.where(longest > 0, longest, self.span)
         state = self._first_state(jnp.abs(lax.stop_gradient(y0)), terms)._replace(
             h=jnp.where(at_rest, longest / 10, h),
             h_at_rest=jnp.where(at_rest & self.bounds_rest, longest, jnp.inf),
         )
-        return state, Start(memory, first.slope), self.probes
-
-    def _probe(
-        self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
-    ) -> _Probing:
-        """Evaluates the field at the start, and again after a short Euler step.
-
-        A state at rest would not move in that step, so it is displaced in a fixed direction. Under
-        the default `atol`, a third evaluation at a slightly smaller state measures the size of the
-        terms that cancel in each slope.
-        """
-        y = lax.stop_gradient(y0)
-        # Cosines of multiples of the golden angle make a direction that favours no pattern.
-        pattern = jnp.cos(2.4 * jnp.arange(y.shape[1], dtype=self.options.dtype))[None]
-
-        def probe(carry: _Probing) -> _Probing:
-            memory, slope, tangent_slope = start(
-                carry.y, jnp.where(carry.count == 1, carry.newer.h, 0)
-            )
-            assert slope is not None
-            memory = jax.tree.map(partial(jnp.where, carry.count == 0), memory, carry.memory)
-            first_slope = jnp.where(carry.count == 0, slope, carry.newer.slope)
-            scale = self._first_scale(jnp.abs(y), jnp.abs(lax.stop_gradient(first_slope)))
-            displacement = (_AT_REST * scale * pattern).astype(y0.dtype)
-            difference = lax.stop_gradient(slope - carry.newer.slope)
-            size, change = self._norms(jnp.abs(y) / scale, jnp.abs(difference) / scale)
-            h = jnp.minimum(0.01 * jnp.maximum(size, 1) / change, self.span)
-            at_rest = change * self.span <= _AT_REST
-            h = jnp.where(at_rest | jnp.isnan(h), 0, h)
-            move = jnp.where(at_rest[:, None], displacement, column(h, y) * slope)
-            new = _Probing(
-                carry.count + 1,
-                y0 + move,
-                carry.newer,
-                _Probe(slope, change, h),
-                memory,
-                carry.slopes,
-            )
-            if self.probes == 2:
-                return new
-            shrunk = y * (1 - _SHRINKAGE * (1 + pattern / 2)).astype(y.dtype)
-            slopes = lax.stop_gradient(jnp.stack(jax.tree.leaves((slope, tangent_slope))))
-            last = carry._replace(count=new.count, slopes=slopes - carry.slopes)
-            new = new._replace(
-                y=jnp.where(carry.count == 1, shrunk, new.y),
-                slopes=jnp.where(carry.count == 0, slopes, carry.slopes),
-            )
-            return jax.tree.map(partial(jnp.where, carry.count == 2), last, new)
-
-        zero = jnp.zeros_like(self.span)
-        none = _Probe(jnp.zeros_like(y0), zero, zero)
-        slopes = jnp.stack([none.slope] * (1 + self.method.has_tangent))
-        first = _Probing(0, y0, none, none, blank, slopes)
-        # Evaluating in a loop compiles the field only once.
-        return while_loop(lambda carry: carry.count < self.probes, probe, first)
+        return state, Start(memory, first.slope), prober.count
 
     def propose(
         self, state: StepSizes, start: Position, horizon: jax.Array, limit: jax.Array
@@ -337,7 +258,7 @@ class Adaptive(Controller):
         if state.history is not None:
             state = state._replace(retries=jnp.where(accepted, 0, state.retries + 1))
         if self.bounds_rest:
-            left_rest = accepted & (norms["speed"] * span > _AT_REST)
+            left_rest = accepted & (norms["speed"] * span > AT_REST)
             state = state._replace(h_at_rest=jnp.where(left_rest, jnp.inf, state.h_at_rest))
 
         factor = self._growth(error_ratio, order)
@@ -481,7 +402,7 @@ class Adaptive(Controller):
         """Bounds `h` where the state leaves rest or a straight line at a negligible `rate`."""
         if not self.reads_time:
             return h
-        negligible = min(_AT_REST, 1e-2 / max(self.options.rtol, 1e-30))
+        negligible = min(AT_REST, 1e-2 / max(self.options.rtol, 1e-30))
         steady = (rate * span <= negligible) & (span > 0)
         return jnp.where(steady, jnp.minimum(h, span / self.limits.min_steps), h)
 

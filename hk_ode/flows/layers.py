@@ -130,7 +130,7 @@ def _bfloat16_product_jvp(dtype: Any, primals: tuple, tangents: tuple) -> tuple:
 def context_features(context: Any, x: jax.Array) -> jax.Array:
     """Returns `[0, context]`, with the leaves concatenated and shaped to broadcast against `x`.
 
-    The 0 stands in for the time, so that the projection of the context can run before the solve.
+    The 0 stands in for the time, so that the weights need no slice before their product.
     """
     features = [jnp.zeros(0, x.dtype)]
     for leaf in jax.tree.leaves(context):
