@@ -276,11 +276,12 @@ def _solve(
     may_be_endless = can_end(solver, resets) and endless is not False
     seeks_rest = may_be_endless and solver._is_implicit
     seeks_rest = seeks_rest and can_tell_rest(in_users_time.graph, findings, resets, endless)
-    # A ramp in time may be steep without harm, since its kinks are located.
+    # A slope may jump without harm in a located ramp, and in an algebraic variable.
     has_ramp = findings and any(switch.is_kink and switch.is_timed for switch in findings.switches)
+    may_jump = has_ramp or (mass is not None and mass.is_singular is not False)
     options = options._replace(
         has_kinks=kinked,
-        checks_steepness=detects_switches and not (has_ramp or overrides_derivative(*own)),
+        checks_steepness=detects_switches and not (may_jump or overrides_derivative(*own)),
         may_be_endless=may_be_endless,
         seeks_rest=seeks_rest,
         dense=kept,

@@ -40,7 +40,8 @@ _EXPLANATIONS = {
     ),
     Status.NON_FINITE: (
         "it encountered a non-finite value. Check y0, the parameters, func and any condition or "
-        "update for NaN or infinity. With a fixed-step solver, increase the number of steps."
+        "update for NaN or infinity. Write 1 - exp(x) in a denominator as -expm1(x), and guard it "
+        "against 0. With a fixed-step solver, increase the number of steps."
     ),
     Status.BAD_TIMES: (
         "the output times are not finite and monotonic, or the jump times are NaN or not ordered "
@@ -80,7 +81,7 @@ _EXPLANATIONS = {
         "dense=20_000."
     ),
     Status.TOO_STEEP: (
-        "func changes so abruptly that no step resolves the change, so the derivative would be "
+        "func changes so abruptly that no step resolves the change, so the derivative may be "
         "wrong. Write a function such as tanh(v / 1e-9) or v / (abs(v) + 1e-12) as sign(v) or with "
         "a comparison, which the solver locates exactly. Otherwise widen the transition, or use "
         'float64. To differentiate as if func were smooth, pass switches="ignore".'

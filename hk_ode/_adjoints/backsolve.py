@@ -299,6 +299,7 @@ class _Backsolve(NamedTuple):
     def _solve_backwards(self, piece: _Piece, carry: _Carry, balance: Balance | None) -> _Backward:
         """Solves the adjoint ODE backwards over `piece`, with the integral of any `balance`."""
         functions, invariants, end = self.functions, self.invariants, piece.start + piece.length
+        balance = balance if functions.reads_time("field") else None  # Otherwise the integral is 0.
         integral = None if balance is None else jnp.zeros_like(balance.unit)
         zeros, structure = jax.tree.flatten((invariants.zero_cotangents(), integral))
         parts = [piece.y_end, carry.y_bar, *zeros]

@@ -5,7 +5,7 @@ field's dependence on the time: `d(a f)/dt = a df/dt`. If a step passes over the
 `tanh(v / 1e-6)`, then `f` jumps but `a` does not, and the imbalance is the missing term.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class Balance(NamedTuple):
         rate = lax.stop_gradient(t_bar).astype(self.unit.dtype) / self.unit
         return jnp.where(jnp.isfinite(rate), rate, 0)
 
-    def holds(self, field: Field, ends: tuple[jax.Array, ...], integral: jax.Array) -> jax.Array:
+    def holds(self, field: Field, ends: tuple[jax.Array, ...], integral: Any) -> jax.Array:
         """Whether it holds over a piece. `ends` are `y`, `y_bar` and `t` at its start and end."""
 
         def measure(at: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -49,6 +49,8 @@ class Balance(NamedTuple):
             return (y_bar * slope).real.sum(), size.sum(), rounding.sum()
 
         (start, end), sizes, roundings = lax.map(measure, ends)
+        # The limit is that of the native solvers. It also covers the error of the integral.
         # A stiff field magnifies rounding at both ends. A steep part at one end is no excuse.
-        allowed = max_jump(self.options) / 8 * sizes.sum() + roundings.min()
-        return ~(jnp.abs(end - start - self.unit * integral.real) > allowed)
+        allowed = 2 * max_jump(self.options) * sizes.sum() + roundings.min()
+        explained = 0 if integral is None else self.unit * integral.real
+        return ~(jnp.abs(end - start - explained) > allowed)

@@ -26,9 +26,6 @@ _SAFETY, _MIN_FACTOR = 0.9, 0.2
 _MAX_SUGGESTION = 2.5
 
 _MIN_STEP = 50  # The shortest step that the time resolves well, in rounding errors of the time.
-_GROSS_ERROR = (
-    32.0  # In tolerances. It is more than the rounding of the time causes in such a step.
-)
 # The shortest step that the derivative may require while the state slides, as a fraction of the
 # span. The state may slide along a kink, where the slope of the derivative jumps with every
 # rounding error.
@@ -154,7 +151,7 @@ class Adaptive(Controller):
         suggested = zero if self.method.implicit else None
         steepness = None
         if self.method.may_be_steep:
-            bracket, steepness = Bracket(zero, zero), Steepness(*[blank] * 5)
+            bracket, steepness = Bracket(zero, zero), Steepness(*[blank] * 6)
         optional = history, tangent, rough_until, suggested, bracket, steepness
         return StepSizes(zero, zero, zero, *optional)
 
@@ -221,7 +218,10 @@ class Adaptive(Controller):
         floor = _MIN_STEP * jnp.finfo(h.dtype).eps * span
         bound = jnp.maximum(jnp.maximum(4 * flight, length / 4), floor)
         h = jnp.where(flight > 0, jnp.minimum(h, bound), h)
-        after = after._replace(suggested=jax.tree.map(jnp.zeros_like, after.suggested))
+        after = after._replace(
+            suggested=jax.tree.map(jnp.zeros_like, after.suggested),
+            steepness=after.steepness and after.steepness.after_reset(),
+        )
         return after._replace(h=self._bound_if_steady(h, jnp.zeros_like(h), span))
 
     def decide(self, state: StepSizes, attempt: Attempt) -> Decision:
@@ -245,11 +245,13 @@ class Adaptive(Controller):
             # rounded, so a step that was requested at the minimum size may exceed that size.
             error_ratio = jnp.maximum(error_ratio, jnp.where(tried > least, norms["tangent"], 0))
         at_kink = norms.get("kink", 0)
-        if "jump" in norms:
+        if state.steepness is not None:
             if not self.method.tangent_has_kinks:  # Even shorter steps may resolve a steep part.
-                least = jnp.spacing(proposal.end)
-                gross = zero_unless(tried > least, norms["tangent"] / _GROSS_ERROR)
-                error_ratio = jnp.maximum(error_ratio, gross)
+                least, gross = (
+                    jnp.spacing(proposal.end),
+                    state.steepness.gross_error(norms["tangent"]),
+                )
+                error_ratio = jnp.maximum(error_ratio, zero_unless(tried > least, gross))
             jump = zero_unless(suits_state & (tried > least), norms["jump"])
             error_ratio, at_kink = jnp.maximum(error_ratio, jump), jnp.maximum(at_kink, jump)
 
@@ -334,7 +336,7 @@ class Adaptive(Controller):
                 state.steepness,
                 change,
                 scale,
-                entries["tangent"],
+                jnp.maximum(entries["tangent"], mean[:, None]),
                 state.history,
                 implicit,
                 *map(as_column, (start.t, span)),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from hk_ode import Adams, Auto, Dopri5, JaxDopri5, SolveError, Status, solve
+from hk_ode import Adams, Auto, Dopri5, Event, JaxDopri5, Jumps, SolveError, Status, solve
 
 SIGNS = {
     "tanh": jnp.tanh,
@@ -108,3 +108,50 @@ def test_a_jump_that_the_user_chose_to_ignore_is_not_refused(solver):
         gradient = jax.grad(crossing, 1, has_aux=True)
         found, status = gradient(sign, 0.5, 1e-20, solver=solver, switches=switches)
         assert status == Status.OK and abs(found + 1) < 1e-5
+
+
+def test_a_state_that_a_dose_lifts_out_of_the_steep_part_is_not_refused():
+    def left(rate):
+        def field(y, t):
+            return jnp.stack([-2 * y[0], 2 * y[0] - rate * y[1] / (0.01 + y[1])])
+
+        dose = Jumps(jnp.array([700.0]), update=lambda y, t, i: y.at[0].add(100))
+        return solve(field, jnp.zeros(2), [0, 705.0], jumps=dose).ys[-1, 1]
+
+    # The elimination is saturated for all but a thousandth of the five hours.
+    assert_allclose(jax.jit(jax.grad(left))(10.0), -5, rtol=2e-3)
+
+
+def test_an_algebraic_variable_may_have_a_kink():
+    def end(gain):
+        def field(y, t):
+            return jnp.stack([1 - y[1], y[1] - gain * jnp.maximum(y[0] - 0.5, 0)])
+
+        return solve(field, jnp.zeros(2), [0, 2.0], mass=jnp.array([1.0, 0])).ys[-1, 0]
+
+    # The end is `0.5 + (1 - exp(-1.5 gain)) / gain`.
+    assert_allclose(jax.jit(jax.grad(end))(1.0), 2.5 * np.exp(-1.5) - 1, rtol=1e-4)
+
+
+def test_the_continuous_adjoint_accepts_a_kink_in_time_and_a_late_start():
+    def lagged(onset):
+        field = lambda y, t: jnp.maximum(t - onset, 0) - y  # noqa: E731
+        return solve(field, 1.0, [0, 20.0], solver=JaxDopri5()).ys[-1]
+
+    def seasonal(rate, start):
+        field = lambda y, t: 1 + jnp.sin(2 * jnp.pi * t) - rate * y / (1 + y)  # noqa: E731
+        return solve(field, 1.0, start + jnp.linspace(0, 5, 11), solver=JaxDopri5()).ys.sum()
+
+    assert_allclose(jax.jit(jax.grad(lagged))(10.0), np.expm1(-10), rtol=1e-4)
+    gradient = jax.jit(jax.grad(seasonal))
+    assert_allclose(gradient(1.0, 2000.0), gradient(1.0, 0.0), rtol=1e-4)
+
+
+def test_a_spike_that_ends_in_a_reset_is_not_refused():
+    def spike_time(gain):
+        spike = Event(lambda y, t: y - 5.5, update=lambda y, t: 0 * y, record=1)
+        field = lambda y, t: gain * jnp.exp(y) + 0 * jnp.tanh(y)  # noqa: E731
+        solution = solve(field, -7.0, [0, 1097.0], events=spike)
+        return solution.event_times[0] + 0 * solution.ys[-1]
+
+    assert_allclose(jax.jit(jax.grad(spike_time))(1.0), np.exp(-5.5) - np.exp(7), rtol=1e-4)
