@@ -162,7 +162,7 @@ class Adaptive(Controller):
         self, start: Callable[[jax.Array, jax.Array], Start], y0: jax.Array, blank: Any
     ) -> tuple[StepSizes, Start, int]:
         """Chooses Hairer's initial step size, but for the full tolerance: his 1% wastes a step."""
-        prober = Prober(self.options, self.method, self.span, self._first_scale, self._norms)
+        prober = Prober(self.options, self.method, self.span, self._first_scale, self._state_norms)
         first, second, memory, terms = prober.probe(start, y0, blank)
         order = 2 if self.method.multistep else self.method.order
         curvature = second.change / first.h
@@ -346,8 +346,7 @@ class Adaptive(Controller):
         if "tangent" in norms:
             norms["tangent"] = jnp.maximum(mean.astype(dtype), norms["tangent"])
         if self.options.rms_factor < 1:
-            rms = self.options.norm(entries["state"], "rms") / self.options.rms_factor
-            norms["state"] = jnp.maximum(norms["state"], rms.astype(dtype))
+            (norms["state"],) = self._state_norms(entries["state"])
         if self.method.multistep:
             # After a late restart, a low-order estimate can demand steps that the time cannot
             # resolve. The step itself is one order higher, so its error is smaller by about this
@@ -365,7 +364,7 @@ class Adaptive(Controller):
         # A longer step shows fully in the error only once all stored slopes have that spacing.
         # Until then the error would keep asking for growth, so growth is spread over as many steps
         # as there are slopes.
-        return jnp.minimum(factor, factor ** (1 / (self.method.order - 1)))
+        return jnp.minimum(factor, factor ** (1 / (order - 1)))
 
     def _strictness(self, start: Position, proposal: Proposal) -> jax.Array:
         """Returns the divisor of the default tolerance, from the projected number of steps.
@@ -433,3 +432,11 @@ class Adaptive(Controller):
         """Returns the norm of each array. A reduction takes several kernels, so all share one."""
         norms = self.options.norm(jnp.stack(arrays), self.norm)
         return jnp.unstack(norms.astype(self.span.dtype))
+
+    def _state_norms(self, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+        """Like `_norms`, but also applies any tighter tolerance for the root mean square."""
+        norms = self._norms(*arrays)
+        if self.options.rms_factor == 1:
+            return norms
+        rms = self.options.norm(jnp.stack(arrays), "rms") / self.options.rms_factor
+        return tuple(map(jnp.maximum, norms, rms.astype(self.span.dtype)))

@@ -18,6 +18,7 @@ from .shapes import known_or_large
 LARGE_LANE = 2**14
 
 _SMALL_BYTES = 512  # XLA runs a loop three times as fast if none of its arrays is larger.
+_LARGEST_SLOW_REDUCTION = 2**15
 
 _platform_is_cpu: ContextVar[bool] = ContextVar("platform_is_cpu")
 
@@ -57,9 +58,10 @@ def any_entry(flags: jax.Array) -> jax.Array:
     """Computes `flags.any(-1)` in one slow kernel instead of four fast ones. Use it outside loops.
 
     XLA splits a long reduction into a chain of kernels unless the reduction has several results in
-    use. A single kernel compiles faster, as the benchmark `compile` shows.
+    use. A single kernel compiles faster, as the benchmark `compile` shows. But XLA would take
+    seconds to fold it for a large constant, such as the cotangent of a sum.
     """
-    if not is_target():
+    if not is_target() or known_or_large(flags.size) > _LARGEST_SLOW_REDUCTION:
         return flags.any(-1)
     some, none = lax.reduce(
         (flags, ~flags), (False, True), lambda a, b: (a[0] | b[0], a[1] & b[1]), [flags.ndim - 1]

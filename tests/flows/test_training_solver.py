@@ -85,3 +85,24 @@ def test_a_step_limit_that_suffices_for_the_value_suffices_for_the_gradient():
         return CNF(ODEfunc(lambda y, t: rate * y), mxstep=4)(jnp.ones(1), jnp.zeros(()))[1]
 
     np.testing.assert_allclose(jax.jit(jax.grad(change.apply, 2))({}, KEY, 0.1), -1, rtol=1e-5)
+
+
+def test_a_field_in_bfloat16_trains_without_chasing_its_rounding_noise():
+    def gradient(dtype, **options):
+        @hk.transform
+        def loss(params, x):
+            def rounded(y, t):
+                return field([p.astype(dtype) for p in params], y.astype(dtype), t.astype(dtype))
+
+            result = CNF(ODEfunc(rounded), **options).solve(x, jnp.zeros(len(x)))
+            return (result.x[:, 0] ** 2 / 2 + result.logp).mean(), result.solution.num_evals
+
+        grads, evals = jax.jit(jax.grad(loss.apply, 2, has_aux=True))(
+            {}, KEY, PARAMS, normal(64, 1)
+        )
+        return np.asarray(ravel_pytree(grads)[0]), evals
+
+    exact, tight_evals = gradient(jnp.float32, solver=Dopri5())
+    coarse, evals = gradient(jnp.bfloat16)
+    assert np.linalg.norm(coarse - exact) < 0.03 * np.linalg.norm(exact)
+    assert evals < tight_evals
