@@ -247,10 +247,8 @@ class Adaptive(Controller):
         at_kink = norms.get("kink", 0)
         if state.steepness is not None:
             if not self.method.tangent_has_kinks:  # Even shorter steps may resolve a steep part.
-                least, gross = (
-                    jnp.spacing(proposal.end),
-                    state.steepness.gross_error(norms["tangent"]),
-                )
+                least = jnp.spacing(proposal.end)
+                gross = state.steepness.gross_error(norms["tangent"])
                 error_ratio = jnp.maximum(error_ratio, zero_unless(tried > least, gross))
             jump = zero_unless(suits_state & (tried > least), norms["jump"])
             error_ratio, at_kink = jnp.maximum(error_ratio, jump), jnp.maximum(at_kink, jump)

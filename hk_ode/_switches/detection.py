@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 
 from .._jax.graph import Graph, Var, equations, type_of, variables
-from .._tracing.inspection import is_inexact
+from .._tracing.inspection import NO_FORWARD_MODE, is_inexact
 from .continuity import is_kink, operand_axes
 from .entries import reached, zeros
 from .inlining import (
@@ -30,7 +30,6 @@ MAX_SEARCHED, MAX_TIMED = 1024, 16384
 _MAY_HIDE_A_JUMP = ("abs", "atan2", "eq", "ne", "rem", "bitcast_convert_type")
 _BY_RANK = ("argmax", "argmin", "top_k", "approx_top_k", "sort")
 _POOLING_DERIVATIVES = ("select_and_gather_add", "select_and_scatter_add")
-_NO_FORWARD_MODE = ("custom_vjp_call", "pure_callback", "io_callback", "ffi_call")
 _LINEAR = {
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "real", "imag", "copy", "pvary"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "convert_element_type"),
@@ -234,7 +233,7 @@ def _picks_by_rank(flat: FlatGraph, eqn: Eqn, used: set[Var]) -> bool:
 def _lacks_forward_mode(flat: FlatGraph, eqn: Eqn) -> bool:
     inner = equations(Graph([], [], [eqn], None))  # type: ignore[arg-type]
     return any(map(flat.moves, eqn.invars)) and any(
-        e.primitive.name in _NO_FORWARD_MODE for e in inner
+        e.primitive.name in NO_FORWARD_MODE for e in inner
     )
 
 

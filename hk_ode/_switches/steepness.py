@@ -14,13 +14,18 @@ from typing import Any
 from jax.extend import core
 
 from .._inputs.options import Options
-from .._jax.graph import Graph, Var
+from .._jax.graph import Graph, Var, types
+from .._jax.shapes import known_or_large
 from .._jax.trees import Mask
 from .._tracing.functions import Function
 from .._tracing.inspection import LAYERS, is_inexact
+from .inlining import COMPARISONS
 
-_KINKS = ("max", "min", "clamp", "lt", "le", "gt", "ge")  # A ramp lies between two of them.
+_KINKS = ("max", "min", "clamp", *COMPARISONS)  # A ramp lies between two of them.
 _SIGMOIDS = ("tanh", "logistic", "erf", "erfc", "atan", "atan2", "rsqrt")
+_LOOKUPS = ("gather", "dynamic_slice")
+# A product with narrower weights, such as a projection on a normal, is not taken for a layer.
+_MIN_WIDTH = 8
 
 
 class _Reads(enum.Flag):
@@ -30,7 +35,7 @@ class _Reads(enum.Flag):
     STATE = enum.auto()
     TIME = enum.auto()
     PERTURBED = enum.auto()  # A constant that the solve is differentiated with respect to.
-    LAYER = enum.auto()  # A matrix product or a convolution of the state.
+    LAYER = enum.auto()  # A layer of a network, applied to the state.
 
 
 def max_jump(options: Options) -> float:
@@ -43,7 +48,7 @@ def may_be_steep(field: Function, options: Options, perturbed: Mask) -> bool:
 
     The activations of a neural network are assumed not to be that steep. A function of the time
     alone may jump without harm, as `interp` does at a repeated knot, unless a `perturbed` constant
-    moves it. If the field has such a function, a jump proves nothing, and the answer is no.
+    moves it. If the field has such a sigmoid or table, a jump proves nothing, and the answer is no.
     """
     if not options.checks_steepness:
         return False
@@ -51,7 +56,7 @@ def may_be_steep(field: Function, options: Options, perturbed: Mask) -> bool:
     inputs = [_Reads.PERTURBED if x else _Reads.NOTHING for x in consts]
     found: list[tuple[str, _Reads]] = []
     results = _follow(field.graph, [*inputs, _Reads.STATE, _Reads.TIME], found)
-    if any(reads == _Reads.TIME and name not in _KINKS for name, reads in found):
+    if any(reads == _Reads.TIME and name in (*_SIGMOIDS, *_LOOKUPS) for name, reads in found):
         return False
     if any(_Reads.STATE in reads and _Reads.LAYER not in reads for _, reads in found):
         return True
@@ -69,8 +74,10 @@ def _follow(graph: Graph, inputs: Sequence[_Reads], found: list) -> list[_Reads]
     for eqn in graph.eqns:
         name, operands = eqn.primitive.name, read(eqn.invars)
         reads = _Reads.NOTHING if name == "stop_gradient" else _union(operands)
-        if name in LAYERS and _Reads.STATE in reads:
+        if name in LAYERS and _Reads.STATE in reads and _is_layer(eqn, operands):
             reads |= _Reads.LAYER
+        if name in _LOOKUPS and reads == _Reads.TIME:
+            found.append((name, reads))
         if positions := _steep_operands(eqn):
             found.append((name, _union(operands[positions])))
         results = [reads] * len(eqn.outvars)
@@ -81,6 +88,14 @@ def _follow(graph: Graph, inputs: Sequence[_Reads], found: list) -> list[_Reads]
                 _follow(body, [reads] * len(body.inputs), found)
         known.update(zip(eqn.outvars, results, strict=True))
     return read(graph.outputs)
+
+
+def _is_layer(product: core.JaxprEqn, operands: Sequence[_Reads]) -> bool:
+    """Whether one operand of `product` is a wide array of weights."""
+    return any(
+        _Reads.STATE not in reads and x.ndim > 1 and max(map(known_or_large, x.shape)) >= _MIN_WIDTH
+        for x, reads in zip(types(product.invars), operands, strict=True)
+    )
 
 
 def _steep_operands(eqn: core.JaxprEqn) -> slice | None:

@@ -17,7 +17,7 @@ from .._jax.trees import merge, only
 _P, _PRESET = core.primitives, lax.DotAlgorithmPreset
 
 LAYERS = "dot_general", "conv_general_dilated"
-_OVERRIDES = "stop_gradient", "custom_vjp_call", "pure_callback", "io_callback", "ffi_call"
+NO_FORWARD_MODE = "custom_vjp_call", "pure_callback", "io_callback", "ffi_call"
 _KINKS = _P.max_p, _P.min_p, _P.abs_p, _P.clamp_p
 _SMOOTH_DESPITE_KINKS = "softplus", "logaddexp", "standardize"  # Functions of JAX, by name.
 
@@ -106,7 +106,7 @@ def overrides_derivative(graph: Graph, sources: Iterable[Var]) -> bool:
     def overrides(eqn: core.JaxprEqn) -> bool:
         if eqn.primitive.name == "custom_jvp_call":
             return not is_in_jax(eqn.params["call_jaxpr"].jaxpr)
-        return eqn.primitive.name in _OVERRIDES
+        return eqn.primitive.name in ("stop_gradient", *NO_FORWARD_MODE)
 
     return any(overrides(eqn) for eqn, _ in _dependent(graph, sources))
 

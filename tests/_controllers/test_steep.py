@@ -36,6 +36,36 @@ def test_the_gradient_is_right_or_nan_at_every_width(solver, name):
     assert_allclose(found[np.isfinite(found)], -3, rtol=3e-3)
 
 
+@pytest.mark.parametrize("solver", [Dopri5(), JaxDopri5()], ids=["native", "jax"])
+@pytest.mark.parametrize(
+    "sign",
+    [
+        lambda y, t, width: jnp.tanh(jnp.ones((1, 1)) @ y / width),
+        lambda y, t, width: y / jnp.sqrt(y @ y + width**2),
+        lambda y, t, width: jnp.tanh(y / width) + 1e-6 / (1 + t),
+    ],
+    ids=["projected", "normalised", "beside a fading term"],
+)
+def test_a_small_product_or_a_division_by_the_time_does_not_hide_it(sign, solver):
+    def end(distance, width):
+        field = lambda y, t: 1 + sign(y, t, width) / 2  # noqa: E731
+        return solve(field, -distance[None], [0, 3.0], solver=solver).ys[-1, 0]
+
+    found = jax.jit(jax.vmap(jax.grad(end)))(DISTANCES, WIDTHS)
+    assert np.isfinite(found[WIDTHS > 1e-4]).all()
+    assert_allclose(found[np.isfinite(found)], -3, rtol=3e-3)
+
+
+@pytest.mark.parametrize("solver", [Dopri5(), JaxDopri5()], ids=["native", "jax"])
+def test_a_table_with_a_repeated_knot_is_not_refused(solver):
+    def end(gain):
+        knots, values = jnp.array([0, 1.3, 1.3, 3]), jnp.array([0.0, 0, 1, 1])
+        field = lambda y, t: gain * jnp.interp(t, knots, values) + 0 * jnp.tanh(y)  # noqa: E731
+        return solve(field, 1.0, [0, 3.0], solver=solver).ys[-1]
+
+    assert_allclose(jax.jit(jax.grad(end))(1.0), 1.7, rtol=1e-3)
+
+
 def test_the_continuous_adjoint_resolves_it_beside_a_forcing():
     def end(distance, width):
         def field(y, t):
