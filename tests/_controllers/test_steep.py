@@ -57,10 +57,17 @@ def test_a_small_product_or_a_division_by_the_time_does_not_hide_it(sign, solver
 
 
 @pytest.mark.parametrize("solver", [Dopri5(), JaxDopri5()], ids=["native", "jax"])
-def test_a_table_with_a_repeated_knot_is_not_refused(solver):
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda t: jnp.interp(t, jnp.array([0, 1.3, 1.3, 3]), jnp.array([0.0, 0, 1, 1])),
+        lambda t: 1 / (1 + jnp.exp(1e8 * (1.3 - t))),
+    ],
+    ids=["repeated knot", "logistic"],
+)
+def test_a_jump_at_a_fixed_time_is_not_refused(step, solver):
     def end(gain):
-        knots, values = jnp.array([0, 1.3, 1.3, 3]), jnp.array([0.0, 0, 1, 1])
-        field = lambda y, t: gain * jnp.interp(t, knots, values) + 0 * jnp.tanh(y)  # noqa: E731
+        field = lambda y, t: gain * step(t) + 0 * jnp.tanh(y)  # noqa: E731
         return solve(field, 1.0, [0, 3.0], solver=solver).ys[-1]
 
     assert_allclose(jax.jit(jax.grad(end))(1.0), 1.7, rtol=1e-3)
