@@ -52,7 +52,7 @@ class SketchedProducts:
     mask can hide a row of `b` from that sketch, so the layer itself never uses it.
 
     If the derivative's `rtol` is loose enough for bfloat16, an explicit method computes the terms
-    that it cannot sketch in that precision, which is at least twice as fast on recent hardware.
+    that it cannot sketch in that precision, which is nearly twice as fast on a recent CPU.
     """
 
     def __init__(self, field: Graph, y: Var, implicit: bool, rtol: float):
@@ -73,6 +73,10 @@ class SketchedProducts:
         is_matrix = len(shape) == 2 and len(summed[0]) == 1 and not batch[0]
         if sum(moving) != 1 or not is_matrix or min(shape) < _LARGE_MATRIX:
             return None
+        # A sketch of explicitly sharded weights would need shardings of its own.
+        left, right = specs = [x.sharding.spec for x in types(eqn.invars)]
+        if any(specs[weights]) or left[summed[0][0]] or right[summed[1][0]]:
+            return None
         size = shape[summed[weights][0]]
         is_square = weights and shape == (size, size) and summed[0][0] == operands[0].ndim - 1
         is_fed_back = eqn.outvars[0] in self._fed_back
@@ -83,13 +87,19 @@ class SketchedProducts:
         def exact(a: jax.Array, b: jax.Array) -> jax.Array:
             return eqn.primitive.bind(a, b, **eqn.params)
 
+        def rounded(*pair: jax.Array) -> jax.Array:
+            # The barrier keeps XLA from merging a transpose into the product.
+            pair = jax.lax.optimization_barrier(tuple(x.astype(jnp.bfloat16) for x in pair))
+            options = {"precision": None, "preferred_element_type": np.dtype(np.float32)}
+            return eqn.primitive.bind(*pair, **eqn.params | options)
+
         def sketch(pair: list[jax.Array], gain: float) -> jax.Array:
             u = random_entries((size,), 0) * math.sqrt(gain / size)
 
             def along_u(i: int) -> jax.Array:
                 return jnp.tensordot(pair[i], u.astype(pair[i].dtype), (summed[i], (0,)))
 
-            if repeats and is_square and is_small:
+            if repeats and is_square and is_small and not eqn.params["out_sharding"]:
                 (dtype,) = (x.dtype for x in types(eqn.outvars))
                 diagonal = jnp.expand_dims(math.sqrt(gain) * along_u(1), range(pair[0].ndim - 1))
                 return pair[0].astype(dtype) * diagonal.astype(dtype)
@@ -101,7 +111,7 @@ class SketchedProducts:
                 return sketch(pair, 1)
             if not is_fed_back:
                 return sketch(pair, size**0.5)
-            return _rounded_product(*pair) if is_rounded else exact(*pair)
+            return (rounded if is_rounded else exact)(*pair)
 
         def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
             given = [(i, x) for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
@@ -119,12 +129,6 @@ def _suits_bfloat16(eqn: core.JaxprEqn) -> bool:
     is_plain = list(map(tuple, summed)) == [(arrays[0].ndim - 1,), (0,)] and arrays[0].ndim > 1
     is_large = known_or_large(arrays[0].size) >= _SMALLEST_ROUNDED
     return is_plain and is_large and all(x.dtype == jnp.float32 for x in arrays)
-
-
-def _rounded_product(x: jax.Array, w: jax.Array) -> jax.Array:
-    # The barrier keeps XLA from merging a transpose into the product.
-    x, w = jax.lax.optimization_barrier((x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)))
-    return jnp.matmul(x, w, precision="default", preferred_element_type=jnp.float32)
 
 
 def _slopes_of_entries_read(field: Graph, y: Var) -> list[Any]:

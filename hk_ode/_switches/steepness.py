@@ -23,7 +23,6 @@ from .inlining import COMPARISONS
 
 _KINKS = ("max", "min", "clamp", *COMPARISONS)  # A ramp lies between two of them.
 _SIGMOIDS = ("tanh", "logistic", "erf", "erfc", "atan", "atan2", "rsqrt")
-_ARITHMETIC = ("add", "sub", "neg", "mul", "div", "convert_element_type", "broadcast_in_dim")
 # A product with narrower weights, such as a projection on a normal, is not taken for a layer.
 _MIN_WIDTH = 8
 
@@ -36,7 +35,6 @@ class _Reads(enum.Flag):
     TIME = enum.auto()
     PERTURBED = enum.auto()  # A constant that the solve is differentiated with respect to.
     LAYER = enum.auto()  # A layer of a network, applied to the state.
-    CURVE = enum.auto()  # A function of the time alone that needs more than `_ARITHMETIC`.
 
 
 def max_jump(options: Options) -> float:
@@ -49,8 +47,7 @@ def may_be_steep(field: Function, options: Options, perturbed: Mask) -> bool:
 
     The activations of a neural network are assumed not to be that steep. A function of the time
     alone may jump without harm, as `interp` does at a repeated knot, unless a `perturbed` constant
-    moves it. If the field has such a function, a jump proves nothing, and the answer is no. Plain
-    arithmetic on the time, as in `1 / (1 + t)`, is not such a function.
+    moves it. If the field has such a function, a jump proves nothing, and the answer is no.
     """
     if not options.checks_steepness:
         return False
@@ -58,20 +55,12 @@ def may_be_steep(field: Function, options: Options, perturbed: Mask) -> bool:
     inputs = [_Reads.PERTURBED if x else _Reads.NOTHING for x in consts]
     found: list[tuple[str, _Reads]] = []
     results = _follow(field.graph, [*inputs, _Reads.STATE, _Reads.TIME], found)
-    if any(_may_jump_in_time(name, reads) for name, reads in found):
+    if any(reads == _Reads.TIME and name not in _KINKS for name, reads in found):
         return False
     if any(_Reads.STATE in reads and _Reads.LAYER not in reads for _, reads in found):
         return True
     is_network = _Reads.LAYER in _union(results)  # Its gates are sigmoids of the time.
-    moved = _Reads.TIME | _Reads.PERTURBED
-    return not is_network and any(reads & ~_Reads.CURVE == moved for _, reads in found)
-
-
-def _may_jump_in_time(name: str, reads: _Reads) -> bool:
-    """Whether an operation that can be steep may jump at a time that has no derivative."""
-    if reads == _Reads.TIME:
-        return name in _SIGMOIDS
-    return reads == _Reads.TIME | _Reads.CURVE and name not in _KINKS
+    return not is_network and any(reads == _Reads.TIME | _Reads.PERTURBED for _, reads in found)
 
 
 def _follow(graph: Graph, inputs: Sequence[_Reads], found: list) -> list[_Reads]:
@@ -86,8 +75,6 @@ def _follow(graph: Graph, inputs: Sequence[_Reads], found: list) -> list[_Reads]
         reads = _Reads.NOTHING if name == "stop_gradient" else _union(operands)
         if name in LAYERS and _Reads.STATE in reads and _is_layer(eqn, operands):
             reads |= _Reads.LAYER
-        if reads == _Reads.TIME and name not in _ARITHMETIC:
-            reads |= _Reads.CURVE
         if positions := _steep_operands(eqn):
             found.append((name, _union(operands[positions])))
         results = [reads] * len(eqn.outvars)
@@ -115,8 +102,8 @@ def _steep_operands(eqn: core.JaxprEqn) -> slice | None:
         return None
     if name == "div":
         return slice(1, 2)
-    is_reciprocal = name == "pow" or (name == "integer_pow" and eqn.params["y"] < 0)
-    return slice(None) if is_reciprocal or name in (*_KINKS, *_SIGMOIDS) else None
+    is_power = name in ("pow", "cbrt") or (name == "integer_pow" and eqn.params["y"] < 0)
+    return slice(None) if is_power or name in (*_KINKS, *_SIGMOIDS) else None
 
 
 def _union(reads: Iterable[_Reads]) -> _Reads:

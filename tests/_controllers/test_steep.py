@@ -40,15 +40,14 @@ def test_the_gradient_is_right_or_nan_at_every_width(solver, name):
 @pytest.mark.parametrize(
     "sign",
     [
-        lambda y, t, width: jnp.tanh(jnp.ones((1, 1)) @ y / width),
-        lambda y, t, width: y / jnp.sqrt(y @ y + width**2),
-        lambda y, t, width: jnp.tanh(y / width) + 1e-6 / (1 + t),
+        lambda y, width: jnp.tanh(jnp.ones((1, 1)) @ y / width),
+        lambda y, width: y / jnp.sqrt(y @ y + width**2),
     ],
-    ids=["projected", "normalised", "beside a fading term"],
+    ids=["projected", "normalised"],
 )
-def test_a_small_product_or_a_division_by_the_time_does_not_hide_it(sign, solver):
+def test_a_small_product_does_not_hide_it(sign, solver):
     def end(distance, width):
-        field = lambda y, t: 1 + sign(y, t, width) / 2  # noqa: E731
+        field = lambda y, t: 1 + sign(y, width) / 2  # noqa: E731
         return solve(field, -distance[None], [0, 3.0], solver=solver).ys[-1, 0]
 
     found = jax.jit(jax.vmap(jax.grad(end)))(DISTANCES, WIDTHS)
@@ -71,6 +70,15 @@ def test_a_jump_at_a_fixed_time_is_not_refused(step, solver):
         return solve(field, 1.0, [0, 3.0], solver=solver).ys[-1]
 
     assert_allclose(jax.jit(jax.grad(end))(1.0), 1.7, rtol=1e-3)
+
+
+@pytest.mark.parametrize("root", [jnp.cbrt, lambda x: x ** (1 / 3)], ids=["cbrt", "power"])
+def test_a_root_of_the_remaining_time_is_not_refused(root):
+    def end(gain):
+        field = lambda y, t: gain * root(1 - t) + 0 * jnp.tanh(y)  # noqa: E731
+        return solve(field, 1.0, [0, 1.0], solver=JaxDopri5()).ys[-1]
+
+    assert_allclose(jax.jit(jax.grad(end))(1.0), 3 / 4, rtol=1e-4)
 
 
 def test_the_continuous_adjoint_resolves_it_beside_a_forcing():

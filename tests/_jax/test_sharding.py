@@ -129,3 +129,17 @@ def test_sharded_inputs_under_jit(solver, lanes, axis_type):
 def test_explicitly_sharded_inputs_with_no_mesh_set(solver, lanes):
     x = jax.device_put(X, NamedSharding(mesh(), P("data")))
     assert_right(jax.jit(with_gradients(model(solver, lanes)))(PARAMS, x))
+
+
+@pytest.mark.parametrize("spec", [P(None, "data"), P()], ids=["sharded", "replicated"])
+def test_gradient_control_keeps_the_sharding_of_a_large_product(spec):
+    """The tolerance is loose enough for the product's derivative to use bfloat16."""
+
+    def total(w, x):
+        field = lambda y, t: jnp.matmul(y, w, out_sharding=P("data"))  # noqa: E731
+        return odeint(field, x, [0, 1], solver=Dopri5(), rtol=0.1, atol=0.1)[1].mean(0).sum()
+
+    with jax.set_mesh(mesh()):
+        w = jax.device_put(-np.eye(64, dtype="f") / 2, spec)
+        x = jax.device_put(np.ones((4096, 64), "f"), P("data"))
+        assert_allclose(jax.jit(jax.grad(total))(w, x), np.exp(-0.5), rtol=1e-3)
