@@ -345,6 +345,9 @@ class Adaptive(Controller):
             norms["tangent"] = jnp.maximum(mean.astype(dtype), norms["tangent"])
         if self.options.rms_factor < 1:
             (norms["state"],) = self._state_norms(entries["state"])
+        if self.options.max_short_step_divisor > 1:
+            divisor = self._short_step_divisor(proposal, order, norms.get("tangent", 0))
+            norms["state"] *= jnp.maximum(divisor / tightening[:, 0].astype(dtype), 1)
         if self.method.multistep:
             # After a late restart, a low-order estimate can demand steps that the time cannot
             # resolve. The step itself is one order higher, so its error is smaller by about this
@@ -352,6 +355,17 @@ class Adaptive(Controller):
             gain = max(self.options.rtol, float(jnp.finfo(dtype).eps)) ** (1 / (order + 1))
             norms["state"] *= jnp.where(resolvable | (order == self.method.order), 1, gain)
         return norms, histories
+
+    def _short_step_divisor(self, step: Proposal, order: Any, tangent_error: Any) -> jax.Array:
+        """Returns the divisor that makes the tolerance proportional to a step's part of the span.
+
+        It spares the first steps, which are short only because of their low order. It also spares a
+        step that is too short to be retried, as at a jump in time, if the derivative is accurate.
+        """
+        most = self.options.max_short_step_divisor
+        can_shrink = _MIN_FACTOR * step.h > 2 * jnp.finfo(step.h.dtype).eps * step.end
+        applies = (order == self.method.order) & (can_shrink | (most * tangent_error > 1))
+        return jnp.where(applies, jnp.minimum(self.span / (_LONG_SOLVE * step.h), most), 1)
 
     def _growth(self, error_ratio: jax.Array, order: Any) -> jax.Array:
         """Returns the factor by which the error allows the step size to grow."""

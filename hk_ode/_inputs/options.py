@@ -43,6 +43,8 @@ class Options(NamedTuple):
     seeks_rest: bool = False  # Whether such a solve may end at a steady state.
     min_steps: int = 1  # The minimum number of steps that an adaptive solver takes over the span.
     rms_factor: float = 1  # Each leaf's root mean square is held to this fraction of the tolerance.
+    # The largest divisor of the tolerance for a step that is a small part of the span.
+    max_short_step_divisor: float = 1
     # The number of leading entries whose `atol` shrinks if their mean magnitude is far below 1.
     scaled_entries: int = 0
     dense: int = 0  # The maximum number of steps stored for `Solution.evaluate`.

@@ -1,6 +1,7 @@
 """The default solver for Hutchinson's estimate, used when no solver or tolerance is given."""
 
 import dataclasses
+import math
 from typing import Any
 
 from .._solvers import Adams, Dopri5
@@ -10,6 +11,10 @@ from .._solvers import Adams, Dopri5
 # an easy field those gain from their higher order, which the minimum number of steps makes up for.
 _RMS_TOLERANCE, _MIN_STEPS = 2e-4, 28
 _TOLERANCE = 1e-1  # For each entry and for gradient control, so that neither can be far off.
+# A row that crosses a narrow feature of the field has a large derivative there, most of which
+# cancels afterwards, while its error remains. So the tolerance of a short step shrinks in
+# proportion to its length, down to this value.
+_TIGHTEST = 1e-6
 _CHECKPOINTS = 80  # Enough for a trained field. Each Adams checkpoint is small.
 
 
@@ -24,11 +29,15 @@ class TrainingSolver(Dopri5):
         problem = super()._problem(method, functions, options)
         if options.resets:  # Adams would have to restart at each switch.
             return problem
+        # The default `rtol` is looser still for a field of low precision.
+        rms_tolerance = max(_RMS_TOLERANCE, options.rtol)
+        # If the field may jump, its error shrinks no faster than the step, so the tolerance stays.
+        tightest = max(_TIGHTEST, 8 * options.field_eps) if options.checks_steepness else math.inf
         options = options._replace(
             rtol=_TOLERANCE,
             atol=(_TOLERANCE,) * len(options.atol),
-            # The default `rtol` is looser still for a field of low precision.
-            rms_factor=max(_RMS_TOLERANCE, options.rtol) / _TOLERANCE,
+            rms_factor=rms_tolerance / _TOLERANCE,
+            max_short_step_divisor=max(rms_tolerance / tightest, 1),
             scaled_entries=options.leaf_sizes[0],
             min_steps=_MIN_STEPS,
             # Allow as many evaluations as `mxstep` steps of Dopri5 would take, beyond the minimum.

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from hk_ode import CNF, Dopri5, ODEfunc
+from hk_ode import CNF, Dopri5, ODEfunc, Status
 
 from .tools import KEY, normal
 
@@ -106,3 +106,37 @@ def test_a_field_in_bfloat16_trains_without_chasing_its_rounding_noise():
     coarse, evals = gradient(jnp.bfloat16)
     assert np.linalg.norm(coarse - exact) < 0.03 * np.linalg.norm(exact)
     assert evals < tight_evals
+
+
+def gradient_and_status(f):
+    """Returns a function that differentiates the loss of a flow with the field `f(p, y, t)`."""
+
+    @hk.transform
+    def loss(p, x, *args):
+        cnf = CNF(ODEfunc(lambda y, t: f(p, y, t, *args)))
+        result = cnf.solve(x, jnp.zeros(len(x)))
+        return result.logp.sum(), result.solution.status
+
+    return jax.jit(jax.grad(lambda *args: loss.apply({}, KEY, *args), has_aux=True))
+
+
+def test_a_narrow_feature_gives_an_accurate_gradient_or_a_failure():
+    def speed(p, y, t, scale):
+        return scale * (1 + p * jnp.tanh(y @ jnp.ones((1, 8))).mean(1, keepdims=True))
+
+    # The row crosses the feature, so the change of its log-density is log((1 - p) / (1 + p)).
+    gradient, p = gradient_and_status(speed), 0.3
+    for scale in 1e2, 1e3, 1e4:
+        result, status = gradient(p, jnp.full((1, 1), -0.4 * scale), scale)
+        assert status == Status.OK
+        np.testing.assert_allclose(result, -2 / (1 - p**2), rtol=2e-2)
+    assert gradient(p, jnp.full((1, 1), -4e6), 1e7)[1] != Status.OK
+
+
+def test_a_large_jump_in_time_does_not_stop_training():
+    def pushed(p, y, t):
+        return p * y + 300 * jnp.interp(t, jnp.array([0, 0.7, 0.7, 1]), jnp.array([0.0, 0, 1, 1]))
+
+    result, status = gradient_and_status(pushed)(0.5, jnp.ones((1, 1)))
+    assert status == Status.OK
+    np.testing.assert_allclose(result, -1, rtol=1e-4)
