@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+from .._methods.adams import PredictorCorrector
 from .._solvers import Adams, Dopri5
 
 # A loss is a mean over rows, so the root mean square of their errors decides its accuracy. With
@@ -15,6 +16,7 @@ _TOLERANCE = 1e-1  # For each entry and for gradient control, so that neither ca
 # cancels afterwards, while its error remains. So the tolerance of a short step shrinks in
 # proportion to its length, down to this value.
 _TIGHTEST = 1e-6
+_ORDER = PredictorCorrector.traits.order
 _CHECKPOINTS = 80  # Enough for a trained field. Each Adams checkpoint is small.
 
 
@@ -31,17 +33,21 @@ class TrainingSolver(Dopri5):
             return problem
         # The default `rtol` is looser still for a field of low precision.
         rms_tolerance = max(_RMS_TOLERANCE, options.rtol)
-        # If the field may jump, its error shrinks no faster than the step, so the tolerance stays.
+        # Errors from rounding or from jumps shrink no faster than the step, so tightening would not
+        # help. Jumps are expected wherever the check for steep functions is off.
         tightest = max(_TIGHTEST, 8 * options.field_eps) if options.checks_steepness else math.inf
+        divisor = max(rms_tolerance / tightest, 1)
+        # Allow as many evaluations as `mxstep` steps of Dopri5 would take, and the extra steps that
+        # the divisor can require.
+        steps = options.mxstep * method.traits.evals * divisor ** (1 / _ORDER)
         options = options._replace(
             rtol=_TOLERANCE,
             atol=(_TOLERANCE,) * len(options.atol),
             rms_factor=rms_tolerance / _TOLERANCE,
-            max_short_step_divisor=max(rms_tolerance / tightest, 1),
+            max_short_step_divisor=divisor,
             scaled_entries=options.leaf_sizes[0],
             min_steps=_MIN_STEPS,
-            # Allow as many evaluations as `mxstep` steps of Dopri5 would take, beyond the minimum.
-            mxstep=min(options.mxstep * method.traits.evals + 2 * _MIN_STEPS, 2**29),
+            mxstep=min(int(steps) + 2 * _MIN_STEPS, 2**29),
         )
         adams = Adams(checkpoints=_CHECKPOINTS)
         for_derivatives = adams._problem(adams._method(functions, options), functions, options)

@@ -87,6 +87,20 @@ def test_a_step_limit_that_suffices_for_the_value_suffices_for_the_gradient():
     np.testing.assert_allclose(jax.jit(jax.grad(change.apply, 2))({}, KEY, 0.1), -1, rtol=1e-5)
 
 
+def test_short_steps_do_not_exhaust_a_step_limit_that_suffices_for_dopri5():
+    def solution(**options):
+        @hk.transform
+        def loss(params, x):
+            cnf = CNF(ODEfunc(lambda y, t: field(params, y, jnp.sin(3000 * t))), **options)
+            result = cnf.solve(x, jnp.zeros(len(x)))
+            return result.logp.sum(), (result.solution.num_evals, result.solution.status)
+
+        return jax.jit(jax.grad(loss.apply, 2, has_aux=True))({}, KEY, PARAMS, normal(1, 1))[1]
+
+    evals, status = solution(solver=Dopri5(), mxstep=10**5)
+    assert status == solution(mxstep=int(evals) // 6)[1] == Status.OK
+
+
 def test_a_field_in_bfloat16_trains_without_chasing_its_rounding_noise():
     def gradient(dtype, **options):
         @hk.transform
