@@ -206,7 +206,7 @@ class GradientControl(Method):
     def _trace(self, pushforward: Pushforward, directions: int) -> tuple[Graph, list[Any]]:
         function = self._original["field"]
         implicit = self._method.traits.implicit
-        rewrite = SketchedProducts(function.in_loop, function.args[0], implicit, self._rtol)
+        rewrite = SketchedProducts(function.in_loop, function.args[0], implicit)
         # An implicit method needs the Jacobian of the whole extended field.
         held = (lambda x: x) if implicit else lax.stop_gradient
 

@@ -12,14 +12,11 @@ from jax.extend import core
 
 from .._jax.graph import Graph, Var, types, variables
 from .._jax.shapes import known_or_large
-from .tangent import tightest_rtol
 
 _LARGE_MATRIX = 32  # A sketch saves time on a matrix with at least this many rows and columns.
 _LARGEST_CONSTANT = 2**14
 # An elementwise sketch keeps its operand alive for longer, which is slow beyond the cache's size.
 _LARGEST_ELEMENTWISE = 2**18
-# On a smaller operand, the conversion to bfloat16 costs as much time as the product saves.
-_SMALLEST_ROUNDED = 2**18
 
 
 def random_entries(shape: tuple[int, ...], seed: int) -> Any:
@@ -50,13 +47,9 @@ class SketchedProducts:
     A divergence repeats the layers of the field. For a square layer, the repetition is sketched by
     the elementwise product `a * (u @ b)`, which has the same expected norm and saves a product. A
     mask can hide a row of `b` from that sketch, so the layer itself never uses it.
-
-    If the derivative's `rtol` is loose enough for bfloat16, an explicit method computes the terms
-    that it cannot sketch in that precision, which is nearly twice as fast on a recent CPU.
     """
 
-    def __init__(self, field: Graph, y: Var, implicit: bool, rtol: float):
-        self._may_round = not implicit and rtol >= tightest_rtol(jnp.bfloat16)
+    def __init__(self, field: Graph, y: Var, implicit: bool):
         self._from_state = field.downstream([y])
         fed_back = field.outputs if implicit else _slopes_of_entries_read(field, y)
         feedback = field.cut(field.inputs, fed_back)
@@ -82,16 +75,9 @@ class SketchedProducts:
         is_fed_back = eqn.outvars[0] in self._fed_back
         repeats = not (is_fed_back or self._layer_weights.isdisjoint(variables(eqn.invars[1:])))
         is_small = known_or_large(operands[0].size) <= _LARGEST_ELEMENTWISE
-        is_rounded = self._may_round and weights and _suits_bfloat16(eqn)
 
         def exact(a: jax.Array, b: jax.Array) -> jax.Array:
             return eqn.primitive.bind(a, b, **eqn.params)
-
-        def rounded(*pair: jax.Array) -> jax.Array:
-            # The barrier keeps XLA from merging a transpose into the product.
-            pair = jax.lax.optimization_barrier(tuple(x.astype(jnp.bfloat16) for x in pair))
-            options = {"precision": None, "preferred_element_type": np.dtype(np.float32)}
-            return eqn.primitive.bind(*pair, **eqn.params | options)
 
         def sketch(pair: list[jax.Array], gain: float) -> jax.Array:
             u = random_entries((size,), 0) * math.sqrt(gain / size)
@@ -109,9 +95,7 @@ class SketchedProducts:
             pair = [primals[0], tangent] if i else [tangent, primals[1]]
             if i == weights:  # No gain, so that a wide layer does not mask a single parameter.
                 return sketch(pair, 1)
-            if not is_fed_back:
-                return sketch(pair, size**0.5)
-            return (rounded if is_rounded else exact)(*pair)
+            return exact(*pair) if is_fed_back else sketch(pair, size**0.5)
 
         def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
             given = [(i, x) for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
@@ -121,14 +105,6 @@ class SketchedProducts:
         product = jax.custom_jvp(exact)
         product.defjvp(jvp, symbolic_zeros=True)
         return [product(*operands)]
-
-
-def _suits_bfloat16(eqn: core.JaxprEqn) -> bool:
-    """Whether `eqn` is a large `x @ w` in float32. On a CPU, XLA fails for some other layouts."""
-    arrays, (summed, _) = types([*eqn.invars, *eqn.outvars]), eqn.params["dimension_numbers"]
-    is_plain = list(map(tuple, summed)) == [(arrays[0].ndim - 1,), (0,)] and arrays[0].ndim > 1
-    is_large = known_or_large(arrays[0].size) >= _SMALLEST_ROUNDED
-    return is_plain and is_large and all(x.dtype == jnp.float32 for x in arrays)
 
 
 def _slopes_of_entries_read(field: Graph, y: Var) -> list[Any]:

@@ -45,20 +45,15 @@ class TangentError(NamedTuple):
     rejected: TangentHistory
 
 
-def tightest_rtol(dtype: jax.typing.DTypeLike) -> float:
-    """Returns the smallest `rtol` that a derivative computed in `dtype` can meet."""
-    return 8 * float(jnp.finfo(dtype).eps)
-
-
 def tangent_rtol(options: Options) -> float:
     """Returns the `rtol` of the derivative, which is never below what rounding allows."""
-    return max(options.rtol, tightest_rtol(options.dtype))
+    return max(options.rtol, 8 * float(jnp.finfo(options.dtype).eps))
 
 
 class TangentTolerance:
     def __init__(self, options: Options, method: Traits):
         self._options, self._rtol = options, tangent_rtol(options)
-        self._min_rtol = tightest_rtol(options.dtype)
+        self._min_rtol = tangent_rtol(options._replace(rtol=0))
         self._gain = max(1.0, _MIN_ERROR_WEIGHT / method.error_weight)
         self._method, self._sizes = method, Sizes(options, method)
 

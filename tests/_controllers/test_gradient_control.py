@@ -1,7 +1,5 @@
 """The tolerance covers the gradient, also where the solution shows nothing of it."""
 
-from functools import partial
-
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -115,21 +113,6 @@ def test_fast_modes_of_a_large_matrix_at_rest_are_resolved():
         return solve(func, (y0, 0.0), [0, 2], solver=Dopri5(), **TOL).ys[0][-1].sum()
 
     assert_allclose(jax.jit(jax.grad(loss))(jnp.zeros(40)), expm(2 * w).sum(1), atol=2e-3)
-
-
-def test_a_loose_tolerance_controls_a_large_batch_in_bfloat16():
-    """The state is at rest, so only the derivative shows that long steps are unstable."""
-    skew = np.random.default_rng(0).normal(size=(64, 64))
-    w, y0 = np.float32(skew - skew.T - np.eye(64)), jnp.zeros((4096, 64))
-
-    def gradient(rtol):
-        options = {"solver": Dopri5(), "rtol": rtol, "atol": 1e-3}
-        final = partial(solve, lambda y, t: y @ w, t=[0, 1], **options)
-        return jax.jit(jax.grad(lambda y0: final(y0).ys[-1].sum()))
-
-    assert "bf16" not in gradient(1e-2).lower(y0).as_text()
-    assert "bf16" in gradient(1e-1).lower(y0).as_text()
-    assert_allclose(gradient(1e-1)(y0)[0], expm(w).sum(1), atol=3e-2)
 
 
 def test_a_singular_derivative_is_right_and_does_not_stall_the_solve():
