@@ -133,7 +133,6 @@ def test_explicitly_sharded_inputs_with_no_mesh_set(solver, lanes):
 
 @pytest.mark.parametrize("spec", [P(None, "data"), P()], ids=["sharded", "replicated"])
 def test_gradient_control_keeps_the_sharding_of_a_large_product(spec):
-    """The tolerance is loose enough for the product's derivative to use bfloat16."""
 
     def total(w, x):
         field = lambda y, t: jnp.matmul(y, w, out_sharding=P("data"))  # noqa: E731
