@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-from .._methods.adams import PredictorCorrector
 from .._solvers import Adams, Dopri5
 
 # A loss is a mean over rows, so the root mean square of their errors decides its accuracy. With
@@ -16,7 +15,6 @@ _TOLERANCE = 1e-1  # For each entry and for gradient control, so that neither ca
 # cancels afterwards, while its error remains. So the tolerance of a short step shrinks in
 # proportion to its length, down to this value.
 _TIGHTEST = 1e-6
-_ORDER = PredictorCorrector.traits.order
 _CHECKPOINTS = 80  # Enough for a trained field. Each Adams checkpoint is small.
 
 
@@ -31,6 +29,8 @@ class TrainingSolver(Dopri5):
         problem = super()._problem(method, functions, options)
         if options.resets:  # Adams would have to restart at each switch.
             return problem
+        adams = Adams(checkpoints=_CHECKPOINTS)
+        multistep = adams._method(functions, options)
         # The default `rtol` is looser still for a field of low precision.
         rms_tolerance = max(_RMS_TOLERANCE, options.rtol)
         # Errors from rounding or from jumps shrink no faster than the step, so tightening would not
@@ -39,7 +39,7 @@ class TrainingSolver(Dopri5):
         divisor = max(rms_tolerance / tightest, 1)
         # Allow as many evaluations as `mxstep` steps of Dopri5 would take, and the extra steps that
         # the divisor can require.
-        steps = options.mxstep * method.traits.evals * divisor ** (1 / _ORDER)
+        steps = options.mxstep * method.traits.evals * divisor ** (1 / multistep.traits.order)
         options = options._replace(
             rtol=_TOLERANCE,
             atol=(_TOLERANCE,) * len(options.atol),
@@ -49,6 +49,5 @@ class TrainingSolver(Dopri5):
             min_steps=_MIN_STEPS,
             mxstep=min(int(steps) + 2 * _MIN_STEPS, 2**29),
         )
-        adams = Adams(checkpoints=_CHECKPOINTS)
-        for_derivatives = adams._problem(adams._method(functions, options), functions, options)
+        for_derivatives = adams._problem(multistep, functions, options)
         return dataclasses.replace(problem, for_derivatives=for_derivatives)
