@@ -348,6 +348,8 @@ class Adaptive(Controller):
         if self.options.max_short_step_divisor > 1:
             divisor = self._short_step_divisor(proposal, order, norms.get("tangent", 0))
             norms["state"] *= jnp.maximum(divisor / tightening[:, 0].astype(dtype), 1)
+        if self.options.rms_factor < 1 and "tangent" in norms:
+            norms["tangent"] /= self.tangent_tolerance.fraction_in_training(norms["state"])
         if self.method.multistep:
             # After a late restart, a low-order estimate can demand steps that the time cannot
             # resolve. The step itself is one order higher, so its error is smaller by about this

@@ -200,7 +200,8 @@ class GradientControl(Method):
         """
         atol = self._options.atols(unit.shape) * (unit if self._options.atol_is_default else 1)
         tolerance = jnp.tile(atol, self._directions) + self._rtol * jnp.abs(v)
-        moves = _DISTURBANCE * random_entries((1, v.shape[1]), 0).astype(tolerance.dtype)
+        size = _DISTURBANCE * self._options.rms_factor  # Training may tighten by this factor.
+        moves = size * random_entries((1, v.shape[1]), 0).astype(tolerance.dtype)
         return v + (moves * tolerance).astype(v.dtype)
 
     def _trace(self, pushforward: Pushforward, directions: int) -> tuple[Graph, list[Any]]:

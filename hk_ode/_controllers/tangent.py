@@ -22,6 +22,7 @@ from .sizes import History, Sizes
 # informative, so it may exceed the tolerance by these factors.
 _ABSOLUTE_SLACK, _RELATIVE_SLACK = 3.0, (1 / 16, 32.0)
 _LARGE_STATE = 12.0  # In units of atol / rtol.
+_VISIBLE_ERROR = 1 / 8  # In tolerances. With this much error, a state shows the field's features.
 
 # An oscillation that the steps do not resolve at all shows in the error estimate only in proportion
 # to the error coefficients. If the largest coefficient is below this value, as Dopri5's is, they
@@ -117,3 +118,13 @@ class TangentTolerance:
             each, worst, accepted = each / allowed, worst / allowed, own._replace(savings=savings)
             at_kink = {"kink": jnp.where(rough, worst, 0)}
         return TangentError(options.norm(each, "rms"), {"tangent": worst, **at_kink}, accepted, own)
+
+    def fraction_in_training(self, state_error: jax.Array) -> jax.Array:
+        """Returns the fraction of its loose tolerance that the derivative may use in training.
+
+        In a trained field, the errors of the state and of the derivative come from the same
+        features, so the state's tight tolerance serves both. But a field that is nearly 0, as it
+        may be at initialisation, shows its features only in the derivative. So the derivative's
+        tolerance shrinks in proportion to a small `state_error`, down to that of the state.
+        """
+        return jnp.clip(state_error / _VISIBLE_ERROR, self._options.rms_factor, 1)

@@ -10,7 +10,7 @@ from .._solvers import Adams, Dopri5
 # this tolerance for it, the gradient is as accurate as in other libraries at their usual 1e-5. On
 # an easy field those gain from their higher order, which the minimum number of steps makes up for.
 _RMS_TOLERANCE, _MIN_STEPS = 2e-4, 28
-_TOLERANCE = 1e-1  # For each entry and for gradient control, so that neither can be far off.
+_TOLERANCE = 1e-1  # For each single entry, and at most for gradient control.
 # A row that crosses a narrow feature of the field has a large derivative there, most of which
 # cancels afterwards, while its error remains. So the tolerance of a short step shrinks in
 # proportion to its length, down to this value.

@@ -134,6 +134,20 @@ def gradient_and_status(f):
     return jax.jit(jax.grad(lambda *args: loss.apply({}, KEY, *args), has_aux=True))
 
 
+def test_a_field_that_starts_at_zero_has_an_accurate_gradient():
+    @hk.transform
+    def loss(p, x, frequencies, weights):
+        cnf = CNF(ODEfunc(lambda y, t: p * jnp.cos(frequencies * t) * y))
+        return (weights * cnf(x, jnp.zeros(len(x)))[0] ** 2).sum() / (2 * weights * x**2).sum()
+
+    gradient, rows = jax.jit(jax.grad(loss.apply, 2)), jnp.arange(256)[:, None]
+    # Only the first `count` rows change quickly and enter the loss. The last row is padding.
+    for scale, count, frequency in (1, 255, 40), (1, 255, 80), (1, 16, 40), (30, 16, 80):
+        x, used = (scale * jnp.asarray(normal(256, 1))).at[-1].set(1e6), rows < count
+        result = gradient({}, KEY, 0.0, x, jnp.where(used, frequency, 1.0), 1.0 * used)
+        np.testing.assert_allclose(result, np.sin(frequency) / frequency, rtol=3e-3)
+
+
 def test_a_narrow_feature_gives_an_accurate_gradient_or_a_failure():
     def speed(p, y, t, scale):
         return scale * (1 + p * jnp.tanh(y @ jnp.ones((1, 8))).mean(1, keepdims=True))
@@ -154,3 +168,12 @@ def test_a_large_jump_in_time_does_not_stop_training():
     result, status = gradient_and_status(pushed)(0.5, jnp.ones((1, 1)))
     assert status == Status.OK
     np.testing.assert_allclose(result, -1, rtol=1e-4)
+
+
+def test_a_jump_in_time_that_only_the_derivative_shows_is_resolved():
+    def gated(p, y, t):
+        return p * y * jnp.interp(t, jnp.array([0, 0.7, 0.7, 1]), jnp.array([0.0, 0, 1, 1]))
+
+    result, status = gradient_and_status(gated)(0.0, jnp.ones((1, 1)))
+    assert status == Status.OK
+    np.testing.assert_allclose(result, -0.3, rtol=5e-3)
