@@ -55,6 +55,8 @@ _AT_ZERO = 1e-12
 _DEPTH = 1 / 16  # Error control of a large `v` is relative down to this fraction of its peak.
 
 _DISTURBANCE = 0.3  # The perturbation of `v` in each step, in tolerances.
+# A looser tolerance gives no larger perturbation, which the error estimate would take for error.
+_MAX_DISTURBED_RTOL = 1e-4
 
 Pushforward = Callable[[Callable[..., jax.Array], tuple, tuple], tuple[jax.Array, jax.Array]]
 
@@ -143,7 +145,7 @@ class GradientControl(Method):
         if self._options.atol_is_default:
             size = lax.stop_gradient(jnp.where(jnp.isfinite(after), jnp.abs(after), 0))
             unit = jnp.maximum(unit, jnp.clip(1, _DEPTH * size, size))
-        moved = self._disturbed(v, unit)
+        moved = self._disturbed(v, estimate.slopes[1][:, y.shape[1] :], unit)
         v = moved if estimate.implicit is None else select(estimate.implicit.taken, v, moved)
         memory = _Memory(lax.stop_gradient(v), inner, unit)
         estimate = self._solution_part(estimate)._replace(tangent=tangent)
@@ -192,7 +194,7 @@ class GradientControl(Method):
         entries = (1 if perturbed else _weight(y[0])) * random_entries((1, unit.shape[1]), 0)
         return (unit * entries.astype(unit.dtype)).astype(y.dtype)
 
-    def _disturbed(self, v: jax.Array, unit: jax.Array) -> jax.Array:
+    def _disturbed(self, v: jax.Array, slope: jax.Array, unit: jax.Array) -> jax.Array:
         """Returns `v` after an explicit step, perturbed by a fraction of its tolerance.
 
         Otherwise `y` and `v` can settle on an equilibrium to the last bit. They would then show no
@@ -200,9 +202,17 @@ class GradientControl(Method):
         """
         atol = self._options.atols(unit.shape) * (unit if self._options.atol_is_default else 1)
         tolerance = jnp.tile(atol, self._directions) + self._rtol * jnp.abs(v)
-        size = _DISTURBANCE * self._options.rms_factor  # Training may tighten by this factor.
+        size = _DISTURBANCE * min(1, _MAX_DISTURBED_RTOL / self._rtol)
         moves = size * random_entries((1, v.shape[1]), 0).astype(tolerance.dtype)
-        return v + (moves * tolerance).astype(v.dtype)
+        moved = v + (moves * tolerance).astype(v.dtype)
+        if size * self._rtol >= 2 * self._options.field_eps:
+            return moved
+        # A field of low precision rounds that away. So an entry at rest also has a bit flipped that
+        # the field does see. Unlike a sum, repeated flips do not make it drift.
+        precision = jnp.finfo(v.dtype)
+        bit = round(4 * self._options.field_eps / float(precision.eps))
+        flipped = (lax.stop_gradient(moved).view(f"uint{precision.bits}") ^ bit).view(v.dtype)
+        return jnp.where(slope == 0, flipped, moved)
 
     def _trace(self, pushforward: Pushforward, directions: int) -> tuple[Graph, list[Any]]:
         function = self._original["field"]
