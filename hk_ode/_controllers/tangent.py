@@ -23,6 +23,7 @@ from .sizes import History, Sizes
 _ABSOLUTE_SLACK, _RELATIVE_SLACK = 3.0, (1 / 16, 32.0)
 _LARGE_STATE = 12.0  # In units of atol / rtol.
 _VISIBLE_ERROR = 1 / 8  # In tolerances. With this much error, a state shows the field's features.
+_HALF_EPS = 2.0**-10  # That of float16 and TF32.
 
 # An oscillation that the steps do not resolve at all shows in the error estimate only in proportion
 # to the error coefficients. If the largest coefficient is below this value, as Dopri5's is, they
@@ -84,10 +85,12 @@ class TangentTolerance:
         v = jnp.where(jnp.isfinite(change.magnitude), change.magnitude, 0)
         atol = options.atols(v.shape)
         floor = atol + tangent.rounding * y
-        if history is not None and own.noise is not None:
+        if history is not None:
             unit = jnp.fmax(tangent.unit, jnp.minimum(self._sizes.size(change), 1))
             unit = jnp.maximum(unit, history.min_size(tangent.unit))
             floor = atol * unit + tangent.rounding * y
+        # The noise of a 16-bit field is so large that allowing for it would excuse unstable steps.
+        if history is not None and own.noise is not None and options.field_eps < _HALF_EPS:
             # A jump at a kink looks like noise, so the state must make noise plausible as well.
             leaps = self._sizes.is_rough(solution) & history.noise.leaps(solution)
             terms = jnp.where(leaps | (history.noise.bound > 0), jnp.inf, history.peak)

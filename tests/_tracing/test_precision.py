@@ -9,7 +9,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import hk_ode
-from hk_ode import Dopri5, JaxDopri5, solve
+from hk_ode import Adams, Auto, Dopri5, JaxDopri5, solve
 from hk_ode._jax.graph import Graph
 from hk_ode._tracing.inspection import mantissa_bits
 
@@ -30,6 +30,22 @@ def test_every_product_of_a_gradient_has_full_precision(solver, platform):
     text = jax.jit(jax.grad(loss)).trace(W).lower(lowering_platforms=(platform,)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize(
+    "solver, dtype", [(Auto(), jnp.bfloat16), (Dopri5(), jnp.bfloat16), (Adams(), jnp.float16)]
+)
+def test_a_low_precision_field_at_an_equilibrium_has_the_right_gradient(solver, dtype):
+    """Rounding makes the slope exactly 0 near the equilibrium, so unstable steps show no error."""
+
+    def end(p, y0, rate):
+        func = lambda y, t: -rate.astype(dtype) * (y.astype(dtype) - p.astype(dtype) ** 2)  # noqa: E731
+        return solve(func, y0, [0, 1], solver=solver).ys[-1]
+
+    gradient = jax.jit(jax.grad(end))
+    for p, y0 in (0.5, 0.25), (0.5, 1.0), (0.7, 2.0):
+        for rate in 30.0, 300.0:
+            assert_allclose(gradient(*np.float32([p, y0, rate])), 2 * p, rtol=3e-2)
 
 
 @pytest.mark.unoptimized
