@@ -6,7 +6,7 @@ from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.interpreters import ad, mlir
 
 from .._jax import cpu
@@ -106,7 +106,9 @@ class Primitive:
         """Traces the body, with a cache: tracing is slow, and both typing and lowering need it."""
         key = tuple(avals), on_cpu
         if key not in params.traces:
-            with cpu.target(on_cpu), jax.enable_x64(params.problem.x64):
+            # The solver's equations share one traceback, which is quicker to lower and compile.
+            traceback = source_info_util.user_context(source_info_util.current().traceback)
+            with cpu.target(on_cpu), jax.enable_x64(params.problem.x64), traceback:
                 params.traces[key] = jax.make_jaxpr(partial(self.inline, params=params))(*avals)
         return params.traces[key]
 

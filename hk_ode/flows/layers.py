@@ -69,6 +69,9 @@ class ODELayer(hk.Module):
         b = self._parameter("b", (), fan_in, x.dtype)
         features = context_features(context if gating or shifts else None, x)
         size = features.shape[-1]
+        # A gate that all rows share gets the shape of the bias, so XLA compiles fewer kernels.
+        if features.size == size:
+            features = features.reshape(size)
         t = jnp.asarray(t, x.dtype)
 
         gate = None
@@ -85,7 +88,6 @@ class ODELayer(hk.Module):
         # Where many rows share a gate, it is cheaper to scale the weights than the rows.
         many = x.ndim > 1 and (jax.export.is_symbolic_dim(x.shape[-2]) or x.shape[-2] >= fan_in)
         if many and gate.shape[-2:-1] in ((), (1,)):
-            gate = gate.reshape(-1) if gate.size == self._width else gate
             return self._matmul(x, w * gate) + b
         return self._matmul(x, w) * gate + b
 
